@@ -1,0 +1,85 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "ir/graph.h"
+
+namespace graphkiln {
+
+/// An operand of Builder::apply: a value, or a number that takes the type of the others.
+struct Operand {
+  Operand(Value value) : value(value) {}
+  Operand(double number) : number(number) {}
+
+  Value value = nullptr;
+  double number = 0;
+};
+
+/// Appends well-typed nodes to a graph. Operands that can never fit throw InputError; sizes that
+/// merely might not are assumed to, and leave a check in the graph's symbols.
+class Builder {
+ public:
+  struct Options {
+    bool fold_constants = true;
+    bool merge_duplicates = false;
+  };
+
+  explicit Builder(Graph& graph) : graph_(graph) {}
+  Builder(Graph& graph, Options options) : graph_(graph), options_(options) {}
+
+  /// The ONNX nodes that new nodes come from.
+  Origins origins;
+
+  /// Takes the type on trust.
+  Value add(Op op, Values inputs, Type type);
+
+  Value constant(const Tensor& tensor);
+  Value scalar(DType dtype, double value);
+  Value splat(const Type& type, double value);
+  Value sizes(const std::vector<Dim>& values, const Shape& shape);
+  Value size(const Dim& value) { return sizes({value}, {}); }
+  Value iota(const Shape& shape, int axis);
+
+  /// Broadcasts as NumPy does.
+  Value apply(ScalarOp function, const std::vector<Operand>& operands);
+  Value cast(Value x, DType dtype);
+  Value reduce(Value x, Reducer reducer, Axes axes);
+
+  Value reshape(Value x, const Shape& shape);
+  Value unsqueeze(Value x, const Axes& axes);
+  Value squeeze(Value x, const Axes& axes);
+  Value transpose(Value x, const Axes& order);
+  /// Swaps the last two axes.
+  Value transpose(Value x);
+  /// Adds leading axes as needed.
+  Value broadcast(Value x, const Shape& shape);
+  Value slice(Value x, int axis, const Dim& start, const Dim& count, int64_t step = 1);
+  Value concat(Values parts, int axis);
+  Value gather(Value table, const Axes& sources, const Values& indices, const Shape& shape);
+  /// ONNX's Gather.
+  Value take(Value table, int axis, Value indices);
+
+  /// NumPy's matmul.
+  Value matmul(Value a, Value b, std::optional<DType> result = {});
+  Value softmax(Value x, const Axes& axes);
+  Value norm(Value x, const op::Norm& norm);
+  /// `bias` may be null, and is broadcast.
+  Value attention(Value q, Value k, Value v, Value bias, const op::Attention& attention);
+
+  Shape broadcast_shape(const Shape& a, const Shape& b);
+  /// `x`, which must have this shape by `rule`.
+  Value conform(Value x, const Shape& shape, std::string_view rule);
+  void require(Check::Kind kind, const Dim& a, const Dim& b, std::string_view rule);
+  /// a / b, which must leave no remainder by `rule`.
+  Dim divide_evenly(const Dim& a, const Dim& b, std::string_view rule);
+
+  Dim resolve(const Dim& dim) const { return graph_.symbols->resolve(dim); }
+  Shape resolve(const Shape& shape) const;
+
+ private:
+  Graph& graph_;
+  Options options_;
+  std::unordered_multimap<uint64_t, Value> by_hash_;
+};
+
+}  // namespace graphkiln

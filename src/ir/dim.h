@@ -1,0 +1,126 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <compare>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace graphkiln {
+
+struct Atom;
+using AtomPtr = std::shared_ptr<const Atom>;
+
+/// The value of each size symbol, by its number.
+using SizeValues = std::span<const int64_t>;
+
+/// An integer known as a polynomial over atoms, kept in one canonical form so that == compares
+/// meaning. It serves both as a tensor's dimension and as a kernel's index expression.
+class Dim {
+ public:
+  struct Term {
+    int64_t coefficient;
+    std::vector<AtomPtr> factors;  ///< Greatest first, never empty.
+  };
+
+  Dim(int64_t value = 0) : offset_(value) {}
+  explicit Dim(Term term);
+  explicit Dim(const AtomPtr& atom) : Dim(Term{1, {atom}}) {}
+
+  /// A size that is bound at run time, and may be zero.
+  static Dim size(int id);
+  /// A kernel's variable in [0, extent).
+  static Dim index(int id, const Dim& extent);
+
+  std::span<const Term> terms() const;
+  int64_t offset() const { return offset_; }
+
+  bool is_constant() const { return !terms_; }
+  std::optional<int64_t> constant() const;
+  /// The atom, if this is nothing more than one.
+  const Atom* atom() const;
+
+  /// Whether any atom, at any depth, passes `test`.
+  bool mentions(const std::function<bool(const Atom&)>& test) const;
+  bool mentions(const Dim& single_atom) const;
+
+  /// Replaces the atoms for which `replacement` has an answer, and simplifies.
+  Dim substitute(const std::function<std::optional<Dim>(const AtomPtr&)>& replacement) const;
+  Dim substitute(const Dim& single_atom, const Dim& replacement) const;
+
+  int64_t evaluate(SizeValues sizes) const;
+
+  /// Spells the polynomial, leaving its atoms to `spell`.
+  std::string format(const std::function<std::string(const Atom&)>& spell) const;
+  std::string to_string() const;
+  uint64_t hash() const;
+
+  friend Dim operator+(const Dim& a, const Dim& b);
+  friend Dim operator*(const Dim& a, const Dim& b);
+  friend Dim operator-(const Dim& a) { return a * -1; }
+  friend Dim operator-(const Dim& a, const Dim& b) { return a + -b; }
+  Dim& operator+=(const Dim& other) { return *this = *this + other; }
+  Dim& operator*=(const Dim& other) { return *this = *this * other; }
+
+  /// An order of spellings, for containers. To compare values, see is_nonnegative().
+  friend std::strong_ordering compare(const Dim& a, const Dim& b);
+  friend bool operator==(const Dim& a, const Dim& b) { return std::is_eq(compare(a, b)); }
+
+ private:
+  Dim(std::vector<Term> terms, int64_t offset);
+
+  int64_t offset_ = 0;
+  std::shared_ptr<const std::vector<Term>> terms_;  // Greatest first; null for a constant.
+};
+
+/// What a polynomial cannot take apart: a symbol, or an operation on `left` and `right`.
+struct Atom {
+  enum Kind : uint8_t { Size, Index, Quotient, Remainder, Min, Max };
+
+  Kind kind;
+  int id = 0;
+  Dim left, right;  ///< An index keeps its extent in `left`.
+  bool nonnegative = true;
+
+  bool is_symbol() const { return kind == Size || kind == Index; }
+};
+
+std::strong_ordering compare(const Atom& a, const Atom& b);
+
+// These simplify as far as the ranges of the symbols allow. Division rounds down.
+Dim floor_div(const Dim& a, const Dim& b);
+Dim ceil_div(const Dim& a, const Dim& b);
+Dim remainder(const Dim& a, const Dim& b);
+Dim minimum(const Dim& a, const Dim& b);
+Dim maximum(const Dim& a, const Dim& b);
+
+/// 1 where a < b, and otherwise 0.
+Dim indicate_less(const Dim& a, const Dim& b);
+
+/// a / b, if b divides a whatever the symbols are.
+std::optional<Dim> exact_div(const Dim& a, const Dim& b);
+
+/// Spells a % b as a - b * (a / b). Its range is lost, but the pieces of a split index can cancel.
+Dim expand_remainders(const Dim& dim);
+
+/// True only if it can be proved; false means no or unknown.
+bool is_nonnegative(const Dim& dim);
+inline bool is_less(const Dim& a, const Dim& b) { return is_nonnegative(b - a - 1); }
+inline bool is_unequal(const Dim& a, const Dim& b) { return is_less(a, b) || is_less(b, a); }
+
+/// Whether no coefficient exceeds 32 bits, so that one more operation cannot overflow.
+bool is_modest(const Dim& dim);
+
+}  // namespace graphkiln
+
+template <>
+struct fmt::formatter<graphkiln::Dim> : formatter<std::string_view> {
+  auto format(const graphkiln::Dim& dim, format_context& context) const {
+    return formatter<std::string_view>::format(dim.to_string(), context);
+  }
+};

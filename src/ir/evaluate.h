@@ -1,0 +1,17 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace graphkiln {
+
+/// What `node` means, computed naively: floats in double, rounded once into the result's type.
+/// Inputs have no meaning of their own, and attention has that of its decomposition.
+Tensor evaluate(const Node& node, const std::vector<Tensor>& operands, SizeValues sizes);
+
+/// The highest or lowest value of a type, as a scalar: what an empty min or max gives.
+Tensor extreme_of(DType dtype, bool highest);
+
+/// What every target says of a gather's bad index.
+std::string index_error(int64_t index, int64_t extent);
+
+}  // namespace graphkiln

@@ -1,0 +1,85 @@
+#pragma once
+
+#include "ir/ops.h"
+#include "ir/symbols.h"
+
+namespace graphkiln {
+
+struct Node;
+
+/// A node has one result, so it stands for that value.
+using Value = const Node*;
+using Values = std::vector<Value>;
+
+/// Indices into Graph::origins.
+using Origins = std::vector<int>;
+
+struct Node {
+  Op op;
+  Values inputs;
+  Type type;
+  int id = 0;               ///< The position in its graph.
+  mutable Origins origins;  ///< For messages only: no part of what the node is.
+
+  template <class Kind>
+  const Kind* as() const {
+    return std::get_if<Kind>(&op);
+  }
+  template <class... Kinds>
+  bool is() const {
+    return (std::holds_alternative<Kinds>(op) || ...);
+  }
+  bool applies(ScalarOp function) const {
+    return is<op::Elementwise>() && as<op::Elementwise>()->function == function;
+  }
+  /// Whether it only picks elements of its operand, by a rule on their coordinates.
+  bool is_view() const { return is<op::Reshape, op::Transpose, op::Broadcast, op::Slice>(); }
+
+  std::string_view name() const;
+  DType dtype() const { return type.dtype; }
+  const Shape& shape() const { return type.shape; }
+  int rank() const { return static_cast<int>(type.shape.size()); }
+  /// A negative axis counts from the end.
+  const Dim& dim(int axis) const { return type.shape[axis < 0 ? axis + rank() : axis]; }
+};
+
+void add_origins(Origins& origins, const Origins& more);
+
+/// Nodes in an order in which they can run. They never change: a pass builds a new graph.
+class Graph {
+ public:
+  Graph();
+  Graph(Graph&&) noexcept;
+  Graph& operator=(Graph&&) noexcept;
+  ~Graph();
+
+  /// A graph with no nodes, which shares the symbols and origins of this one.
+  Graph empty_like() const;
+
+  Value append(Op op, Values operands, Type type, Origins from = {});
+
+  /// Drops what no output needs, apart from inputs, and renumbers the rest.
+  void remove_dead_nodes();
+
+  const Values& nodes() const { return nodes_; }
+  size_t size() const { return nodes_.size(); }
+
+  /// For each node, how many operands and outputs it is.
+  std::vector<int> use_counts() const;
+
+  /// The first ONNX node that `node` came from, for a message.
+  std::string origin_of(Value node) const;
+
+  Values inputs, outputs;
+  std::shared_ptr<Symbols> symbols;
+  std::shared_ptr<std::vector<std::string>> origins;  ///< Descriptions of the ONNX nodes.
+
+ private:
+  std::vector<std::unique_ptr<Node>> storage_;
+  Values nodes_;
+};
+
+/// Throws std::logic_error, naming the node, if any breaks its operator's rules.
+void verify(const Graph& graph);
+
+}  // namespace graphkiln

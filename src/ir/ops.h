@@ -1,0 +1,157 @@
+#pragma once
+
+#include <variant>
+
+#include "ir/scalar_op.h"
+#include "ir/type.h"
+
+/// The operators. What a result's type already says, such as a reshape's target, is no attribute.
+/// `fields` shows each attribute to a visitor, which is how they are printed, parsed and hashed.
+namespace graphkiln::op {
+
+struct Input {
+  static constexpr std::string_view kName = "input";
+  std::string name;
+  void fields(auto& visit) { visit("name", name); }
+  bool operator==(const Input&) const = default;
+};
+
+struct Constant {
+  static constexpr std::string_view kName = "constant";
+  Tensor value;
+  void fields(auto& visit) { visit("value", value); }
+  bool operator==(const Constant&) const = default;
+};
+
+/// A small integer tensor whose elements depend on input sizes alone.
+struct Sizes {
+  static constexpr std::string_view kName = "sizes";
+  std::vector<Dim> values;
+  void fields(auto& visit) { visit("values", values); }
+  bool operator==(const Sizes&) const = default;
+};
+
+/// Each element is its own coordinate along `axis`.
+struct Iota {
+  static constexpr std::string_view kName = "iota";
+  int axis = 0;
+  void fields(auto& visit) { visit("axis", axis); }
+  bool operator==(const Iota&) const = default;
+};
+
+/// Operands have the result's shape. In text it goes by the function's name.
+struct Elementwise {
+  static constexpr std::string_view kName = "elementwise";
+  ScalarOp function = ScalarOp::Cast;
+  bool operator==(const Elementwise&) const = default;
+};
+
+/// Leaves a 1 on each of `axes`, which are sorted.
+struct Reduce {
+  static constexpr std::string_view kName = "reduce";
+  Reducer reducer = Reducer::Sum;
+  Axes axes;
+  void fields(auto& visit) { visit("by", reducer), visit("axes", axes); }
+  bool operator==(const Reduce&) const = default;
+};
+
+struct Reshape {
+  static constexpr std::string_view kName = "reshape";
+  bool operator==(const Reshape&) const = default;
+};
+
+/// Axis i of the result is axis order[i] of the operand.
+struct Transpose {
+  static constexpr std::string_view kName = "transpose";
+  Axes order;
+  void fields(auto& visit) { visit("order", order); }
+  bool operator==(const Transpose&) const = default;
+};
+
+/// Stretches axes of size 1, and keeps the rank.
+struct Broadcast {
+  static constexpr std::string_view kName = "broadcast";
+  bool operator==(const Broadcast&) const = default;
+};
+
+/// Coordinate i of the result is start + i * step of the operand, on every axis.
+struct Slice {
+  static constexpr std::string_view kName = "slice";
+  std::vector<Dim> starts, steps;
+  void fields(auto& visit) { visit("starts", starts), visit("steps", steps); }
+  bool operator==(const Slice&) const = default;
+};
+
+struct Concat {
+  static constexpr std::string_view kName = "concat";
+  int axis = 0;
+  void fields(auto& visit) { visit("axis", axis); }
+  bool operator==(const Concat&) const = default;
+};
+
+/// (table, indices...). The table's coordinate on axis i is the result's on axis sources[i], or,
+/// where that is kIndexed, the element of the next index operand. Those have the result's shape.
+/// A negative index counts from the end, and one out of range is an error.
+struct Gather {
+  static constexpr std::string_view kName = "gather";
+  static constexpr int kIndexed = -1;
+  Axes sources;
+  void fields(auto& visit) { visit("sources", sources); }
+  bool operator==(const Gather&) const = default;
+};
+
+/// (a [..., M, K], b [..., K, N] or [K, N], optional bias [N]). Products of 16-bit floats may have
+/// a float32 result.
+struct MatMul {
+  static constexpr std::string_view kName = "matmul";
+  bool operator==(const MatMul&) const = default;
+};
+
+struct Softmax {
+  static constexpr std::string_view kName = "softmax";
+  Axes axes;
+  void fields(auto& visit) { visit("axes", axes); }
+  bool operator==(const Softmax&) const = default;
+};
+
+/// x / sqrt(mean(x^2) + epsilon) over `axes`, after taking out the mean if `centered`.
+struct Norm {
+  static constexpr std::string_view kName = "norm";
+  Axes axes;
+  double epsilon = 0;
+  bool centered = true;
+  void fields(auto& visit) {
+    visit("axes", axes), visit("epsilon", epsilon), visit("centered", centered);
+  }
+  bool operator==(const Norm&) const = default;
+};
+
+/// softmax(scale * q k^T + bias) v, as [B, S, H, Dv], for (q [B, H, S, D], k [B, G, T, D],
+/// v [B, G, T, Dv], optional bias [B, H, S, T] in widened precision). G divides H.
+struct Attention {
+  static constexpr std::string_view kName = "attention";
+  double scale = 1;
+  bool zero_hidden_rows = false;  ///< Whether a row of -inf scores gives zeros rather than NaN.
+  void fields(auto& visit) { visit("scale", scale), visit("zero_hidden_rows", zero_hidden_rows); }
+  bool operator==(const Attention&) const = default;
+};
+
+}  // namespace graphkiln::op
+
+namespace graphkiln {
+
+using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                        op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat,
+                        op::Gather, op::MatMul, op::Softmax, op::Norm, op::Attention>;
+
+/// Calls `visit(name, attribute)` for each attribute of `op`.
+template <class Visitor>
+void for_each_field(Op& op, Visitor visit) {
+  std::visit(
+      [&](auto& alternative) {
+        if constexpr (requires { alternative.fields(visit); }) alternative.fields(visit);
+      },
+      op);
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,78 @@
+#include "ir/scalar_op.h"
+
+#include <array>
+
+namespace graphkiln {
+namespace {
+
+using enum ScalarTraits::Domain;
+
+// In the order of ScalarOp. `mod` takes the divisor's sign and `fmod` the dividend's.
+constexpr auto kScalars = std::to_array<ScalarTraits>({
+    {"cast", 1, Any},
+    {"select", 3, Any},
+    {"add", 2, Numbers},
+    {"sub", 2, Numbers},
+    {"mul", 2, Numbers},
+    {"div", 2, Numbers},
+    {"mod", 2, Numbers},
+    {"fmod", 2, Numbers},
+    {"pow", 2, Numbers},
+    {"min", 2, Numbers},
+    {"max", 2, Numbers},
+    {"neg", 1, Numbers},
+    {"abs", 1, Numbers},
+    {"sign", 1, Numbers},
+    {"sqrt", 1, Floats},
+    {"rsqrt", 1, Floats},
+    {"exp", 1, Floats},
+    {"log", 1, Floats},
+    {"sin", 1, Floats},
+    {"cos", 1, Floats},
+    {"tanh", 1, Floats},
+    {"erf", 1, Floats},
+    {"sigmoid", 1, Floats},
+    {"gelu", 1, Floats},
+    {"gelu_tanh", 1, Floats},
+    {"floor", 1, Floats},
+    {"ceil", 1, Floats},
+    {"round", 1, Floats},
+    {"equal", 2, Any, true},
+    {"less", 2, Numbers, true},
+    {"less_equal", 2, Numbers, true},
+    {"is_nan", 1, Floats, true},
+    {"both", 2, Booleans},
+    {"either", 2, Booleans},
+    {"invert", 1, Booleans},
+});
+static_assert(kScalars.size() == static_cast<size_t>(ScalarOp::Not) + 1);
+
+constexpr auto kReducers =
+    std::to_array<std::string_view>({"sum", "mean", "product", "min", "max"});
+
+}  // namespace
+
+bool ScalarTraits::accepts(DType dtype) const {
+  if (domain == Floats) return is_float(dtype);
+  return domain == Any || (domain == Booleans) == (dtype == DType::Bool);
+}
+
+const ScalarTraits& traits_of(ScalarOp op) { return kScalars[static_cast<size_t>(op)]; }
+
+std::optional<ScalarOp> scalar_op_named(std::string_view name) {
+  for (size_t i = 0; i < kScalars.size(); ++i) {
+    if (kScalars[i].name == name) return static_cast<ScalarOp>(i);
+  }
+  return std::nullopt;
+}
+
+std::string_view name_of(Reducer reducer) { return kReducers[static_cast<size_t>(reducer)]; }
+
+std::optional<Reducer> reducer_named(std::string_view name) {
+  for (size_t i = 0; i < kReducers.size(); ++i) {
+    if (kReducers[i] == name) return static_cast<Reducer>(i);
+  }
+  return std::nullopt;
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,67 @@
+#include "ir/symbols.h"
+
+namespace graphkiln {
+
+bool Check::holds(SizeValues sizes) const {
+  const int64_t a = left.evaluate(sizes), b = right.evaluate(sizes);
+  if (kind == Divides) return a == 0 ? b == 0 : b % a == 0;
+  return kind == Equal || kind == Broadcast ? a == b : a <= b;
+}
+
+std::string Check::explain(SizeValues sizes) const {
+  return fmt::format("{}, found {} and {}", rule, left.evaluate(sizes), right.evaluate(sizes));
+}
+
+bool Symbols::assume(Check check) {
+  const Dim left = check.left = resolve(check.left), right = check.right = resolve(check.right);
+  if (left == right) return true;
+  if (check.kind == Check::AtMost || check.kind == Check::LikelyAtMost) {
+    if (is_nonnegative(right - left)) return true;
+    if (is_less(right, left)) return false;
+  } else if (check.kind != Check::Divides) {
+    // One side of a broadcast may still turn out to be 1.
+    const bool may_stretch =
+        check.kind == Check::Broadcast && !(left.is_constant() && right.is_constant());
+    if (is_unequal(left, right) && !may_stretch) return false;
+    solve(left - right);
+  }
+  const std::string key = fmt::format("{} {};{}", int{check.kind}, left, right);
+  if (recorded_.insert(key).second) checks_.push_back(std::move(check));
+  return true;
+}
+
+// Terms come greatest first, so min(s0, 512) gives way to s0, and later symbols to earlier ones.
+void Symbols::solve(const Dim& zero) {
+  std::optional<std::pair<AtomPtr, Dim>> solution;
+  for (const Dim::Term& term : zero.terms()) {
+    if (term.factors.size() != 1) continue;
+    const auto value = exact_div(Dim(term) - zero, term.coefficient);
+    if (!value || value->mentions(Dim(term.factors[0]))) continue;
+    // total = past + new is a better lesson than past = total - new, which hides a sign.
+    if (is_nonnegative(*value)) {
+      solution = {term.factors[0], *value};
+      break;
+    }
+    if (!solution && !value->is_constant()) solution = {term.factors[0], *value};
+  }
+  if (solution) solved_.insert(*solution);
+}
+
+Dim Symbols::resolve(const Dim& dim) const {
+  if (dim.is_constant() || solved_.empty()) return dim;
+  const Dim result = dim.substitute([&](const AtomPtr& atom) -> std::optional<Dim> {
+    const auto found = solved_.find(atom);
+    if (found == solved_.end()) return std::nullopt;
+    return found->second;
+  });
+  return result == dim ? dim : resolve(result);
+}
+
+const Check* Symbols::first_broken(SizeValues sizes) const {
+  for (const Check& check : checks_) {
+    if (!check.holds(sizes)) return &check;
+  }
+  return nullptr;
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "ir/dim.h"
+
+namespace graphkiln {
+
+/// Something that the graph takes for granted about sizes, to be checked when they are bound.
+struct Check {
+  enum Kind : uint8_t {
+    Equal,
+    Broadcast,  ///< Equal; but if one side is 1, the model is right and needs its own graph.
+    Divides,
+    AtMost,
+    LikelyAtMost,  ///< If it fails, the model is right and needs its own graph.
+  };
+
+  Kind kind;
+  Dim left, right;
+  std::string rule;  ///< Who needs it and why.
+
+  bool holds(SizeValues sizes) const;
+  /// The rule, and the two values that broke it.
+  std::string explain(SizeValues sizes) const;
+};
+
+/// What is known of a graph's size symbols. Each open input axis has its own, and two become one
+/// only where an operator needs them to be equal.
+class Symbols {
+ public:
+  /// Records a check, or answers false if it can never hold. An equation also teaches resolve() to
+  /// eliminate one of its atoms, where it can be solved for one.
+  bool assume(Check check);
+
+  /// The simplest spelling of `dim`, given the equations so far.
+  Dim resolve(const Dim& dim) const;
+
+  size_t equations() const { return solved_.size(); }
+  const std::vector<Check>& checks() const { return checks_; }
+  const Check* first_broken(SizeValues sizes) const;
+
+ private:
+  struct AtomLess {
+    bool operator()(const AtomPtr& a, const AtomPtr& b) const {
+      return std::is_lt(compare(*a, *b));
+    }
+  };
+
+  void solve(const Dim& zero);
+
+  std::map<AtomPtr, Dim, AtomLess> solved_;
+  std::vector<Check> checks_;
+  std::unordered_set<std::string> recorded_;
+};
+
+}  // namespace graphkiln

@@ -1,0 +1,144 @@
+#include "ir/graph.h"
+#include "ir/text_form.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+
+namespace graphkiln {
+namespace {
+
+/// Each call answers whether `node` keeps the rules of its operator.
+struct Rules {
+  const Node& node;
+  const Values& in = node.inputs;
+
+  bool is_axis(int axis) const { return axis >= 0 && axis < node.rank(); }
+  bool are_axes(const Axes& axes) const {
+    return std::ranges::all_of(axes, [&](int axis) { return is_axis(axis); }) &&
+           std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end();
+  }
+  bool keeps_dtype() const { return in.size() == 1 && in[0]->dtype() == node.dtype(); }
+  bool keeps_rank() const { return keeps_dtype() && in[0]->rank() == node.rank(); }
+  bool normalises(const Axes& axes) const {
+    return in.size() == 1 && in[0]->type == node.type && is_float(node.dtype()) && are_axes(axes);
+  }
+
+  bool operator()(const op::Input&) const { return in.empty(); }
+  bool operator()(const op::Constant& constant) const {
+    return in.empty() &&
+           node.type == Type{constant.value.dtype(), to_shape(constant.value.shape())};
+  }
+  bool operator()(const op::Sizes& sizes) const {
+    return in.empty() && !is_float(node.dtype()) && node.type.count() == std::ssize(sizes.values);
+  }
+  bool operator()(const op::Iota& iota) const {
+    return in.empty() && node.dtype() == DType::I64 && is_axis(iota.axis);
+  }
+
+  bool operator()(const op::Elementwise& elementwise) const {
+    const ScalarTraits& traits = traits_of(elementwise.function);
+    if (std::ssize(in) != traits.arity) return false;
+    const DType dtype = in.back()->dtype();
+    for (size_t i = 0; i < in.size(); ++i) {
+      const bool is_condition = node.applies(ScalarOp::Select) && i == 0;
+      if (in[i]->type != Type{is_condition ? DType::Bool : dtype, node.shape()}) return false;
+    }
+    return traits.accepts(dtype) && (node.applies(ScalarOp::Cast) ||
+                                     node.dtype() == (traits.is_predicate ? DType::Bool : dtype));
+  }
+
+  bool operator()(const op::Reduce& reduce) const {
+    return keeps_rank() && are_axes(reduce.axes) &&
+           node.shape() == collapsed(in[0]->shape(), reduce.axes);
+  }
+  // Counts that are only assumed equal may be spelled differently.
+  bool operator()(const op::Reshape&) const {
+    return keeps_dtype() &&
+           !(in[0]->type.count().is_constant() && node.type.count().is_constant() &&
+             in[0]->type.count() != node.type.count());
+  }
+  bool operator()(const op::Transpose& transpose) const {
+    return keeps_dtype() &&
+           std::ranges::is_permutation(transpose.order, sequence(0, in[0]->rank())) &&
+           node.shape() == select(in[0]->shape(), transpose.order);
+  }
+  bool operator()(const op::Broadcast&) const {
+    const auto stretches = [](const Dim& from, const Dim& to) { return from == to || from == 1; };
+    return keeps_dtype() && std::ranges::equal(in[0]->shape(), node.shape(), stretches);
+  }
+  bool operator()(const op::Slice& slice) const {
+    return keeps_rank() && std::ssize(slice.starts) == node.rank() &&
+           std::ssize(slice.steps) == node.rank();
+  }
+
+  bool operator()(const op::Concat& concat) const {
+    if (in.empty() || !is_axis(concat.axis)) return false;
+    Dim total = 0;
+    for (const Value part : in) {
+      if (part->dtype() != node.dtype() || part->rank() != node.rank() ||
+          collapsed(part->shape(), {concat.axis}) != collapsed(node.shape(), {concat.axis})) {
+        return false;
+      }
+      total += part->dim(concat.axis);
+    }
+    return total == node.dim(concat.axis);
+  }
+
+  bool operator()(const op::Gather& gather) const {
+    const auto is_source = [&](int axis) { return axis == op::Gather::kIndexed || is_axis(axis); };
+    const auto is_index = [&](Value index) {
+      return index->type == Type{DType::I64, node.shape()};
+    };
+    return std::ssize(in) == 1 + std::ranges::count(gather.sources, op::Gather::kIndexed) &&
+           in[0]->dtype() == node.dtype() && in[0]->rank() == std::ssize(gather.sources) &&
+           std::ranges::all_of(gather.sources, is_source) &&
+           std::all_of(in.begin() + 1, in.end(), is_index);
+  }
+
+  bool operator()(const op::MatMul&) const {
+    if (in.size() < 2 || in.size() > 3 || node.rank() < 2 || in[0]->rank() < 2) return false;
+    const DType dtype = in[0]->dtype();
+    const Dim depth = in[0]->dim(-1), columns = node.dim(-1);
+    const Shape batch = sublist(node.shape(), 0, node.rank() - 2);
+    return (node.dtype() == dtype || node.dtype() == widened(dtype)) &&
+           in[0]->shape() == joined(batch, {node.dim(-2), depth}) &&
+           in[1]->type ==
+               Type{dtype, joined(in[1]->rank() == 2 ? Shape() : batch, {depth, columns})} &&
+           (in.size() == 2 || in[2]->type == Type{node.dtype(), {columns}});
+  }
+
+  bool operator()(const op::Softmax& softmax) const { return normalises(softmax.axes); }
+  bool operator()(const op::Norm& norm) const { return normalises(norm.axes); }
+
+  bool operator()(const op::Attention&) const {
+    if (in.size() < 3 || in.size() > 4 || node.rank() != 4 || in[1]->rank() != 4) return false;
+    const DType dtype = node.dtype();
+    const Dim batch = node.dim(0), queries = node.dim(1), heads = node.dim(2);
+    const Dim groups = in[1]->dim(1), keys = in[1]->dim(2), depth = in[1]->dim(3);
+    return is_float(dtype) && in[0]->type == Type{dtype, {batch, heads, queries, depth}} &&
+           in[1]->type == Type{dtype, {batch, groups, keys, depth}} &&
+           in[2]->type == Type{dtype, {batch, groups, keys, node.dim(3)}} &&
+           (in.size() == 3 || in[3]->type == Type{widened(dtype), {batch, heads, queries, keys}});
+  }
+};
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  const auto precedes = [&](Value value, size_t position) {
+    return value->id < position && graph.nodes()[value->id] == value;
+  };
+  for (const Value node : graph.nodes()) {
+    const auto is_earlier = [&](Value operand) { return precedes(operand, node->id); };
+    ensure(std::ranges::all_of(node->inputs, is_earlier), "an operand is not an earlier node");
+    if (std::visit(Rules{*node}, node->op)) continue;
+    std::string lines;
+    for (const Value value : joined(node->inputs, {node})) lines += "\n  " + to_text(*value);
+    internal_error(
+        fmt::format("{} became an ill-formed {}:{}", graph.origin_of(node), node->name(), lines));
+  }
+  for (const Value output : graph.outputs) {
+    ensure(precedes(output, graph.size()), "an output is not in the graph");
+  }
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,260 @@
+// Walks the graph backwards, so that each node knows who needs which of its elements before it
+// chooses: to be recomputed by all of them, to join one, or to start a group and be stored.
+
+#include "kernel/fusion.h"
+
+#include <climits>
+
+#include "support/algorithm.h"
+
+namespace graphkiln {
+namespace {
+
+// Limits that keep kernels, and the time to compile them, small.
+constexpr int kMostRecomputedNodes = 48, kMostMembers = 256, kMostReshapes = 6,
+              kMostUsesInGroup = 16;
+
+// Variables that only stand in for coordinates while grouping, apart from a group's own.
+constexpr int kFirstNewColumn = 256, kFirstLookup = 512;
+
+const Axes* reduction_axes(Value node) {
+  if (const auto* reduce = node->as<op::Reduce>()) return &reduce->axes;
+  if (const auto* softmax = node->as<op::Softmax>()) return &softmax->axes;
+  if (const auto* norm = node->as<op::Norm>()) return &norm->axes;
+  return nullptr;
+}
+
+bool is_light(Value node) {
+  using enum ScalarOp;
+  const auto* elementwise = node->as<op::Elementwise>();
+  if (!elementwise) return node->is<op::Gather, op::Concat>();
+  return !contains(
+      std::initializer_list<ScalarOp>{Pow, Exp, Log, Sin, Cos, Tanh, Erf, Sigmoid, Gelu, GeluTanh},
+      elementwise->function);
+}
+
+/// For each node, whether it follows from the graph's inputs in a few light steps, as masks do.
+std::vector<bool> find_cheap_nodes(const Graph& graph) {
+  std::vector<bool> is_cheap(graph.size());
+  std::vector<std::vector<int>> steps(graph.size());
+  for (const Value node : graph.nodes()) {
+    if (!node->inputs.empty() && !node->is_view() && !is_light(node)) continue;
+    if (!std::ranges::all_of(node->inputs, [&](Value x) -> bool { return is_cheap[x->id]; }))
+      continue;
+    std::vector<int>& own = steps[node->id];
+    if (is_light(node)) own = {node->id};
+    for (const Value operand : node->inputs) {
+      for (const int step : steps[operand->id]) find_or_append(own, step);
+    }
+    is_cheap[node->id] = own.size() <= kMostRecomputedNodes;
+  }
+  return is_cheap;
+}
+
+/// The variables in `at`, if each coordinate is a different one that spans its whole axis.
+std::optional<Coordinates> plain_variables(const Shape& shape, const Coordinates& at) {
+  Coordinates variables;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1 && at[axis] == 0) continue;
+    if (extent_of(at[axis]) != shape[axis] || contains(variables, at[axis])) return std::nullopt;
+    variables.push_back(at[axis]);
+  }
+  return variables;
+}
+
+/// Whether the group meets each element exactly once, or once in each row.
+bool can_store(const Group& group, const Element& element) {
+  const auto variables = plain_variables(element.node->shape(), element.at);
+  return variables && (std::ranges::is_permutation(*variables, group.rows) ||
+                       std::ranges::is_permutation(*variables, joined(group.rows, group.columns)));
+}
+
+/// Divides the group's variables into rows and columns as this reduction needs, if they allow it.
+bool adopt_reduction(Group& group, const Element& element) {
+  const Axes& axes = *reduction_axes(element.node);
+  const Shape& shape = element.node->inputs[0]->shape();
+  Coordinates row_at = element.at;
+  for (const int axis : axes) row_at[axis] = 0;
+  const auto kept = plain_variables(collapsed(shape, axes), row_at);
+  if (!kept) return false;
+
+  Coordinates rows, columns;
+  for (const Dim& variable : joined(group.rows, group.columns))
+    (contains(*kept, variable) ? rows : columns).push_back(variable);
+  if (rows.size() < kept->size() || (group.reduces && rows != group.rows)) return false;
+
+  if (element.node->is<op::Reduce>()) {
+    Shape extents = select(shape, axes);
+    std::erase(extents, 1);
+    if (!group.reduces && columns.empty()) columns = variables_over(extents, kFirstNewColumn);
+    if (plain_variables(extents, joined(columns, Coordinates(extents.size()))) != columns)
+      return false;
+  } else {
+    const auto own = plain_variables(select(shape, axes), select(element.at, axes));
+    if (!own || !std::ranges::is_permutation(*own, columns)) return false;
+  }
+  group.rows = rows, group.columns = columns, group.reduces = true;
+  return true;
+}
+
+class Grouping {
+ public:
+  Grouping(const Graph& graph, const FusionOptions& options)
+      : graph_(graph),
+        options_(options),
+        is_cheap_(find_cheap_nodes(graph)),
+        is_stored_(graph.size()),
+        first_reader_(graph.size(), INT_MAX),
+        uses_(graph.size()) {}
+
+  Partition run() && {
+    for (const Value value : joined(graph_.inputs, graph_.outputs))
+      is_stored_[storage_of(value)->id] = true;
+    for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) place(*node);
+    std::ranges::reverse(groups_);
+    return {std::move(groups_), std::move(is_stored_)};
+  }
+
+ private:
+  struct Use {
+    int group;  ///< Groups that run later have lower numbers.
+    Coordinates at;
+    int reshapes;  ///< On the way from the root.
+  };
+
+  void place(Value node) {
+    const std::vector<Use> uses = std::move(uses_[node->id]);
+    if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
+    if (node->is<op::MatMul, op::Attention>()) return start_handwritten(node);
+    if (can_recompute(node, uses)) {
+      for (const Use& use : uses) compute(node, use);
+    } else if (!try_to_join(node, uses)) {
+      start_generated(node);
+    }
+  }
+
+  bool can_recompute(Value node, const std::vector<Use>& uses) const {
+    if (is_stored_[node->id]) return false;
+    if (node->inputs.empty() || node->is<op::Reshape>()) return true;
+    if (!node->is_view() && !(options_.fuse && is_cheap_[node->id])) return false;
+    return std::ranges::all_of(uses, [&](const Use& use) {
+      return use.reshapes <= kMostReshapes &&
+             std::ranges::count(uses, use.group, &Use::group) <= kMostUsesInGroup;
+    });
+  }
+
+  /// Joins the first group to need `node`, which stores it for any others.
+  bool try_to_join(Value node, const std::vector<Use>& uses) {
+    if (!options_.fuse || uses.empty()) return false;
+    const Use& use = *std::ranges::max_element(uses, {}, &Use::group);
+    Group& group = groups_[use.group];
+    if (std::ranges::count(uses, use.group, &Use::group) > 1) return false;
+    if (group.members.size() >= kMostMembers || use.reshapes > kMostReshapes) return false;
+
+    const Element element{node, use.at};
+    const bool is_shared = is_stored_[node->id] || uses.size() > 1;
+    if ((is_shared || reduction_axes(node)) && group.is_handwritten()) return false;
+    if (is_shared && (first_reader_[node->id] < group.root->id || !can_store(group, element)))
+      return false;
+    if (reduction_axes(node) && !adopt_reduction(group, element)) return false;
+    if (is_shared) group.results.push_back(element), is_stored_[node->id] = true;
+    compute(node, use);
+    return true;
+  }
+
+  Use start_group(Value root, const Shape& domain) {
+    const Use use{static_cast<int>(groups_.size()), variables_over(domain), 0};
+    groups_.push_back({.root = root, .rows = use.at});
+    std::erase(groups_.back().rows, 0);
+    is_stored_[root->id] = true;
+    return use;
+  }
+
+  void start_generated(Value node) {
+    const Use use = start_group(node, node->shape());
+    groups_.back().results = {{node, use.at}};
+    if (reduction_axes(node)) adopt_reduction(groups_.back(), {node, use.at});
+    compute(node, use);
+  }
+
+  void start_handwritten(Value node) {
+    const Value bias = node->inputs.size() == 4 ? node->inputs[3] : nullptr;
+    const Use use = start_group(node, bias ? bias->shape() : Shape());
+    Group& group = groups_.back();
+    group.members = {node};
+    for (int i = 0; i < std::min<int>(std::ssize(node->inputs), 3); ++i) {
+      auto layout = strided_layout(node->inputs[i]);
+      if (!layout || !options_.can_read(node, i, *layout)) layout = dense_layout(node->inputs[i]);
+      group.operands.push_back(*layout);
+      is_stored_[layout->base->id] = true;
+      first_reader_[layout->base->id] = node->id;
+    }
+    if (bias) group.results = {{bias, use.at}}, need(bias, use);
+  }
+
+  /// Makes `node` part of a group, which then needs its operands.
+  void compute(Value node, Use use) {
+    Group& group = groups_[use.group];
+    find_or_append(group.members, node);
+    if (node->is_view()) {
+      use.at = through_view(node, use.at);
+      use.reshapes += std::ranges::any_of(use.at, is_compound) && node->is<op::Reshape>();
+    } else if (node->is<op::Reduce>()) {
+      use.at = reduced_coordinates(group, node, use.at);
+    }
+    for (const Value& operand : node->inputs) {
+      const auto* gather = node->as<op::Gather>();
+      need(operand,
+           gather && &operand == node->inputs.data() ? in_table(*gather, operand, use) : use);
+      if (const auto* concat = node->as<op::Concat>())
+        use.at[concat->axis] += -operand->dim(concat->axis);
+    }
+  }
+
+  static bool is_compound(const Dim& coordinate) {
+    return coordinate.mentions([](const Atom& atom) {
+      return atom.kind == Atom::Quotient || atom.kind == Atom::Remainder;
+    });
+  }
+
+  Use in_table(const op::Gather& gather, Value table, const Use& use) {
+    Use result{use.group, {}, use.reshapes};
+    for (int axis = 0; axis < table->rank(); ++axis) {
+      const int source = gather.sources[axis];
+      result.at.push_back(source == op::Gather::kIndexed
+                              ? Dim::index(next_lookup_++, table->dim(axis) + 1)
+                              : use.at[source]);
+    }
+    return result;
+  }
+
+  void need(Value node, const Use& use) {
+    const auto is_same = [&](const Use& other) {
+      return other.group == use.group && other.at == use.at;
+    };
+    if (std::ranges::none_of(uses_[node->id], is_same)) uses_[node->id].push_back(use);
+  }
+
+  const Graph& graph_;
+  const FusionOptions& options_;
+  std::vector<bool> is_cheap_, is_stored_;
+  std::vector<int> first_reader_;  ///< The first handwritten kernel to read each node.
+  std::vector<std::vector<Use>> uses_;
+  std::vector<Group> groups_;
+  int next_lookup_ = kFirstLookup;
+};
+
+}  // namespace
+
+Partition partition(const Graph& graph, const FusionOptions& options) {
+  return Grouping(graph, options).run();
+}
+
+Coordinates reduced_coordinates(const Group& group, Value reduction, Coordinates at) {
+  auto column = group.columns.begin();
+  for (const int axis : *reduction_axes(reduction))
+    at[axis] = reduction->inputs[0]->dim(axis) == 1 ? 0 : *column++;
+  return at;
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "kernel/indexing.h"
+
+namespace graphkiln {
+
+/// The element of a node at coordinates that are spelled in a group's variables.
+struct Element {
+  Value node;
+  Coordinates at;
+};
+
+/// What one launch computes. It visits every combination of its variables, and all its reductions
+/// run over the same ones, the columns.
+struct Group {
+  Value root = nullptr;  ///< Its last node.
+  Values members;        ///< The nodes that it computes, from the root back.
+  Coordinates rows, columns;
+  bool reduces = false;
+  std::vector<Element> results;  ///< What it stores, or, under an attention, the bias that it adds.
+  std::vector<Layout> operands;  ///< Where a matmul or an attention finds its matrices.
+
+  /// Whether the root has a kernel of its own, rather than a generated one.
+  bool is_handwritten() const { return root->is<op::MatMul, op::Attention>(); }
+};
+
+struct Partition {
+  std::vector<Group> groups;    ///< In an order in which they can run.
+  std::vector<bool> is_stored;  ///< For each node. Groups load those that they do not store.
+};
+
+struct FusionOptions {
+  bool fuse = true;
+  /// Whether the target's kernel for `node` can read this operand with this layout. It must be able
+  /// to read a dense one.
+  std::function<bool(Value node, int operand, const Layout&)> can_read;
+};
+
+Partition partition(const Graph& graph, const FusionOptions& options);
+
+/// Where a reduction that belongs to `group` reads its operand, for its own element `at`.
+Coordinates reduced_coordinates(const Group& group, Value reduction, Coordinates at);
+
+}  // namespace graphkiln

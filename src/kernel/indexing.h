@@ -1,0 +1,41 @@
+#pragma once
+
+#include "ir/graph.h"
+
+/// Views as arithmetic on coordinates.
+namespace graphkiln {
+
+using Coordinates = std::vector<Dim>;
+
+/// A variable for each axis, numbered from `first`. An axis of size 1 has just 0.
+Coordinates variables_over(const Shape& shape, int first = 0);
+
+/// The variable's extent, if `coordinate` is a plain variable.
+std::optional<Dim> extent_of(const Dim& coordinate);
+
+bool mentions_variable(const Dim& dim);
+
+/// Between coordinates and their row-major position.
+Dim flatten(const Shape& shape, const Coordinates& at);
+Coordinates unflatten(const Shape& shape, const Dim& position);
+
+/// Where in its operand a view finds the element `at`.
+Coordinates through_view(Value view, const Coordinates& at);
+
+/// The node that holds the bytes of `value`: a reshape moves none.
+Value storage_of(Value value);
+
+/// A value whose element `at` lies at offset + at . strides in `base`.
+struct Layout {
+  Value base = nullptr;
+  Dim offset;
+  Shape strides;  ///< Zero on axes of size 1.
+};
+
+/// The layout of `value` in its own storage.
+Layout dense_layout(Value value);
+
+/// The layout of `value` in the first node beneath its views, if strides can express it.
+std::optional<Layout> strided_layout(Value value);
+
+}  // namespace graphkiln

@@ -1,0 +1,81 @@
+#include "kernel/kernel.h"
+
+#include <bit>
+
+#include "support/algorithm.h"
+#include "support/text.h"
+
+namespace graphkiln::kernel {
+
+bool Literal::operator==(const Literal& other) const {
+  return std::bit_cast<uint64_t>(value) == std::bit_cast<uint64_t>(other.value);
+}
+
+const Dim* Instruction::expression() const {
+  if (const auto* index = as<Index>()) return &index->value;
+  if (const auto* test = as<Test>()) return &test->value;
+  if (const auto* load = as<Load>()) return &load->offset;
+  return nullptr;
+}
+
+std::vector<int> Instruction::dependencies() const {
+  std::vector<int> all = operands;
+  if (guard != kNoGuard) all.push_back(guard);
+  if (const Dim* dim = expression()) {
+    dim->mentions([&](const Atom& atom) {
+      if (atom.kind == Atom::Index && atom.id >= kFirstLookup)
+        all.push_back(atom.id - kFirstLookup);
+      return false;
+    });
+  }
+  return all;
+}
+
+std::vector<int> Kernel::needed_by(const std::vector<int>& roots, bool through_reductions) const {
+  std::vector<bool> is_needed(instructions.size());
+  for (const int root : roots) is_needed[root] = true;
+  std::vector<int> needed;
+  for (int id = static_cast<int>(instructions.size()) - 1; id >= 0; --id) {
+    if (!is_needed[id]) continue;
+    needed.push_back(id);
+    if (instructions[id].is_reduction() && !through_reductions) continue;
+    for (const int dependency : instructions[id].dependencies()) is_needed[dependency] = true;
+  }
+  return {needed.rbegin(), needed.rend()};
+}
+
+bool can_overwrite(const Kernel& kernel, const Store& store, int input) {
+  if (store.once_per_row || kernel.inputs[input]->type.bytes() != store.output->type.bytes() ||
+      kernel.inputs[input]->dtype() != store.output->dtype()) {
+    return false;
+  }
+  return std::ranges::all_of(kernel.instructions, [&](const Instruction& instruction) {
+    const auto* load = instruction.as<Load>();
+    return !load || load->input != input || expand_remainders(load->offset) == store.offset;
+  });
+}
+
+std::string name_of(const Group& group) {
+  constexpr size_t kMostWords = 5;
+  if (group.root->is<op::MatMul>())
+    return group.root->inputs.size() == 3 ? "matmul_bias" : "matmul";
+  if (group.root->is<op::Attention>())
+    return group.results.empty() ? "attention" : "attention_bias";
+  std::vector<std::string> words;
+  bool has_norm = false;
+  for (auto member = group.members.rbegin(); member != group.members.rend(); ++member) {
+    const Value node = *member;
+    if (node->inputs.empty() || node->is_view() || node->applies(ScalarOp::Cast)) continue;
+    // A norm is understood to come with its scale and bias.
+    if (has_norm && (node->applies(ScalarOp::Mul) || node->applies(ScalarOp::Add))) continue;
+    std::string word(node->name());
+    if (const auto* reduce = node->as<op::Reduce>()) word = graphkiln::name_of(reduce->reducer);
+    if (const auto* norm = node->as<op::Norm>())
+      word = norm->centered ? "layer_norm" : "rms_norm", has_norm = true;
+    find_or_append(words, word);
+  }
+  if (words.empty()) return group.root->applies(ScalarOp::Cast) ? "cast" : "rearrange";
+  return join(sublist(words, words.size() - std::min(words.size(), kMostWords), words.size()), "_");
+}
+
+}  // namespace graphkiln::kernel

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "model/tensor.h"
+#include "support/files.h"
+
+namespace graphkiln {
+
+/// Reads any version of NumPy's format, in either byte order and either axis order.
+Tensor read_npy(const Path& path);
+
+}  // namespace graphkiln

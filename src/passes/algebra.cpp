@@ -1,0 +1,84 @@
+#include <cmath>
+
+#include "passes/match.h"
+#include "passes/rules.h"
+
+namespace graphkiln {
+namespace {
+
+using enum ScalarOp;
+
+Value put_number_last(Rewriter& b, Value node) {
+  if (!node->applies(Add) && !node->applies(Mul) && !node->applies(And) && !node->applies(Or))
+    return nullptr;
+  if (!splat_value(node->inputs[0]) || splat_value(node->inputs[1])) return nullptr;
+  return b.add(node->op, {node->inputs[1], node->inputs[0]}, node->type);
+}
+
+Value drop_identity(Rewriter&, Value node) {
+  for (const auto& [function, identity] :
+       {std::pair(Add, 0), {Sub, 0}, {Or, 0}, {Mul, 1}, {Div, 1}, {Pow, 1}, {And, 1}}) {
+    const auto match = match_with_number(node, function);
+    if (match && match->number == identity) return match->value;
+  }
+  return nullptr;
+}
+
+Value settle_select(Rewriter&, Value node) {
+  const auto condition = node->applies(Select) ? splat_value(node->inputs[0]) : std::nullopt;
+  return condition ? node->inputs[*condition != 0 ? 1 : 2] : nullptr;
+}
+
+/// A cast that loses nothing need not come before another.
+Value skip_exact_cast(Rewriter& b, Value node) {
+  if (!node->applies(Cast) || !node->inputs[0]->applies(Cast)) return nullptr;
+  const Value x = node->inputs[0]->inputs[0];
+  const DType from = x->dtype(), through = node->inputs[0]->dtype();
+  const bool widens_float = is_float(from) && is_float(through) && size_of(from) < size_of(through);
+  const bool is_exact =
+      from == DType::Bool || widens_float || (from == DType::I32 && through == DType::I64);
+  return is_exact ? b.cast(x, node->dtype()) : nullptr;
+}
+
+Value join_factors(Rewriter& b, Value node) {
+  const auto outer = match_scaling(node);
+  const auto inner = outer ? match_scaling(outer->value) : std::nullopt;
+  if (!inner) return nullptr;
+  const double factor = outer->number * inner->number;
+  const bool fits_any_float = std::fabs(factor) >= 0x1p-14 && std::fabs(factor) <= 0x1p15;
+  return fits_any_float ? b.apply(Mul, {inner->value, factor}) : nullptr;
+}
+
+Value expand_power(Rewriter& b, Value node) {
+  const auto power = match_with_number(node, Pow);
+  if (!power) return nullptr;
+  const Value x = power->value;
+  if (power->number == 2) return b.apply(Mul, {x, x});
+  if (power->number == 3) return b.apply(Mul, {b.apply(Mul, {x, x}), x});
+  if (std::fabs(power->number) == 0.5) return b.apply(power->number > 0 ? Sqrt : Rsqrt, {x});
+  return nullptr;
+}
+
+Value divide_by_root(Rewriter& b, Value node) {
+  if (!node->applies(Div)) return nullptr;
+  const Value root = without<op::Broadcast>(node->inputs[1]);
+  return root->applies(Sqrt) ? b.apply(Mul, {node->inputs[0], b.apply(Rsqrt, {root->inputs[0]})})
+                             : nullptr;
+}
+
+/// With one term to a sum, a matmul is a product.
+Value outer_product(Rewriter& b, Value node) {
+  if (!node->is<op::MatMul>() || node->inputs.size() != 2 || node->inputs[0]->dim(-1) != 1)
+    return nullptr;
+  return b.apply(Mul,
+                 {b.cast(node->inputs[0], node->dtype()), b.cast(node->inputs[1], node->dtype())});
+}
+
+}  // namespace
+
+Rules algebra_rules() {
+  return {divide_by_root, put_number_last, join_factors, drop_identity,
+          settle_select,  skip_exact_cast, expand_power, outer_product};
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,39 @@
+#include "passes/match.h"
+
+#include <algorithm>
+
+namespace graphkiln {
+
+Value without_float_casts(Value value) {
+  while (value->applies(ScalarOp::Cast) && is_float(value->dtype()) &&
+         is_float(value->inputs[0]->dtype())) {
+    value = value->inputs[0];
+  }
+  return value;
+}
+
+std::optional<WithNumber> match_with_number(Value node, ScalarOp function) {
+  const auto number = node->applies(function) ? splat_value(node->inputs[1]) : std::nullopt;
+  return number ? std::optional(WithNumber{node->inputs[0], *number}) : std::nullopt;
+}
+
+std::optional<WithNumber> match_scaling(Value node) {
+  if (!is_float(node->dtype())) return std::nullopt;
+  if (const auto quotient = match_with_number(node, ScalarOp::Div))
+    return WithNumber{quotient->value, 1 / quotient->number};
+  return match_with_number(node, ScalarOp::Mul);
+}
+
+std::vector<bool> find_static_nodes(const Graph& graph) {
+  std::vector<bool> is_static(graph.size());
+  for (const Value node : graph.nodes()) {
+    const auto* slice = node->as<op::Slice>();
+    is_static[node->id] =
+        !node->is<op::Input, op::Sizes>() && static_extents(node->shape()) &&
+        (!slice || static_extents(slice->starts)) &&
+        std::ranges::all_of(node->inputs, [&](Value x) -> bool { return is_static[x->id]; });
+  }
+  return is_static;
+}
+
+}  // namespace graphkiln

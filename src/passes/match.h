@@ -1,0 +1,32 @@
+#pragma once
+
+#include "ir/fold.h"
+
+/// Small questions that rules ask of a value.
+namespace graphkiln {
+
+/// The operand of `value` if that is a Kind, and otherwise `value` itself.
+template <class Kind>
+Value without(Value value) {
+  return value->is<Kind>() ? value->inputs[0] : value;
+}
+
+/// `value` before any casts from one float to another.
+Value without_float_casts(Value value);
+
+/// A value and the number that it is combined with.
+struct WithNumber {
+  Value value;
+  double number;
+};
+
+/// Matches function(value, number), in that order.
+std::optional<WithNumber> match_with_number(Value node, ScalarOp function);
+
+/// Matches a product with, or a quotient by, a number, and gives the factor.
+std::optional<WithNumber> match_scaling(Value node);
+
+/// For each node, whether it can be computed before any input is known.
+std::vector<bool> find_static_nodes(const Graph& graph);
+
+}  // namespace graphkiln

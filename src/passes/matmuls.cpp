@@ -1,0 +1,85 @@
+#include <map>
+
+#include "passes/match.h"
+#include "passes/rules.h"
+#include "support/algorithm.h"
+
+namespace graphkiln {
+namespace {
+
+/// The vector that `term` repeats along all axes but its last, if it does.
+Value as_row(Rewriter& b, Value term) {
+  const Value row = without<op::Broadcast>(term);
+  return row->type.count() == term->dim(-1) && row->dim(-1) == term->dim(-1)
+             ? b.reshape(row, {term->dim(-1)})
+             : nullptr;
+}
+
+Value fold_bias(Rewriter& b, Value node) {
+  if (!node->applies(ScalarOp::Add) || node->rank() == 0) return nullptr;
+  if (!is_float(node->dtype()) || node->dtype() == DType::F64) return nullptr;
+  for (const int side : {0, 1}) {
+    const Value view = node->inputs[side], product = without<op::Reshape>(view);
+    if (!product->is<op::MatMul>() || !b.is_used_once(view) || !b.is_used_once(product)) continue;
+    const Values& factors = product->inputs;
+    if (factors.size() != 2 || factors[1]->rank() != 2 || factors[1]->dtype() != node->dtype())
+      continue;
+    if (product->dim(-1) != node->dim(-1) || !is_less(0, factors[1]->dim(0))) continue;
+    if (const Value bias = as_row(b, node->inputs[1 - side])) {
+      return b.add(op::Reshape{}, {b.add(op::MatMul{}, joined(factors, {bias}), product->type)},
+                   node->type);
+    }
+  }
+  return nullptr;
+}
+
+/// The one matmul whose columns are those of all of `members`.
+Value merge(Rewriter& b, const Values& members) {
+  Values inputs = {b[members[0]->inputs[0]],
+                   b.concat(mapped(members, [&](Value m) { return b[m->inputs[1]]; }), 1)};
+  if (std::ranges::any_of(members, [](Value m) { return m->inputs.size() == 3; })) {
+    const auto bias_of = [&](Value m) {
+      return m->inputs.size() == 3 ? b[m->inputs[2]] : b.splat({m->dtype(), {m->dim(-1)}}, 0);
+    };
+    inputs.push_back(b.concat(mapped(members, bias_of), 0));
+  }
+  for (const Value member : members) add_origins(b.origins, member->origins);
+  Type type = members[0]->type;
+  type.shape.back() = inputs[1]->dim(1);
+  return b.add(op::MatMul{}, inputs, type);
+}
+
+}  // namespace
+
+Rules bias_rules() { return {fold_bias}; }
+
+Graph merge_projections(const Graph& graph, Builder::Options options) {
+  const std::vector<bool> is_static = find_static_nodes(graph);
+  const auto is_projection = [&](Value node) {
+    // A width that is no multiple of 8 would leave its neighbours misaligned.
+    return node->is<op::MatMul>() && !is_static[node->id] && node->inputs[1]->rank() == 2 &&
+           node->dtype() == node->inputs[0]->dtype() && remainder(node->dim(-1), 8) == 0 &&
+           std::all_of(node->inputs.begin() + 1, node->inputs.end(),
+                       [&](Value x) { return is_static[x->id]; });
+  };
+  struct Family {
+    Values members;
+    Value merged = nullptr;
+    Dim columns_taken;
+  };
+  std::map<int, Family> by_input;
+  for (const Value node : graph.nodes()) {
+    if (is_projection(node)) by_input[node->inputs[0]->id].members.push_back(node);
+  }
+  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value node) {
+    if (!is_projection(node)) return b.copy(node);
+    Family& family = by_input[node->inputs[0]->id];
+    if (!family.merged) family.merged = merge(b, family.members);
+    const Value columns =
+        b.slice(family.merged, node->rank() - 1, family.columns_taken, node->dim(-1));
+    family.columns_taken += node->dim(-1);
+    return columns;
+  });
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <set>
+
+#include "ir/builder.h"
+
+namespace graphkiln {
+
+/// Every optimisation that can be switched off, here or in a target. None changes a result beyond
+/// rounding.
+enum class Pass : uint8_t {
+  FoldConstants,
+  MergeDuplicates,
+  SimplifyViews,
+  SinkBroadcasts,
+  SimplifyAlgebra,
+  RecogniseNorms,
+  RecogniseGelu,
+  RecogniseAttention,
+  FoldBias,
+  MergeProjections,
+  PrecomputeWeights,
+  FuseAttention,
+  FuseKernels,
+  ReuseBuffers,
+  OverlapLaunches,
+  CudaGraphs,
+};
+
+class PassSet {
+ public:
+  /// Refuses an unknown name, listing the known ones.
+  void disable(std::string_view name);
+  bool has(Pass pass) const { return !disabled_.contains(pass); }
+  Builder::Options builder_options() const {
+    return {has(Pass::FoldConstants), has(Pass::MergeDuplicates)};
+  }
+
+ private:
+  std::set<Pass> disabled_;
+};
+
+std::vector<std::string_view> pass_names();
+
+/// Brings views, broadcasts and algebra to their canonical form.
+Graph simplify(const Graph& graph, const PassSet& passes);
+
+/// All target-independent rewrites. With `narrow`, float32 is stored in that type where it can be.
+Graph optimise(const Graph& graph, const PassSet& passes, std::optional<DType> narrow = {});
+
+}  // namespace graphkiln

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "ir/builder.h"
+
+namespace graphkiln {
+
+/// Stores float32 weights and activations as `narrow`, starting from matmuls, attention, norms and
+/// large tables. Sums, and values that a constant could push out of range, stay float32. Inputs and
+/// outputs keep their types.
+Graph narrow_floats(const Graph& graph, DType narrow, Builder::Options options);
+
+/// Stores every float but the inputs as float64.
+Graph widen_floats(const Graph& graph);
+
+}  // namespace graphkiln

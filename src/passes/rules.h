@@ -1,0 +1,22 @@
+#pragma once
+
+#include "passes/rewriter.h"
+
+/// The rewrites. Each family has a file of its own.
+namespace graphkiln {
+
+Rules view_rules();
+Rules broadcast_rules();
+Rules algebra_rules();
+
+// These recognise what is computed, once the rules above have made its spelling canonical.
+Rules norm_rules();
+Rules gelu_rules();
+Rules attention_rules();
+
+Rules bias_rules();
+
+/// Makes one matmul of those that multiply one input by different weights.
+Graph merge_projections(const Graph& graph, Builder::Options options);
+
+}  // namespace graphkiln

@@ -1,0 +1,97 @@
+#include "passes/match.h"
+#include "passes/rules.h"
+#include "support/algorithm.h"
+
+namespace graphkiln {
+namespace {
+
+Value drop_idle_view(Rewriter&, Value node) {
+  if (!node->is_view() || node->type != node->inputs[0]->type) return nullptr;
+  const auto* transpose = node->as<op::Transpose>();
+  if (transpose && !std::ranges::is_sorted(transpose->order)) return nullptr;
+  const auto* slice = node->as<op::Slice>();
+  if (slice && *slice != op::Slice{Shape(node->rank(), 0), Shape(node->rank(), 1)}) return nullptr;
+  return node->inputs[0];
+}
+
+Value join_views(Rewriter& b, Value node) {
+  if (!node->is_view() || node->op.index() != node->inputs[0]->op.index()) return nullptr;
+  const Value inner = node->inputs[0];
+  Op joint = node->op;
+  if (auto* transpose = std::get_if<op::Transpose>(&joint)) {
+    for (int& axis : transpose->order) axis = inner->as<op::Transpose>()->order[axis];
+  } else if (auto* slice = std::get_if<op::Slice>(&joint)) {
+    const op::Slice& first = *inner->as<op::Slice>();
+    for (int axis = 0; axis < node->rank(); ++axis) {
+      if (!is_modest(first.steps[axis]) || !is_modest(slice->steps[axis])) return nullptr;
+      slice->starts[axis] = first.starts[axis] + slice->starts[axis] * first.steps[axis];
+      slice->steps[axis] *= first.steps[axis];
+    }
+  }
+  return b.add(joint, inner->inputs, node->type);
+}
+
+/// Moving axes of size 1 moves no data.
+Value transpose_to_reshape(Rewriter& b, Value node) {
+  const auto* transpose = node->as<op::Transpose>();
+  if (!transpose) return nullptr;
+  Axes moved = transpose->order;
+  std::erase_if(moved, [&](int axis) { return node->inputs[0]->dim(axis) == 1; });
+  return std::ranges::is_sorted(moved) ? b.reshape(node->inputs[0], node->shape()) : nullptr;
+}
+
+Value view_of_splat(Rewriter& b, Value node) {
+  if (!node->is_view() || !node->inputs[0]->is<op::Broadcast>()) return nullptr;
+  const auto number = splat_value(node);
+  return number ? b.splat(node->type, *number) : nullptr;
+}
+
+Value slice_of_concat(Rewriter& b, Value node) {
+  const auto* concat = node->is<op::Slice>() ? node->inputs[0]->as<op::Concat>() : nullptr;
+  if (!concat) return nullptr;
+  op::Slice slice = *node->as<op::Slice>();
+  const int axis = concat->axis;
+  if (slice.steps[axis] != 1) return nullptr;
+  for (const Value part : node->inputs[0]->inputs) {
+    Dim& start = slice.starts[axis];
+    if (is_nonnegative(start) && is_nonnegative(part->dim(axis) - start - node->dim(axis))) {
+      return b.add(slice, {part}, node->type);
+    }
+    start = start - part->dim(axis);
+  }
+  return nullptr;
+}
+
+Value drop_empty_parts(Rewriter& b, Value node) {
+  const auto* concat = node->as<op::Concat>();
+  if (!concat) return nullptr;
+  Values parts = node->inputs;
+  const auto dropped =
+      std::erase_if(parts, [&](Value part) { return part->dim(concat->axis) == 0; });
+  return dropped == 0 || parts.empty() ? nullptr : b.concat(parts, concat->axis);
+}
+
+/// f(broadcast(x)) is broadcast(f(x)), which has fewer elements to compute and to store.
+Value sink_broadcast(Rewriter& b, Value node) {
+  if (!node->is<op::Elementwise>()) return nullptr;
+  Shape core = node->shape();
+  for (int axis = 0; axis < node->rank(); ++axis) {
+    const auto is_stretched = [&](Value x) { return without<op::Broadcast>(x)->dim(axis) == 1; };
+    if (std::ranges::all_of(node->inputs, is_stretched)) core[axis] = 1;
+  }
+  if (core == node->shape()) return nullptr;
+  const Values operands =
+      mapped(node->inputs, [&](Value x) { return b.broadcast(without<op::Broadcast>(x), core); });
+  return b.broadcast(b.add(node->op, operands, {node->dtype(), core}), node->shape());
+}
+
+}  // namespace
+
+Rules view_rules() {
+  return {transpose_to_reshape, view_of_splat,  slice_of_concat,
+          join_views,           drop_idle_view, drop_empty_parts};
+}
+
+Rules broadcast_rules() { return {sink_broadcast}; }
+
+}  // namespace graphkiln

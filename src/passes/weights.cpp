@@ -1,0 +1,76 @@
+#include "passes/weights.h"
+
+#include <unordered_map>
+
+#include "passes/match.h"
+#include "passes/rewriter.h"
+#include "support/algorithm.h"
+
+namespace graphkiln {
+namespace {
+
+bool is_stored_constant(Value node) {
+  return node->is<op::Constant>() && !(node->type.count() == 1 && splat_value(node));
+}
+
+/// Whether a kernel does better to redo `node` than to read its result.
+bool is_better_redone(Value node) {
+  if (node->inputs.empty()) return !is_stored_constant(node);
+  const bool widens =
+      node->applies(ScalarOp::Cast) && size_of(node->dtype()) > size_of(node->inputs[0]->dtype());
+  return node->is<op::Reshape, op::Broadcast>() || widens;
+}
+
+Weight make_weight(const Graph& graph, Value value) {
+  Values cone = {value};
+  std::unordered_map<Value, Value> copies = {{value, nullptr}};
+  for (size_t i = 0; i < cone.size(); ++i) {
+    for (const Value operand : cone[i]->inputs) {
+      if (copies.emplace(operand, nullptr).second) cone.push_back(operand);
+    }
+  }
+  std::ranges::sort(cone, {}, &Node::id);
+  Weight weight{graph.empty_like(), {}};
+  for (const Value node : cone) {
+    if (is_stored_constant(node)) weight.sources.push_back(node->as<op::Constant>()->value);
+    copies[node] =
+        weight.recipe.append(is_stored_constant(node) ? op::Input{} : node->op,
+                             mapped(node->inputs, [&](Value operand) { return copies[operand]; }),
+                             node->type, node->origins);
+  }
+  weight.recipe.outputs = {copies[value]};
+  return weight;
+}
+
+/// Which nodes become weights: for each path from a reader at run time, the first that is worth it.
+std::vector<bool> choose_weights(const Graph& graph, bool precompute) {
+  const std::vector<bool> is_static = find_static_nodes(graph);
+  std::vector<bool> is_read(graph.size()), is_weight(graph.size());
+  for (const Value output : graph.outputs) is_read[output->id] = true;
+  for (auto id = std::ssize(graph) - 1; id >= 0; --id) {
+    const Value node = graph.nodes()[id];
+    if (!is_read[id]) continue;
+    // A matmul reads a transpose in place, and another reader may share the table beneath it.
+    const bool is_matrix_view = node->is<op::Transpose>() && node->rank() == 2;
+    is_weight[id] = precompute ? is_static[id] && !is_better_redone(node) && !is_matrix_view
+                               : is_stored_constant(node);
+    if (is_weight[id]) continue;
+    for (const Value operand : node->inputs) is_read[operand->id] = true;
+  }
+  return is_weight;
+}
+
+}  // namespace
+
+WeightedGraph extract_weights(const Graph& graph, bool precompute) {
+  const std::vector<bool> is_weight = choose_weights(graph, precompute);
+  WeightedGraph result;
+  result.graph = Rewriter::rebuild(graph, {.fold_constants = false}, [&](Rewriter& b, Value node) {
+    if (!is_weight[node->id]) return b.copy(node);
+    result.weights.push_back(make_weight(graph, node));
+    return b.add(op::Input{fmt::format("weight {}", result.weights.size())}, {}, node->type);
+  });
+  return result;
+}
+
+}  // namespace graphkiln

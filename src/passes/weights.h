@@ -1,0 +1,22 @@
+#pragma once
+
+#include "ir/graph.h"
+
+namespace graphkiln {
+
+/// A value that is the same in every run, and how a target makes it, once, at load.
+struct Weight {
+  Graph recipe;                 ///< Has one output.
+  std::vector<Tensor> sources;  ///< The recipe's inputs, as the model holds them.
+};
+
+/// A graph whose only constants are single numbers. Its last inputs are the weights.
+struct WeightedGraph {
+  Graph graph;
+  std::vector<Weight> weights;
+};
+
+/// Takes the constants out of a graph and, if `precompute`, the work that depends on them alone.
+WeightedGraph extract_weights(const Graph& graph, bool precompute);
+
+}  // namespace graphkiln

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "plan/plan.h"
+
+namespace graphkiln::plan {
+
+/// Every buffer starts at a multiple of this.
+constexpr int64_t kAlignment = 256;
+
+/// A plan at one set of sizes.
+struct Binding {
+  Extents sizes;
+  std::vector<const Variant*> variants;  ///< For each step; null where there is nothing to do.
+  Extents bytes;                         ///< For each buffer.
+  Extents offsets;  ///< For each buffer; those of temporaries are in the arena.
+  int64_t arena_bytes = 0;
+};
+
+Binding bind(const Plan& plan, SizeValues sizes);
+
+}  // namespace graphkiln::plan

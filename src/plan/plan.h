@@ -1,0 +1,112 @@
+#pragma once
+
+#include <array>
+#include <variant>
+
+#include "ir/type.h"
+
+/// A compiled graph as plain data, valid at every input size.
+namespace graphkiln::plan {
+
+struct Buffer {
+  enum Kind : uint8_t { Input, Output, Temporary };
+
+  Kind kind = Temporary;
+  Dim bytes;
+  int position = 0;  ///< Among the graph's inputs, or its outputs.
+  int overwrites =
+      -1;  ///< A temporary whose place this one takes, if the step between is its last.
+};
+
+struct Address {
+  int buffer = 0;
+  Dim offset;  ///< In bytes.
+};
+
+/// A strided array of 16-bit floats that a kernel moves in boxes. The innermost axis comes first.
+struct TensorMap {
+  Address address;
+  DType dtype = DType::F16;
+  std::array<Dim, 4> extents;
+  std::array<Dim, 3> strides;  ///< In bytes, of all axes but the first.
+  std::array<int, 2> box{};
+};
+
+/// The records in which a kernel reports bad indices, from this one of the plan's.
+struct FaultRecords {
+  int first = 0;
+};
+
+using Argument = std::variant<Address, Dim, TensorMap, FaultRecords>;
+
+struct KernelCall {
+  int module = 0;
+  std::string entry;
+  Dim blocks;
+  int threads = 0;
+  int shared_bytes = 0;
+  std::vector<Argument> arguments;
+};
+
+struct Matrix {
+  Address address;
+  bool is_column_major = false;
+  Dim leading_stride, batch_stride;  ///< In elements.
+};
+
+/// result[batch, rows, columns] = a b + bias, where the result is dense.
+struct MatMulCall {
+  DType operand_type = DType::F32, result_type = DType::F32;
+  bool allows_tf32 = false;
+  Dim batch, rows, columns, depth;
+  Matrix a, b;
+  std::optional<Address> bias;
+  Address result;
+};
+
+struct CopyCall {
+  int source = 0, target = 0;
+};
+
+struct ClearCall {
+  int target = 0;
+};
+
+using Call = std::variant<KernelCall, MatMulCall, CopyCall, ClearCall>;
+
+/// One way to do a step. Binding takes the cheapest, and the first among equals.
+struct Variant {
+  Dim cost;
+  std::vector<Call> calls;
+};
+
+/// A cost to add where a variant is not valid: where `needed` is more than `available`.
+Dim forbid_excess(const Dim& needed, const Dim& available);
+
+struct Step {
+  std::string name;
+  std::vector<std::string> origins;  ///< The ONNX nodes that it computes.
+  std::vector<int> reads, writes;    ///< Buffers. A step that writes nothing is skipped.
+  std::vector<int> scratch;
+  std::vector<Variant> variants;
+  Dim flops;  ///< Of matrix products alone.
+};
+
+/// A place where an index can be out of range.
+struct FaultSite {
+  std::string origin;
+  Dim extent;
+};
+
+struct Plan {
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;  ///< Each runs after the one before.
+  std::vector<Type> outputs;
+  std::vector<FaultSite> faults;
+  bool reuses_buffers = true;
+};
+
+/// The source text of the kernels of any number of plans.
+using Modules = std::vector<std::string>;
+
+}  // namespace graphkiln::plan

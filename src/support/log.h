@@ -1,0 +1,22 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <functional>
+#include <string_view>
+
+namespace graphkiln {
+
+enum class LogLevel { Error, Warning, Info, Debug };
+
+/// The engine prints nothing itself; messages go to this sink. Set it before any other call.
+void set_log_sink(std::function<void(LogLevel, std::string_view)> sink);
+
+void log_text(LogLevel level, std::string_view message);
+
+template <class... Args>
+void log(LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
+  log_text(level, fmt::format(format, std::forward<Args>(args)...));
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,30 @@
+#include "support/shared_library.h"
+
+#include <dlfcn.h>
+#include <link.h>
+
+#include "support/error.h"
+
+namespace graphkiln {
+
+SharedLibrary::SharedLibrary(const std::string& name, const std::vector<std::string>& folders)
+    : handle_(dlopen(name.c_str(), RTLD_NOW)) {
+  if (!handle_) {
+    const std::string cause = dlerror();
+    for (const std::string& folder : folders) {
+      handle_ = dlopen(fmt::format("{}/{}", folder, name).c_str(), RTLD_NOW);
+      if (handle_) break;
+    }
+    if (!handle_) fail("{}", cause);
+  }
+  link_map* map = nullptr;
+  path_ = dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : name;
+}
+
+void* SharedLibrary::symbol(const char* name) const {
+  void* address = dlsym(handle_, name);
+  if (!address) fail("{} is too old: it lacks {}", path_, name);
+  return address;
+}
+
+}  // namespace graphkiln

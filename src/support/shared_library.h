@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace graphkiln {
+
+/// A library opened at run time. It stays loaded: NVIDIA's do not survive being closed.
+class SharedLibrary {
+ public:
+  /// Tries the loader's own search, then each of `folders`. Throws SystemError if all fail.
+  explicit SharedLibrary(const std::string& name, const std::vector<std::string>& folders = {});
+
+  template <class Function>
+  Function* function(const char* name) const {
+    return reinterpret_cast<Function*>(symbol(name));
+  }
+
+  const std::string& path() const { return path_; }
+
+ private:
+  void* symbol(const char* name) const;
+
+  void* handle_;
+  std::string path_;
+};
+
+}  // namespace graphkiln
