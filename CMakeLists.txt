@@ -3,6 +3,7 @@ project(graphkiln VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRAPHKILN_TESTS "Build the tests" ON)
 option(GRAPHKILN_WERROR "Treat warnings as errors" OFF)
+set(GRAPHKILN_CUDA_ROOT "" CACHE PATH "One more place to look for NVRTC and cuBLASLt at run time")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,6 +25,7 @@ find_package(nlohmann_json REQUIRED)
 find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
+include(cmake/Embed.cmake)
 add_subdirectory(src)
 if(GRAPHKILN_TESTS)
   add_subdirectory(tests)

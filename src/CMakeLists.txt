@@ -20,3 +20,21 @@ add_layer(import import graphkiln_ir)
 add_layer(passes passes graphkiln_ir)
 add_layer(kernel kernel graphkiln_ir)
 add_layer(plan plan graphkiln_ir)
+
+add_layer(ref targets/ref graphkiln_passes)
+
+add_layer(cuda_codegen targets/cuda/codegen graphkiln_passes graphkiln_kernel graphkiln_plan)
+add_layer(cuda_runtime targets/cuda/runtime graphkiln_cuda_codegen)
+add_layer(cuda_libraries targets/cuda/libraries graphkiln_support)
+target_compile_definitions(graphkiln_cuda_libraries PRIVATE GRAPHKILN_CUDA_ROOT="${GRAPHKILN_CUDA_ROOT}")
+embed_kernel_headers(graphkiln_cuda_libraries targets/cuda/kernels)
+# This layer defines open_device(). Only executables link it, so that tests can bring their own.
+add_layer(cuda_driver targets/cuda/driver graphkiln_cuda_libraries graphkiln_plan)
+
+add_layer(api api graphkiln_import graphkiln_ref graphkiln_cuda_runtime)
+add_layer(tools tools graphkiln_api nlohmann_json::nlohmann_json)
+add_layer(cli cli graphkiln_tools CLI11::CLI11)
+embed_version(graphkiln_cli)
+
+add_executable(graphkiln main.cpp)
+target_link_libraries(graphkiln PRIVATE graphkiln_cli graphkiln_cuda_driver)

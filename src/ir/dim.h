@@ -1,7 +1,5 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <compare>
 #include <cstdint>
 #include <functional>
@@ -10,6 +8,8 @@
 #include <span>
 #include <string>
 #include <vector>
+
+#include "support/formatter.h"
 
 namespace graphkiln {
 
@@ -92,6 +92,8 @@ struct Atom {
 
 std::strong_ordering compare(const Atom& a, const Atom& b);
 
+inline std::string to_string(const Dim& dim) { return dim.to_string(); }
+
 // These simplify as far as the ranges of the symbols allow. Division rounds down.
 Dim floor_div(const Dim& a, const Dim& b);
 Dim ceil_div(const Dim& a, const Dim& b);
@@ -119,8 +121,5 @@ bool is_modest(const Dim& dim);
 }  // namespace graphkiln
 
 template <>
-struct fmt::formatter<graphkiln::Dim> : formatter<std::string_view> {
-  auto format(const graphkiln::Dim& dim, format_context& context) const {
-    return formatter<std::string_view>::format(dim.to_string(), context);
-  }
-};
+struct fmt::formatter<graphkiln::Dim>
+    : graphkiln::SpellingFormatter<const graphkiln::Dim&, std::string, graphkiln::to_string> {};

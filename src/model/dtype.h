@@ -1,10 +1,10 @@
 #pragma once
 
-#include <fmt/core.h>
-
 #include <cstdint>
 #include <optional>
 #include <string_view>
+
+#include "support/formatter.h"
 
 namespace graphkiln {
 
@@ -30,8 +30,5 @@ DType dtype_from_onnx(int64_t code);
 }  // namespace graphkiln
 
 template <>
-struct fmt::formatter<graphkiln::DType> : formatter<std::string_view> {
-  auto format(graphkiln::DType dtype, format_context& context) const {
-    return formatter<std::string_view>::format(name_of(dtype), context);
-  }
-};
+struct fmt::formatter<graphkiln::DType>
+    : graphkiln::SpellingFormatter<graphkiln::DType, std::string_view, graphkiln::name_of> {};

@@ -41,17 +41,21 @@ void place_temporaries(const Plan& plan, Binding& binding) {
   Arena arena;
   std::vector<bool> holds_space(plan.buffers.size());
   for (const Step& step : plan.steps) {
+    const auto ends_here = [&](int buffer) {
+      return plan.reuses_buffers && holds_space[buffer] && last_step[buffer] == &step;
+    };
     for (const int buffer : joined(step.writes, step.scratch)) {
       if (plan.buffers[buffer].kind != Buffer::Temporary || binding.bytes[buffer] == 0) continue;
-      const int old = plan.buffers[buffer].overwrites;
-      const bool inherits =
-          plan.reuses_buffers && old >= 0 && holds_space[old] && last_step[old] == &step;
-      binding.offsets[buffer] = inherits ? binding.offsets[old] : arena.take(binding.bytes[buffer]);
-      if (inherits) holds_space[old] = false;
+      const std::vector<int>& candidates = plan.buffers[buffer].overwrites;
+      const auto old = std::ranges::find_if(candidates, ends_here);
+      const bool inherits = old != candidates.end();
+      binding.offsets[buffer] =
+          inherits ? binding.offsets[*old] : arena.take(binding.bytes[buffer]);
+      if (inherits) holds_space[*old] = false;
       holds_space[buffer] = true;
     }
     for (const int buffer : touched_by(step)) {
-      if (!plan.reuses_buffers || !holds_space[buffer] || last_step[buffer] != &step) continue;
+      if (!ends_here(buffer)) continue;
       arena.release(binding.offsets[buffer]);
       holds_space[buffer] = false;
     }

@@ -14,8 +14,8 @@ struct Buffer {
   Kind kind = Temporary;
   Dim bytes;
   int position = 0;  ///< Among the graph's inputs, or its outputs.
-  int overwrites =
-      -1;  ///< A temporary whose place this one takes, if the step between is its last.
+  /// Temporaries whose place this one may take, if the step that writes it is their last.
+  std::vector<int> overwrites;
 };
 
 struct Address {
@@ -90,6 +90,7 @@ struct Step {
   std::vector<int> scratch;
   std::vector<Variant> variants;
   Dim flops;  ///< Of matrix products alone.
+  Dim bytes;  ///< The least that it must read and write.
 };
 
 /// A place where an index can be out of range.

@@ -1,7 +1,13 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <type_traits>
 #include <vector>
+
+/// Declares a member that points to the function `name` of the member `library`.
+#define LIBRARY_FUNCTION(name, ...) \
+  std::add_pointer_t<__VA_ARGS__> name = library.function<__VA_ARGS__>(#name)
 
 namespace graphkiln {
 

@@ -1,0 +1,44 @@
+# Sources that the build writes. Each is rewritten only when its text changes.
+
+# Defines kernel_headers() with the text of each .cuh file in `folder`.
+function(embed_kernel_headers target folder)
+  file(GLOB headers CONFIGURE_DEPENDS ${folder}/*.cuh)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${headers})
+  set(entries "")
+  foreach(header IN LISTS headers)
+    file(READ ${header} text)
+    cmake_path(GET header FILENAME name)
+    string(APPEND entries "{\"${name}\", R\"cuh(${text})cuh\"},\n")
+  endforeach()
+  file(CONFIGURE OUTPUT kernel_headers.cpp @ONLY CONTENT [[
+#include "targets/cuda/libraries/nvrtc.h"
+
+std::span<const graphkiln::cuda::Header> graphkiln::cuda::kernel_headers() {
+  static constexpr Header kHeaders[] = {@entries@};
+  return kHeaders;
+}
+]])
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp)
+endfunction()
+
+# Defines version() with the project's version and the commit that is checked out.
+function(embed_version target)
+  execute_process(COMMAND git rev-parse --short=12 HEAD --git-path logs/HEAD
+                  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE answer
+                  RESULT_VARIABLE failed ERROR_QUIET OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(commit "unknown")
+  if(NOT failed)
+    string(REPLACE "\n" ";" answer "${answer}")
+    list(POP_FRONT answer commit history)
+    cmake_path(ABSOLUTE_PATH history BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    if(EXISTS ${history})
+      set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${history})
+    endif()
+  endif()
+  file(CONFIGURE OUTPUT version.cpp @ONLY CONTENT [[
+namespace graphkiln::cli {
+const char* version() { return "graphkiln @PROJECT_VERSION@ (commit @commit@)"; }
+}
+]])
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
+endfunction()

@@ -1,0 +1,168 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace graphkiln::cli {
+namespace {
+
+using Words = Arguments::Words;
+
+void refuse_migraphx_forms(const Words& words) {
+  if (!words.empty() && words[0] == "op") reject("there is no 'op' command; use 'onnx --list'");
+  for (const std::string& word : words) {
+    if (word.starts_with("--dyn-input-dim") || word.starts_with("--default-dyn-dim")) {
+      reject(
+          "{} is not needed, as one program runs at every size; choose the size of generated "
+          "inputs with --batch, --dim-param or --input-dim",
+          word);
+    }
+  }
+}
+
+/// Respells `--input-dim @a 1 2 @b 3` as `--input-dim a=1,2 --input-dim b=3`.
+Words join_size_lists(const Words& words) {
+  Words result;
+  for (size_t i = 0; i < words.size();) {
+    const std::string& flag = words[i++];
+    const auto at_name = [&] {
+      return i < words.size() && words[i].starts_with('@') &&
+             words[i].find('=') == std::string::npos;
+    };
+    if (!(flag == "--input-dim" || flag == "--dim-param" || flag == "--fix-dim") || !at_name()) {
+      result.push_back(flag);
+      continue;
+    }
+    while (at_name()) {
+      const std::string& name = words[i++];
+      Words sizes;
+      while (i < words.size() && parse_integer(words[i])) sizes.push_back(words[i++]);
+      result.insert(result.end(), {flag, name + "=" + join(sizes, ",")});
+    }
+  }
+  return result;
+}
+
+void add_repeatable(CLI::App& command, const std::string& flag, Words& values,
+                    const std::string& form, const std::string& help) {
+  command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
+}
+
+void add_compile_flags(CLI::App& command, Arguments& a) {
+  CLI::App& target = *command.add_option_group("Target")->require_option(0, 1);
+  target.add_flag("--gpu", a.gpu, "An NVIDIA GPU; the default where one is usable");
+  target.add_flag("--ref", a.ref, "The slow reference interpreter");
+  target.add_flag("--cpu", a.cpu)->group("");
+  CLI::App& precision = *command.add_option_group("Precision")->require_option(0, 1);
+  precision.add_flag("--tf32", a.tf32, "Multiply float32 matrices with 10-bit fractions");
+  precision.add_flag("--fp16", a.fp16, "Store float32 weights and activations as float16");
+  precision.add_flag("--bf16", a.bf16, "Store float32 weights and activations as bfloat16");
+  add_repeatable(command, "--disable-pass", a.disabled_passes, "NAME",
+                 "Switch off one optimisation");
+  add_repeatable(command, "--fix-dim", a.fixed_dims, "NAME=N",
+                 "Compile for this size of a named dimension only");
+}
+
+void add_model_flags(CLI::App& command, Arguments& a) {
+  command.add_option("MODEL", a.model, "An ONNX file")->required();
+  command.add_flag("--onnx")->group("");
+  command.add_flag("--enable-offload-copy", a.includes_copies,
+                   "Time the copies to and from the device too");
+  add_compile_flags(command, a);
+  command.add_option("--inputs", a.input_folder, "A folder of input_K.pb files")->type_name("DIR");
+  add_repeatable(command, "--input", a.input_files, "NAME=FILE", "One input, from .npy or .pb");
+  command.add_option("--batch", a.batch, "The size of open leading dimensions")
+      ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
+  add_repeatable(command, "--dim-param", a.dim_params, "NAME=N", "The size of a named dimension");
+  add_repeatable(command, "--input-dim", a.input_dims, "NAME=N,N...", "The shape of an input");
+  add_repeatable(command, "--fill0", a.zeros, "NAME", "Fill an input with zeros");
+  add_repeatable(command, "--fill1", a.ones, "NAME", "Fill an input with ones");
+  command.add_option("--seed", a.seed, "For the inputs that are generated");
+}
+
+void add_tolerance(CLI::App& command, const std::string& flag, std::optional<double>& value,
+                   const std::string& help) {
+  const auto check = [](const std::string& text) {
+    return std::strtod(text.c_str(), nullptr) >= 0 ? "" : "a tolerance must be at least zero";
+  };
+  command.add_option(flag, value, help)->check(check);
+}
+
+void add_commands(CLI::App& app, Arguments& a) {
+  const auto add = [&](const char* name, ExitStatus (*function)(const Arguments&),
+                       const char* help) -> CLI::App& {
+    return *app.add_subcommand(name, help)->callback([&a, function] { a.command = function; });
+  };
+  const auto add_with_model = [&](const char* name, ExitStatus (*function)(const Arguments&),
+                                  const char* help) -> CLI::App& {
+    CLI::App& command = add(name, function, help);
+    add_model_flags(command, a);
+    return command;
+  };
+  add_with_model("run", run, "Run once, and summarise the outputs")
+      .add_option("--outputs", a.outputs, "Write output_K.pb here")
+      ->type_name("DIR");
+
+  CLI::App& perf_command = add_with_model("perf", perf, "Time the model and each of its kernels");
+  perf_command.add_flag("-d,--detailed", a.detailed, "List every step, with its ONNX nodes");
+  perf_command.add_flag("--json", a.json, "Print one JSON object");
+  for (CLI::App* command :
+       {&perf_command, &add_with_model("time", time, "Print the mean time of a run")}) {
+    command->add_option("-n,--iterations", a.iterations, "How many runs to time")
+        ->check(CLI::Range(1, 100'000'000).description(""));
+  }
+
+  CLI::App& verify_command =
+      add_with_model("verify", verify, "Compare the target with the reference");
+  add_tolerance(verify_command, "--rms-tol", a.rms_tolerance, "The largest relative L2 error");
+  verify_command.add_flag("--ref-use-double", a.ref_uses_double, "Let the reference store float64");
+  CLI::App& test_command = add("test", test, "Run folders in the layout of ONNX's backend tests");
+  test_command.add_option("DIR", a.folders, "A case, or a folder of cases")->required();
+  test_command.add_option("--outputs", a.outputs, "Keep what each data set gave here")
+      ->type_name("DIR");
+  add_compile_flags(test_command, a);
+  for (CLI::App* command : {&verify_command, &test_command}) {
+    add_tolerance(*command, "--rtol", a.rtol, "An element's relative tolerance");
+    add_tolerance(*command, "--atol", a.atol, "An element's absolute tolerance");
+  }
+
+  CLI::App& read_command = add_with_model("read", read, "Print the graph");
+  read_command.add_flag("--text")->description("One node to a line; the default");
+  read_command.add_flag("-O,--optimize", a.optimised, "After the optimisations");
+  read_command.add_option("-o,--output", a.outputs, "Write to a file")->type_name("FILE");
+  add_with_model("params", params, "List the inputs");
+  add("onnx", list_onnx, "Show what is supported of ONNX")
+      .add_flag("-l,--list")
+      ->description("List the operators")
+      ->required();
+  add("doctor", doctor, "Show the GPU and the libraries that were found");
+}
+
+}  // namespace
+
+Arguments parse_arguments(const std::vector<std::string>& words) {
+  Arguments arguments{.line = "graphkiln " + join(words, " ")};
+  CLI::App app("Compiles ONNX models, and runs them at any size.", "graphkiln");
+  app.set_version_flag("--version", version());
+  app.add_option("--log-level", arguments.log_level, "How much goes to standard error")
+      ->check(CLI::IsMember({"error", "warning", "info", "debug"}));
+  app.fallthrough()->require_subcommand(0, 1);
+  add_commands(app, arguments);
+
+  refuse_migraphx_forms(words);
+  const Words joined_words = join_size_lists(words);
+  try {
+    app.parse(Words(joined_words.rbegin(), joined_words.rend()));
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return {};
+  } catch (const CLI::ParseError& error) {
+    reject("{}\nSee graphkiln --help.", error.what());
+  }
+  if (!arguments.command) reject("a command is needed\n{}", app.help());
+  return arguments;
+}
+
+}  // namespace graphkiln::cli

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace graphkiln::cli {
+
+enum ExitStatus : uint8_t { kSuccess, kComparisonFailed, kBadInput, kSystemFailed };
+
+/// A command line, as it was typed.
+struct Arguments {
+  using Words = std::vector<std::string>;
+
+  ExitStatus (*command)(const Arguments&) = nullptr;
+  std::string line, log_level = "info";
+
+  std::string model, outputs;
+  Words folders;
+
+  bool gpu = false, cpu = false, ref = false, tf32 = false, fp16 = false, bf16 = false;
+  Words disabled_passes, fixed_dims;
+
+  std::string input_folder;
+  Words input_files, dim_params, input_dims, zeros, ones;
+  std::optional<int64_t> batch;
+  uint64_t seed = 0;
+
+  std::optional<int> iterations;
+  bool detailed = false, json = false, includes_copies = false, optimised = false;
+
+  std::optional<double> rtol, atol, rms_tolerance;
+  bool ref_uses_double = false;
+};
+
+/// Throws InputError on bad usage. After --help or --version, there is no command.
+Arguments parse_arguments(const std::vector<std::string>& words);
+
+/// The whole driver: parses, runs, and turns errors into messages.
+ExitStatus run_driver(const std::vector<std::string>& words);
+
+const char* version();
+
+// Each command has a file of its own.
+ExitStatus run(const Arguments& arguments);
+ExitStatus perf(const Arguments& arguments);
+ExitStatus time(const Arguments& arguments);
+ExitStatus verify(const Arguments& arguments);
+ExitStatus test(const Arguments& arguments);
+ExitStatus read(const Arguments& arguments);
+ExitStatus params(const Arguments& arguments);
+ExitStatus list_onnx(const Arguments& arguments);
+ExitStatus doctor(const Arguments& arguments);
+
+}  // namespace graphkiln::cli

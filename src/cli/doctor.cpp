@@ -1,0 +1,25 @@
+#include "api/options.h"
+#include "cli/arguments.h"
+#include "support/disk_cache.h"
+#include "targets/cuda/runtime/device.h"
+
+namespace graphkiln::cli {
+
+ExitStatus doctor(const Arguments&) {
+  fmt::print("{}\n", version());
+  for (const std::string& line : cuda::describe_libraries()) fmt::print("{}\n", line);
+  const TargetChoice choice = choose_target({});
+  if (choice.target == Target::Gpu) {
+    const cuda::DeviceInfo gpu = cuda::open_device()->info();
+    fmt::print("GPU: {}, {}, {} processors, {} MiB at {:.0f} GB/s\n", gpu.name, gpu.architecture(),
+               gpu.processors, gpu.memory_bytes >> 20, gpu.bytes_per_second / 1e9);
+  } else {
+    fmt::print("GPU: none\n");
+  }
+  fmt::print("Kernel cache: {}\n",
+             cache_folder().empty() ? "none; set GRAPHKILN_CACHE_DIR" : cache_folder().string());
+  fmt::print("Default target: {} ({})\n", name_of(choice.target), choice.reason);
+  return kSuccess;
+}
+
+}  // namespace graphkiln::cli

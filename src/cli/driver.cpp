@@ -1,0 +1,47 @@
+#include <algorithm>
+#include <array>
+#include <cstdio>
+#include <filesystem>
+
+#include "cli/arguments.h"
+#include "support/error.h"
+#include "support/log.h"
+
+namespace graphkiln::cli {
+namespace {
+
+void log_to_standard_error(std::string_view level_name) {
+  static constexpr std::array<std::string_view, 4> kLevels = {"error", "warning", "info", "debug"};
+  const auto most = static_cast<LogLevel>(std::ranges::find(kLevels, level_name) - kLevels.begin());
+  set_log_sink([most](LogLevel level, std::string_view message) {
+    if (level <= most)
+      fmt::print(stderr, "{}{}\n", level == LogLevel::Warning ? "warning: " : "", message);
+  });
+}
+
+ExitStatus report(ExitStatus status, const char* message) {
+  std::fprintf(stderr, "graphkiln: %s\n", message);
+  return status;
+}
+
+}  // namespace
+
+ExitStatus run_driver(const std::vector<std::string>& words) {
+  try {
+    const Arguments arguments = parse_arguments(words);
+    log_to_standard_error(arguments.log_level);
+    const ExitStatus status = arguments.command ? arguments.command(arguments) : kSuccess;
+    if (std::fflush(stdout) != 0) fail("cannot write to standard output");
+    return status;
+  } catch (const InputError& error) {
+    return report(kBadInput, error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    return report(kBadInput, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(kSystemFailed, "the host is out of memory");
+  } catch (const std::exception& error) {
+    return report(kSystemFailed, error.what());
+  }
+}
+
+}  // namespace graphkiln::cli

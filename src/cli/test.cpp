@@ -1,0 +1,32 @@
+#include <cstdio>
+
+#include "cli/loading.h"
+#include "support/error.h"
+#include "tools/test_cases.h"
+
+namespace graphkiln::cli {
+
+ExitStatus test(const Arguments& arguments) {
+  CaseOptions options{compile_options(arguments), arguments.rtol, arguments.atol};
+  std::vector<Path> cases;
+  for (const std::string& folder : arguments.folders) {
+    const std::vector<Path> found = find_cases(folder);
+    if (found.empty()) reject("{}: there is no case here: no folder holds a model.onnx", folder);
+    cases.insert(cases.end(), found.begin(), found.end());
+  }
+  options.compile.target = announce_target(arguments);
+
+  size_t failed = 0;
+  for (const Path& folder : cases) {
+    if (!arguments.outputs.empty())
+      options.outputs = arguments.outputs / std::filesystem::canonical(folder).filename();
+    const auto problem = run_case(folder, options);
+    fmt::print("{}: {}\n", folder.string(), problem ? "FAILED: " + *problem : "passed");
+    std::fflush(stdout);
+    failed += problem ? 1 : 0;
+  }
+  fmt::print("{} passed, {} failed\n", cases.size() - failed, failed);
+  return failed == 0 ? kSuccess : kComparisonFailed;
+}
+
+}  // namespace graphkiln::cli

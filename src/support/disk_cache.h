@@ -1,0 +1,26 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "support/files.h"
+
+namespace graphkiln {
+
+/// GRAPHKILN_CACHE_DIR, or else "graphkiln" in the user's cache folder. Empty if there is no home.
+Path cache_folder();
+
+/// Values by key, in files that any number of processes may share. A damaged entry counts as
+/// missing, and a folder that cannot be written costs only a warning.
+class DiskCache {
+ public:
+  explicit DiskCache(std::string_view name);
+
+  std::optional<std::string> find(std::string_view key) const;
+  void store(std::string_view key, std::string_view value) const;
+
+ private:
+  Path folder_;
+};
+
+}  // namespace graphkiln

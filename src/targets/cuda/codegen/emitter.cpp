@@ -1,0 +1,201 @@
+#include "targets/cuda/codegen/emitter.h"
+
+#include <array>
+
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "targets/cuda/codegen/spelling.h"
+
+namespace graphkiln::cuda {
+namespace {
+
+using namespace kernel;
+
+constexpr int kRow = kFirstLookup - 3, kVector = kRow + 1, kElement = kRow + 2;
+
+Shape extents_of(const Coordinates& variables) {
+  return mapped(variables, [](const Dim& variable) { return extent_of(variable).value(); });
+}
+
+}  // namespace
+
+Emitter::Emitter(const Kernel& kernel, int width)
+    : kernel_(kernel), width_(width), variables_(joined(kernel.rows, kernel.columns)) {
+  const Shape rows = extents_of(kernel.rows), columns = extents_of(kernel.columns);
+  vector_ = Dim::index(kVector, floor_div(product(columns), width));
+  element_ = Dim::index(kElement, width);
+  localised_ = joined(unflatten(rows, Dim::index(kRow, product(rows))),
+                      unflatten(columns, vector_ * width + element_));
+  find_levels();
+}
+
+Emitter::Emitter(const Kernel& kernel, std::vector<std::string> variables)
+    : kernel_(kernel), names_(std::move(variables)) {
+  find_levels();
+}
+
+void Emitter::find_levels() {
+  for (const Instruction& instruction : kernel_.instructions) {
+    const Dim local = local_expression(instruction);
+    Level level = local.mentions(element_)  ? Level::Element
+                  : local.mentions(vector_) ? Level::Vector
+                                            : Level::Row;
+    for (const int dependency : instruction.dependencies())
+      level = std::max(level, levels_[dependency]);
+    levels_.push_back(instruction.is_reduction() ? Level::Row : level);
+  }
+}
+
+void Emitter::compute(const std::vector<int>& values, Level deepest) {
+  for (const int value : kernel_.needed_by(values, false)) {
+    const auto is_known = [&](const std::vector<int>& scope) { return contains(scope, value); };
+    if (levels_[value] > deepest || std::ranges::any_of(scopes_, is_known)) continue;
+    emit(value);
+    scopes_.back().push_back(value);
+  }
+}
+
+void Emitter::define(int value, const std::string& expression) {
+  line(fmt::format("const auto v{} = {};", value, expression));
+  scopes_.back().push_back(value);
+}
+
+void Emitter::emit(int value) {
+  const Instruction& instruction = kernel_.instructions[value];
+  const Level level = levels_[value];
+  const std::string_view type = register_type(instruction.dtype);
+  if (level == Level::Row)
+    return line(fmt::format("const {} v{} = {};", type, value, expression(instruction, level)));
+
+  line(fmt::format("{} v{}[ITEMS]{};", type, value, level == Level::Element ? "[V]" : ""));
+  const auto* load = instruction.as<Load>();
+  const bool has_one_guard =
+      instruction.guard == kNoGuard || levels_[instruction.guard] != Level::Element;
+  if (const auto offset =
+          load && has_one_guard ? vector_offset(local_expression(instruction)) : std::nullopt) {
+    return line(fmt::format("EACH(k, ITEMS) load(v{}[k], in{}, {}, {});", value, load->input,
+                            spell_local(*offset), guard(instruction, level)));
+  }
+  line(fmt::format("EACH(k, ITEMS) {}{} = {};", level == Level::Element ? "EACH(e, V) " : "",
+                   element(value), expression(instruction, level)));
+}
+
+std::string Emitter::expression(const Instruction& instruction, Level level) const {
+  const auto operands = mapped(instruction.operands, [&](int operand) { return element(operand); });
+  const std::string dim = spell_local(local_expression(instruction));
+  return std::visit(
+      Overloaded{
+          [&](const Literal& literal) { return spell_number(instruction.dtype, literal.value); },
+          [&](const Index&) {
+            return fmt::format("{}({})", register_type(instruction.dtype), dim);
+          },
+          [&](const Test&) { return dim + " >= 0"; },
+          [&](const Load& load) {
+            return fmt::format("load(in{}, {}, {})", load.input, dim, guard(instruction, level));
+          },
+          [&](const Apply& apply) {
+            const std::string target = apply.function == ScalarOp::Cast
+                                           ? fmt::format("<{}>", storage_type(instruction.dtype))
+                                           : "";
+            return fmt::format("op::{}{}({})", traits_of(apply.function).name, target,
+                               join(operands));
+          },
+          [&](const Lookup& lookup) {
+            return fmt::format("lookup({}, {}, faults[{}], {})", operands[0], spell(lookup.extent),
+                               lookup.fault, guard(instruction, level));
+          },
+          [&](const Standardise&) {
+            return fmt::format("{}.standardise({})", operands[1], operands[0]);
+          },
+          [](const auto&) -> std::string {
+            internal_error("a reduction is needed before its phase");
+          },
+      },
+      instruction.op);
+}
+
+std::string Emitter::guard(const Instruction& instruction, Level level) const {
+  if (instruction.guard == kNoGuard) return level == Level::Row ? "true" : "tile.has(k)";
+  return (level == Level::Row ? "" : "tile.has(k) && ") + element(instruction.guard);
+}
+
+void Emitter::store(const Store& store, const std::string& pointer) {
+  const Dim local = localise(store.offset);
+  if (store.once_per_row) {
+    return line(fmt::format("store({}, {}, {}, team.lane == 0 && team.part == 0);", pointer,
+                            spell_local(local), element(store.value)));
+  }
+  if (const auto offset = vector_offset(local)) {
+    return line(fmt::format("EACH(k, ITEMS) store({}, {}, {}[k], tile.has(k));", pointer,
+                            spell_local(*offset), tile_of(store.value)));
+  }
+  line(fmt::format("EACH(k, ITEMS) EACH(e, V) store({}, {}, {}, tile.has(k));", pointer,
+                   spell_local(local), element(store.value)));
+}
+
+std::string Emitter::element(int value) const {
+  static constexpr std::array kSubscripts = {"", "[k]", "[k][e]"};
+  return fmt::format("v{}{}", value, kSubscripts[static_cast<size_t>(levels_[value])]);
+}
+
+std::string Emitter::tile_of(int value) {
+  if (levels_[value] == Level::Element) return fmt::format("v{}", value);
+  std::string name = fmt::format("spread{}", spare_names_++);
+  line(fmt::format("{} {}[ITEMS][V];", register_type(kernel_.instructions[value].dtype), name));
+  line(fmt::format("EACH(k, ITEMS) EACH(e, V) {}[k][e] = {};", name, element(value)));
+  return name;
+}
+
+Dim Emitter::localise(const Dim& dim) const {
+  return expand_remainders(dim.substitute([&](const AtomPtr& atom) -> std::optional<Dim> {
+    const auto found = std::ranges::find(variables_, Dim(atom));
+    if (found == variables_.end()) return std::nullopt;
+    return localised_[found - variables_.begin()];
+  }));
+}
+
+Dim Emitter::local_expression(const Instruction& instruction) const {
+  const Dim local = instruction.expression() ? localise(*instruction.expression()) : 0;
+  // Dividing keeps the sign, and shows when a whole vector is on one side of a boundary.
+  const Dim coarse = instruction.as<Test>() ? floor_div(local, width_) : local;
+  return coarse.mentions(element_) ? local : coarse;
+}
+
+std::optional<Dim> Emitter::vector_offset(const Dim& local) const {
+  const Dim first = local - element_;
+  const auto varies_in_vector = [&](const Atom& atom) {
+    return atom.kind == Atom::Index &&
+           (atom.id == kElement ||
+            (atom.id >= kFirstLookup && levels_[atom.id - kFirstLookup] == Level::Element));
+  };
+  if (width_ == 1 || first.mentions(varies_in_vector) || !exact_div(first, width_))
+    return std::nullopt;
+  return first;
+}
+
+std::string Emitter::spell_local(const Dim& local) const {
+  return spell(local, [&](int id) -> std::string {
+    if (id >= kFirstLookup) return element(id - kFirstLookup);
+    return id == kRow       ? "team.row"
+           : id == kVector  ? "tile.at(k)"
+           : id == kElement ? "i64(e)"
+                            : names_.at(id);
+  });
+}
+
+void Emitter::line(const std::string& text) {
+  code_ += std::string(2 * scopes_.size(), ' ') + text + "\n";
+}
+
+void Emitter::open(const std::string& heading) {
+  line(heading + " {");
+  scopes_.emplace_back();
+}
+
+void Emitter::close() {
+  scopes_.pop_back();
+  line("}");
+}
+
+}  // namespace graphkiln::cuda

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "kernel/kernel.h"
+
+namespace graphkiln::cuda {
+
+/// Writes a kernel's instructions as statements, each at most once in a scope.
+class Emitter {
+ public:
+  /// How much of a thread's tile a value is the same over.
+  enum class Level : uint8_t { Row, Vector, Element };
+
+  /// For code that walks tiles of rows, in vectors of `width` elements.
+  Emitter(const kernel::Kernel& kernel, int width);
+  /// For code in which each variable has a name, by its number.
+  Emitter(const kernel::Kernel& kernel, std::vector<std::string> variables);
+
+  /// Writes what these values need, as far as `deepest`. Reductions must have been defined.
+  void compute(const std::vector<int>& values, Level deepest = Level::Element);
+  /// Gives a reduction its value.
+  void define(int value, const std::string& expression);
+  void store(const kernel::Store& store, const std::string& pointer);
+
+  /// The value for element e of vector k.
+  std::string element(int value) const;
+  /// The name of an array that has the value for every element of the tile.
+  std::string tile_of(int value);
+
+  void line(const std::string& text);
+  /// What is computed between these two is unknown after them.
+  void open(const std::string& heading);
+  void close();
+
+  const std::string& code() const { return code_; }
+
+ private:
+  void emit(int value);
+  std::string expression(const kernel::Instruction& instruction, Level level) const;
+  std::string guard(const kernel::Instruction& instruction, Level level) const;
+  /// An expression of the kernel's in terms of the row, the vector and the element.
+  Dim localise(const Dim& dim) const;
+  Dim local_expression(const kernel::Instruction& instruction) const;
+  /// The offset of a vector's first element, if the rest follow it and it is aligned.
+  std::optional<Dim> vector_offset(const Dim& local) const;
+  std::string spell_local(const Dim& local) const;
+  void find_levels();
+
+  const kernel::Kernel& kernel_;
+  int width_ = 1;
+  Dim vector_, element_;
+  Coordinates variables_, localised_;
+  std::vector<std::string> names_;
+  std::vector<Level> levels_;
+  std::vector<std::vector<int>> scopes_{1};
+  int spare_names_ = 0;
+  std::string code_;
+};
+
+}  // namespace graphkiln::cuda

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "passes/pipeline.h"
+#include "plan/plan.h"
+#include "targets/cuda/codegen/device_info.h"
+
+namespace graphkiln::cuda {
+
+struct LoweringOptions {
+  PassSet passes;
+  bool allows_tf32 = false;
+};
+
+struct PlannedWeight {
+  plan::Plan recipe;
+  std::vector<Tensor> sources;
+};
+
+/// All that a device needs to run a graph. Making it needs no device.
+struct Blueprint {
+  plan::Plan plan;  ///< Its last inputs are the weights.
+  std::vector<PlannedWeight> weights;
+  plan::Modules modules;
+};
+
+Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options);
+
+}  // namespace graphkiln::cuda

@@ -1,0 +1,119 @@
+#include "targets/cuda/codegen/schedule.h"
+
+#include <bit>
+#include <cstdlib>
+
+#include "plan/plan.h"
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+
+namespace graphkiln::cuda {
+namespace {
+
+using namespace kernel;
+using plan::forbid_excess;
+
+int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
+
+constexpr int kMostLanes = 256, kMostParts = 256;
+
+Dim count_of(const Coordinates& variables) {
+  return product(
+      mapped(variables, [](const Dim& variable) { return extent_of(variable).value(); }));
+}
+
+bool mentions_any(const Dim& dim, const Coordinates& variables) {
+  return std::ranges::any_of(variables,
+                             [&](const Dim& variable) { return dim.mentions(variable); });
+}
+
+/// Whether neighbouring rows, not columns, are neighbours in what the kernel reduces.
+bool reads_across_rows(const Kernel& kernel) {
+  if (kernel.rows.empty() || kernel.columns.empty()) return false;
+  bool across = false;
+  for (const Instruction& instruction : kernel.instructions) {
+    const auto* load = instruction.as<Load>();
+    if (!load || !mentions_any(load->offset, kernel.rows) ||
+        !mentions_any(load->offset, kernel.columns))
+      continue;
+    if (!(load->offset - kernel.columns.back()).mentions(kernel.columns.back())) return false;
+    across |= !(load->offset - kernel.rows.back()).mentions(kernel.rows.back());
+  }
+  return across;
+}
+
+/// As many elements as fill 16 bytes in the narrowest data, if they divide the columns.
+int vector_width(const Kernel& kernel) {
+  int bytes = 8;
+  for (const Value node : joined(
+           kernel.inputs, mapped(kernel.stores, [](const Store& store) { return store.output; }))) {
+    if (node->dtype() != DType::Bool) bytes = std::min(bytes, size_of(node->dtype()));
+  }
+  int width = std::min(16 / bytes, 8);
+  while (!exact_div(count_of(kernel.columns), width)) width /= 2;
+  return width;
+}
+
+/// How many elements a thread can work on at once without running out of registers.
+int tile_elements(const Kernel& kernel) {
+  int words = 0;
+  for (const Instruction& instruction : kernel.instructions) {
+    if (instruction.as<Load>() || instruction.as<Lookup>())
+      words += size_of(instruction.dtype) == 8 ? 2 : 1;
+  }
+  return words <= 5 ? 32 : words <= 16 ? 16 : 4;
+}
+
+}  // namespace
+
+std::vector<Schedule> schedules_for(const Kernel& kernel, const DeviceInfo& device) {
+  const bool across = reads_across_rows(kernel);
+  const int width = across ? 1 : vector_width(kernel);
+  const int most_items = std::clamp(tile_elements(kernel) / width, 1, 8);
+  const Dim rows = count_of(kernel.rows), vectors = floor_div(count_of(kernel.columns), width);
+  const auto make = [&](Schedule::Kind kind, int lanes, int items) {
+    return Schedule{kind,
+                    width,
+                    std::min(items, most_items),
+                    lanes,
+                    lanes > 32 ? lanes : knob("K_THREADS", 128),
+                    rows,
+                    vectors};
+  };
+  if (!kernel.reduces) return {make(Schedule::Pointwise, 128, width > 1 ? knob("K_POINT", 2) : 4)};
+
+  std::vector<Schedule> menu;
+  if (const auto length = vectors.constant()) {
+    const auto lanes_for = [&](int items) {
+      return static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(*length, items)));
+    };
+    const int64_t lanes =
+        across
+            ? 1
+            : knob("K_LANES", std::max(std::min<int64_t>(lanes_for(1), 32), lanes_for(most_items)));
+    if (lanes <= kMostLanes && *length <= lanes * most_items) {
+      return {make(Schedule::Resident, static_cast<int>(lanes),
+                   static_cast<int>(std::max<int64_t>(ceil_div(*length, lanes), 1)))};
+    }
+  } else if (!across) {
+    menu = {make(Schedule::Resident, 32, 4), make(Schedule::Resident, 128, 8)};
+    for (Schedule& resident : menu)
+      resident.cost = forbid_excess(vectors, resident.lanes * resident.items);
+  }
+
+  Schedule streamed = make(Schedule::Streamed, across ? 1 : knob("K_SLANES", kMostLanes),
+                           across ? 8 : knob("K_SITEMS", 4)),
+           split = streamed;
+  split.kind = Schedule::Split;
+  split.parts = maximum(minimum(floor_div(split.chunks(), 2), knob("K_PARTS", kMostParts)), 1);
+  // Further launches pay only where rows are long, and too few to fill the device.
+  split.cost = forbid_excess(8, split.chunks()) +
+               forbid_excess(split.blocks_per_part(), 4 * device.processors);
+  streamed.cost = 1;
+  for (const Schedule& schedule : {split, streamed}) menu.push_back(schedule);
+  if (split.cost == 0) menu.pop_back();
+  std::erase_if(menu, [](const Schedule& schedule) { return is_less(1, schedule.cost); });
+  return menu;
+}
+
+}  // namespace graphkiln::cuda

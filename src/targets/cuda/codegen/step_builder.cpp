@@ -1,0 +1,76 @@
+#include "targets/cuda/codegen/step_builder.h"
+
+#include <set>
+
+#include "support/algorithm.h"
+#include "support/text.h"
+#include "targets/cuda/codegen/spelling.h"
+
+namespace graphkiln::cuda {
+
+void Parameters::add(std::string_view type, const std::string& name,
+                     const plan::Argument& argument) {
+  declarations.push_back(fmt::format("{} {}", type, name));
+  names.push_back(name);
+  arguments.push_back(argument);
+}
+
+void Parameters::add_sizes(std::string_view code) {
+  std::set<int> symbols;
+  for (size_t at = code.find(kSizePrefix); at != std::string_view::npos;
+       at = code.find(kSizePrefix, at)) {
+    at += kSizePrefix.size();
+    const auto symbol =
+        parse_integer(code.substr(at, code.find_first_not_of("0123456789", at) - at));
+    if (symbol) symbols.insert(static_cast<int>(*symbol));
+  }
+  for (const int symbol : symbols) {
+    const std::string name = spell(Dim::size(symbol));
+    if (!contains(names, name)) add("i64", name, Dim::size(symbol));
+  }
+}
+
+plan::Address StepBuilder::read(Value stored, const Dim& offset) {
+  find_or_append(step.reads, buffer_of_[stored->id]);
+  return {buffer_of_[stored->id], offset * size_of(stored->dtype())};
+}
+
+plan::Address StepBuilder::write(Value stored) {
+  find_or_append(step.writes, buffer_of_[stored->id]);
+  return {buffer_of_[stored->id], 0};
+}
+
+plan::Address StepBuilder::scratch(const Dim& bytes) {
+  step.scratch.push_back(static_cast<int>(plan_.buffers.size()));
+  plan_.buffers.push_back({.bytes = bytes});
+  return {step.scratch.back(), 0};
+}
+
+void StepBuilder::allow_overwriting(Value operand, Value result) {
+  const int old = buffer_of_[operand->id];
+  if (plan_.buffers[old].kind == plan::Buffer::Temporary)
+    plan_.buffers[buffer_of_[result->id]].overwrites.push_back(old);
+}
+
+Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel) {
+  Parameters parameters;
+  for (const Value input : kernel.inputs) {
+    parameters.add(fmt::format("const {}*", storage_type(input->dtype())),
+                   fmt::format("in{}", parameters.names.size()), read(input));
+  }
+  if (!kernel.faults.empty())
+    parameters.add("Fault*", "faults", plan::FaultRecords{static_cast<int>(plan_.faults.size())});
+  for (const kernel::Fault& fault : kernel.faults)
+    plan_.faults.push_back({graph_.origin_of(fault.gather), fault.extent});
+  return parameters;
+}
+
+int StepBuilder::add_module(const std::string& source) { return find_or_append(modules_, source); }
+
+void StepBuilder::clear_if_empty(Value result, const Dim& terms) {
+  if (is_less(0, terms)) return;
+  step.variants.insert(step.variants.begin(),
+                       {plan::forbid_excess(terms, 0), {plan::ClearCall{write(result).buffer}}});
+}
+
+}  // namespace graphkiln::cuda

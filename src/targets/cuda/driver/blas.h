@@ -1,0 +1,29 @@
+#pragma once
+
+#include "support/lru_cache.h"
+#include "targets/cuda/libraries/cublas_api.h"
+#include "targets/cuda/runtime/device.h"
+
+namespace graphkiln::cuda {
+
+/// Matrix products through cuBLASLt, for one stream, whose context must be current.
+class Blas {
+ public:
+  Blas(Device& device, void* stream);
+
+  void multiply(const plan::MatMulCall& call, const Frame& frame);
+  int64_t workspace_bytes() const { return workspace_.bytes; }
+
+  using Owned = std::unique_ptr<void, cublas::Status (*)(cublas::Handle)>;
+
+ private:
+  void multiply_batch(const plan::MatMulCall& call, const Frame& frame, int64_t first,
+                      int64_t count);
+
+  void* stream_;
+  Owned handle_;
+  Allocation workspace_;
+  LruCache<Extents, cublas::Heuristic> choices_;
+};
+
+}  // namespace graphkiln::cuda

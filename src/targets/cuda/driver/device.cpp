@@ -1,0 +1,135 @@
+#include <cstring>
+
+#include "support/error.h"
+#include "targets/cuda/driver/handles.h"
+#include "targets/cuda/libraries/cublas_api.h"
+#include "targets/cuda/libraries/nvrtc.h"
+
+namespace graphkiln::cuda {
+namespace {
+
+using driver::api, driver::check;
+
+/// The oldest that NVRTC 13 compiles for.
+constexpr int kOldestCapability = 75;
+
+std::string spell_version(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+DeviceInfo query(int device) {
+  const auto attribute = [&](int which) {
+    int value = 0;
+    check(api().cuDeviceGetAttribute(&value, which, device), "query the GPU");
+    return value;
+  };
+  std::array<char, 256> name{};
+  size_t memory_bytes = 0;
+  check(api().cuDeviceGetName(name.data(), name.size(), device), "query the GPU");
+  check(api().cuDeviceTotalMem_v2(&memory_bytes, device), "query the GPU");
+  // Clocks are in kilohertz, and memory moves data on both edges.
+  return {
+      .name = name.data(),
+      .capability = 10 * attribute(driver::kCapabilityMajor) + attribute(driver::kCapabilityMinor),
+      .processors = attribute(driver::kProcessorCount),
+      .memory_bytes = static_cast<int64_t>(memory_bytes),
+      .bytes_per_second =
+          2e3 * attribute(driver::kMemoryClockRate) * attribute(driver::kMemoryBusWidth) / 8,
+      .clock_hertz = 1e3 * attribute(driver::kClockRate)};
+}
+
+/// Works in the primary context, which it shares with other libraries in the process and never
+/// releases.
+class DriverDevice final : public Device {
+ public:
+  DriverDevice() {
+    const int supported = driver::version(), needed = nvrtc_version();
+    if (supported / 1000 < needed / 1000) {
+      fail(
+          "the NVIDIA driver is too old: it supports CUDA {}, and NVRTC {} needs CUDA 13 (driver "
+          "580 or later)",
+          spell_version(supported), spell_version(needed));
+    }
+    check(api().cuInit(0), "start CUDA");
+    int device = 0;
+    check(api().cuDeviceGet(&device, 0), "find a GPU");
+    info_ = query(device);
+    if (info_.capability < kOldestCapability)
+      fail("{} is sm_{}, and the oldest supported is sm_{}", info_.name, info_.capability,
+           kOldestCapability);
+    check(api().cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
+    cublas::api();
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  LoadedModules load(const plan::Modules& sources) override {
+    const Current current(context_);
+    LoadedModules loaded;
+    for (const Cubin& cubin : compile_modules(sources, info_.architecture())) {
+      driver::Module handle = nullptr;
+      check(api().cuModuleLoadData(&handle, cubin.image.data()), "load a kernel");
+      auto module = std::make_unique<DriverModule>();
+      module->handle = own(context_, handle, api().cuModuleUnload);
+      loaded.modules.push_back(std::move(module));
+      loaded.compiled += cubin.was_cached ? 0 : 1;
+    }
+    return loaded;
+  }
+
+  Allocation allocate(int64_t bytes) override {
+    const Current current(context_);
+    DevicePointer address = 0;
+    check(api().cuMemAlloc_v2(&address, bytes),
+          fmt::format("allocate {} MiB on the GPU", (bytes >> 20) + 1));
+    return {address, bytes, std::shared_ptr<void>(nullptr, [context = context_, address](void*) {
+              const Current in_context(context);
+              api().cuMemFree_v2(address);
+            })};
+  }
+
+  Allocation allocate_on_host(int64_t bytes) override {
+    const Current current(context_);
+    void* memory = nullptr;
+    check(api().cuMemHostAlloc(&memory, bytes, driver::kHostAllocDeviceMap),
+          "allocate pinned memory");
+    Allocation allocation{0, bytes, own(context_, memory, api().cuMemFreeHost)};
+    std::memset(memory, 0, bytes);
+    check(api().cuMemHostGetDevicePointer_v2(&allocation.address, memory, 0), "map pinned memory");
+    return allocation;
+  }
+
+  std::unique_ptr<Stream> create_stream() override { return create_driver_stream(*this, context_); }
+
+ private:
+  DeviceInfo info_;
+  driver::Context context_ = nullptr;
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_device() {
+  static const auto device = std::make_shared<DriverDevice>();
+  return device;
+}
+
+std::vector<std::string> describe_libraries() {
+  const auto line = [](std::string_view name, const std::function<std::string()>& describe) {
+    try {
+      return fmt::format("{}: {}", name, describe());
+    } catch (const SystemError& error) {
+      return fmt::format("{}: missing: {}", name, error.what());
+    }
+  };
+  return {
+      line("Driver", [] { return "supports CUDA " + spell_version(driver::version()); }),
+      line("NVRTC",
+           [] { return fmt::format("{} at {}", spell_version(nvrtc_version()), nvrtc_path()); }),
+      line("cuBLASLt", [] {
+        const size_t version = cublas::api().cublasLtGetVersion();
+        return fmt::format("{}.{}.{} at {}", version / 10000, version / 100 % 100, version % 100,
+                           cublas::api().library.path());
+      })};
+}
+
+}  // namespace graphkiln::cuda

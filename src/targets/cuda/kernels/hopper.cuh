@@ -1,0 +1,230 @@
+// The parts of sm_90a that handwritten kernels are built from: barriers, TMA and wgmma.
+#pragma once
+
+#include <prelude.cuh>
+
+constexpr u32 ALL_LANES = ~0U;
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// True in one lane of the warp, always the same one.
+DEVICE bool elect() {
+  u32 chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// The shuffle proves the value uniform, so that what follows from it stays in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(ALL_LANES, int(threadIdx.x / 32), 0); }
+
+// TMA and wgmma reach shared memory through another proxy, and see ordinary stores only after this.
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A warpgroup can only take registers that another of its block has given up.
+template <int COUNT>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// ---- Barriers ----------------------------------------------------------------------------------
+
+struct Barrier {
+  u64 state;
+
+  DEVICE void init(u32 warps) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(warps));
+  }
+  // Once for the whole warp.
+  DEVICE void arrive() {
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+            shared_address(this))
+        : "memory");
+  }
+  DEVICE void expect(u32 bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+  // Waits for the phase of this parity to end, and traps rather than hang.
+  DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 tries;\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
+        "  mov.u32 tries, 0;\n"
+        "AGAIN:\n"
+        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
+        "  add.u32 tries, tries, 1; setp.lt.u32 p, tries, 1 << 26; @p bra.uni AGAIN;\n"
+        "  trap;\n"
+        "DONE: }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Barriers for a queue whose item n lives in slot n % SLOTS.
+template <int SLOTS>
+struct Ring {
+  Barrier full[SLOTS], empty[SLOTS];
+
+  DEVICE void init(u32 producer_warps, u32 consumer_warps) {
+    EACH (i, SLOTS) full[i].init(producer_warps), empty[i].init(consumer_warps);
+  }
+  // A new barrier passes a wait on parity 1, so the first lap finds every slot free.
+  DEVICE void acquire(u32 n) { empty[n % SLOTS].wait(~(n / SLOTS) & 1); }
+  DEVICE void submit(u32 n) { full[n % SLOTS].arrive(); }
+  DEVICE void wait(u32 n) { full[n % SLOTS].wait(n / SLOTS & 1); }
+  DEVICE void release(u32 n) { empty[n % SLOTS].arrive(); }
+};
+
+// ---- TMA ---------------------------------------------------------------------------------------
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+// A matrix of 16-bit elements as the 128-byte swizzle lays it out: panels of 64 columns, in which
+// 16-byte chunk c of row r sits at c ^ (r % 8). The pattern follows address bits 7 to 9.
+template <int ROWS, int PANELS>
+struct alignas(1024) Swizzled {
+  uint4 panel[PANELS][ROWS][8];
+};
+
+// Fetches boxes of 64 by 64. What lies outside the tensor arrives as zeros, and counts as bytes.
+template <int ROWS, int PANELS>
+DEVICE void fetch(Swizzled<ROWS, PANELS>& to, Barrier& full, const TensorMap& map, int row,
+                  int inner, int outer) {
+  if (!elect()) return;
+  full.expect(sizeof(to));
+  EACH (p, PANELS) {
+    EACH (box, ROWS / 64) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to.panel[p][64 * box])),
+          "l"(&map), "r"(64 * p), "r"(row + 64 * box), "r"(inner), "r"(outer),
+          "r"(shared_address(&full))
+          : "memory");
+    }
+  }
+}
+
+// Sends what this warp has written, a panel to a box. What lies outside the tensor is dropped.
+template <int ROWS, int PANELS>
+DEVICE void send(const Swizzled<ROWS, PANELS>& from, const TensorMap& map, int row, int inner,
+                 int outer) {
+  publish_stores();
+  __syncwarp();
+  if (elect()) {
+    EACH (p, PANELS) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
+              "l"(&map),
+          "r"(64 * p), "r"(row), "r"(inner), "r"(outer), "r"(shared_address(from.panel[p]))
+          : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+  }
+  __syncwarp();  // Or ptxas takes the caller's loop for divergent, and shuns uniform registers.
+}
+
+// Waits until what this warp has sent may be overwritten.
+DEVICE void await_sent() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}
+
+// Writes columns 16 * step onward of a warp's 16 rows, from packed accumulators.
+template <int PANELS>
+DEVICE void write_fragment(Swizzled<16, PANELS>& to, int step, const u32 (&a)[4]) {
+  const int lane = threadIdx.x % 32;
+  const uint4* chunk = &to.panel[step / 4][lane % 16][((2 * step + lane / 16) ^ lane) % 8];
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(chunk)),
+               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+               : "memory");
+}
+
+// ---- wgmma -------------------------------------------------------------------------------------
+
+// In 16-byte units: the start at bit 0, the distance between panels at bit 16, and that between
+// groups of 8 rows at bit 32. Bit 62 selects the swizzle.
+DEVICE u64 descriptor(const void* base, u32 offset, u32 panel_bytes) {
+  const u32 low = shared_address(base) / 16 + offset / 16 + (panel_bytes / 16 << 16);
+  return u64(1) << 62 | u64(1024 / 16) << 32 | low;
+}
+
+// Columns 16 * step onward, for a product that sums along rows.
+template <int ROWS, int PANELS>
+DEVICE u64 columns_of(const Swizzled<ROWS, PANELS>& m, int first_row, int step) {
+  return descriptor(m.panel[0][first_row], step / 4 * ROWS * 128 + step % 4 * 32, 0);
+}
+
+// Rows 16 * step onward, for a product that sums down columns.
+template <int ROWS, int PANELS>
+DEVICE u64 rows_of(const Swizzled<ROWS, PANELS>& m, int step) {
+  return descriptor(&m, step * 16 * 128, ROWS * 128);
+}
+
+// clang-format off
+#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define D32(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12), D4(i + 16), D4(i + 20), D4(i + 24), D4(i + 28)
+#define LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+               "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
+                      "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define WGMMA(shape, operands, ...)                                                               \
+  if constexpr (is_same<Element, half>)                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);   \
+  else                                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.bf16.bf16 " operands : __VA_ARGS__)
+
+// d = a b^T, or d += a b^T, from shared memory. In warp w of the warpgroup, d[i] is in row
+// 16 * w + lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+template <class Element, int ADD, int N>
+DEVICE void mma(float (&d)[N], u64 a, u64 b) {
+  if constexpr (N == 32) {
+    WGMMA("m64n64k16", "{" LIST32 "}, %32, %33, %34, 1, 1, 0, 0;", D32(0) : "l"(a), "l"(b), "n"(ADD));
+  } else {
+    WGMMA("m64n128k16", "{" LIST64 "}, %64, %65, %66, 1, 1, 0, 0;", D32(0), D32(32) : "l"(a), "l"(b), "n"(ADD));
+  }
+}
+
+// d += a b, where a is 16 columns of an accumulator, packed in order.
+template <class Element, int N>
+DEVICE void mma_from_registers(float (&d)[N], const u32* a, u64 b) {
+  if constexpr (N == 32) {
+    WGMMA("m64n64k16", "{" LIST32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;",
+          D32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  } else {
+    WGMMA("m64n128k16", "{" LIST64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;",
+          D32(0), D32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+  }
+}
+// clang-format on
+
+// Orders ordinary writes of accumulators and fragments before the wgmma that follow.
+DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+
+// Fences and waits name no registers, so the compiler would move arithmetic across them.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <class T, int N>
+DEVICE void pin(T (&x)[N]) {
+  EACH (i, N) pin(x[i]);
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float reciprocal_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}

@@ -1,0 +1,60 @@
+// Everything that generated kernels need of CUDA. Another dialect replaces this file alone.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define ENTRY(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define BLOCK_SHARED __shared__
+#define GRID_CONSTANT __grid_constant__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+DEVICE unsigned thread_index() { return threadIdx.x; }
+DEVICE unsigned block_index() { return blockIdx.x; }
+DEVICE unsigned block_count() { return gridDim.x; }
+DEVICE void block_barrier() { __syncthreads(); }
+
+DEVICE unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
+  return __shfl_xor_sync(lanes, word, distance);
+}
+
+// A kernel may start while the one before it still runs, and must call this before it touches
+// memory or returns. It then lets the next one start in turn.
+DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE float half_to_float(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// Both round to nearest even, and put `low` in the low 16 bits.
+DEVICE unsigned floats_to_halves(float low, float high) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair)
+      : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+DEVICE unsigned floats_to_bfloats(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+  return pair;
+#else
+  const auto rounded = [](float x) {
+    const unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return rounded(low) | rounded(high) << 16;
+#endif
+}

@@ -1,0 +1,144 @@
+// Element types, and the scalar functions of the IR under their own names.
+#pragma once
+
+#include <platform.cuh>
+
+using i8 = signed char;
+using i16 = short;
+using i32 = int;
+using i64 = long long;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+template <class A, class B>
+constexpr bool is_same = false;
+template <class A>
+constexpr bool is_same<A, A> = true;
+template <class T>
+constexpr bool is_real = is_same<T, float> || is_same<T, double>;
+
+template <class To, class From>
+DEVICE To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+DEVICE float infinity() { return bit_cast<float>(0x7f800000U); }
+DEVICE float not_a_number() { return bit_cast<float>(0x7fc00000U); }
+
+// The 16-bit floats exist in memory alone: arithmetic is on float.
+struct half {
+  u16 bits;
+  DEVICE static u32 pack(float low, float high) { return floats_to_halves(low, high); }
+  DEVICE operator float() const { return half_to_float(bits); }
+};
+
+struct bfloat {
+  u16 bits;
+  DEVICE static u32 pack(float low, float high) { return floats_to_bfloats(low, high); }
+  DEVICE operator float() const { return bit_cast<float>(u32(bits) << 16); }
+};
+
+template <class T>
+constexpr bool is_narrow = is_same<T, half> || is_same<T, bfloat>;
+
+namespace op {
+
+template <class To, class T>
+DEVICE To cast(T x) {
+  if constexpr (is_narrow<To>)
+    return {u16(To::pack(float(x), 0))};
+  else if constexpr (is_real<T> && sizeof(To) < 4 && !is_same<To, bool>)
+    return To(i32(x));
+  else
+    return To(x);
+}
+
+// One function to a line reads as the table that this is.
+// clang-format off
+template <class T> DEVICE T select(bool condition, T a, T b) { return condition ? a : b; }
+template <class T> DEVICE bool equal(T a, T b) { return a == b; }
+template <class T> DEVICE bool less(T a, T b) { return a < b; }
+template <class T> DEVICE bool less_equal(T a, T b) { return a <= b; }
+template <class T> DEVICE bool is_nan(T x) { return x != x; }
+DEVICE bool both(bool a, bool b) { return a && b; }
+DEVICE bool either(bool a, bool b) { return a || b; }
+DEVICE bool invert(bool x) { return !x; }
+
+// Integers wrap, which C++ promises only of unsigned ones.
+template <class T> DEVICE auto wrapping(T x) { if constexpr (is_real<T>) return x; else return u64(x); }
+template <class T> DEVICE T add(T a, T b) { return T(wrapping(a) + wrapping(b)); }
+template <class T> DEVICE T sub(T a, T b) { return T(wrapping(a) - wrapping(b)); }
+template <class T> DEVICE T mul(T a, T b) { return T(wrapping(a) * wrapping(b)); }
+template <class T> DEVICE T neg(T x) { return T(-wrapping(x)); }
+template <class T> DEVICE bool is_negative(T x) { return x <= 0 && x != 0; }
+template <class T> DEVICE T abs(T x) { if constexpr (is_real<T>) return ::fabs(x); else return x > 0 ? x : neg(x); }
+template <class T> DEVICE T sign(T x) { return x > 0 ? T(1) : is_negative(x) ? T(-1) : x; }
+template <class T> DEVICE T min(T a, T b) { return a < b || is_nan(a) ? a : b; }
+template <class T> DEVICE T max(T a, T b) { return a > b || is_nan(a) ? a : b; }
+
+template <class T> DEVICE T sqrt(T x) { return ::sqrt(x); }
+template <class T> DEVICE T rsqrt(T x) { return ::rsqrt(x); }
+template <class T> DEVICE T exp(T x) { return ::exp(x); }
+template <class T> DEVICE T log(T x) { return ::log(x); }
+template <class T> DEVICE T sin(T x) { return ::sin(x); }
+template <class T> DEVICE T cos(T x) { return ::cos(x); }
+template <class T> DEVICE T tanh(T x) { return ::tanh(x); }
+template <class T> DEVICE T erf(T x) { return ::erf(x); }
+template <class T> DEVICE T floor(T x) { return ::floor(x); }
+template <class T> DEVICE T ceil(T x) { return ::ceil(x); }
+template <class T> DEVICE T round(T x) { return ::rint(x); }
+template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
+template <class T> DEVICE T gelu(T x) { return T(0.5) * x * (1 + erf(x * T(0.70710678118654752))); }
+// clang-format on
+
+template <class T>
+DEVICE T gelu_tanh(T x) {
+  return T(0.5) * x * (1 + tanh(x * (T(0.79788456080286536) + T(0.035677408136300125) * x * x)));
+}
+
+// The one integer quotient that overflows is that of the lowest value and -1.
+template <class T>
+DEVICE T div(T a, T b) {
+  if constexpr (is_real<T>)
+    return a / b;
+  else
+    return b == 0 ? T(0) : is_negative(b) && b == T(-1) ? neg(a) : T(a / b);
+}
+
+template <class T>
+DEVICE T fmod(T a, T b) {
+  if constexpr (is_real<T>)
+    return ::fmod(a, b);
+  else
+    return b == 0 ? T(0) : sub(a, mul(div(a, b), b));
+}
+
+template <class T>
+DEVICE T mod(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest != 0 && is_negative(rest) != is_negative(b) ? add(rest, b) : rest;
+}
+
+template <class T>
+DEVICE T pow(T base, T exponent) {
+  if constexpr (is_real<T>) {
+    return ::pow(base, exponent);
+  } else {
+    if (is_negative(exponent) && abs(base) != 1) return 0;
+    T result = 1;
+    for (u64 bits = exponent; bits != 0; bits /= 2, base = mul(base, base)) {
+      if (bits % 2) result = mul(result, base);
+    }
+    return result;
+  }
+}
+
+}  // namespace op
+
+// Division of indices rounds down. Only the indices of an empty tensor are divided by zero.
+DEVICE i64 natural_div(i64 a, i64 b) { return b == 0 ? 0 : i64(u64(a) / u64(b)); }
+DEVICE i64 floor_div(i64 a, i64 b) { return op::div(a - op::mod(a, b), b); }

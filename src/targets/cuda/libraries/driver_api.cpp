@@ -1,0 +1,31 @@
+#include "targets/cuda/libraries/driver_api.h"
+
+#include "support/error.h"
+
+namespace graphkiln::cuda::driver {
+
+int version() {
+  int number = 0;
+  try {
+    SharedLibrary("libcuda.so.1").function<Result(int*)>("cuDriverGetVersion")(&number);
+  } catch (const SystemError& error) {
+    fail("no NVIDIA driver was found ({})", error.what());
+  }
+  return number;
+}
+
+const Api& api() {
+  static const Api instance;
+  return instance;
+}
+
+void check(Result result, std::string_view action) {
+  if (result == 0) return;
+  const char *name = nullptr, *meaning = nullptr;
+  api().cuGetErrorName(result, &name);
+  api().cuGetErrorString(result, &meaning);
+  fail("cannot {}: {} ({})", action, meaning ? meaning : "unknown error",
+       name ? name : std::to_string(result));
+}
+
+}  // namespace graphkiln::cuda::driver

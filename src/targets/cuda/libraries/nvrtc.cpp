@@ -1,0 +1,105 @@
+#include "targets/cuda/libraries/nvrtc.h"
+
+#include "support/algorithm.h"
+#include "support/disk_cache.h"
+#include "support/error.h"
+#include "support/log.h"
+#include "support/parallel.h"
+#include "support/text.h"
+#include "targets/cuda/libraries/search.h"
+
+namespace graphkiln::cuda {
+namespace {
+
+struct Nvrtc {
+  using Program = struct OpaqueProgram*;
+  using Names = const char* const*;
+
+  SharedLibrary library =
+      open_toolkit_library("libnvrtc.so.13",
+                           "install the CUDA 13 toolkit, or NVIDIA's nvidia-cuda-nvrtc wheel and "
+                           "set CUDA_HOME to its folder");
+  LIBRARY_FUNCTION(nvrtcVersion, int(int*, int*));
+  LIBRARY_FUNCTION(nvrtcGetErrorString, const char*(int));
+  LIBRARY_FUNCTION(nvrtcCreateProgram, int(Program*, const char*, const char*, int, Names, Names));
+  LIBRARY_FUNCTION(nvrtcDestroyProgram, int(Program*));
+  LIBRARY_FUNCTION(nvrtcCompileProgram, int(Program, int, Names));
+  LIBRARY_FUNCTION(nvrtcGetProgramLogSize, int(Program, size_t*));
+  LIBRARY_FUNCTION(nvrtcGetProgramLog, int(Program, char*));
+  LIBRARY_FUNCTION(nvrtcGetCUBINSize, int(Program, size_t*));
+  LIBRARY_FUNCTION(nvrtcGetCUBIN, int(Program, char*));
+  int major = 0, minor = 0;
+
+  Nvrtc() {
+    check(nvrtcVersion(&major, &minor));
+    // NVRTC opens this by name alone, which fails outside the loader's path unless it is loaded.
+    SharedLibrary(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor),
+                  {Path(library.path()).parent_path()});
+  }
+
+  void check(int status) const {
+    if (status != 0) fail("NVRTC failed: {}", nvrtcGetErrorString(status));
+  }
+
+  std::string fetch(Program program, int (*get_size)(Program, size_t*),
+                    int (*get)(Program, char*)) const {
+    size_t size = 0;
+    check(get_size(program, &size));
+    std::string bytes(size, '\0');
+    check(get(program, bytes.data()));
+    return bytes;
+  }
+
+  Cubin compile(const std::string& source, const std::vector<std::string>& options) const {
+    const auto texts = mapped(kernel_headers(), [](const Header& header) { return header.text; });
+    const auto names = mapped(kernel_headers(), [](const Header& header) { return header.name; });
+    const auto flags = mapped(options, [](const std::string& option) { return option.c_str(); });
+    Program program = nullptr;
+    check(nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", static_cast<int>(names.size()),
+                             texts.data(), names.data()));
+    const std::unique_ptr<Program, int (*)(Program*)> owner(&program, nvrtcDestroyProgram);
+    const int status = nvrtcCompileProgram(program, static_cast<int>(flags.size()), flags.data());
+    std::string report = fetch(program, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
+    std::erase(report, '\0');
+    if (status != 0)
+      fail("NVRTC could not compile a kernel ({}):\n{}\n{}", nvrtcGetErrorString(status), report,
+           source);
+    return {fetch(program, nvrtcGetCUBINSize, nvrtcGetCUBIN), report};
+  }
+};
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc instance;
+  return instance;
+}
+
+}  // namespace
+
+int nvrtc_version() { return 1000 * nvrtc().major + 10 * nvrtc().minor; }
+const std::string& nvrtc_path() { return nvrtc().library.path(); }
+
+std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
+                                   const std::string& architecture) {
+  const std::vector<std::string> options = {"--gpu-architecture=" + architecture, "--std=c++17",
+                                            "--ptxas-options=-v", "--no-cache",
+                                            "--diag-suppress=177,550"};
+  std::string setting = fmt::format("{} {}\n", nvrtc_version(), join(options, " "));
+  for (const Header& header : kernel_headers()) setting += header.text;
+
+  const DiskCache cache("kernels");
+  std::vector<Cubin> cubins(sources.size());
+  parallel_for(std::ssize(sources), 1, [&](int64_t i, int64_t) {
+    const std::string key = setting + sources[i];
+    if (const auto entry = cache.find(key)) {
+      const size_t end_of_log = entry->find('\0');
+      cubins[i] = {entry->substr(end_of_log + 1), entry->substr(0, end_of_log), true};
+      return;
+    }
+    cubins[i] = nvrtc().compile(sources[i], options);
+    log(LogLevel::Debug, "compiled for {}:\n{}{}", architecture, sources[i], cubins[i].log);
+    cache.store(key, cubins[i].log + '\0' + cubins[i].image);
+  });
+  return cubins;
+}
+
+}  // namespace graphkiln::cuda

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+namespace graphkiln::cuda {
+
+struct Cubin {
+  std::string image;
+  std::string log;  ///< With ptxas's report of registers and spills.
+  bool was_cached = false;
+};
+
+/// A file of src/targets/cuda/kernels, as it was at build time.
+struct Header {
+  const char *name, *text;
+};
+std::span<const Header> kernel_headers();
+
+/// As the driver counts: 13000 for 13.0. Throws SystemError if there is no NVRTC.
+int nvrtc_version();
+const std::string& nvrtc_path();
+
+/// Compiles on all cores whatever the disk cache lacks.
+std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
+                                   const std::string& architecture);
+
+}  // namespace graphkiln::cuda

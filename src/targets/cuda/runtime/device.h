@@ -1,0 +1,104 @@
+#pragma once
+
+#include <memory>
+
+#include "plan/plan.h"
+#include "targets/cuda/codegen/device_info.h"
+
+/// What the executor asks of a GPU. Every failure throws SystemError.
+namespace graphkiln::cuda {
+
+using DevicePointer = uint64_t;
+
+/// Memory that is freed with the last copy of this.
+struct Allocation {
+  DevicePointer address = 0;
+  int64_t bytes = 0;
+  std::shared_ptr<void> owner;  ///< For memory on the host, its address there.
+};
+
+/// A kernel writes one when it meets a bad index.
+struct FaultRecord {
+  int64_t is_raised, index;
+};
+
+/// What turns a plan's expressions and buffers into numbers and addresses.
+struct Frame {
+  Extents sizes, bytes;
+  std::vector<DevicePointer> buffers;
+  DevicePointer faults = 0;
+
+  int64_t operator()(const Dim& dim) const { return dim.evaluate(sizes); }
+  DevicePointer operator()(const plan::Address& address) const {
+    return buffers[address.buffer] + (*this)(address.offset);
+  }
+  DevicePointer operator()(const plan::FaultRecords& records) const {
+    return faults + records.first * sizeof(FaultRecord);
+  }
+};
+
+/// Loaded kernels.
+class Module {
+ public:
+  virtual ~Module() = default;
+};
+
+/// Work that was captured with all its addresses, to be queued again as one graph.
+class Recording {
+ public:
+  virtual ~Recording() = default;
+  virtual int launches() const = 0;
+};
+
+/// A queue of work, with the workspaces that it needs. It serves one thread at a time.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  /// These two are done with the host's memory when they return.
+  virtual void upload(DevicePointer to, std::string_view bytes) = 0;
+  virtual void download(char* to, DevicePointer from, int64_t bytes) = 0;
+
+  virtual void copy(DevicePointer to, DevicePointer from, int64_t bytes) = 0;
+  virtual void clear(DevicePointer to, int64_t bytes) = 0;
+  /// If `overlaps`, the kernel may start before the last one has ended.
+  virtual void launch(const Module& module, const plan::KernelCall& call, const Frame& frame,
+                      bool overlaps) = 0;
+  virtual void multiply(const plan::MatMulCall& call, const Frame& frame) = 0;
+
+  /// Captures what `enqueue` queues, without running it.
+  virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
+  virtual void replay(const Recording& recording) = 0;
+
+  /// Notes the time at which the work before it ends.
+  virtual void mark(int number) = 0;
+  virtual double milliseconds_between(int first_mark, int second_mark) = 0;
+
+  virtual void synchronize() = 0;
+  virtual int64_t workspace_bytes() const = 0;
+};
+
+struct LoadedModules {
+  std::vector<std::unique_ptr<Module>> modules;
+  int compiled = 0;  ///< Those that were not found in the cache.
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual LoadedModules load(const plan::Modules& sources) = 0;
+  virtual Allocation allocate(int64_t bytes) = 0;
+  /// Zeros on the host that kernels can write.
+  virtual Allocation allocate_on_host(int64_t bytes) = 0;
+  virtual std::unique_ptr<Stream> create_stream() = 0;
+};
+
+/// The first visible GPU. If none is usable, the SystemError says what is missing.
+std::shared_ptr<Device> open_device();
+
+/// One line for each library: its version and path, or why it was not found.
+std::vector<std::string> describe_libraries();
+
+}  // namespace graphkiln::cuda

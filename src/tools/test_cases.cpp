@@ -1,0 +1,125 @@
+#include "tools/test_cases.h"
+
+#include <nlohmann/json.hpp>
+
+#include "model/onnx_reader.h"
+#include "model/tensor_proto.h"
+#include "support/error.h"
+#include "tools/comparison.h"
+
+namespace graphkiln {
+namespace {
+
+namespace fs = std::filesystem;
+
+Path numbered(const Path& folder, std::string_view kind, size_t number) {
+  return folder / fmt::format("{}_{}.pb", kind, number);
+}
+
+void require_folder(const Path& folder) {
+  if (!fs::is_directory(folder))
+    reject("{}: {}", folder.string(),
+           fs::exists(folder) ? "it is not a folder" : "there is no such folder");
+}
+
+/// Sorted so that 2 comes before 10.
+std::vector<Path> data_sets_of(const Path& folder) {
+  std::vector<Path> sets;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.path().filename().string().starts_with("test_data_set_"))
+      sets.push_back(entry.path());
+  }
+  std::ranges::sort(sets, {},
+                    [](const Path& path) { return std::pair(path.native().size(), path); });
+  if (sets.empty()) reject("there is no test_data_set_N folder");
+  return sets;
+}
+
+Tolerance tolerance_of(const Path& folder, const CaseOptions& options) {
+  Tolerance tolerance{1e-3, 1e-7};
+  const Path path = folder / "data.json";
+  if (fs::exists(path)) {
+    try {
+      const MappedFile file(path);
+      const auto data = nlohmann::json::parse(file.bytes());
+      tolerance = {data.value("rtol", tolerance.rtol), data.value("atol", tolerance.atol)};
+    } catch (const nlohmann::json::exception& error) {
+      reject("{}: {}", path.string(), error.what());
+    }
+  }
+  return {options.rtol.value_or(tolerance.rtol), options.atol.value_or(tolerance.atol)};
+}
+
+void check_data_set(const Program& program, const Path& folder, Tolerance tolerance,
+                    const Path& saved) {
+  const onnx::Model& model = program.model();
+  const std::vector<Tensor> outputs = program.run(read_inputs(model, folder));
+  if (!saved.empty()) write_outputs(model, outputs, saved / folder.filename());
+  if (fs::exists(numbered(folder, "output", outputs.size())))
+    reject("it has more outputs than the model's {}", outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Tensor want = onnx::read_tensor_proto(numbered(folder, "output", i));
+    if (outputs[i].dtype() != want.dtype() || outputs[i].shape() != want.shape()) {
+      reject("output '{}': expected {}, found {}", model.outputs[i], want.describe(),
+             outputs[i].describe());
+    }
+    const Comparison comparison = compare(outputs[i], want, tolerance);
+    if (comparison.outside > 0)
+      reject("output '{}': {}", model.outputs[i], comparison.describe_outliers());
+  }
+}
+
+}  // namespace
+
+NamedTensors read_inputs(const onnx::Model& model, const Path& folder) {
+  require_folder(folder);
+  NamedTensors inputs;
+  for (size_t i = 0; i < model.inputs.size(); ++i) {
+    const Path path = numbered(folder, "input", i);
+    if (fs::exists(path)) inputs[model.inputs[i].name] = onnx::read_tensor_proto(path);
+  }
+  const Path surplus = numbered(folder, "input", model.inputs.size());
+  if (fs::exists(surplus))
+    reject("{}: the model has only {} inputs", surplus.string(), model.inputs.size());
+  return inputs;
+}
+
+void write_outputs(const onnx::Model& model, const std::vector<Tensor>& outputs,
+                   const Path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) fail("cannot create {}: {}", folder.string(), error.message());
+  for (size_t i = 0; i < outputs.size(); ++i)
+    onnx::write_tensor_proto(numbered(folder, "output", i), model.outputs[i], outputs[i]);
+}
+
+std::vector<Path> find_cases(const Path& folder) {
+  require_folder(folder);
+  if (fs::exists(folder / "model.onnx")) return {folder};
+  std::vector<Path> cases;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
+    if (entry.is_directory() && fs::exists(entry.path() / "model.onnx"))
+      cases.push_back(entry.path());
+  }
+  std::ranges::sort(cases);
+  return cases;
+}
+
+std::optional<std::string> run_case(const Path& folder, const CaseOptions& options) {
+  try {
+    const Tolerance tolerance = tolerance_of(folder, options);
+    const Program program(std::make_shared<onnx::Model>(onnx::read_model(folder / "model.onnx")),
+                          options.compile);
+    for (const Path& set : data_sets_of(folder)) {
+      within(set.filename().string(),
+             [&] { check_data_set(program, set, tolerance, options.outputs); });
+    }
+    return std::nullopt;
+  } catch (const InputError& error) {
+    return error.what();
+  } catch (const std::logic_error& error) {
+    return error.what();
+  }
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "api/program.h"
+#include "support/files.h"
+
+/// Folders in the layout of ONNX's backend tests.
+namespace graphkiln {
+
+/// The files input_K.pb that exist, where K counts the inputs that have no initializer.
+NamedTensors read_inputs(const onnx::Model& model, const Path& folder);
+
+/// Creates the folder, and writes output_K.pb.
+void write_outputs(const onnx::Model& model, const std::vector<Tensor>& outputs,
+                   const Path& folder);
+
+/// `folder` if it holds a model.onnx, and otherwise all such folders below it, sorted.
+std::vector<Path> find_cases(const Path& folder);
+
+struct CaseOptions {
+  CompileOptions compile;
+  std::optional<double> rtol, atol;
+  Path outputs;  ///< If not empty, gets a folder of outputs for each data set.
+};
+
+/// Runs all the data sets through one program, and says what went wrong, if anything did.
+std::optional<std::string> run_case(const Path& folder, const CaseOptions& options);
+
+}  // namespace graphkiln

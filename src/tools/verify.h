@@ -1,0 +1,24 @@
+#pragma once
+
+#include "api/program.h"
+#include "tools/comparison.h"
+
+namespace graphkiln {
+
+struct VerifyOptions {
+  std::optional<double> rtol, atol, rms_tolerance;
+  bool uses_double = false;
+};
+
+struct Verdict {
+  std::string output;
+  Comparison comparison;
+  std::optional<double> rms_tolerance;  ///< If the relative error was judged.
+  bool passed = false;
+};
+
+/// Compares each output of `program` with that of `ref`, by the rules of docs/driver.md.
+std::vector<Verdict> verify_program(const Program& program, const NamedTensors& inputs,
+                                    const VerifyOptions& options);
+
+}  // namespace graphkiln

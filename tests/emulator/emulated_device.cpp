@@ -1,0 +1,201 @@
+// A GPU on the host: kernels are compiled by the host's compiler, under AddressSanitizer, and each
+// launch gets a copy of each buffer that is exactly as large as the plan says.
+
+#include <unistd.h>
+
+#include <cstring>
+
+#include "emulator/fake_device.h"
+#include "emulator/tensor_map.h"
+#include "emulator/threads.h"
+#include "ir/evaluate.h"
+#include "support/algorithm.h"
+#include "support/disk_cache.h"
+#include "support/error.h"
+#include "support/hash.h"
+#include "support/narrow_float.h"
+#include "support/parallel.h"
+#include "support/shared_library.h"
+#include "support/text.h"
+
+namespace graphkiln::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct HostModule final : Module {
+  explicit HostModule(const Path& path) : library(path) {}
+  SharedLibrary library;
+};
+
+/// Adds `call_NAME(void**)` for each entry point.
+std::string with_trampolines(std::string source) {
+  for (const std::string& line : split(source, '\n')) {
+    if (!line.starts_with("ENTRY") && !line.starts_with("ATTENTION_ENTRY")) continue;
+    const size_t start = line.find(' ') + 1;
+    source += fmt::format("extern \"C\" void call_{0}(void** a) {{ call_with({0}, a); }}\n",
+                          line.substr(start, line.find('(', start) - start));
+  }
+  return source;
+}
+
+std::string hash_of_headers() {
+  std::string text;
+  for (const Path folder : {EMULATOR_FOLDER, KERNELS_FOLDER}) {
+    std::vector<Path> files(fs::directory_iterator(folder), fs::directory_iterator{});
+    std::ranges::sort(files);
+    for (const Path& file : files)
+      text += file.extension() == ".cpp" ? "" : MappedFile(file).bytes();
+  }
+  return content_hash(text);
+}
+
+Path compile_for_host(const std::string& source) {
+  static const std::string headers = hash_of_headers();
+  const Path folder = cache_folder() / "emulated";
+  Path library = folder / (content_hash(headers + source) + ".so");
+  if (fs::exists(library)) return library;
+  fs::create_directories(folder);
+  const std::string draft = fmt::format("{}.{}", library.string(), getpid());
+  write_file(draft + ".cpp", {with_trampolines(source)});
+  const std::string command = fmt::format(
+      "'{0}' -std=c++17 -g1 -w -shared -fPIC -fvisibility-inlines-hidden "
+      "-fsanitize=address,alignment,integer-divide-by-zero "
+      "-fno-sanitize-recover=all -I'{1}' -I'{2}' '{3}.cpp' -o '{3}'",
+      HOST_COMPILER, EMULATOR_FOLDER, KERNELS_FOLDER, draft);
+  if (std::system(command.c_str()) != 0) fail("cannot compile {}.cpp for the host", draft);
+  fs::rename(draft, library);
+  fs::remove(draft + ".cpp");
+  return library;
+}
+
+/// The copies that one launch works on. Buffers that share their place share a copy.
+class Copies {
+ public:
+  explicit Copies(const Frame& frame) : frame_(frame) {}
+
+  char* operator()(const plan::Address& address) {
+    const DevicePointer start = frame_.buffers[address.buffer];
+    const int64_t bytes = frame_.bytes[address.buffer];
+    std::shared_ptr<void>& copy = copies_[{start, bytes}];
+    if (!copy) copy = allocate_exactly(bytes), std::memcpy(copy.get(), on_host(start), bytes);
+    return static_cast<char*>(copy.get()) + frame_(address.offset);
+  }
+
+  void write_back() const {
+    for (const auto& [place, copy] : copies_)
+      std::memcpy(on_host(place.first), copy.get(), place.second);
+  }
+
+ private:
+  const Frame& frame_;
+  std::map<std::pair<DevicePointer, int64_t>, std::shared_ptr<void>> copies_;
+};
+
+TensorMap encode(const plan::TensorMap& map, const Frame& frame, Copies& copies) {
+  TensorMap encoded{copies(map.address), {}, {}};
+  ensure(frame(map.address) % 16 == 0, "TMA needs an aligned address");
+  for (int axis = 0; axis < 4; ++axis) {
+    encoded.extents[axis] = frame(map.extents[axis]);
+    ensure(encoded.extents[axis] > 0, "TMA cannot describe an empty tensor");
+    if (axis == 0) continue;
+    encoded.strides[axis - 1] = frame(map.strides[axis - 1]);
+    ensure(encoded.strides[axis - 1] > 0 && encoded.strides[axis - 1] % 16 == 0,
+           "TMA needs aligned strides");
+  }
+  return encoded;
+}
+
+/// A dense copy of a strided batch of matrices.
+Tensor read_matrices(const char* base, const plan::Matrix& matrix, DType dtype,
+                     const Extents& shape, const Frame& frame) {
+  const int64_t leading = frame(matrix.leading_stride),
+                between_batches = frame(matrix.batch_stride), size = size_of(dtype);
+  ensure(leading >= shape[matrix.is_column_major ? 1 : 2],
+         "cuBLASLt needs a leading stride that spans the matrix");
+  Tensor tensor(dtype, shape);
+  for (int64_t i = 0; i < tensor.count(); ++i) {
+    const int64_t column = i % shape[2], row = i / shape[2] % shape[1],
+                  batch = i / shape[2] / shape[1];
+    const int64_t offset =
+        batch * between_batches +
+        (matrix.is_column_major ? column * leading + row : row * leading + column);
+    std::memcpy(tensor.writable_bytes() + i * size, base + offset * size, size);
+  }
+  return tensor;
+}
+
+class EmulatedDevice final : public FakeDevice {
+ public:
+  // With few processors, small tensors reach the variants that are meant for large ones.
+  EmulatedDevice() : FakeDevice({.name = "Emulated GPU", .processors = 2}) {}
+
+  LoadedModules load(const plan::Modules& sources) override {
+    std::vector<Path> paths(sources.size());
+    parallel_for(std::ssize(sources), 1,
+                 [&](int64_t i, int64_t) { paths[i] = compile_for_host(sources[i]); });
+    return {mapped(paths,
+                   [](const Path& path) -> std::unique_ptr<Module> {
+                     return std::make_unique<HostModule>(path);
+                   }),
+            static_cast<int>(sources.size())};
+  }
+
+  void run_kernel(const Module& module, const plan::KernelCall& call, const Frame& frame) override {
+    using Slot = std::variant<char*, int64_t, DevicePointer, TensorMap>;
+    Copies copies(frame);
+    auto slots = mapped(call.arguments, [&](const plan::Argument& argument) {
+      return std::visit(
+          Overloaded{[&](const plan::Address& address) -> Slot { return copies(address); },
+                     [&](const plan::TensorMap& map) -> Slot { return encode(map, frame, copies); },
+                     [&](const auto& word) -> Slot { return frame(word); }},
+          argument);
+    });
+    std::vector<void*> arguments;
+    for (Slot& slot : slots)
+      std::visit([&](auto& value) { arguments.push_back(static_cast<void*>(&value)); }, slot);
+    const SharedLibrary& library = dynamic_cast<const HostModule&>(module).library;
+    run_grid(frame(call.blocks), call.threads,
+             library.function<void(void**)>(("call_" + call.entry).c_str()), arguments.data());
+    copies.write_back();
+  }
+
+  void run_matmul(const plan::MatMulCall& call, const Frame& frame) override {
+    Copies copies(frame);
+    const int64_t batch = frame(call.batch), rows = frame(call.rows), columns = frame(call.columns),
+                  depth = frame(call.depth);
+    ensure(batch > 0 && rows > 0 && columns > 0 && depth > 0, "cuBLASLt is given an empty product");
+    std::vector<Tensor> operands = {read_matrices(copies(call.a.address), call.a, call.operand_type,
+                                                  {batch, rows, depth}, frame),
+                                    read_matrices(copies(call.b.address), call.b, call.operand_type,
+                                                  {batch, depth, columns}, frame)};
+    if (call.bias)
+      operands.push_back(read_matrices(copies(*call.bias), {{}, false, columns, 0},
+                                       call.result_type, {1, 1, columns}, frame));
+    const Tensor result =
+        evaluate({op::MatMul{}, {}, {call.result_type, {batch, rows, columns}}}, operands, {});
+    std::memcpy(copies(call.result), result.bytes().data(), result.bytes().size());
+    copies.write_back();
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Device> open_device() {
+  static const auto device = std::make_shared<EmulatedDevice>();
+  return device;
+}
+
+std::vector<std::string> describe_libraries() { return {"Driver: emulated"}; }
+
+extern "C" float half_to_float(unsigned short bits) {
+  return static_cast<float>(static_cast<double>(std::bit_cast<Float16>(bits)));
+}
+extern "C" unsigned floats_to_halves(float low, float high) {
+  return Float16(low).bits | unsigned{Float16(high).bits} << 16;
+}
+extern "C" unsigned floats_to_bfloats(float low, float high) {
+  return BFloat16(low).bits | unsigned{BFloat16(high).bits} << 16;
+}
+
+}  // namespace graphkiln::cuda

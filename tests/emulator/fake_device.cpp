@@ -1,0 +1,179 @@
+#include "emulator/fake_device.h"
+
+#include <cstring>
+#include <utility>
+
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/stopwatch.h"
+
+namespace graphkiln::cuda {
+namespace {
+
+using Work = std::function<void()>;
+
+struct FakeRecording final : Recording {
+  std::vector<Work> work;
+
+  int launches() const override { return static_cast<int>(work.size()); }
+};
+
+class FakeStream final : public Stream {
+ public:
+  explicit FakeStream(FakeDevice& device) : device_(device) {}
+
+  void upload(DevicePointer to, std::string_view bytes) override {
+    device_.note("upload");
+    device_.owner_of(to, std::ssize(bytes));
+    std::ranges::copy(bytes, on_host(to));
+  }
+
+  void download(char* to, DevicePointer from, int64_t bytes) override {
+    device_.note("download");
+    device_.owner_of(from, bytes);
+    std::copy_n(on_host(from), bytes, to);
+  }
+
+  void copy(DevicePointer to, DevicePointer from, int64_t bytes) override {
+    enqueue("copy", {{}, {bytes, bytes}, {to, from}},
+            [=] { std::memcpy(on_host(to), on_host(from), bytes); });
+  }
+
+  void clear(DevicePointer to, int64_t bytes) override {
+    enqueue("clear", {{}, {bytes}, {to}}, [=] { std::memset(on_host(to), 0, bytes); });
+  }
+
+  void launch(const Module& module, const plan::KernelCall& call, const Frame& frame,
+              bool overlaps) override {
+    ensure(frame(call.blocks) > 0, "a launch has no blocks");
+    ensure(!overlaps || last_call_ == "launch" || last_call_ == "multiply",
+           "a launch overlaps what is no kernel");
+    enqueue("launch", frame,
+            [this, &module, &call, frame] { device_.run_kernel(module, call, frame); });
+  }
+
+  void multiply(const plan::MatMulCall& call, const Frame& frame) override {
+    enqueue("multiply", frame, [this, &call, frame] { device_.run_matmul(call, frame); });
+  }
+
+  std::unique_ptr<Recording> record(const Work& enqueue_all) override {
+    device_.note("record");
+    recording_ = std::make_unique<FakeRecording>();
+    last_call_.clear();
+    try {
+      enqueue_all();
+    } catch (...) {
+      recording_.reset();
+      throw;
+    }
+    return std::move(recording_);
+  }
+
+  void replay(const Recording& recording) override {
+    device_.note("replay");
+    for (const Work& work : dynamic_cast<const FakeRecording&>(recording).work) work();
+  }
+
+  void mark(int number) override {
+    enqueue("mark", {}, [this, number] { marks_[number] = clock_.milliseconds(); });
+  }
+
+  double milliseconds_between(int first_mark, int second_mark) override {
+    return marks_.at(second_mark) - marks_.at(first_mark);
+  }
+  void synchronize() override { device_.note("synchronize"); }
+  int64_t workspace_bytes() const override { return 0; }
+
+ private:
+  std::vector<int> owners_of(const Frame& frame) {
+    return mapped(sequence(0, static_cast<int>(frame.buffers.size())),
+                  [&](int i) { return device_.owner_of(frame.buffers[i], frame.bytes[i]); });
+  }
+
+  void enqueue(const std::string& call, const Frame& frame, const Work& work) {
+    device_.note(call);
+    last_call_ = call;
+    const Work checked = [this, frame, work, owners = owners_of(frame)] {
+      ensure(owners_of(frame) == owners, "recorded work uses memory that has since been freed");
+      work();
+    };
+    recording_ ? recording_->work.push_back(checked) : checked();
+  }
+
+  FakeDevice& device_;
+  std::unique_ptr<FakeRecording> recording_;
+  std::string last_call_;
+  Stopwatch clock_;
+  std::map<int, double> marks_;
+};
+
+}  // namespace
+
+std::shared_ptr<void> allocate_exactly(int64_t bytes) {
+  void* memory = nullptr;
+  if (bytes > int64_t{1} << 36 || posix_memalign(&memory, 256, bytes) != 0)
+    fail("cannot allocate {} bytes on the GPU", bytes);
+  std::memset(memory, 0xff, bytes);
+  return {memory, std::free};
+}
+
+LoadedModules FakeDevice::load(const plan::Modules& sources) {
+  note("load");
+  return {mapped(sources, [](const std::string&) { return std::make_unique<Module>(); }),
+          static_cast<int>(sources.size())};
+}
+
+Allocation FakeDevice::allocate(int64_t bytes) {
+  note("allocate");
+  const std::shared_ptr<void> memory = allocate_exactly(bytes);
+  const auto address = reinterpret_cast<DevicePointer>(memory.get());
+  const std::scoped_lock lock(mutex_);
+  blocks_[address] = {bytes, next_serial_++};
+  return {address, bytes, std::shared_ptr<void>(memory.get(), [this, memory, address](void*) {
+            const std::scoped_lock freeing(mutex_);
+            blocks_.erase(address);
+          })};
+}
+
+Allocation FakeDevice::allocate_on_host(int64_t bytes) {
+  Allocation allocation = allocate(bytes);
+  std::memset(allocation.owner.get(), 0, bytes);
+  return allocation;
+}
+
+std::unique_ptr<Stream> FakeDevice::create_stream() {
+  note("create_stream");
+  return std::make_unique<FakeStream>(*this);
+}
+
+void FakeDevice::note(const std::string& call) {
+  const std::scoped_lock lock(mutex_);
+  ++counts_[call];
+  if (calls_until_failure_ >= 0 && calls_until_failure_-- == 0)
+    fail("the fake driver failed to {}", call);
+}
+
+int FakeDevice::count(const std::string& call) {
+  const std::scoped_lock lock(mutex_);
+  return counts_[call];
+}
+
+int FakeDevice::owner_of(DevicePointer address, int64_t bytes) {
+  if (bytes == 0) return -1;
+  const std::scoped_lock lock(mutex_);
+  auto block = blocks_.upper_bound(address);
+  ensure(block != blocks_.begin(), "an address is in no allocation");
+  --block;
+  ensure(address + bytes <= block->first + block->second.bytes,
+         "a buffer runs past its allocation");
+  return block->second.serial;
+}
+
+int64_t FakeDevice::live_bytes() {
+  const std::scoped_lock lock(mutex_);
+  int64_t bytes = 0;
+  for (const auto& [address, block] : blocks_) bytes += block.bytes;
+  return bytes;
+}
+
+}  // namespace graphkiln::cuda

@@ -1,0 +1,41 @@
+// The host's stand-in for the kernels' platform.cuh. It includes no standard header, as every
+// kernel of every test compiles it.
+#pragma once
+
+#include <threads.h>
+
+#define DEVICE inline
+#define ENTRY(threads) void
+#define BLOCK_SHARED static
+#define GRID_CONSTANT
+#define UNROLL
+#define NO_UNROLL
+
+#define memcpy __builtin_memcpy
+#define MATH(name)                                              \
+  inline float name(float x) { return __builtin_##name##f(x); } \
+  inline double name(double x) { return __builtin_##name(x); }
+#define MATH2(name)                                                         \
+  inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
+  inline double name(double a, double b) { return __builtin_##name(a, b); }
+
+// clang-format off
+MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(sin) MATH(cos) MATH(tanh) MATH(erf)
+MATH(floor) MATH(ceil) MATH(rint) MATH2(fmod) MATH2(pow)
+template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+// clang-format on
+
+extern "C" {
+float half_to_float(unsigned short bits);
+unsigned floats_to_halves(float low, float high);
+unsigned floats_to_bfloats(float low, float high);
+}
+
+// Calls a kernel with the arguments that an array points to, as the driver does.
+template <class... Parameters>
+void call_with(void (*kernel)(Parameters...), void** arguments) {
+  struct Call {
+    Call(void (*function)(Parameters...), Parameters... values) { function(values...); }
+  };
+  Call{kernel, *static_cast<Parameters*>(*arguments++)...};  // Braces go from left to right.
+}

@@ -1,0 +1,111 @@
+#include "emulator/threads.h"
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace {
+
+constexpr size_t kWarp = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
+
+enum class State : uint8_t { Ready, AtBarrier, Done };
+
+struct Thread {
+  ucontext_t context;
+  std::vector<char> stack;
+  State state;
+  bool has_awaited;
+  unsigned shuffles;
+  std::array<unsigned, 2> offered;  ///< In turn, so that a slower lane can still read the last one.
+};
+
+struct Grid {
+  std::vector<Thread> threads{kMostThreads};
+  ucontext_t scheduler;
+  unsigned thread, block, blocks;
+  void (*kernel)(void**);
+  void** arguments;
+} grid;
+
+// An exception cannot leave a fibre.
+void require(bool holds, const char* rule) {
+  if (holds) return;
+  std::fprintf(stderr, "emulator: %s\n", rule);
+  std::abort();
+}
+
+Thread& self() { return grid.threads[grid.thread]; }
+
+void yield(State state) {
+  self().state = state;
+  swapcontext(&self().context, &grid.scheduler);
+}
+
+[[noreturn]] void serve() {
+  for (;;) {
+    grid.kernel(grid.arguments);
+    require(self().has_awaited, "a thread ended without awaiting the previous kernel");
+    yield(State::Done);
+  }
+}
+
+void prepare(Thread& thread) {
+  thread.state = State::Ready, thread.has_awaited = false, thread.shuffles = 0;
+  if (!thread.stack.empty()) return;
+  thread.stack.resize(kStackBytes);
+  getcontext(&thread.context);
+  thread.context.uc_stack = {.ss_sp = thread.stack.data(), .ss_size = kStackBytes};
+  makecontext(&thread.context, serve, 0);
+  thread.context.uc_stack = {};  // Or AddressSanitizer clears the stack's shadow at every switch.
+}
+
+bool any_in(std::span<Thread> threads, State state) {
+  return std::ranges::any_of(threads, [&](const Thread& thread) { return thread.state == state; });
+}
+
+void run_block(std::span<Thread> threads) {
+  for (Thread& thread : threads) prepare(thread);
+  for (;;) {
+    for (size_t first = 0; first < threads.size(); first += kWarp) {
+      while (any_in(threads.subspan(first, kWarp), State::Ready)) {
+        for (grid.thread = first; grid.thread < first + kWarp; ++grid.thread) {
+          if (self().state == State::Ready) swapcontext(&grid.scheduler, &self().context);
+        }
+      }
+    }
+    if (!any_in(threads, State::AtBarrier)) return;
+    require(!any_in(threads, State::Done), "a thread ended while others wait at a barrier");
+    for (Thread& thread : threads) thread.state = State::Ready;
+  }
+}
+
+}  // namespace
+
+unsigned thread_index() { return grid.thread; }
+unsigned block_index() { return grid.block; }
+unsigned block_count() { return grid.blocks; }
+void block_barrier() { yield(State::AtBarrier); }
+void await_previous_kernel() { self().has_awaited = true; }
+
+unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
+  const unsigned turn = self().shuffles++, other = grid.thread ^ distance;
+  self().offered[turn % 2] = word;
+  yield(State::Ready);
+  require((lanes >> grid.thread % kWarp & lanes >> other % kWarp & 1) != 0,
+          "a shuffle's mask leaves out a lane");
+  require(grid.threads[other].shuffles > turn, "a lane missed a shuffle");
+  return grid.threads[other].offered[turn % 2];
+}
+
+void run_grid(unsigned blocks, unsigned threads, void (*kernel)(void**), void** arguments) {
+  require(threads % kWarp == 0 && threads <= kMostThreads, "a block is not a few whole warps");
+  grid.blocks = blocks, grid.kernel = kernel, grid.arguments = arguments;
+  for (grid.block = 0; grid.block < blocks; ++grid.block) run_block({grid.threads.data(), threads});
+}

@@ -1,0 +1,14 @@
+#pragma once
+
+/// A GPU's threads, as fibres. Kernels that are compiled for the host call these.
+extern "C" {
+unsigned thread_index();
+unsigned block_index();
+unsigned block_count();
+void block_barrier();
+unsigned shuffle_xor(unsigned lanes, unsigned word, int distance);
+void await_previous_kernel();
+
+/// Each warp runs as far as it can before the next starts, so that a missing barrier shows.
+void run_grid(unsigned blocks, unsigned threads, void (*kernel)(void**), void** arguments);
+}

@@ -1,0 +1,116 @@
+"""Writes models and cases to disk, and runs the driver on them."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+from onnx import numpy_helper
+
+CASES = Path(__file__).parents[1] / "cases"
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = {"float": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
+
+
+def model(text, opset=20, **weights):
+    """A model from the graph's part of ONNX's text form, less its name."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
+    result = onnx.parser.parse_model(f"{header} graph {text}")
+    for name, value in weights.items():
+        result.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
+    return result
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def onnxruntime_outputs(proto, inputs):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 2, 3
+    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs, strict=True)})
+
+
+def write_tensors(folder, kind, arrays):
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, array in enumerate(arrays):
+        onnx.save_tensor(numpy_helper.from_array(np.asarray(array)), folder / f"{kind}_{number}.pb")
+
+
+def read_tensors(folder, kind):
+    count = len(list(folder.glob(f"{kind}_*.pb")))
+    return [numpy_helper.to_array(onnx.load_tensor(folder / f"{kind}_{k}.pb")) for k in range(count)]
+
+
+def relative_error(got, want):
+    want = np.asarray(want, np.float64)
+    return np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want)
+
+
+class Engine:
+    """The driver, on one target."""
+
+    def __init__(self, binaries, target, folder):
+        self.binary = binaries / ("graphkiln-emulated" if target == "emulated" else "graphkiln")
+        self.target, self.folder = target, folder
+        self.flag = "--ref" if target == "ref" else "--gpu"
+
+    def command(self, *words, status=0, env=None):
+        """Runs exactly these words, and checks the exit status unless it is None."""
+        line = [self.binary, *map(str, words)]
+        result = subprocess.run(line, capture_output=True, text=True, errors="replace", timeout=900, env=os.environ | (env or {}), check=False)
+        assert status in (None, result.returncode), f"{line}\n{result.stdout}\n{result.stderr}"
+        return result
+
+    def __call__(self, name, *words, **options):
+        return self.command(name, self.flag, *words, **options)
+
+    def save(self, proto):
+        """Writes the model into a folder of its own."""
+        if isinstance(proto, Path):
+            return proto
+        path = Path(tempfile.mkdtemp(dir=self.folder)) / "model.onnx"
+        onnx.save(proto, path)
+        return path
+
+    def inputs(self, arrays):
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        write_tensors(folder, "input", arrays)
+        return folder
+
+    def run(self, proto, inputs, *flags):
+        folder = self.inputs(inputs)
+        self("run", self.save(proto), "--inputs", folder, "--outputs", folder, *flags)
+        return read_tensors(folder, "output")
+
+    def refusal(self, proto, inputs, *flags):
+        """What the driver says when it refuses to run."""
+        return self("run", self.save(proto), "--inputs", self.inputs(inputs), *flags, status=2).stderr
+
+    def case(self, proto, data_sets):
+        """Writes a case from pairs of inputs and outputs."""
+        folder = self.save(proto).parent
+        for number, (inputs, outputs) in enumerate(data_sets):
+            write_tensors(folder / f"test_data_set_{number}", "input", inputs)
+            write_tensors(folder / f"test_data_set_{number}", "output", outputs)
+        return folder
+
+    def check(self, proto, data_sets, *flags, rtol=1e-4, atol=1e-5):
+        """Runs the data sets in turn through one compiled program."""
+        self("test", self.case(proto, data_sets), "--rtol", rtol, "--atol", atol, *flags)
+
+    def check_with_onnxruntime(self, proto, *all_inputs, **options):
+        self.check(proto, [(x, onnxruntime_outputs(proto, x)) for x in all_inputs], **options)
+
+    def launches(self, proto, *flags):
+        """How often each kernel is launched in a run."""
+        report = json.loads(self("perf", self.save(proto), "--json", "-n", 1, *flags).stdout)
+        return {kernel["name"]: kernel["count"] for kernel in report["kernels"]}

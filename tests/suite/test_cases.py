@@ -1,0 +1,63 @@
+"""Models as exporters write them, and small ones for faults that engines have shipped."""
+
+import shutil
+import subprocess
+
+import pytest
+from harness import CASES
+
+MODELS = sorted(path.name for path in (CASES / "models").iterdir())
+SMALL = sorted(f"{p.parent.name}/{p.name}" for p in CASES.glob("*/*/") if p.parent.name in ("contrib", "regression"))
+PASSES = """fold_constants merge_duplicates simplify_views sink_broadcasts simplify_algebra
+    recognise_norms recognise_gelu recognise_attention fold_bias merge_projections
+    precompute_weights fuse_attention fuse_kernels reuse_buffers overlap_launches cuda_graphs""".split()
+
+
+def first_inputs(name):
+    return CASES / "models" / name / "model.onnx", "--inputs", CASES / "models" / name / "test_data_set_0"
+
+
+@pytest.mark.parametrize("name", [f"models/{name}" for name in MODELS] + SMALL)
+def test_case_passes(engine, name):
+    assert engine("test", CASES / name).stdout.endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("precision", ["--fp16", pytest.param("--bf16", marks=pytest.mark.slow("emulated"))])
+def test_narrow_precision_verifies(engine, name, precision):
+    assert "Verification passed" in engine("verify", *first_inputs(name), precision).stdout
+
+
+@pytest.mark.targets("gpu")
+@pytest.mark.parametrize("name", ["bert_dynamo", "gpt2_legacy"])
+def test_tf32_is_close_and_differs(engine, name):
+    engine("verify", *first_inputs(name), "--tf32")
+    engine("verify", *first_inputs(name), "--tf32", "--rms-tol", 1e-6, status=1)
+
+
+def test_every_pass_is_listed_here(ref):
+    message = ref("run", *first_inputs("bert_dynamo"), "--disable-pass", "none", status=2).stderr
+    assert message.strip().split("the passes are ")[1].split(", ") == PASSES
+
+
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize("disabled", PASSES)
+def test_results_do_not_depend_on_a_pass(engine, disabled):
+    cases = [CASES / "models" / name for name in ("bert_legacy", "gpt2_past_dynamo")]
+    engine("test", *cases, "--disable-pass", disabled)
+    engine("verify", *first_inputs("bert_classic_legacy"), "--fp16", "--disable-pass", disabled)
+
+
+@pytest.mark.targets("gpu")
+@pytest.mark.parametrize("name", ["bert_dynamo", "gpt2_past_legacy"])
+@pytest.mark.parametrize("precision", [[], ["--fp16"]], ids=["fp32", "fp16"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(engine, name, precision, tool):
+    sanitizer = shutil.which("compute-sanitizer")
+    if not sanitizer:
+        pytest.skip("compute-sanitizer is not installed")
+    line = [sanitizer, "--tool", tool, "--error-exitcode", "9", engine.binary, "verify", "--gpu", *first_inputs(name), *precision]
+    result = subprocess.run(line, capture_output=True, text=True, timeout=600, check=False)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr
+    assert " 0 errors" in result.stdout.replace("(", " ")

@@ -1,0 +1,140 @@
+"""Seeded random graphs, each at awkward sizes, against `ref`."""
+
+import random
+
+import numpy as np
+import pytest
+from harness import model, normal
+
+SIZES = [(1, 1), (0, 3), (2, 0), (3, 31), (2, 33), (5, 128), (1, 129), (2, 257)]
+
+
+class RandomGraph:
+    """Shapes are tuples of numbers and of names, which stand for the sizes of some value."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.lines, self.weights = [], {}
+        self.width = self.random.choice([1, 3, 8, 24, 40])
+        self.shapes = {"x": ("b", "s", self.width), "z": ("b", "s", self.width)}
+        steps = [self.unary, self.binary, self.binary, self.select, self.reduce, self.normalise, self.transpose,
+                 self.regroup, self.slice, self.concat, self.gather, self.project, self.product]
+        while len(self.shapes) < 16:
+            self.random.choice(steps)(self.pick())
+        names = list(self.shapes)
+        outputs = dict.fromkeys([names[-1], *self.random.sample(names[2:], 3)])
+        inputs = f"float[b, s, {self.width}] x, float[b, s, {self.width}] z"
+        self.model = model(f"({inputs}) => ({', '.join(outputs)}) {{ {' '.join(self.lines)} }}", **self.weights)
+
+    def pick(self, fits=lambda shape: True):
+        names = [name for name, shape in self.shapes.items() if fits(shape)]
+        return self.random.choice(names[-3:] if self.random.random() < 0.7 else names)
+
+    def node(self, operator, *inputs, shape=None):
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name} = {operator} ({', '.join(inputs)})\n")
+        if shape is not None:
+            self.shapes[name] = tuple(shape)
+        return name
+
+    def weight(self, value):
+        name = f"w{len(self.weights)}"
+        self.weights[name] = np.asarray(value)
+        return name
+
+    def axis(self, x):
+        return self.random.randrange(len(self.shapes[x]))
+
+    def resized(self, x, axis, size=None):
+        shape = list(self.shapes[x])
+        shape[axis] = f"n{len(self.lines)}" if size is None else size
+        return shape
+
+    def partner(self, x):
+        """Something that broadcasts to the shape of x."""
+        own = self.shapes[x]
+        if isinstance(own[-1], int) and self.random.random() < 0.3:
+            return self.weight(normal(own[-1], seed=len(self.lines)))
+        return self.pick(lambda shape: len(shape) <= len(own) and all(a in (1, b) for a, b in zip(shape[::-1], own[::-1], strict=False)))
+
+    def unary(self, x):
+        self.node(self.random.choice(["Tanh", "Neg", "Abs", "Sigmoid", "Relu", "Gelu"]), x, shape=self.shapes[x])
+
+    def binary(self, x):
+        operands = self.random.sample([x, self.partner(x)], 2)
+        self.node(self.random.choice(["Add", "Sub", "Mul", "Max"]), *operands, shape=self.shapes[x])
+
+    def select(self, x):
+        # Both arms meet where the condition turns, so rounding cannot make them jump.
+        other = self.partner(x)
+        self.node("Where", self.node("Less", x, other), x, other, shape=self.shapes[x])
+
+    def reduce(self, x):
+        own = self.shapes[x]
+        axes = sorted({self.axis(x), self.axis(x)})
+        keeps = len(axes) == len(own) or self.random.random() < 0.6
+        shape = [1 if i in axes else size for i, size in enumerate(own) if keeps or i not in axes]
+        operator = self.random.choice(["ReduceMean", "ReduceMax", "ReduceL2"])
+        self.node(f"{operator} <keepdims = {int(keeps)}>", x, self.weight(axes), shape=shape)
+
+    def normalise(self, x):
+        if self.random.random() < 0.5:
+            self.node(f"Softmax <axis = {self.axis(x)}>", x, shape=self.shapes[x])
+        else:
+            self.node(f"LayerNormalization <axis = {self.axis(x)}, epsilon = 0.1>", x, self.weight(np.float32(1.5)), shape=self.shapes[x])
+
+    def transpose(self, x):
+        order = self.random.sample(range(len(self.shapes[x])), len(self.shapes[x]))
+        self.node(f"Transpose <perm = {order}>", x, shape=[self.shapes[x][i] for i in order])
+
+    def regroup(self, x):
+        *leading, last = self.shapes[x]
+        if isinstance(last, int) and last % 2 == 0 and len(leading) < 3:
+            self.node("Reshape", x, self.weight([0] * len(leading) + [2, last // 2]), shape=[*leading, 2, last // 2])
+        elif leading:
+            self.node("Flatten <axis = -1>", x, shape=[f"n{len(self.lines)}", last])
+
+    def slice(self, x):
+        axis = self.axis(x)
+        start, end, step = self.random.choice([(1, 2**62, 1), (0, -1, 1), (0, 2**62, 2), (-1, -(2**62), -1), (0, 8, 1), (8, 2**62, 1)])
+        size = self.shapes[x][axis]
+        count = len(range(size)[start:end:step]) if isinstance(size, int) else None
+        self.node("Slice", x, *(self.weight([n]) for n in (start, end, axis, step)), shape=self.resized(x, axis, count))
+
+    def concat(self, x):
+        axis, own = self.axis(x), self.shapes[x]
+        other = self.pick(lambda shape: len(shape) == len(own) and all(a == b or i == axis for i, (a, b) in enumerate(zip(shape, own, strict=True))))
+        sizes = own[axis], self.shapes[other][axis]
+        total = sum(sizes) if all(isinstance(size, int) for size in sizes) else None
+        self.node(f"Concat <axis = {axis}>", x, other, shape=self.resized(x, axis, total))
+
+    def gather(self, x):
+        axis = self.axis(x)
+        size = self.shapes[x][axis]
+        if isinstance(size, int) and size > 0:
+            indices = [self.random.randrange(-size, size) for _ in range(4)]
+            self.node(f"Gather <axis = {axis}>", x, self.weight(indices), shape=self.resized(x, axis, 4))
+
+    def project(self, x):
+        *leading, last = self.shapes[x]
+        if isinstance(last, int) and leading:
+            columns = self.random.choice([1, 5, 8, 16])
+            weight = normal(last, columns, seed=len(self.lines)) / np.float32(np.sqrt(last + 1))
+            self.node("MatMul", x, self.weight(weight), shape=[*leading, columns])
+
+    def product(self, x):
+        own = self.shapes[x]
+        if len(own) >= 2 and isinstance(own[-1], int):
+            order = [*range(len(own) - 2), len(own) - 1, len(own) - 2]
+            turned = self.node(f"Transpose <perm = {order}>", self.node("Tanh", x))
+            scores = self.node("MatMul", turned, self.node("Sigmoid", self.pick(lambda shape: shape == own)))
+            self.node("Div", scores, self.weight(np.float32(64)), shape=[*own[:-2], own[-1], own[-1]])
+
+
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(s, marks=pytest.mark.slow("emulated")) for s in range(24, 150))])
+def test_random_graph_matches_the_reference(engine, ref, seed):
+    graph = RandomGraph(seed)
+    path = ref.save(graph.model)
+    all_inputs = [[normal(b, s, graph.width, seed=i) for i in range(2)] for b, s in SIZES]
+    engine.check(graph.model, [(inputs, ref.run(path, inputs)) for inputs in all_inputs], rtol=2e-4, atol=2e-4)
