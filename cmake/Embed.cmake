@@ -23,13 +23,13 @@ endfunction()
 
 # Defines version() with the project's version and the commit that is checked out.
 function(embed_version target)
-  execute_process(COMMAND git rev-parse --short=12 HEAD --git-path logs/HEAD
+  execute_process(COMMAND git rev-parse --git-path logs/HEAD --short=12 HEAD
                   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE answer
                   RESULT_VARIABLE failed ERROR_QUIET OUTPUT_STRIP_TRAILING_WHITESPACE)
   set(commit "unknown")
   if(NOT failed)
     string(REPLACE "\n" ";" answer "${answer}")
-    list(POP_FRONT answer commit history)
+    list(POP_FRONT answer history commit)
     cmake_path(ABSOLUTE_PATH history BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
     if(EXISTS ${history})
       set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${history})

@@ -30,6 +30,8 @@ target_compile_definitions(graphkiln_cuda_libraries PRIVATE GRAPHKILN_CUDA_ROOT=
 embed_kernel_headers(graphkiln_cuda_libraries targets/cuda/kernels)
 # This layer defines open_device(). Only executables link it, so that tests can bring their own.
 add_layer(cuda_driver targets/cuda/driver graphkiln_cuda_libraries graphkiln_plan)
+add_library(graphkiln_gpu INTERFACE)
+target_link_libraries(graphkiln_gpu INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_cuda_driver>)
 
 add_layer(api api graphkiln_import graphkiln_ref graphkiln_cuda_runtime)
 add_layer(tools tools graphkiln_api nlohmann_json::nlohmann_json)
@@ -37,4 +39,4 @@ add_layer(cli cli graphkiln_tools CLI11::CLI11)
 embed_version(graphkiln_cli)
 
 add_executable(graphkiln main.cpp)
-target_link_libraries(graphkiln PRIVATE graphkiln_cli graphkiln_cuda_driver)
+target_link_libraries(graphkiln PRIVATE graphkiln_cli graphkiln_gpu)

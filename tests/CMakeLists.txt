@@ -11,3 +11,21 @@ target_compile_definitions(graphkiln-emulated PRIVATE
                            HOST_COMPILER="${CMAKE_CXX_COMPILER}"
                            EMULATOR_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/emulator"
                            KERNELS_FOLDER="${PROJECT_SOURCE_DIR}/src/targets/cuda/kernels")
+
+find_package(GTest REQUIRED)
+file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.cpp)
+add_executable(graphkiln-unit-tests ${unit_tests})
+target_link_libraries(graphkiln-unit-tests PRIVATE graphkiln_tools graphkiln_gpu
+                      graphkiln_fake_device GTest::gmock_main)
+# Tests spend their time in the libraries, and take half as long to build this way.
+target_compile_options(graphkiln-unit-tests PRIVATE -O0)
+target_compile_definitions(graphkiln-unit-tests PRIVATE CASES_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/cases")
+find_path(CUDA_INCLUDE_DIR cublasLt.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include NO_DEFAULT_PATH)
+if(CUDA_INCLUDE_DIR)
+  target_include_directories(graphkiln-unit-tests SYSTEM PRIVATE ${CUDA_INCLUDE_DIR})
+endif()
+
+# A driver library from before CUDA 13, for a test of the message.
+add_library(graphkiln_old_driver SHARED emulator/old_driver.cpp)
+set_target_properties(graphkiln_old_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin/old-driver)

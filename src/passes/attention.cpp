@@ -105,19 +105,24 @@ Value recognise_attention(Rewriter& b, Value node) {
   if (!softmax->is<op::Softmax>() || softmax->as<op::Softmax>()->axes != Axes{node->rank() - 1})
     return nullptr;
   const auto chain = find_scores(b, softmax->inputs[0]);
-  if (!chain || chain->front()->inputs[0]->dtype() != node->dtype() ||
-      node->inputs[1]->dtype() != node->dtype())
-    return nullptr;
+  if (!chain) return nullptr;
 
-  auto [scale, bias] = summarise(b, *chain, widened(node->dtype()));
-  const Shape batch = sublist(node->shape(), 0, node->rank() - 2);
+  // Exports in mixed precision widen some of the three. The narrow type serves if all began in it.
   const Values& factors = chain->front()->inputs;
-  const Value q = with_heads(b, take_out_scale(b, factors[0], scale), batch);
-  const Value k = with_heads(b, b.transpose(take_out_scale(b, factors[1], scale)), batch);
-  const Value v = with_heads(b, node->inputs[1], batch);
+  const Values qkv = mapped(Values{factors[0], factors[1], node->inputs[1]}, without_float_casts);
+  const bool agree = qkv[0]->dtype() == qkv[1]->dtype() && qkv[0]->dtype() == qkv[2]->dtype();
+  const DType dtype =
+      agree && size_of(qkv[0]->dtype()) < size_of(node->dtype()) ? qkv[0]->dtype() : node->dtype();
+
+  auto [scale, bias] = summarise(b, *chain, widened(dtype));
+  const Shape batch = sublist(node->shape(), 0, node->rank() - 2);
+  const Value q = with_heads(b, b.cast(take_out_scale(b, factors[0], scale), dtype), batch);
+  const Value k =
+      with_heads(b, b.transpose(b.cast(take_out_scale(b, factors[1], scale), dtype)), batch);
+  const Value v = with_heads(b, b.cast(node->inputs[1], dtype), batch);
   if (bias) bias = with_heads(b, b.broadcast(bias, softmax->shape()), batch);
   const Value result = b.attention(q, k, v, bias, {scale, without_nan_guard(weights) != weights});
-  return b.reshape(b.transpose(result, {0, 2, 1, 3}), node->shape());
+  return b.reshape(b.transpose(b.cast(result, node->dtype()), {0, 2, 1, 3}), node->shape());
 }
 
 /// Lets the kernel read shared heads where they are, not from a copy for each query head.

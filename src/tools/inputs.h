@@ -12,6 +12,8 @@ struct InputRequest {
   std::map<std::string, Extents> shapes;  ///< For these inputs.
   std::map<std::string, double> fills;    ///< For every element of these inputs.
   uint64_t seed = 0;
+
+  std::optional<Extents> shape_of(const std::string& name) const;
 };
 
 /// Open sizes take small values that satisfy the model. Elements are random and valid: floats lie

@@ -47,7 +47,9 @@ def write_tensors(folder, kind, arrays):
 
 def read_tensors(folder, kind):
     count = len(list(folder.glob(f"{kind}_*.pb")))
-    return [numpy_helper.to_array(onnx.load_tensor(folder / f"{kind}_{k}.pb")) for k in range(count)]
+    return [
+        numpy_helper.to_array(onnx.load_tensor(folder / f"{kind}_{k}.pb")) for k in range(count)
+    ]
 
 
 def relative_error(got, want):
@@ -66,7 +68,15 @@ class Engine:
     def command(self, *words, status=0, env=None):
         """Runs exactly these words, and checks the exit status unless it is None."""
         line = [self.binary, *map(str, words)]
-        result = subprocess.run(line, capture_output=True, text=True, errors="replace", timeout=900, env=os.environ | (env or {}), check=False)
+        result = subprocess.run(
+            line,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=900,
+            env=os.environ | (env or {}),
+            check=False,
+        )
         assert status in (None, result.returncode), f"{line}\n{result.stdout}\n{result.stderr}"
         return result
 
@@ -93,7 +103,9 @@ class Engine:
 
     def refusal(self, proto, inputs, *flags):
         """What the driver says when it refuses to run."""
-        return self("run", self.save(proto), "--inputs", self.inputs(inputs), *flags, status=2).stderr
+        return self(
+            "run", self.save(proto), "--inputs", self.inputs(inputs), *flags, status=2
+        ).stderr
 
     def case(self, proto, data_sets):
         """Writes a case from pairs of inputs and outputs."""

@@ -26,7 +26,12 @@ def attention(q, k, v, bias=0.0):
 def padding(batch, length):
     """Rows that keep all keys, the first ones, the last ones, and a random few."""
     keys = np.arange(length)
-    rows = [keys >= 0, keys <= length // 3, keys >= length * 2 // 3, (normal(length) > 0) | (keys == length // 2)]
+    rows = [
+        keys >= 0,
+        keys <= length // 3,
+        keys >= length * 2 // 3,
+        (normal(length) > 0) | (keys == length // 2),
+    ]
     return np.stack([rows[(i + length) % 4] for i in range(batch)])
 
 
@@ -42,30 +47,61 @@ def test_microsoft_attention_with_weights_as_inputs(engine, kind, mask):
     for batch, length in lengths_for(engine):
         x = normal(batch, length, width, dtype=dtype)
         counts = np.int32(1 + np.arange(batch) * 37 % length)
-        kept = {"none": np.ones((batch, length), bool), "lengths": np.arange(length) < counts[:, None], "keys": padding(batch, length)}[mask]
-        packed = (x.astype(np.float64) @ w.astype(np.float64) + bias.astype(np.float64)).astype(dtype)
+        kept = {
+            "none": np.ones((batch, length), bool),
+            "lengths": np.arange(length) < counts[:, None],
+            "keys": padding(batch, length),
+        }[mask]
+        packed = (x.astype(np.float64) @ w.astype(np.float64) + bias.astype(np.float64)).astype(
+            dtype
+        )
         q, k, v = packed.reshape(batch, length, 3, heads, size).transpose(2, 0, 3, 1, 4)
-        y = attention(q, k, v, np.where(kept, 0, -10000.0)[:, None, None]).swapaxes(1, 2).reshape(batch, length, -1)
+        y = (
+            attention(q, k, v, np.where(kept, 0, -10000.0)[:, None, None])
+            .swapaxes(1, 2)
+            .reshape(batch, length, -1)
+        )
         given = {"none": [], "lengths": [counts], "keys": [np.int32(kept)]}[mask]
         data_sets.append(([x, w, bias, *given], [y.astype(dtype)]))
     engine.check(proto, data_sets, rtol=TOLERANCES[kind], atol=3 * TOLERANCES[kind])
 
 
-@pytest.mark.parametrize(("kind", "size", "value_size"), [("float16", 8, 8), ("float16", 64, 64), ("float16", 80, 40), ("bfloat16", 128, 128), ("float16", 20, 20)])
+@pytest.mark.parametrize(
+    ("kind", "size", "value_size"),
+    [
+        ("float16", 8, 8),
+        ("float16", 64, 64),
+        ("float16", 80, 40),
+        ("bfloat16", 128, 128),
+        ("float16", 20, 20),
+    ],
+)
 @pytest.mark.parametrize("causal", [0, 1])
 def test_standard_attention_with_grouped_heads(engine, kind, size, value_size, causal):
     dtype = FLOATS[kind]
-    proto = model(f"""({kind}[b, 4, s, {size}] q, {kind}[b, 2, t, {size}] k, {kind}[b, 2, t, {value_size}] v, bool[b, 1, 1, t] mask) => (y) {{
-        y = Attention <is_causal = {causal}> (q, k, v, mask) }}""", opset=23)
+    proto = model(
+        f"""({kind}[b, 4, s, {size}] q, {kind}[b, 2, t, {size}] k, {kind}[b, 2, t, {value_size}] v, bool[b, 1, 1, t] mask) => (y) {{
+        y = Attention <is_causal = {causal}> (q, k, v, mask) }}""",
+        opset=23,
+    )
     data_sets = []
-    for batch, queries, keys in [(b, n, n) for b, n in lengths_for(engine)] + [(2, 1, 70), (2, 70, 3), (1, 3, 0), (0, 2, 2)]:
+    for batch, queries, keys in [(b, n, n) for b, n in lengths_for(engine)] + [
+        (2, 1, 70),
+        (2, 70, 3),
+        (1, 3, 0),
+        (0, 2, 2),
+    ]:
         # Later keys are larger, so that the running maximum has to rise.
         q = (2 * normal(batch, 4, queries, size)).astype(dtype)
-        k = (normal(batch, 2, keys, size, seed=1) * np.linspace(0.2, 3, keys)[:, None]).astype(dtype)
+        k = (normal(batch, 2, keys, size, seed=1) * np.linspace(0.2, 3, keys)[:, None]).astype(
+            dtype
+        )
         v = normal(batch, 2, keys, value_size, dtype=dtype, seed=2)
         mask = (padding(batch, keys) if batch else np.ones((0, keys), bool))[:, None, None]
         kept = mask & (np.tri(queries, keys, dtype=bool) | (not causal))
-        data_sets.append(([q, k, v, mask], [attention(q, k, v, np.where(kept, 0, -np.inf)).astype(dtype)]))
+        data_sets.append(
+            ([q, k, v, mask], [attention(q, k, v, np.where(kept, 0, -np.inf)).astype(dtype)])
+        )
     engine.check(proto, data_sets, rtol=TOLERANCES[kind], atol=TOLERANCES[kind])
 
 
@@ -85,7 +121,10 @@ SCORES = {
 @pytest.mark.parametrize("spelling", SCORES)
 def test_spelled_attention_is_recognised_and_keeps_its_meaning(engine, spelling):
     numbers = {"four": 4, "quarter": 0.25, "zero": 0, "lowest": np.finfo(np.float32).min}
-    proto = model(SPELLED.format(scores=SCORES[spelling]), **{name: np.float32(x) for name, x in numbers.items()})
+    proto = model(
+        SPELLED.format(scores=SCORES[spelling]),
+        **{name: np.float32(x) for name, x in numbers.items()},
+    )
     kept = padding(3, 70)
     kept[2] = False  # The lowest float is finite, so this row takes the mean of the values.
     inputs = [*(normal(3, 2, 70, 16, seed=seed) for seed in range(3)), kept[:, None, None]]
@@ -98,8 +137,14 @@ def test_spelled_attention_is_recognised_and_keeps_its_meaning(engine, spelling)
 
 def test_hidden_rows_are_nan_without_a_guard(engine):
     numbers = {"four": 4, "zero": 0, "lowest": -np.inf}
-    proto = model(SPELLED.format(scores=SCORES["divided"]), **{name: np.float32(x) for name, x in numbers.items()})
-    inputs = [*(normal(2, 2, 5, 16, seed=seed) for seed in range(3)), np.arange(10).reshape(2, 1, 1, 5) < 3]
+    proto = model(
+        SPELLED.format(scores=SCORES["divided"]),
+        **{name: np.float32(x) for name, x in numbers.items()},
+    )
+    inputs = [
+        *(normal(2, 2, 5, 16, seed=seed) for seed in range(3)),
+        np.arange(10).reshape(2, 1, 1, 5) < 3,
+    ]
     (y,) = engine.run(proto, inputs, "--fp16")
     assert np.isfinite(y[0]).all()
     assert np.isnan(y[1]).all()

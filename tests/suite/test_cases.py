@@ -7,23 +7,44 @@ import pytest
 from harness import CASES
 
 MODELS = sorted(path.name for path in (CASES / "models").iterdir())
-SMALL = sorted(f"{p.parent.name}/{p.name}" for p in CASES.glob("*/*/") if p.parent.name in ("contrib", "regression"))
-PASSES = """fold_constants merge_duplicates simplify_views sink_broadcasts simplify_algebra
-    recognise_norms recognise_gelu recognise_attention fold_bias merge_projections
-    precompute_weights fuse_attention fuse_kernels reuse_buffers overlap_launches cuda_graphs""".split()
+PASSES = [
+    "fold_constants",
+    "merge_duplicates",
+    "simplify_views",
+    "sink_broadcasts",
+    "simplify_algebra",
+    "recognise_norms",
+    "recognise_gelu",
+    "recognise_attention",
+    "fold_bias",
+    "merge_projections",
+    "precompute_weights",
+    "fuse_attention",
+    "fuse_kernels",
+    "reuse_buffers",
+    "overlap_launches",
+    "cuda_graphs",
+]
 
 
 def first_inputs(name):
-    return CASES / "models" / name / "model.onnx", "--inputs", CASES / "models" / name / "test_data_set_0"
+    return (
+        CASES / "models" / name / "model.onnx",
+        "--inputs",
+        CASES / "models" / name / "test_data_set_0",
+    )
 
 
-@pytest.mark.parametrize("name", [f"models/{name}" for name in MODELS] + SMALL)
-def test_case_passes(engine, name):
-    assert engine("test", CASES / name).stdout.endswith("1 passed, 0 failed\n")
+@pytest.mark.parametrize("group", ["models", "contrib", "regression"])
+def test_cases_pass(engine, group):
+    count = len(list((CASES / group).iterdir()))
+    assert engine("test", CASES / group).stdout.endswith(f"{count} passed, 0 failed\n")
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("precision", ["--fp16", pytest.param("--bf16", marks=pytest.mark.slow("emulated"))])
+@pytest.mark.parametrize(
+    "precision", ["--fp16", pytest.param("--bf16", marks=pytest.mark.slow("emulated"))]
+)
 def test_narrow_precision_verifies(engine, name, precision):
     assert "Verification passed" in engine("verify", *first_inputs(name), precision).stdout
 
@@ -57,7 +78,18 @@ def test_compute_sanitizer_is_clean(engine, name, precision, tool):
     sanitizer = shutil.which("compute-sanitizer")
     if not sanitizer:
         pytest.skip("compute-sanitizer is not installed")
-    line = [sanitizer, "--tool", tool, "--error-exitcode", "9", engine.binary, "verify", "--gpu", *first_inputs(name), *precision]
+    line = [
+        sanitizer,
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+        engine.binary,
+        "verify",
+        "--gpu",
+        *first_inputs(name),
+        *precision,
+    ]
     result = subprocess.run(line, capture_output=True, text=True, timeout=600, check=False)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr
     assert " 0 errors" in result.stdout.replace("(", " ")

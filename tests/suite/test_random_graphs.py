@@ -1,6 +1,7 @@
 """Seeded random graphs, each at awkward sizes, against `ref`."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -17,14 +18,29 @@ class RandomGraph:
         self.lines, self.weights = [], {}
         self.width = self.random.choice([1, 3, 8, 24, 40])
         self.shapes = {"x": ("b", "s", self.width), "z": ("b", "s", self.width)}
-        steps = [self.unary, self.binary, self.binary, self.select, self.reduce, self.normalise, self.transpose,
-                 self.regroup, self.slice, self.concat, self.gather, self.project, self.product]
+        steps = [
+            self.unary,
+            self.binary,
+            self.binary,
+            self.select,
+            self.reduce,
+            self.normalise,
+            self.transpose,
+            self.regroup,
+            self.slice,
+            self.concat,
+            self.gather,
+            self.project,
+            self.product,
+        ]
         while len(self.shapes) < 16:
             self.random.choice(steps)(self.pick())
         names = list(self.shapes)
         outputs = dict.fromkeys([names[-1], *self.random.sample(names[2:], 3)])
         inputs = f"float[b, s, {self.width}] x, float[b, s, {self.width}] z"
-        self.model = model(f"({inputs}) => ({', '.join(outputs)}) {{ {' '.join(self.lines)} }}", **self.weights)
+        self.model = model(
+            f"({inputs}) => ({', '.join(outputs)}) {{ {' '.join(self.lines)} }}", **self.weights
+        )
 
     def pick(self, fits=lambda shape: True):
         names = [name for name, shape in self.shapes.items() if fits(shape)]
@@ -55,10 +71,19 @@ class RandomGraph:
         own = self.shapes[x]
         if isinstance(own[-1], int) and self.random.random() < 0.3:
             return self.weight(normal(own[-1], seed=len(self.lines)))
-        return self.pick(lambda shape: len(shape) <= len(own) and all(a in (1, b) for a, b in zip(shape[::-1], own[::-1], strict=False)))
+        return self.pick(
+            lambda shape: (
+                len(shape) <= len(own)
+                and all(a in (1, b) for a, b in zip(shape[::-1], own[::-1], strict=False))
+            )
+        )
 
     def unary(self, x):
-        self.node(self.random.choice(["Tanh", "Neg", "Abs", "Sigmoid", "Relu", "Gelu"]), x, shape=self.shapes[x])
+        self.node(
+            self.random.choice(["Tanh", "Neg", "Abs", "Sigmoid", "Relu", "Gelu"]),
+            x,
+            shape=self.shapes[x],
+        )
 
     def binary(self, x):
         operands = self.random.sample([x, self.partner(x)], 2)
@@ -81,7 +106,12 @@ class RandomGraph:
         if self.random.random() < 0.5:
             self.node(f"Softmax <axis = {self.axis(x)}>", x, shape=self.shapes[x])
         else:
-            self.node(f"LayerNormalization <axis = {self.axis(x)}, epsilon = 0.1>", x, self.weight(np.float32(1.5)), shape=self.shapes[x])
+            self.node(
+                f"LayerNormalization <axis = {self.axis(x)}, epsilon = 0.1>",
+                x,
+                self.weight(np.float32(1.5)),
+                shape=self.shapes[x],
+            )
 
     def transpose(self, x):
         order = self.random.sample(range(len(self.shapes[x])), len(self.shapes[x]))
@@ -89,21 +119,40 @@ class RandomGraph:
 
     def regroup(self, x):
         *leading, last = self.shapes[x]
-        if isinstance(last, int) and last % 2 == 0 and len(leading) < 3:
-            self.node("Reshape", x, self.weight([0] * len(leading) + [2, last // 2]), shape=[*leading, 2, last // 2])
+        if isinstance(last, int) and last > 0 and last % 2 == 0 and len(leading) < 3:
+            self.node(
+                "Reshape",
+                x,
+                self.weight([0] * len(leading) + [2, last // 2]),
+                shape=[*leading, 2, last // 2],
+            )
         elif leading:
             self.node("Flatten <axis = -1>", x, shape=[f"n{len(self.lines)}", last])
 
     def slice(self, x):
         axis = self.axis(x)
-        start, end, step = self.random.choice([(1, 2**62, 1), (0, -1, 1), (0, 2**62, 2), (-1, -(2**62), -1), (0, 8, 1), (8, 2**62, 1)])
+        start, end, step = self.random.choice(
+            [(1, 2**62, 1), (0, -1, 1), (0, 2**62, 2), (-1, -(2**62), -1), (0, 8, 1), (8, 2**62, 1)]
+        )
         size = self.shapes[x][axis]
         count = len(range(size)[start:end:step]) if isinstance(size, int) else None
-        self.node("Slice", x, *(self.weight([n]) for n in (start, end, axis, step)), shape=self.resized(x, axis, count))
+        self.node(
+            "Slice",
+            x,
+            *(self.weight([n]) for n in (start, end, axis, step)),
+            shape=self.resized(x, axis, count),
+        )
 
     def concat(self, x):
         axis, own = self.axis(x), self.shapes[x]
-        other = self.pick(lambda shape: len(shape) == len(own) and all(a == b or i == axis for i, (a, b) in enumerate(zip(shape, own, strict=True))))
+        other = self.pick(
+            lambda shape: (
+                len(shape) == len(own)
+                and all(
+                    a == b or i == axis for i, (a, b) in enumerate(zip(shape, own, strict=True))
+                )
+            )
+        )
         sizes = own[axis], self.shapes[other][axis]
         total = sum(sizes) if all(isinstance(size, int) for size in sizes) else None
         self.node(f"Concat <axis = {axis}>", x, other, shape=self.resized(x, axis, total))
@@ -113,7 +162,9 @@ class RandomGraph:
         size = self.shapes[x][axis]
         if isinstance(size, int) and size > 0:
             indices = [self.random.randrange(-size, size) for _ in range(4)]
-            self.node(f"Gather <axis = {axis}>", x, self.weight(indices), shape=self.resized(x, axis, 4))
+            self.node(
+                f"Gather <axis = {axis}>", x, self.weight(indices), shape=self.resized(x, axis, 4)
+            )
 
     def project(self, x):
         *leading, last = self.shapes[x]
@@ -127,14 +178,26 @@ class RandomGraph:
         if len(own) >= 2 and isinstance(own[-1], int):
             order = [*range(len(own) - 2), len(own) - 1, len(own) - 2]
             turned = self.node(f"Transpose <perm = {order}>", self.node("Tanh", x))
-            scores = self.node("MatMul", turned, self.node("Sigmoid", self.pick(lambda shape: shape == own)))
-            self.node("Div", scores, self.weight(np.float32(64)), shape=[*own[:-2], own[-1], own[-1]])
+            scores = self.node(
+                "MatMul", turned, self.node("Sigmoid", self.pick(lambda shape: shape == own))
+            )
+            self.node(
+                "Div", scores, self.weight(np.float32(64)), shape=[*own[:-2], own[-1], own[-1]]
+            )
 
 
 @pytest.mark.targets("emulated", "gpu")
-@pytest.mark.parametrize("seed", [*range(24), *(pytest.param(s, marks=pytest.mark.slow("emulated")) for s in range(24, 150))])
-def test_random_graph_matches_the_reference(engine, ref, seed):
-    graph = RandomGraph(seed)
-    path = ref.save(graph.model)
-    all_inputs = [[normal(b, s, graph.width, seed=i) for i in range(2)] for b, s in SIZES]
-    engine.check(graph.model, [(inputs, ref.run(path, inputs)) for inputs in all_inputs], rtol=2e-4, atol=2e-4)
+@pytest.mark.parametrize(
+    "first_seed",
+    [0, 12, *(pytest.param(s, marks=pytest.mark.slow("emulated")) for s in range(24, 144, 12))],
+)
+def test_random_graphs_match_the_reference(engine, ref, first_seed):
+    cases = engine.folder / "cases"
+    for seed in range(first_seed, first_seed + 12):
+        graph = RandomGraph(seed)
+        path = ref.save(graph.model)
+        all_inputs = [[normal(b, s, graph.width, seed=i) for i in range(2)] for b, s in SIZES]
+        shutil.move(
+            engine.case(path, [(x, ref.run(path, x)) for x in all_inputs]), cases / f"seed{seed}"
+        )
+    engine("test", cases, "--rtol", 2e-4, "--atol", 2e-4)

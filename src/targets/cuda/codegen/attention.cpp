@@ -22,7 +22,7 @@ std::vector<Tiling> tilings_for(int64_t head_size, bool bias_varies_by_query) {
   if (getenv("K_CONS")) return {{atoi(getenv("K_CONS")), atoi(getenv("K_KEYS")), 1}};
   if (bias_varies_by_query) return {{2, 64, 1}};
   if (head_size > 64) return {{2, 128, 1}};
-  return {{2, 64, 160}, {3, 64, 205}, {4, 64, 256}};
+  return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};
 }
 
 /// `shape` has the axes (batch, head, row, element).

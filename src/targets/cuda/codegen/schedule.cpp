@@ -15,7 +15,7 @@ using plan::forbid_excess;
 
 int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
 
-constexpr int kMostLanes = 256, kMostParts = 256;
+constexpr int kMostLanes = 256, kMostParts = 256, kPreferredElements = 8;
 
 Dim count_of(const Coordinates& variables) {
   return product(
@@ -84,16 +84,15 @@ std::vector<Schedule> schedules_for(const Kernel& kernel, const DeviceInfo& devi
 
   std::vector<Schedule> menu;
   if (const auto length = vectors.constant()) {
-    const auto lanes_for = [&](int items) {
-      return static_cast<int64_t>(std::bit_ceil<uint64_t>(ceil_div(*length, items)));
-    };
-    const int64_t lanes =
-        across
-            ? 1
-            : knob("K_LANES", std::max(std::min<int64_t>(lanes_for(1), 32), lanes_for(most_items)));
-    if (lanes <= kMostLanes && *length <= lanes * most_items) {
-      return {make(Schedule::Resident, static_cast<int>(lanes),
-                   static_cast<int>(std::max<int64_t>(ceil_div(*length, lanes), 1)))};
+    // Small tiles on many lanes have the least latency, and no less bandwidth.
+    const int64_t wanted = ceil_div(*length, std::min(kPreferredElements / width, most_items));
+    const int64_t items =
+        across ? *length : ceil_div(*length, std::clamp<int64_t>(wanted, 32, kMostLanes));
+    if (items <= most_items) {
+      const int needed = static_cast<int>(std::max<int64_t>(ceil_div(*length, items), 1));
+      const auto lanes = needed > 32 ? round_up(needed, 32) : std::bit_ceil<unsigned>(needed);
+      return {
+          make(Schedule::Resident, static_cast<int>(lanes), std::max(static_cast<int>(items), 1))};
     }
   } else if (!across) {
     menu = {make(Schedule::Resident, 32, 4), make(Schedule::Resident, 128, 8)};

@@ -1,0 +1,63 @@
+"""Writes a workload as ONNX, with a symbolic batch and length."""
+
+import warnings
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+from workloads import Inputs, PackedAttention
+
+OPSET = 17
+
+
+def input_names(inputs: Inputs) -> list[str]:
+    return [f"input{number}" for number in range(len(inputs))]
+
+
+def as_contrib_operator(model: PackedAttention, inputs: Inputs) -> onnx.ModelProto:
+    names = input_names(inputs)
+    weights = model.qkv.weight.T.cpu().numpy()
+    element = helper.np_dtype_to_tensor_dtype(weights.dtype)
+    shape: list[str | int] = ["batch", "length", weights.shape[0]]
+    operands = [names[0], "weights", "bias", names[1]]
+    graph = helper.make_graph(
+        [
+            helper.make_node(
+                "Attention", operands, ["output"], domain="com.microsoft", num_heads=model.heads
+            )
+        ],
+        "attention",
+        [
+            helper.make_tensor_value_info(names[0], element, shape),
+            helper.make_tensor_value_info(names[1], onnx.TensorProto.INT32, shape[:2]),
+        ],
+        [helper.make_tensor_value_info("output", element, shape)],
+        [
+            numpy_helper.from_array(weights, "weights"),
+            numpy_helper.from_array(model.qkv.bias.cpu().numpy(), "bias"),
+        ],
+    )
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets)
+
+
+def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
+    if isinstance(model, PackedAttention):
+        onnx.save(as_contrib_operator(model, inputs), path)
+        return
+    # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
+    sample = tuple(torch.cat([x[:1, :16]] * 2) for x in inputs)
+    shapes = torch.export.ShapesCollection()
+    for x in sample:
+        shapes[x] = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            sample,
+            path,
+            input_names=input_names(inputs),
+            dynamic_shapes=shapes.dynamic_shapes(model, sample),
+            verbose=False,
+        )

@@ -1,0 +1,53 @@
+"""PyTorch at its best: replayed as a CUDA graph, so that its time holds none of Python's."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from workloads import Inputs
+
+REPLAYS = 10
+
+
+def replay_ms(call: Callable[[], object]) -> float:
+    """The median of half a second of back-to-back runs, as `graphkiln perf` measures its own."""
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            call()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    samples: list[float] = []
+    deadline = time.perf_counter() + 0.5
+    while len(samples) < 5 or time.perf_counter() < deadline:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(REPLAYS):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) / REPLAYS)
+    return statistics.median(samples)
+
+
+def compiled(model: nn.Module, inputs: Inputs) -> Callable[[], object]:
+    """Through torch.compile, with frozen weights and fixed shapes."""
+    torch.compiler.reset()
+    function = torch.compile(model, dynamic=False, options={"freezing": True})
+    function(*inputs)
+    return lambda: function(*inputs)
+
+
+def peak_bytes(model: nn.Module, inputs: Inputs) -> int:
+    """The tensors that are alive at the worst moment of an eager run, with no allocator slack."""
+    model(*inputs)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    model(*inputs)
+    resident = sum(x.nbytes for x in (*model.parameters(), *inputs))
+    return int(resident + torch.cuda.max_memory_allocated() - before)

@@ -1,0 +1,115 @@
+"""The workloads: real architectures at full size, with seeded random weights.
+
+Each is a PyTorch module with its inputs, so that one definition serves both the peer, which runs
+it as it is, and Graphkiln, which gets it as ONNX. Nothing is downloaded.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Inputs = tuple[Tensor, ...]
+Built = tuple[nn.Module, Inputs]
+
+
+@dataclass(frozen=True)
+class Workload:
+    build: Callable[[], Built]
+    dtype: torch.dtype = torch.float16
+    tf32: bool = False
+
+
+class PackedAttention(nn.Module):
+    """What com.microsoft.Attention computes, with a bias and a 2-D key mask."""
+
+    def __init__(self, hidden: int, heads: int) -> None:
+        super().__init__()
+        self.qkv = nn.Linear(hidden, 3 * hidden)
+        self.heads = heads
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        batch, length, hidden = x.shape
+        q, k, v = self.qkv(x).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        bias = ((1 - mask) * -10000.0).to(x.dtype)[:, None, None, :]
+        out = functional.scaled_dot_product_attention(q, k, v, attn_mask=bias)
+        return out.transpose(1, 2).reshape(batch, length, hidden)
+
+
+class FirstOutput(nn.Module):
+    """Calls a Hugging Face model with positional inputs, and keeps its main output."""
+
+    def __init__(self, model: nn.Module, *names: str, **fixed: object) -> None:
+        super().__init__()
+        self.model, self.names, self.fixed = model, names, fixed
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.fixed)[0]
+
+
+def key_mask(batch: int, length: int) -> Tensor:
+    """Hides a few trailing tokens, so that no engine can drop the mask."""
+    lengths = torch.randint(length - 8, length, (batch, 1))
+    return (torch.arange(length) < lengths).int()
+
+
+def attention() -> Built:
+    return PackedAttention(1024, 16), (torch.randn(32, 512, 1024), key_mask(32, 512))
+
+
+def layer_norm(*shape: int) -> Built:
+    return nn.LayerNorm(shape[-1]), (torch.randn(shape),)
+
+
+def bert(layers: int, hidden: int, batch: int, length: int) -> Built:
+    from transformers import BertConfig, BertModel
+
+    config = BertConfig(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        num_attention_heads=hidden // 64,
+        intermediate_size=4 * hidden,
+    )
+    model = FirstOutput(BertModel(config), "input_ids", "attention_mask")
+    tokens = torch.randint(config.vocab_size, (batch, length))
+    return model, (tokens, key_mask(batch, length).long())
+
+
+def distilgpt2(batch: int, length: int) -> Built:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = FirstOutput(GPT2LMHeadModel(GPT2Config(n_layer=6)), "input_ids", use_cache=False)
+    return model, (torch.randint(50257, (batch, length)),)
+
+
+WORKLOADS = {
+    "attention-fp16": Workload(attention),
+    "attention-fp32": Workload(attention, torch.float32),
+    "attention-tf32": Workload(attention, torch.float32, tf32=True),
+    "layernorm-long": Workload(lambda: layer_norm(1, 32, 8388608)),
+    "layernorm-rows": Workload(lambda: layer_norm(128, 512, 1024)),
+    "bert-base-b1": Workload(lambda: bert(12, 768, 1, 128)),
+    "bert-base-b64": Workload(lambda: bert(12, 768, 64, 384)),
+    "bert-large-b1": Workload(lambda: bert(24, 1024, 1, 384)),
+    "bert-large-b32": Workload(lambda: bert(24, 1024, 32, 384)),
+    "distilgpt2-b16": Workload(lambda: distilgpt2(16, 384)),
+}
+
+
+def instantiate(workload: Workload, device: str) -> Built:
+    """The workload's module and inputs on `device`, in its precision."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model, inputs = workload.build()
+    model = model.eval().requires_grad_(False)
+    # As initialised, biases are zero and norm scales one, which would hide wrong answers.
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.1)
+    return model.to(workload.dtype), cast_floats(inputs, workload.dtype)
+
+
+def cast_floats(inputs: Inputs, dtype: torch.dtype) -> Inputs:
+    return tuple(x.to(dtype) if x.is_floating_point() else x for x in inputs)

@@ -1,0 +1,136 @@
+#include "tools/input_sizes.h"
+
+#include "api/signature.h"
+#include "ir/evaluate.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+
+namespace graphkiln {
+namespace {
+
+struct OpenAxis {
+  std::string label;
+  bool is_leading;
+  std::optional<int64_t> requested;
+};
+
+/// In the order of their symbols.
+std::vector<OpenAxis> open_axes(const Signature& signature, const InputRequest& request) {
+  std::vector<OpenAxis> axes;
+  for (const onnx::Input& input : signature.inputs) {
+    const auto shape = request.shape_of(input.name);
+    if (shape) require_shape(input, *shape);
+    for (size_t i = 0; input.shape && i < input.shape->size(); ++i) {
+      const onnx::Axis& axis = (*input.shape)[i];
+      if (axis.size) continue;
+      std::optional<int64_t> requested = i == 0 ? request.batch : std::nullopt;
+      if (request.labels.contains(axis.label)) requested = request.labels.at(axis.label);
+      axes.push_back({axis.label, i == 0, shape ? (*shape)[i] : requested});
+    }
+  }
+  return axes;
+}
+
+/// The elements of an integer value that follows from sizes alone.
+std::optional<Tensor> value_from_sizes(Value node, SizeValues sizes,
+                                       std::map<Value, std::optional<Tensor>>& known) {
+  if (known.contains(node)) return known[node];
+  if (node->is<op::Input>() || is_float(node->dtype())) return std::nullopt;
+  std::vector<Tensor> operands;
+  for (const Value input : node->inputs) {
+    const auto operand = value_from_sizes(input, sizes, known);
+    if (!operand) return known[node] = std::nullopt;
+    operands.push_back(*operand);
+  }
+  return known[node] = evaluate(*node, operands, sizes);
+}
+
+/// Exporters read a mask by gathering at a range, which is all that says how long it must be.
+bool gathers_stay_in_range(const Graph& graph, SizeValues sizes) {
+  std::map<Value, std::optional<Tensor>> known;
+  for (const Value node : graph.nodes()) {
+    for (const auto& [index, extent] : lookups_of(node)) {
+      const auto indices = value_from_sizes(index, sizes, known);
+      const int64_t limit = extent.evaluate(sizes);
+      if (indices &&
+          std::ranges::any_of(indices->values<int64_t>(), [&](int64_t i) { return i >= limit; }))
+        return false;
+    }
+  }
+  return true;
+}
+
+bool satisfies(const Graph* graph, const Extents& sizes) {
+  if (std::ranges::any_of(sizes, [](int64_t size) { return size < 0; })) return false;
+  return !graph || (!graph->symbols->first_broken(sizes) && gathers_stay_in_range(*graph, sizes));
+}
+
+/// An axis takes after a requested one with its label, and otherwise has the given size.
+Extents guess(const std::vector<OpenAxis>& axes, int64_t leading, int64_t other) {
+  return mapped(axes, [&](const OpenAxis& axis) {
+    const auto is_namesake = [&](const OpenAxis& x) {
+      return x.requested && !x.label.empty() && x.label == axis.label;
+    };
+    const auto namesake = std::ranges::find_if(axes, is_namesake);
+    return axis.requested.value_or(namesake != axes.end() ? *namesake->requested
+                                   : axis.is_leading      ? leading
+                                                          : other);
+  });
+}
+
+/// `sizes`, and then each way to make one axis the sum of two others, as a mask is of past and new.
+std::vector<Extents> with_sums(const std::vector<OpenAxis>& axes, const Extents& sizes) {
+  std::vector<Extents> guesses = {sizes};
+  Extents lengths;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    if (!axes[i].is_leading) find_or_append(lengths, sizes[i]);
+  }
+  for (size_t i = 0; i < axes.size(); ++i) {
+    if (axes[i].requested || axes[i].is_leading) continue;
+    for (const int64_t a : lengths) {
+      for (const int64_t b : lengths) guesses.push_back(sizes), guesses.back()[i] = a + b;
+    }
+  }
+  return guesses;
+}
+
+}  // namespace
+
+std::vector<std::pair<Value, Dim>> lookups_of(Value node) {
+  std::vector<std::pair<Value, Dim>> lookups;
+  const auto* gather = node->as<op::Gather>();
+  for (int axis = 0; gather && axis < std::ssize(gather->sources); ++axis) {
+    if (gather->sources[axis] == op::Gather::kIndexed)
+      lookups.emplace_back(node->inputs[1 + lookups.size()], node->inputs[0]->dim(axis));
+  }
+  return lookups;
+}
+
+Extents choose_sizes(const Signature& signature, const Graph* graph, const InputRequest& request) {
+  const std::vector<OpenAxis> axes = open_axes(signature, request);
+  const Axes all = sequence(0, static_cast<int>(axes.size()));
+  if (std::ranges::all_of(axes, [](const OpenAxis& axis) { return axis.requested.has_value(); }))
+    return guess(axes, 0, 0);
+
+  Symbols symbols = graph ? *graph->symbols : Symbols();
+  for (const int symbol : all) {
+    if (axes[symbol].requested)
+      symbols.assume({Check::Equal, Dim::size(symbol), *axes[symbol].requested, ""});
+  }
+  const auto follow_equations = [&](const Extents& free) {
+    return mapped(all, [&](int symbol) {
+      return axes[symbol].requested.value_or(symbols.resolve(Dim::size(symbol)).evaluate(free));
+    });
+  };
+  for (const int64_t size : {16, 32, 64, 224, 256, 12, 8, 4, 3, 2, 1}) {
+    for (const int64_t leading : {int64_t{1}, size}) {
+      for (const Extents& free : with_sums(axes, guess(axes, leading, size))) {
+        if (Extents sizes = follow_equations(free); satisfies(graph, sizes)) return sizes;
+      }
+    }
+  }
+  return mapped(follow_equations(guess(axes, 1, 16)),
+                [](int64_t size) { return std::max<int64_t>(size, 0); });
+}
+
+}  // namespace graphkiln

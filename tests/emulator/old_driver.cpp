@@ -1,0 +1,5 @@
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int cuDriverGetVersion(int* version) {
+  *version = 12040;
+  return 0;
+}

@@ -1,0 +1,43 @@
+// Lets clang-tidy read the kernels' headers, by declaring what NVRTC has built in.
+
+#ifdef __CUDA__
+#include <__clang_cuda_builtin_vars.h>
+
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline
+#define memcpy __builtin_memcpy
+
+struct uint4 {
+  unsigned x, y, z, w;
+};
+struct float2 {
+  float x, y;
+};
+
+// clang-format off
+template <class T> __device__ T __shfl_sync(unsigned, T, int);
+template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
+__device__ bool __any_sync(unsigned, bool), __all_sync(unsigned, bool);
+__device__ void __syncwarp();
+__device__ unsigned long __cvta_generic_to_shared(const void*);
+__device__ int min(int, int), max(int, int);
+__device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float), sin(float),
+    cos(float), tanh(float), erf(float), floor(float), ceil(float), rint(float), fmod(float, float),
+    pow(float, float), fmaxf(float, float), fmaf(float, float, float);
+// clang-format on
+#endif
+
+#include <prelude.cuh>
+
+using Element = half;
+constexpr int KEY_SIZE = 64, VALUE_SIZE = 64, CONSUMERS = 2, KEY_BLOCK = 64;
+constexpr float SCALE = 0.125F;
+constexpr bool ZERO_HIDDEN_ROWS = true, BIAS_VARIES_BY_QUERY = false;
+
+struct Bias {
+  DEVICE float operator()(i64 batch, i64 head, i64 query, i64 key) const;
+};
+
+#include <attention.cuh>

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include "ir/graph.h"
+#include "support/error.h"
+#include "targets/cuda/codegen/lower.h"
+
+namespace graphkiln {
+
+/// The names of the folders in tests/cases/models.
+std::vector<std::string> model_cases();
+
+/// As imported, with every open size symbolic.
+Graph import_case(const std::string& name);
+
+/// Sizes that the case's first data set has.
+Extents sizes_of_case(const std::string& name);
+
+cuda::Blueprint lower_graph(const Graph& graph, std::optional<DType> narrow = {},
+                            int capability = 90);
+
+std::vector<std::string> step_names(const plan::Plan& plan);
+
+template <class Error = InputError>
+auto throws_with(const std::string& words) {
+  return testing::ThrowsMessage<Error>(testing::HasSubstr(words));
+}
+
+}  // namespace graphkiln

@@ -1,0 +1,142 @@
+// Checks plans from their calls alone, without trusting what steps say that they read and write.
+
+#include <climits>
+#include <set>
+
+#include "plan/binding.h"
+#include "support/algorithm.h"
+#include "unit/fixtures.h"
+
+namespace graphkiln {
+namespace {
+
+using plan::Buffer;
+using testing::ElementsAre;
+
+std::set<int> buffers_of(const plan::Variant& variant) {
+  std::set<int> buffers;
+  const Overloaded note_argument{
+      [&](const plan::Address& address) { buffers.insert(address.buffer); },
+      [&](const plan::TensorMap& map) { buffers.insert(map.address.buffer); }, [](const auto&) {}};
+  const Overloaded note_call{
+      [&](const plan::KernelCall& call) {
+        for (const plan::Argument& argument : call.arguments) std::visit(note_argument, argument);
+      },
+      [&](const plan::MatMulCall& call) {
+        buffers.insert({call.a.address.buffer, call.b.address.buffer, call.result.buffer,
+                        call.bias.value_or(call.result).buffer});
+      },
+      [&](const plan::CopyCall& call) { buffers.insert({call.source, call.target}); },
+      [&](const plan::ClearCall& call) { buffers.insert(call.target); }};
+  for (const plan::Call& call : variant.calls) std::visit(note_call, call);
+  return buffers;
+}
+
+void expect_launchable(const plan::Variant& variant, SizeValues sizes) {
+  for (const plan::Call& call : variant.calls) {
+    const auto* kernel = std::get_if<plan::KernelCall>(&call);
+    if (!kernel) continue;
+    EXPECT_THAT(kernel->blocks.evaluate(sizes),
+                testing::AllOf(testing::Gt(0), testing::Le(INT_MAX)));
+    EXPECT_LE(kernel->threads, 1024);
+  }
+}
+
+/// Plays the plan, noting whose data each range of the arena holds. Steps run in order, so each
+/// hazard is ordered if every read finds its own buffer's data still whole.
+void expect_sound(const plan::Plan& plan, const Extents& sizes) {
+  const plan::Binding binding = plan::bind(plan, sizes);
+  const auto overlap = [&](int a, int b) {
+    return binding.offsets[a] < binding.offsets[b] + binding.bytes[b] &&
+           binding.offsets[b] < binding.offsets[a] + binding.bytes[a];
+  };
+  std::set<int> written, intact;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    if (!binding.variants[i]) continue;
+    SCOPED_TRACE(fmt::format("step {}: {}", i, plan.steps[i].name));
+    expect_launchable(*binding.variants[i], sizes);
+    std::set<int> touched = buffers_of(*binding.variants[i]);
+    std::erase_if(touched, [&](int buffer) {
+      return plan.buffers[buffer].kind != Buffer::Temporary || binding.bytes[buffer] == 0;
+    });
+    const auto is_new = [&](int buffer) { return !written.contains(buffer); };
+    for (const int buffer : touched) {
+      EXPECT_EQ(binding.offsets[buffer] % plan::kAlignment, 0);
+      EXPECT_LE(binding.offsets[buffer] + binding.bytes[buffer], binding.arena_bytes);
+      EXPECT_TRUE(is_new(buffer) ? !contains(plan.steps[i].reads, buffer)
+                                 : intact.contains(buffer));
+      for (const int other : touched) {
+        const bool is_in_place = contains(plan.buffers[buffer].overwrites, other) &&
+                                 binding.offsets[buffer] == binding.offsets[other];
+        EXPECT_TRUE(other == buffer || !is_new(buffer) || !overlap(buffer, other) || is_in_place);
+      }
+    }
+    for (const int buffer : touched) {
+      if (!written.insert(buffer).second) continue;
+      std::erase_if(intact, [&](int old) { return overlap(old, buffer); });
+      intact.insert(buffer);
+    }
+  }
+}
+
+TEST(Plans, AreSoundAtEverySize) {
+  for (const std::string& name : model_cases()) {
+    SCOPED_TRACE(name);
+    for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
+      const plan::Plan plan = lower_graph(import_case(name), narrow).plan;
+      for (const int64_t scale : {0, 1, 3, 200}) {
+        expect_sound(plan, mapped(sizes_of_case(name), [&](int64_t size) { return size * scale; }));
+      }
+    }
+  }
+}
+
+class Bert : public testing::TestWithParam<const char*> {};
+
+TEST_P(Bert, ALayerIsEightLaunchesInFloat16) {
+  const plan::Plan plan = lower_graph(import_case(GetParam()), DType::F16).plan;
+  std::vector<std::string> names = step_names(plan);
+  // Key lengths become a bias once, for all layers.
+  EXPECT_LE(std::erase(names, "less_select"), 1);
+  const size_t first = std::ranges::find(names, "matmul_bias") - names.begin();
+  for (const size_t start : {first, first + 8}) {
+    EXPECT_THAT(sublist(names, start, start + 8),
+                ElementsAre("matmul_bias", "attention_bias", "matmul_bias", "add_layer_norm",
+                            "matmul_bias", "gelu", "matmul_bias", "add_layer_norm"));
+  }
+  for (const plan::Step& step : plan.steps) {
+    for (const plan::Variant& variant :
+         step.name == "equal_sum" ? std::vector<plan::Variant>() : step.variants)
+      EXPECT_EQ(variant.calls.size(), 1);
+  }
+}
+
+TEST_P(Bert, ItsMaskIsReadByKeyAlone) {
+  const plan::Modules modules = lower_graph(import_case(GetParam()), DType::F16).modules;
+  EXPECT_THAT(modules, testing::Contains(testing::HasSubstr("BIAS_VARIES_BY_QUERY = false")));
+}
+
+INSTANTIATE_TEST_SUITE_P(Plans, Bert,
+                         testing::Values("bert_dynamo", "bert_legacy", "bert_classic_legacy",
+                                         "bert_opset23", "bert_ortfused"));
+
+TEST(Plans, EveryModelHasOneAttentionKernelToALayerAndNoSoftmax) {
+  for (const std::string& name : model_cases()) {
+    const auto names = step_names(lower_graph(import_case(name), DType::F16).plan);
+    EXPECT_EQ(std::ranges::count(names, "attention_bias"), 2) << name;
+    EXPECT_THAT(names, testing::Not(testing::Contains(testing::HasSubstr("softmax")))) << name;
+  }
+}
+
+TEST(Plans, ActivationsTakeLittleMoreThanTheLargestOfThem) {
+  const plan::Plan plan = lower_graph(import_case("bert_dynamo"), DType::F16).plan;
+  const plan::Binding binding = plan::bind(plan, Extents(6, 64));
+  int64_t largest = 0;
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    if (plan.buffers[i].kind == Buffer::Temporary) largest = std::max(largest, binding.bytes[i]);
+  }
+  EXPECT_LT(binding.arena_bytes, 2 * largest);
+}
+
+}  // namespace
+}  // namespace graphkiln
