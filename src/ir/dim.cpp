@@ -45,8 +45,8 @@ Dim::Dim(Term term) {
 }
 
 Dim::Dim(std::vector<Term> terms, int64_t offset) : offset_(offset) {
-  std::sort(terms.begin(), terms.end(),
-            [](const Term& a, const Term& b) { return std::is_gt(compare_factors(a, b)); });
+  std::ranges::sort(terms,
+                    [](const Term& a, const Term& b) { return std::is_gt(compare_factors(a, b)); });
   std::vector<Term> merged;
   for (Term& term : terms) {
     if (merged.empty() || std::is_neq(compare_factors(merged.back(), term))) {
@@ -198,8 +198,7 @@ Dim operator*(const Dim& a, const Dim& b) {
     terms.push_back({checked_multiply(b.offset_, x.coefficient), x.factors});
     for (const Dim::Term& y : b.terms()) {
       terms.push_back({checked_multiply(x.coefficient, y.coefficient), {}});
-      std::merge(x.factors.begin(), x.factors.end(), y.factors.begin(), y.factors.end(),
-                 std::back_inserter(terms.back().factors), greater);
+      std::ranges::merge(x.factors, y.factors, std::back_inserter(terms.back().factors), greater);
     }
   }
   return {std::move(terms), checked_multiply(a.offset_, b.offset_)};

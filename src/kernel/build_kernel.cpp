@@ -36,6 +36,7 @@ class KernelBuilder {
 
  private:
   int element(Value node, const Coordinates& at, int guard) {
+    if (node->type.count() == 0) return number(node->dtype(), 0);
     if (is_loaded(node)) {
       return add(
           {Load{find_or_append(kernel_.inputs, storage_of(node)), flatten(node->shape(), at)},

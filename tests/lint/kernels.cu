@@ -37,7 +37,7 @@ constexpr float SCALE = 0.125F;
 constexpr bool ZERO_HIDDEN_ROWS = true, BIAS_VARIES_BY_QUERY = false;
 
 struct Bias {
-  DEVICE float operator()(i64 batch, i64 head, i64 query, i64 key) const;
+  DEVICE float operator()(i64, i64, i64, i64) const { return 0; }
 };
 
 #include <attention.cuh>

@@ -31,12 +31,18 @@ def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
-def onnxruntime_outputs(proto, inputs):
+def onnxruntime_session(proto, threads=1):
+    """A function from a list of inputs to a list of outputs, with nothing optimised."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 2, 3
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
-    return session.run(None, {i.name: x for i, x in zip(session.get_inputs(), inputs, strict=True)})
+    names = [declared.name for declared in session.get_inputs()]
+    return lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))
+
+
+def onnxruntime_outputs(proto, inputs):
+    return onnxruntime_session(proto)(inputs)
 
 
 def write_tensors(folder, kind, arrays):

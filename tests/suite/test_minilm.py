@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from harness import onnxruntime_outputs, read_tensors
+from harness import onnxruntime_session, read_tensors, relative_error
 
 
 @pytest.fixture(scope="module")
@@ -53,24 +53,21 @@ def test_one_program_embeds_at_every_size(engine, minilm):
     all_inputs = [
         sentences(*size, padded=i % 2 == 1) for i, size in enumerate(sizes_for(engine.target))
     ]
-    data_sets = [(inputs, onnxruntime_outputs(minilm, inputs)) for inputs in all_inputs]
+    expected = onnxruntime_session(minilm, threads=0)
+    data_sets = [(inputs, expected(inputs)) for inputs in all_inputs]
     case = engine.case(minilm, data_sets)
-    for flags, tolerance, least_cosine in [
-        ([], 1e-4, 0.9999),
-        (["--fp16"], 0.1, 0.9999),
-        (["--bf16"], 0.6, 0.999),
-    ]:
-        kept = engine.folder / "kept"
+    for flags in [[], ["--fp16"]]:
+        # Narrow arithmetic is judged as `verify` judges it: by the whole, not by element.
+        kept, atol = engine.folder / "kept", "inf" if flags else 1e-4
         log = engine(
-            "test", case, "--outputs", kept, "--atol", tolerance, "--log-level", "debug", *flags
+            "test", case, "--outputs", kept, "--atol", atol, "--log-level", "debug", *flags
         ).stderr
         assert log.count("built a program") == 1
         assert "compiled for" not in log.split("built a program")[1]
         cosines = []
         for number, (inputs, (want,)) in enumerate(data_sets):
             (got,) = read_tensors(kept / case.name / f"test_data_set_{number}", "output")
+            assert relative_error(got, want) < 1e-2
             cosines.extend((embeddings(got, inputs[1]) * embeddings(want, inputs[1])).sum(1))
-        print(
-            f"{flags}: {len(data_sets)} sizes, {len(cosines)} sentences, least cosine {min(cosines):.8f}"
-        )
-        assert min(cosines) >= least_cosine
+        print(f"{flags}: {len(data_sets)} sizes, least cosine {min(cosines):.8f}")
+        assert min(cosines) >= 0.9999

@@ -27,7 +27,9 @@ def test_node_tests_pass_or_are_refused_by_name(engine, share):
         for f in folders
         if all(node.op_type in supported for node in onnx.load(f / "model.onnx").graph.node)
     ]
-    *lines, total = engine("test", *cases, status=None).stdout.splitlines()
+    result = engine("test", *cases, status=None)
+    assert result.stdout.endswith(" failed\n"), result.stderr
+    *lines, total = result.stdout.splitlines()
     assert [
         line for line in lines if not line.endswith(": passed") and not REFUSALS.search(line)
     ] == []

@@ -1,5 +1,3 @@
-#include <cstdlib>
-
 #include "support/algorithm.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/emitter.h"
@@ -19,7 +17,6 @@ struct Tiling {
 };
 
 std::vector<Tiling> tilings_for(int64_t head_size, bool bias_varies_by_query) {
-  if (getenv("K_CONS")) return {{atoi(getenv("K_CONS")), atoi(getenv("K_KEYS")), 1}};
   if (bias_varies_by_query) return {{2, 64, 1}};
   if (head_size > 64) return {{2, 128, 1}};
   return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};

@@ -25,6 +25,7 @@ Emitter::Emitter(const Kernel& kernel, int width)
   const Shape rows = extents_of(kernel.rows), columns = extents_of(kernel.columns);
   vector_ = Dim::index(kVector, floor_div(product(columns), width));
   element_ = Dim::index(kElement, width);
+  may_lack_columns_ = kernel.reduces && !is_less(0, product(columns));
   localised_ = joined(unflatten(rows, Dim::index(kRow, product(rows))),
                       unflatten(columns, vector_ * width + element_));
   find_levels();
@@ -116,8 +117,17 @@ std::string Emitter::expression(const Instruction& instruction, Level level) con
 }
 
 std::string Emitter::guard(const Instruction& instruction, Level level) const {
-  if (instruction.guard == kNoGuard) return level == Level::Row ? "true" : "tile.has(k)";
-  return (level == Level::Row ? "" : "tile.has(k) && ") + element(instruction.guard);
+  std::vector<std::string> conditions;
+  if (level != Level::Row) conditions.emplace_back("tile.has(k)");
+  if (instruction.guard != kNoGuard) conditions.push_back(element(instruction.guard));
+  // What would be the same element in every column need not exist where there are no columns.
+  const auto* load = instruction.as<Load>();
+  if (load && level == Level::Row && may_lack_columns_) {
+    conditions.push_back(fmt::format("u64({}) < u64({})",
+                                     spell_local(local_expression(instruction)),
+                                     spell(kernel_.inputs[load->input]->type.count())));
+  }
+  return conditions.empty() ? "true" : join(conditions, " && ");
 }
 
 void Emitter::store(const Store& store, const std::string& pointer) {

@@ -47,6 +47,7 @@ class Emitter {
 
   const kernel::Kernel& kernel_;
   int width_ = 1;
+  bool may_lack_columns_ = false;
   Dim vector_, element_;
   Coordinates variables_, localised_;
   std::vector<std::string> names_;

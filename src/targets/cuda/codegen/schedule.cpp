@@ -1,7 +1,6 @@
 #include "targets/cuda/codegen/schedule.h"
 
 #include <bit>
-#include <cstdlib>
 
 #include "plan/plan.h"
 #include "support/algorithm.h"
@@ -12,8 +11,6 @@ namespace {
 
 using namespace kernel;
 using plan::forbid_excess;
-
-int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
 
 constexpr int kMostLanes = 256, kMostParts = 256, kPreferredElements = 8;
 
@@ -72,15 +69,10 @@ std::vector<Schedule> schedules_for(const Kernel& kernel, const DeviceInfo& devi
   const int most_items = std::clamp(tile_elements(kernel) / width, 1, 8);
   const Dim rows = count_of(kernel.rows), vectors = floor_div(count_of(kernel.columns), width);
   const auto make = [&](Schedule::Kind kind, int lanes, int items) {
-    return Schedule{kind,
-                    width,
-                    std::min(items, most_items),
-                    lanes,
-                    lanes > 32 ? lanes : knob("K_THREADS", 128),
-                    rows,
-                    vectors};
+    return Schedule{kind, width,  std::min(items, most_items), lanes, lanes > 32 ? lanes : 128,
+                    rows, vectors};
   };
-  if (!kernel.reduces) return {make(Schedule::Pointwise, 128, width > 1 ? knob("K_POINT", 2) : 4)};
+  if (!kernel.reduces) return {make(Schedule::Pointwise, 128, width > 1 ? 2 : 4)};
 
   std::vector<Schedule> menu;
   if (const auto length = vectors.constant()) {
@@ -100,11 +92,10 @@ std::vector<Schedule> schedules_for(const Kernel& kernel, const DeviceInfo& devi
       resident.cost = forbid_excess(vectors, resident.lanes * resident.items);
   }
 
-  Schedule streamed = make(Schedule::Streamed, across ? 1 : knob("K_SLANES", kMostLanes),
-                           across ? 8 : knob("K_SITEMS", 4)),
+  Schedule streamed = make(Schedule::Streamed, across ? 1 : kMostLanes, across ? 8 : 4),
            split = streamed;
   split.kind = Schedule::Split;
-  split.parts = maximum(minimum(floor_div(split.chunks(), 2), knob("K_PARTS", kMostParts)), 1);
+  split.parts = maximum(minimum(floor_div(split.chunks(), 2), kMostParts), 1);
   // Further launches pay only where rows are long, and too few to fill the device.
   split.cost = forbid_excess(8, split.chunks()) +
                forbid_excess(split.blocks_per_part(), 4 * device.processors);

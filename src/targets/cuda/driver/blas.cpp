@@ -116,8 +116,7 @@ void Blas::multiply_batch(const plan::MatMulCall& call, const Frame& frame, int6
     const Owned preference =
         make(api().cublasLtMatmulPreferenceCreate, api().cublasLtMatmulPreferenceDestroy);
     Api::Setter* const prefer = api().cublasLtMatmulPreferenceSetAttribute;
-    set(prefer, preference, kMaxWorkspaceBytes,
-        getenv("K_WS") ? int64_t(atoi(getenv("K_WS"))) : kWorkspaceBytes);
+    set(prefer, preference, kMaxWorkspaceBytes, kWorkspaceBytes);
     // The other ways to join a split sum use atomics, or round its parts.
     set(prefer, preference, kReductionSchemeMask, kReduceInComputeType);
     int attribute = kMinAlignmentA;
