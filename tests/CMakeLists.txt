@@ -3,7 +3,8 @@ target_include_directories(graphkiln_fake_device PUBLIC ${CMAKE_CURRENT_SOURCE_D
 target_link_libraries(graphkiln_fake_device PUBLIC graphkiln_plan)
 
 # The driver, with a GPU that is emulated on the host.
-add_executable(graphkiln-emulated ../src/main.cpp emulator/emulated_device.cpp emulator/threads.cpp)
+add_executable(graphkiln-emulated ../src/main.cpp emulator/emulated_device.cpp emulator/threads.cpp
+               emulator/warp_instructions.cpp)
 target_link_libraries(graphkiln-emulated PRIVATE graphkiln_cli graphkiln_fake_device)
 target_link_options(graphkiln-emulated PRIVATE -fsanitize=address)
 set_target_properties(graphkiln-emulated PROPERTIES ENABLE_EXPORTS ON)

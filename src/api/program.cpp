@@ -86,14 +86,15 @@ Program::Staged Program::stage_arranged(std::vector<Tensor> inputs) const {
       signature = narrower;
       continue;
     }
-    const Extents sizes = sizes_of(signature, inputs);
-    const Check* broken = std::get<Graph>(current->imported).symbols->first_broken(sizes);
+    const Symbols& symbols = *std::get<Graph>(current->imported).symbols;
+    const Extents sizes = sizes_of(signature, symbols, inputs);
+    const Check* broken = symbols.first_broken(sizes);
     if (!broken)
       return {current->executable, std::move(inputs), current->executable->prepare(sizes)};
     const Shape dims = dims_to_fix(*broken, sizes);
     if (dims.empty())
       reject("{} (the inputs are {})", broken->explain(sizes), describe_shapes(signature, inputs));
-    signature = fix_symbols(signature, dims, inputs);
+    signature = fix_symbols(signature, symbols, dims, inputs);
   }
 }
 

@@ -32,6 +32,11 @@ void for_each_symbol(Inputs& declared, const std::vector<Tensor>& inputs, const 
   }
 }
 
+const Tensor& tensor_named(const Signature& signature, const std::vector<Tensor>& inputs,
+                           const std::string& name) {
+  return inputs[&input_named(signature.inputs, name) - signature.inputs.data()];
+}
+
 }  // namespace
 
 Signature signature_of(const onnx::Model& model, const std::map<std::string, int64_t>& fixed_dims) {
@@ -87,10 +92,16 @@ std::vector<Tensor> arrange_inputs(const Signature& signature, const NamedTensor
   });
 }
 
-Extents sizes_of(const Signature& signature, const std::vector<Tensor>& inputs) {
+Extents sizes_of(const Signature& signature, const Symbols& symbols,
+                 const std::vector<Tensor>& inputs) {
   Extents sizes;
   for_each_symbol(signature.inputs, inputs,
                   [&](const onnx::Axis&, int64_t size) { sizes.push_back(size); });
+  for (const std::string& name : symbols.counts) {
+    sizes.push_back(tensor_named(signature, inputs, name).values<int64_t>()[0]);
+    if (sizes.back() < 0)
+      reject("the input '{}' is a length, and must be at least zero, found {}", name, sizes.back());
+  }
   return sizes;
 }
 
@@ -109,13 +120,20 @@ Signature fix_unknowns(Signature signature, const Unknowns& unknowns,
   return signature;
 }
 
-Signature fix_symbols(Signature signature, const Shape& dims, const std::vector<Tensor>& inputs) {
+Signature fix_symbols(Signature signature, const Symbols& symbols, const Shape& dims,
+                      const std::vector<Tensor>& inputs) {
   int symbol = 0;
+  const auto is_next_mentioned = [&] {
+    const Dim next = Dim::size(symbol++);
+    return std::ranges::any_of(dims, [&](const Dim& dim) { return dim.mentions(next); });
+  };
   for_each_symbol(signature.inputs, inputs, [&](onnx::Axis& axis, int64_t size) {
-    const Dim own = Dim::size(symbol++);
-    if (std::ranges::any_of(dims, [&](const Dim& dim) { return dim.mentions(own); }))
-      axis.size = size;
+    if (is_next_mentioned()) axis.size = size;
   });
+  for (const std::string& name : symbols.counts) {
+    if (is_next_mentioned())
+      signature.values[name] = tensor_named(signature, inputs, name).cloned();
+  }
   return signature;
 }
 

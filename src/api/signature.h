@@ -17,12 +17,14 @@ void require_shape(const onnx::Input& input, const Extents& shape);
 std::vector<Tensor> arrange_inputs(const Signature& signature, const NamedTensors& given);
 
 /// The value of each size symbol.
-Extents sizes_of(const Signature& signature, const std::vector<Tensor>& inputs);
+Extents sizes_of(const Signature& signature, const Symbols& symbols,
+                 const std::vector<Tensor>& inputs);
 
 // These narrow a signature to what `inputs` have in certain places.
 Signature fix_unknowns(Signature signature, const Unknowns& unknowns,
                        const std::vector<Tensor>& inputs);
-Signature fix_symbols(Signature signature, const Shape& dims, const std::vector<Tensor>& inputs);
+Signature fix_symbols(Signature signature, const Symbols& symbols, const Shape& dims,
+                      const std::vector<Tensor>& inputs);
 
 /// Equal only for equal signatures.
 std::string key_of(const Signature& signature);

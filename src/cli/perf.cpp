@@ -18,6 +18,7 @@ struct Report {
   std::optional<double> replay_ms;
   std::vector<StepTime> steps;
   int64_t peak_bytes;
+  std::vector<std::string> unfused;
 };
 
 Report measure(const Arguments& arguments) {
@@ -40,7 +41,8 @@ Report measure(const Arguments& arguments) {
           timings,
           time_replays(*staged.run),
           staged.run->time_steps(std::min(timings.count(), kMostProfiledRuns)),
-          staged.run->peak_bytes()};
+          staged.run->peak_bytes(),
+          staged.executable->unfused()};
 }
 
 std::string throughput(const StepTime& step) {
@@ -92,6 +94,7 @@ void print_text(const Report& report, const Arguments& arguments) {
              static_cast<double>(report.peak_bytes) / (1 << 20));
   for (const StepTime& kernel : kernels)
     fmt::print("  {} at {}\n", kernel.name, throughput(kernel));
+  for (const std::string& line : report.unfused) fmt::print("Attention not fused: {}\n", line);
   fmt::print("{}: {}\n", version(), arguments.line);
 }
 
@@ -115,6 +118,7 @@ void print_json(const Report& report, const Arguments& arguments) {
                {"kernels_compiled", report.kernels_compiled},
                {"peak_bytes", report.peak_bytes},
                {"kernels", mapped(group_by_name(report.steps), describe)},
+               {"unfused", report.unfused},
                {"version", version()},
                {"command", arguments.line}};
   if (report.replay_ms) json["replay_ms"] = *report.replay_ms;

@@ -5,6 +5,7 @@
 #include "import/registry.h"
 #include "ir/fold.h"
 #include "support/algorithm.h"
+#include "support/text.h"
 
 namespace graphkiln {
 namespace {
@@ -31,6 +32,7 @@ class Translation {
       if (!input.shape) return Unknowns{.shapes = {input.name}};
       add_input(input);
     }
+    graph_.symbols->open_axes = static_cast<int>(symbol_owners_.size());
     for (int index = 0; index < std::ssize(model_.nodes); ++index) {
       const onnx::Node& node = model_.nodes[index];
       try {
@@ -61,9 +63,17 @@ class Translation {
     const auto operand = [&](const std::string& name) {
       return name.empty() ? nullptr : value_of(name);
     };
-    NodeContext context(graph_, node, mapped(node.inputs, operand), opset_of(model_, node));
+    const Values inputs = mapped(node.inputs, operand);
+    NodeContext context(graph_, node, inputs, opset_of(model_, node));
     context.origins = {index};
-    const Values results = (*importer_of(model_, node))(context).values;
+    Values results;
+    try {
+      results = (*importer_of(model_, node))(context).values;
+    } catch (const InputError& error) {
+      const auto describe = [](Value input) { return input ? input->type.to_string() : "none"; };
+      reject("{} (its inputs are {})", error.what(),
+             inputs.empty() ? "none" : join(mapped(inputs, describe)));
+    }
     context.reject_leftovers();
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       if (i < results.size() && results[i]) values_[node.outputs[i]] = results[i];
@@ -84,6 +94,7 @@ class Translation {
 
   /// The inputs that would make `value` a constant.
   Unknowns sources_of(Value value) const {
+    const Symbols& symbols = *graph_.symbols;
     Unknowns unknowns;
     std::vector<bool> needed(graph_.size());
     needed[value->id] = true;
@@ -97,6 +108,10 @@ class Translation {
       for (const Dim& dim : sizes ? sizes->values : node->shape()) {
         for (int symbol = 0; symbol < std::ssize(symbol_owners_); ++symbol) {
           if (dim.mentions(Dim::size(symbol))) unknowns.shapes.insert(symbol_owners_[symbol]);
+        }
+        for (int i = 0; i < std::ssize(symbols.counts); ++i) {
+          if (dim.mentions(Dim::size(symbols.open_axes + i)))
+            unknowns.values.insert(symbols.counts[i]);
         }
       }
       is_foldable &= node->type.count().constant().value_or(0) <= kMostFoldedElements;

@@ -22,7 +22,11 @@ std::optional<std::vector<Dim>> whole_numbers(Value value) {
 }  // namespace
 
 NodeContext::NodeContext(Graph& graph, const onnx::Node& node, Values inputs, int64_t opset)
-    : Builder(graph), node_(node), inputs_(std::move(inputs)), opset_(opset) {}
+    : Builder(graph),
+      symbols_(*graph.symbols),
+      node_(node),
+      inputs_(std::move(inputs)),
+      opset_(opset) {}
 
 Value NodeContext::input(int index) {
   if (!has_input(index)) reject("input {} is missing", index);
@@ -64,6 +68,18 @@ double NodeContext::number(int index) {
   if (tensor->count() != 1)
     reject("the input '{}' must be one number, found {}", node_.inputs[index], tensor->describe());
   return tensor->values<double>()[0];
+}
+
+Dim NodeContext::count(int index) {
+  Value source = input(index);
+  if (source->type.count() != 1 || !is_integer(source->dtype())) {
+    reject("the input '{}' must be one integer, found {}", node_.inputs[index],
+           source->type.to_string());
+  }
+  while (source->is<op::Reshape>() || source->applies(ScalarOp::Cast)) source = source->inputs[0];
+  if (!source->is<op::Input>() || !is_integer(source->dtype())) return shape(index)[0];
+  return resolve(Dim::size(symbols_.open_axes +
+                           find_or_append(symbols_.counts, source->as<op::Input>()->name)));
 }
 
 Shape NodeContext::shape(int index) {

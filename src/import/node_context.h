@@ -36,7 +36,9 @@ class NodeContext : public Builder {
   std::vector<Dim> dims(int index);
   Extents integers(int index);
   double number(int index);
-  /// The same for an input that holds a shape.
+  /// An input of one integer that may differ in every run, such as the length of a cache.
+  Dim count(int index);
+  /// An input that holds a shape.
   Shape shape(int index);
 
   /// A list that older opsets give as an attribute, and newer ones as an input.
@@ -72,6 +74,7 @@ class NodeContext : public Builder {
  private:
   const onnx::Attribute* find_attribute(std::string_view name);
 
+  Symbols& symbols_;
   const onnx::Node& node_;
   Values inputs_;
   int64_t opset_;

@@ -56,7 +56,8 @@ Outputs embed_norm(NodeContext& n) {
   const Value ids = n.input(0, 2);
   const DType dtype = n.input(2)->dtype();
   const auto embed = [&](int table, Value indices) {
-    return n.widen(n.take(n.input(table, 2), 0, n.broadcast(indices, ids->shape())));
+    return n.widen(n.take(n.input(table, 2), 0, n.broadcast(indices, ids->shape()),
+                          "an id must be a row of its table"));
   };
   Value sum = n.apply(
       Add, {embed(2, ids), embed(3, n.has_input(8) ? n.input(8) : n.iota(ids->shape(), 1))});

@@ -51,6 +51,37 @@ Value log_softmax(Builder& b, Value x, const Axes& axes) {
                  {shifted, b.apply(Log, {b.reduce(b.apply(Exp, {shifted}), Reducer::Sum, axes)})});
 }
 
+/// For each position on `axis`, the sum of those before it and, unless `exclusive`, of itself. This
+/// takes time in the square of the length, and no memory.
+Value sums_so_far(Builder& b, Value x, int axis, bool exclusive) {
+  const Shape square = joined({x->dim(axis), x->dim(axis)}, Shape(x->rank() - axis - 1, 1));
+  const Value counts =
+      b.apply(exclusive ? Less : LessEqual, {b.iota(square, 1), b.iota(square, 0)});
+  const Value terms = b.apply(Select, {counts, b.unsqueeze(x, {axis}), 0.0});
+  return b.squeeze(b.reduce(terms, Reducer::Sum, {axis + 1}), {axis + 1});
+}
+
+/// Sums within runs, and then across their totals.
+Value cumulative_sum(NodeContext& n) {
+  constexpr int kRun = 32;
+  const Value x = n.widen(n.input(0));
+  const int axis = to_axis(static_cast<int64_t>(n.number(1)), x->rank());
+  const Dim length = x->dim(axis), runs = ceil_div(length, kRun);
+  const bool reverses = n.flag("reverse");
+  const auto turn = [&](Value v) {
+    return reverses ? n.slice(v, axis, length - 1, length, -1) : v;
+  };
+
+  const Value padded = n.pad(turn(x), axis, runs * kRun, 0);
+  const Value by_run = n.reshape(padded, joined(joined(sublist(x->shape(), 0, axis), {runs, kRun}),
+                                                sublist(x->shape(), axis + 1, x->rank())));
+  const Value before_run = sums_so_far(n, n.reduce(by_run, Reducer::Sum, {axis + 1}), axis, true);
+  const Value sums =
+      n.apply(Add, {sums_so_far(n, by_run, axis + 1, n.flag("exclusive")), before_run});
+  return n.cast(turn(n.slice(n.reshape(sums, padded->shape()), axis, 0, length)),
+                n.input(0)->dtype());
+}
+
 }  // namespace
 
 void add_reduction_operators(Domain& standard) {
@@ -64,6 +95,7 @@ void add_reduction_operators(Domain& standard) {
   standard.add("ReduceL1", 1, reducing([](Builder& b, Value x, const Axes& axes) {
                  return b.reduce(b.apply(Abs, {x}), Reducer::Sum, axes);
                }));
+  standard.add("CumSum", 11, cumulative_sum);
   standard.add("Softmax", 1, [](NodeContext& n) { return n.softmax(n.input(0), softmax_axes(n)); });
   standard.add("LogSoftmax", 1,
                [](NodeContext& n) { return widely(log_softmax)(n, n.input(0), softmax_axes(n)); });

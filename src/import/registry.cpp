@@ -31,7 +31,11 @@ const std::map<std::string, Domain>& known_domains() {
     add_reduction_operators(standard);
     add_matrix_operators(standard, microsoft);
     add_norm_operators(standard, microsoft);
-    add_attention_operators(standard, microsoft);
+    add_convolution_operators(standard);
+    add_rotary_operators(standard, microsoft);
+    add_standard_attention(standard);
+    add_microsoft_attention(microsoft);
+    add_group_query_attention(microsoft);
     return std::map<std::string, Domain>{{"", standard}, {"com.microsoft", microsoft}};
   }();
   return domains;

@@ -46,6 +46,10 @@ void add_indexing_operators(Domain& standard);
 void add_reduction_operators(Domain& standard);
 void add_matrix_operators(Domain& standard, Domain& microsoft);
 void add_norm_operators(Domain& standard, Domain& microsoft);
-void add_attention_operators(Domain& standard, Domain& microsoft);
+void add_convolution_operators(Domain& standard);
+void add_rotary_operators(Domain& standard, Domain& microsoft);
+void add_standard_attention(Domain& standard);
+void add_microsoft_attention(Domain& microsoft);
+void add_group_query_attention(Domain& microsoft);
 
 }  // namespace graphkiln

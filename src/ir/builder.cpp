@@ -201,23 +201,35 @@ Value Builder::concat(Values parts, int axis) {
   return add(op::Concat{axis}, parts, type);
 }
 
-Value Builder::gather(Value table, const Axes& sources, const Values& indices, const Shape& shape) {
+Value Builder::gather(Value table, const Axes& sources, const Values& indices, const Shape& shape,
+                      std::string_view rule) {
   Values inputs = {table};
   for (const Value index : indices) {
     if (!is_integer(index->dtype())) reject("indices must be integers, found {}", index->dtype());
     inputs.push_back(broadcast(cast(index, DType::I64), shape));
   }
-  return add(op::Gather{sources}, inputs, {table->dtype(), shape});
+  return add(op::Gather{sources, std::string(rule)}, inputs, {table->dtype(), shape});
 }
 
-Value Builder::take(Value table, int axis, Value indices) {
+Value Builder::take(Value table, int axis, Value indices, std::string_view rule) {
   const int after = axis + indices->rank(), rank = table->rank() + indices->rank() - 1;
   const Shape shape = joined(joined(sublist(table->shape(), 0, axis), indices->shape()),
                              sublist(table->shape(), axis + 1, table->rank()));
   const Axes sources =
       joined(joined(sequence(0, axis), {op::Gather::kIndexed}), sequence(after, rank));
   return gather(table, sources,
-                {unsqueeze(indices, joined(sequence(0, axis), sequence(after, rank)))}, shape);
+                {unsqueeze(indices, joined(sequence(0, axis), sequence(after, rank)))}, shape,
+                rule);
+}
+
+Value Builder::bounded(Value x, const Dim& most, std::string_view rule) {
+  return take(iota({most + 1}, 0), 0, x, rule);
+}
+
+Value Builder::pad(Value x, int axis, const Dim& length, double filler) {
+  Type rest = x->type;
+  rest.shape[axis] = resolve(length - x->dim(axis));
+  return rest.shape[axis] == 0 ? x : concat({x, splat(rest, filler)}, axis);
 }
 
 Value Builder::matmul(Value a, Value b, std::optional<DType> result) {

@@ -55,9 +55,14 @@ class Builder {
   Value broadcast(Value x, const Shape& shape);
   Value slice(Value x, int axis, const Dim& start, const Dim& count, int64_t step = 1);
   Value concat(Values parts, int axis);
-  Value gather(Value table, const Axes& sources, const Values& indices, const Shape& shape);
+  Value gather(Value table, const Axes& sources, const Values& indices, const Shape& shape,
+               std::string_view rule = {});
   /// ONNX's Gather.
-  Value take(Value table, int axis, Value indices);
+  Value take(Value table, int axis, Value indices, std::string_view rule = {});
+  /// Integers as int64, which a run refuses by `rule` unless they lie from 0 to `most`.
+  Value bounded(Value x, const Dim& most, std::string_view rule);
+  /// `x`, with `filler` after it on one axis, up to `length`.
+  Value pad(Value x, int axis, const Dim& length, double filler);
 
   /// NumPy's matmul.
   Value matmul(Value a, Value b, std::optional<DType> result = {});

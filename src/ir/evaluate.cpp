@@ -180,8 +180,9 @@ struct Evaluator {
       const int64_t extent = in[0].shape()[axis];
       const Extents indices = in[next++].values<int64_t>();
       for (int64_t i = 0; i < out.count(); ++i) {
-        if (indices[i] < -extent || indices[i] >= extent)
-          reject("{}", index_error(indices[i], extent));
+        if (indices[i] < (op.rule.empty() ? -extent : 0) || indices[i] >= extent) {
+          reject("{}", index_error(op.rule, indices[i], extent));
+        }
         indexed[i] += (indices[i] < 0 ? indices[i] + extent : indices[i]) * table_strides[axis];
       }
     }
@@ -241,7 +242,8 @@ struct Evaluator {
 
 }  // namespace
 
-std::string index_error(int64_t index, int64_t extent) {
+std::string index_error(std::string_view rule, int64_t index, int64_t extent) {
+  if (!rule.empty()) return fmt::format("{}, found {} with a limit of {}", rule, index, extent - 1);
   return fmt::format("the index {} is out of range for an axis of size {}", index, extent);
 }
 

@@ -12,6 +12,6 @@ Tensor evaluate(const Node& node, const std::vector<Tensor>& operands, SizeValue
 Tensor extreme_of(DType dtype, bool highest);
 
 /// What every target says of a gather's bad index.
-std::string index_error(int64_t index, int64_t extent);
+std::string index_error(std::string_view rule, int64_t index, int64_t extent);
 
 }  // namespace graphkiln

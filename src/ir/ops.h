@@ -91,12 +91,13 @@ struct Concat {
 
 /// (table, indices...). The table's coordinate on axis i is the result's on axis sources[i], or,
 /// where that is kIndexed, the element of the next index operand. Those have the result's shape.
-/// A negative index counts from the end, and one out of range is an error.
+/// An index out of range is an error. A negative one counts from the end, unless there is a rule.
 struct Gather {
   static constexpr std::string_view kName = "gather";
   static constexpr int kIndexed = -1;
   Axes sources;
-  void fields(auto& visit) { visit("sources", sources); }
+  std::string rule;  ///< What a bad index has broken, for the message.
+  void fields(auto& visit) { visit("sources", sources), visit("rule", rule); }
   bool operator==(const Gather&) const = default;
 };
 
@@ -126,13 +127,22 @@ struct Norm {
   bool operator==(const Norm&) const = default;
 };
 
-/// softmax(scale * q k^T + bias) v, as [B, S, H, Dv], for (q [B, H, S, D], k [B, G, T, D],
-/// v [B, G, T, Dv], optional bias [B, H, S, T] in widened precision). G divides H.
+/// softmax(cap(scale * q k^T) + bias) v, as [B, S, H, Dv], for (q [B, H, S, D], k [B, G, T, D],
+/// v [B, G, T, Dv], optional bias [B, H, S, T] in widened precision). G divides H. A target may add
+/// a fifth operand that summarises the bias, and changes nothing.
 struct Attention {
   static constexpr std::string_view kName = "attention";
+  /// A bias at or below this is a mask.
+  static constexpr double kMasking = -1e4;
+
   double scale = 1;
   bool zero_hidden_rows = false;  ///< Whether a row of -inf scores gives zeros rather than NaN.
-  void fields(auto& visit) { visit("scale", scale), visit("zero_hidden_rows", zero_hidden_rows); }
+  double softcap = 0;             ///< If not zero, cap(x) is softcap * tanh(x / softcap).
+  bool caps_bias = false;  ///< Whether the bias goes inside the cap. A mask then goes outside too.
+  void fields(auto& visit) {
+    visit("scale", scale), visit("zero_hidden_rows", zero_hidden_rows);
+    visit("softcap", softcap), visit("caps_bias", caps_bias);
+  }
   bool operator==(const Attention&) const = default;
 };
 

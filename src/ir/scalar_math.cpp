@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 #include "support/error.h"
 
@@ -57,7 +58,7 @@ T apply_integer(ScalarOp function, T a, T b) {
     case Or: return a || b;
     case Not: return !a;
     case Pow: {
-      if (b <= 0 && b != 0 && x + 1 > 2) return 0;  // A fraction, truncated.
+      if (std::cmp_less(b, 0) && x + 1 > 2) return 0;  // A fraction, truncated.
       uint64_t result = 1;
       for (uint64_t base = x, bits = y; bits != 0; bits /= 2, base *= base)
         result *= bits % 2 ? base : 1;
@@ -72,7 +73,7 @@ T apply_integer(ScalarOp function, T a, T b) {
 template <class T>
 T apply_scalar(ScalarOp function, T a, T b, T c) {
   using enum ScalarOp;
-  const auto is_negative = [](T x) { return x <= 0 && x != 0; };
+  const auto is_negative = [](T x) { return static_cast<double>(x) < 0; };
   switch (function) {
     case Cast: return a;
     case Select: return a != 0 ? b : c;

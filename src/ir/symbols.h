@@ -39,6 +39,10 @@ class Symbols {
   /// The simplest spelling of `dim`, given the equations so far.
   Dim resolve(const Dim& dim) const;
 
+  /// Names of inputs whose one element is a size. Their symbols follow those of the open axes.
+  std::vector<std::string> counts;
+  int open_axes = 0;
+
   size_t equations() const { return solved_.size(); }
   const std::vector<Check>& checks() const { return checks_; }
   const Check* first_broken(SizeValues sizes) const;

@@ -110,7 +110,7 @@ struct Rules {
   bool operator()(const op::Norm& norm) const { return normalises(norm.axes); }
 
   bool operator()(const op::Attention&) const {
-    if (in.size() < 3 || in.size() > 4 || node.rank() != 4 || in[1]->rank() != 4) return false;
+    if (in.size() < 3 || in.size() > 5 || node.rank() != 4 || in[1]->rank() != 4) return false;
     const DType dtype = node.dtype();
     const Dim batch = node.dim(0), queries = node.dim(1), heads = node.dim(2);
     const Dim groups = in[1]->dim(1), keys = in[1]->dim(2), depth = in[1]->dim(3);

@@ -132,10 +132,14 @@ class KernelBuilder {
         source.push_back(*dim);
         continue;
       }
-      const int lookup = add(
-          {Lookup{extent, static_cast<int>(kernel_.faults.size())}, DType::I64, {given}, guard});
+      const int lookup = add({Lookup{extent, node->as<op::Gather>()->rule.empty(),
+                                     static_cast<int>(kernel_.faults.size())},
+                              DType::I64,
+                              {given},
+                              guard});
       kernel_.faults.push_back({node, extent});
-      source.push_back(Dim::index(kFirstLookup + lookup, extent));
+      // Over an extent of 1 the variable would be just 0, and the check would be lost with it.
+      source.push_back(Dim::index(kFirstLookup + lookup, extent == 1 ? 2 : extent));
       is_valid = both(is_valid, apply(LessEqual, {index(0), lookup}, DType::Bool));
     }
     return element(table, source, is_valid);

@@ -11,7 +11,7 @@ namespace graphkiln {
 namespace {
 
 // Limits that keep kernels, and the time to compile them, small.
-constexpr int kMostRecomputedNodes = 48, kMostMembers = 256, kMostReshapes = 6,
+constexpr int kMostRecomputedNodes = 64, kMostMembers = 256, kMostReshapes = 6,
               kMostUsesInGroup = 16;
 
 // Variables that only stand in for coordinates while grouping, apart from a group's own.
@@ -31,24 +31,6 @@ bool is_light(Value node) {
   return !contains(
       std::initializer_list<ScalarOp>{Pow, Exp, Log, Sin, Cos, Tanh, Erf, Sigmoid, Gelu, GeluTanh},
       elementwise->function);
-}
-
-/// For each node, whether it follows from the graph's inputs in a few light steps, as masks do.
-std::vector<bool> find_cheap_nodes(const Graph& graph) {
-  std::vector<bool> is_cheap(graph.size());
-  std::vector<std::vector<int>> steps(graph.size());
-  for (const Value node : graph.nodes()) {
-    if (!node->inputs.empty() && !node->is_view() && !is_light(node)) continue;
-    if (!std::ranges::all_of(node->inputs, [&](Value x) -> bool { return is_cheap[x->id]; }))
-      continue;
-    std::vector<int>& own = steps[node->id];
-    if (is_light(node)) own = {node->id};
-    for (const Value operand : node->inputs) {
-      for (const int step : steps[operand->id]) find_or_append(own, step);
-    }
-    is_cheap[node->id] = own.size() <= kMostRecomputedNodes;
-  }
-  return is_cheap;
 }
 
 /// The variables in `at`, if each coordinate is a different one that spans its whole axis.
@@ -178,11 +160,12 @@ class Grouping {
   }
 
   void start_handwritten(Value node) {
-    const Value bias = node->inputs.size() == 4 ? node->inputs[3] : nullptr;
+    const Value bias = node->inputs.size() > 3 ? node->inputs[3] : nullptr;
     const Use use = start_group(node, bias ? bias->shape() : Shape());
     Group& group = groups_.back();
     group.members = {node};
-    for (int i = 0; i < std::min<int>(std::ssize(node->inputs), 3); ++i) {
+    for (int i = 0; i < std::ssize(node->inputs); ++i) {
+      if (i == 3) continue;
       auto layout = strided_layout(node->inputs[i]);
       if (!layout || !options_.can_read(node, i, *layout)) layout = dense_layout(node->inputs[i]);
       group.operands.push_back(*layout);
@@ -245,6 +228,25 @@ class Grouping {
 };
 
 }  // namespace
+
+std::vector<bool> find_cheap_nodes(const Graph& graph) {
+  std::vector<bool> is_cheap(graph.size());
+  std::vector<std::vector<int>> steps(graph.size());
+  for (const Value node : graph.nodes()) {
+    if (!node->inputs.empty() && !node->is_view() && !is_light(node)) continue;
+    // What is broadcast, or looked up in, is small beside the result, and can be stored instead.
+    const auto first = node->inputs.begin() + (node->is<op::Broadcast, op::Gather>() ? 1 : 0);
+    if (!std::all_of(first, node->inputs.end(), [&](Value x) -> bool { return is_cheap[x->id]; }))
+      continue;
+    std::vector<int> own = is_light(node) ? std::vector{node->id} : std::vector<int>();
+    for (const Value operand : node->inputs) {
+      for (const int step : steps[operand->id]) find_or_append(own, step);
+    }
+    is_cheap[node->id] = own.size() <= kMostRecomputedNodes;
+    if (is_cheap[node->id]) steps[node->id] = own;
+  }
+  return is_cheap;
+}
 
 Partition partition(const Graph& graph, const FusionOptions& options) {
   return Grouping(graph, options).run();

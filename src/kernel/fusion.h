@@ -18,7 +18,7 @@ struct Group {
   Coordinates rows, columns;
   bool reduces = false;
   std::vector<Element> results;  ///< What it stores, or, under an attention, the bias that it adds.
-  std::vector<Layout> operands;  ///< Where a matmul or an attention finds its matrices.
+  std::vector<Layout> operands;  ///< Where a matmul or an attention finds all but that bias.
 
   /// Whether the root has a kernel of its own, rather than a generated one.
   bool is_handwritten() const { return root->is<op::MatMul, op::Attention>(); }
@@ -35,6 +35,10 @@ struct FusionOptions {
   /// to read a dense one.
   std::function<bool(Value node, int operand, const Layout&)> can_read;
 };
+
+/// For each node, whether it follows in a few light steps from inputs and smaller values, as masks
+/// do. Each reader recomputes such a node.
+std::vector<bool> find_cheap_nodes(const Graph& graph);
 
 Partition partition(const Graph& graph, const FusionOptions& options);
 

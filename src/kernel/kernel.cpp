@@ -44,6 +44,14 @@ std::vector<int> Kernel::needed_by(const std::vector<int>& roots, bool through_r
   return {needed.rbegin(), needed.rend()};
 }
 
+bool Kernel::varies_with(const Dim& variable) const {
+  const auto stored = mapped(stores, [](const Store& store) { return store.value; });
+  return std::ranges::any_of(needed_by(stored, true), [&](int value) {
+    const Dim* expression = instructions[value].expression();
+    return expression && expression->mentions(variable);
+  });
+}
+
 bool can_overwrite(const Kernel& kernel, const Store& store, int input) {
   if (store.once_per_row || kernel.inputs[input]->type.bytes() != store.output->type.bytes() ||
       kernel.inputs[input]->dtype() != store.output->dtype()) {

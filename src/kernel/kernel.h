@@ -40,6 +40,7 @@ struct Apply {
 /// out of range gives -1 and, where the guard is true, raises a fault.
 struct Lookup {
   Dim extent;
+  bool wraps;  ///< Whether a negative index counts from the end.
   int fault;
   bool operator==(const Lookup&) const = default;
 };
@@ -104,6 +105,9 @@ struct Kernel {
   std::vector<Instruction> instructions;
   std::vector<Store> stores;
   std::vector<Fault> faults;
+
+  /// Whether what it stores depends on this variable.
+  bool varies_with(const Dim& variable) const;
 
   /// Which instructions `roots` need, in order. Unless `through_reductions`, what a reduction
   /// consumes is left out.

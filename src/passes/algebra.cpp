@@ -9,7 +9,8 @@ namespace {
 using enum ScalarOp;
 
 Value put_number_last(Rewriter& b, Value node) {
-  if (!node->applies(Add) && !node->applies(Mul) && !node->applies(And) && !node->applies(Or))
+  if (!node->applies(Add) && !node->applies(Mul) && !node->applies(Max) && !node->applies(And) &&
+      !node->applies(Or))
     return nullptr;
   if (!splat_value(node->inputs[0]) || splat_value(node->inputs[1])) return nullptr;
   return b.add(node->op, {node->inputs[1], node->inputs[0]}, node->type);

@@ -1,8 +1,6 @@
-// Attention is matmul(softmax(scores), v), where the scores are a matmul under any sequence of
-// scalings, additions and fillings.
+#include <cfloat>
 
-#include <cmath>
-
+#include "passes/attention_pattern.h"
 #include "passes/match.h"
 #include "passes/rules.h"
 #include "support/algorithm.h"
@@ -12,54 +10,37 @@ namespace {
 
 using enum ScalarOp;
 
-/// The operations between the first matmul and the softmax, from the matmul on.
-using ScoreChain = Values;
-
-/// Whether putting `filler` in a score's place is the same as adding it, in float32.
-bool absorbs_scores(Value filler) { return splat_value(filler).value_or(0) <= -1e30; }
-
-/// The operands through which scores may reach `node`.
-Values score_operands(Value node) {
-  if (match_scaling(node) || without_float_casts(node) != node) return {node->inputs[0]};
-  if (node->applies(Add)) return node->inputs;
-  if (node->applies(Select) && absorbs_scores(node->inputs[2])) return {node->inputs[1]};
-  if (node->applies(Select) && absorbs_scores(node->inputs[1])) return {node->inputs[2]};
-  return {};
-}
-
-std::optional<ScoreChain> find_scores(const Rewriter& b, Value node, int depth = 0) {
-  if (!b.is_used_once(node) || depth > 12) return std::nullopt;
-  if (node->is<op::MatMul>() && node->inputs.size() == 2) return ScoreChain{node};
-  for (const Value operand : score_operands(node)) {
-    if (const auto chain = find_scores(b, operand, depth + 1)) return joined(*chain, {node});
-  }
-  return std::nullopt;
-}
-
-/// scale * matmul + bias, where a null bias is zero.
-struct Scores {
-  double scale = 1;
+/// Sets the scale and cap that a chain of scores amounts to, and gives its bias, or null for none.
+Value summarise(Rewriter& b, const Values& chain, DType wide, op::Attention& attention) {
   Value bias = nullptr;
-};
-
-Scores summarise(Rewriter& b, const ScoreChain& chain, DType wide) {
-  Scores scores;
+  const auto so_far = [&] { return bias ? bias : b.scalar(wide, 0); };
   for (size_t i = 1; i < chain.size(); ++i) {
     const Value step = chain[i];
     const Values& in = step->inputs;
     if (const auto scaling = match_scaling(step)) {
-      scores.scale *= scaling->number;
-      if (scores.bias) scores.bias = b.apply(Mul, {scores.bias, scaling->number});
+      attention.scale *= scaling->number, attention.softcap *= scaling->number;
+      if (bias) bias = b.apply(Mul, {bias, scaling->number});
+    } else if (step->applies(Tanh)) {
+      attention.softcap = 1;
+    } else if (step->is<op::Reshape>()) {
+      if (bias) bias = b.reshape(b.broadcast(bias, in[0]->shape()), step->shape());
     } else if (step->applies(Add)) {
       const Value term = b.cast(in[in[0] == chain[i - 1] ? 1 : 0], wide);
-      scores.bias = scores.bias ? b.apply(Add, {scores.bias, term}) : term;
+      bias = bias ? b.apply(Add, {bias, term}) : term;
+    } else if (step->applies(Max)) {
+      bias = b.apply(Max, {so_far(), b.cast(in[1], wide)});
     } else if (step->applies(Select)) {
-      const Value kept = scores.bias ? scores.bias : b.scalar(wide, 0);
-      const auto arm = [&](Value x) { return x == chain[i - 1] ? kept : b.cast(x, wide); };
-      scores.bias = b.apply(Select, {in[0], arm(in[1]), arm(in[2])});
+      // A filled score is the same whatever it was, and so is one to which the lowest float is
+      // added.
+      const auto arm = [&](Value x) {
+        return x == chain[i - 1]   ? so_far()
+               : absorbs_scores(x) ? b.cast(x, wide)
+                                   : b.scalar(wide, -FLT_MAX);
+      };
+      bias = b.apply(Select, {in[0], arm(in[1]), arm(in[2])});
     }
   }
-  return scores;
+  return bias;
 }
 
 /// Moves any positive factors of `x`, even from behind views, into `scale`.
@@ -81,47 +62,42 @@ Value without_repeated_heads(Rewriter& b, Value x) {
   return b.squeeze(repeated->inputs[0], {2});
 }
 
-/// The operand of select(is_nan(p), 0, p), which exporters add for rows with no visible key.
-Value without_nan_guard(Value node) {
-  const bool is_guard = node->applies(Select) && node->inputs[0]->applies(IsNan) &&
-                        node->inputs[0]->inputs[0] == node->inputs[2] &&
-                        splat_value(node->inputs[1]) == 0.0;
-  return is_guard ? node->inputs[2] : node;
-}
-
 /// Batch axes of any number as a batch and heads.
 Value with_heads(Rewriter& b, Value x, const Shape& batch) {
   const Shape matrix = {x->dim(-2), x->dim(-1)};
-  x = b.broadcast(x, joined(batch, matrix));
+
   if (batch.size() < 2) return b.reshape(x, joined({product(batch), 1}, matrix));
   return b.reshape(x, joined({product(sublist(batch, 0, batch.size() - 1)), batch.back()}, matrix));
 }
 
 Value recognise_attention(Rewriter& b, Value node) {
-  if (!node->is<op::MatMul>() || node->inputs.size() != 2 || !b.is_used_once(node->inputs[0]))
-    return nullptr;
-  const Value weights = without_float_casts(node->inputs[0]);
-  const Value softmax = without_float_casts(without_nan_guard(weights));
-  if (!softmax->is<op::Softmax>() || softmax->as<op::Softmax>()->axes != Axes{node->rank() - 1})
-    return nullptr;
-  const auto chain = find_scores(b, softmax->inputs[0]);
-  if (!chain) return nullptr;
+  if (!node->is<op::MatMul>()) return nullptr;
+  const AttentionPattern pattern =
+      match_attention(node, [&](Value x) { return b.is_used_once(x); });
+  if (!pattern.mismatch.empty()) return nullptr;
+  const Value product = pattern.scores.front(), logits = pattern.scores.back();
 
   // Exports in mixed precision widen some of the three. The narrow type serves if all began in it.
-  const Values& factors = chain->front()->inputs;
+  const Values& factors = product->inputs;
   const Values qkv = mapped(Values{factors[0], factors[1], node->inputs[1]}, without_float_casts);
   const bool agree = qkv[0]->dtype() == qkv[1]->dtype() && qkv[0]->dtype() == qkv[2]->dtype();
   const DType dtype =
       agree && size_of(qkv[0]->dtype()) < size_of(node->dtype()) ? qkv[0]->dtype() : node->dtype();
 
-  auto [scale, bias] = summarise(b, *chain, widened(dtype));
-  const Shape batch = sublist(node->shape(), 0, node->rank() - 2);
-  const Value q = with_heads(b, b.cast(take_out_scale(b, factors[0], scale), dtype), batch);
+  op::Attention attention{.zero_hidden_rows = pattern.zeroes_nan};
+  Value bias = summarise(b, pattern.scores, widened(dtype), attention);
+  // Each operand has the batch axes of its own matmul, which may be grouped differently.
+  const auto batch_of = [](Value x) { return sublist(x->shape(), 0, x->rank() - 2); };
+  const Shape batch = batch_of(logits->rank() > node->rank() ? logits : node);
+  const auto regroup = [&](Value x, Value user) {
+    return with_heads(b, b.broadcast(x, joined(batch_of(user), {x->dim(-2), x->dim(-1)})), batch);
+  };
+  const Value q = regroup(b.cast(take_out_scale(b, factors[0], attention.scale), dtype), product);
   const Value k =
-      with_heads(b, b.transpose(b.cast(take_out_scale(b, factors[1], scale), dtype)), batch);
-  const Value v = with_heads(b, b.cast(node->inputs[1], dtype), batch);
-  if (bias) bias = with_heads(b, b.broadcast(bias, softmax->shape()), batch);
-  const Value result = b.attention(q, k, v, bias, {scale, without_nan_guard(weights) != weights});
+      regroup(b.transpose(b.cast(take_out_scale(b, factors[1], attention.scale), dtype)), product);
+  const Value v = regroup(b.cast(node->inputs[1], dtype), node);
+  if (bias) bias = regroup(b.broadcast(bias, logits->shape()), logits);
+  const Value result = b.attention(q, k, v, bias, attention);
   return b.reshape(b.transpose(b.cast(result, node->dtype()), {0, 2, 1, 3}), node->shape());
 }
 

@@ -35,7 +35,8 @@ std::vector<std::string_view> pass_names() {
   return {"fold_constants",   "merge_duplicates",  "simplify_views",     "sink_broadcasts",
           "simplify_algebra", "recognise_norms",   "recognise_gelu",     "recognise_attention",
           "fold_bias",        "merge_projections", "precompute_weights", "fuse_attention",
-          "fuse_kernels",     "reuse_buffers",     "overlap_launches",   "cuda_graphs"};
+          "skip_hidden_keys", "use_wgmma",         "fuse_kernels",       "reuse_buffers",
+          "overlap_launches", "cuda_graphs"};
 }
 
 void PassSet::disable(std::string_view name) {

@@ -21,6 +21,8 @@ enum class Pass : uint8_t {
   MergeProjections,
   PrecomputeWeights,
   FuseAttention,
+  SkipHiddenKeys,
+  UseWgmma,
   FuseKernels,
   ReuseBuffers,
   OverlapLaunches,

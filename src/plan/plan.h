@@ -89,13 +89,14 @@ struct Step {
   std::vector<int> reads, writes;    ///< Buffers. A step that writes nothing is skipped.
   std::vector<int> scratch;
   std::vector<Variant> variants;
-  Dim flops;  ///< Of matrix products alone.
-  Dim bytes;  ///< The least that it must read and write.
+  Dim flops;          ///< Of matrix products alone.
+  int flop_cost = 1;  ///< How much longer than one of 16 bits each takes, at best.
+  Dim bytes;          ///< The least that it must read and write.
 };
 
 /// A place where an index can be out of range.
 struct FaultSite {
-  std::string origin;
+  std::string origin, rule;
   Dim extent;
 };
 

@@ -45,6 +45,8 @@ class Executable {
   virtual std::unique_ptr<Run> prepare(SizeValues sizes) const = 0;
   /// Those that were not found in the cache.
   virtual int kernels_compiled() const { return 0; }
+  /// Each softmax between two matmuls that a fusing target has left as it is, and why.
+  virtual std::vector<std::string> unfused() const { return {}; }
 };
 
 }  // namespace graphkiln

@@ -107,7 +107,14 @@ std::vector<std::pair<Value, Dim>> lookups_of(Value node) {
 }
 
 Extents choose_sizes(const Signature& signature, const Graph* graph, const InputRequest& request) {
-  const std::vector<OpenAxis> axes = open_axes(signature, request);
+  std::vector<OpenAxis> axes = open_axes(signature, request);
+  for (const std::string& name : graph ? graph->symbols->counts : std::vector<std::string>()) {
+    axes.push_back({"", false, std::nullopt});
+    if (request.fills.contains(name)) axes.back().requested = request.fills.at(name);
+    if (request.given.contains(name) && request.given.at(name).count() == 1) {
+      axes.back().requested = std::max<int64_t>(request.given.at(name).values<int64_t>()[0], 0);
+    }
+  }
   const Axes all = sequence(0, static_cast<int>(axes.size()));
   if (std::ranges::all_of(axes, [](const OpenAxis& axis) { return axis.requested.has_value(); }))
     return guess(axes, 0, 0);

@@ -59,6 +59,10 @@ NamedTensors complete(const Signature& signature, const Graph* graph, const Inpu
   const Extents sizes = choose_sizes(signature, graph, request);
   const auto limits = graph ? index_limits(*graph, sizes) : std::map<std::string, int64_t>();
 
+  std::map<std::string, double> fills = request.fills;
+  for (int i = 0; graph && i < std::ssize(graph->symbols->counts); ++i) {
+    fills[graph->symbols->counts[i]] = sizes[graph->symbols->open_axes + i];
+  }
   NamedTensors inputs = request.given;
   std::mt19937_64 random(request.seed);
   auto next_size = sizes.begin();
@@ -71,10 +75,10 @@ NamedTensors complete(const Signature& signature, const Graph* graph, const Inpu
     if (!shape)
       reject("the input '{0}' has no stated rank: give it, or its shape with --input-dim {0}=...",
              input.name);
-    const auto fill = request.fills.find(input.name);
+    const auto fill = fills.find(input.name);
     const auto limit = limits.find(input.name);
     inputs[input.name] =
-        fill != request.fills.end()
+        fill != fills.end()
             ? generate(input.dtype, *shape, [&](int64_t) { return fill->second; })
             : random_tensor(input.dtype, *shape,
                             limit == limits.end() ? std::nullopt : std::optional(limit->second),

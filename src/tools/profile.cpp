@@ -65,7 +65,7 @@ std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps) {
     group->launches += step.launches, group->milliseconds += step.milliseconds;
     group->flops += step.flops, group->bytes += step.bytes;
   }
-  std::ranges::stable_sort(groups, std::greater(), &StepTime::milliseconds);
+  std::ranges::sort(groups, std::greater(), &StepTime::milliseconds);
   return groups;
 }
 

@@ -69,7 +69,7 @@ std::vector<Verdict> verify_program(const Program& program, const NamedTensors& 
     }
     const bool judges_elements = !is_narrow || options.rtol || options.atol;
     const bool passed = comparison.stray_non_finite == 0 &&
-                        !(judges_elements && comparison.outside > 0) &&
+                        (!judges_elements || comparison.outside == 0) &&
                         (!limit || comparison.relative_error <= *limit);
     verdicts.push_back({program.model().outputs[i], comparison, limit, passed});
   }

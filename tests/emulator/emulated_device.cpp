@@ -8,6 +8,7 @@
 #include "emulator/fake_device.h"
 #include "emulator/tensor_map.h"
 #include "emulator/threads.h"
+#include "emulator/warp_instructions.h"
 #include "ir/evaluate.h"
 #include "support/algorithm.h"
 #include "support/disk_cache.h"
@@ -31,8 +32,8 @@ struct HostModule final : Module {
 /// Adds `call_NAME(void**)` for each entry point.
 std::string with_trampolines(std::string source) {
   for (const std::string& line : split(source, '\n')) {
-    if (!line.starts_with("ENTRY") && !line.starts_with("ATTENTION_ENTRY")) continue;
-    const size_t start = line.find(' ') + 1;
+    if (!line.starts_with("ENTRY")) continue;
+    const size_t start = line.find(") ") + 2;
     source += fmt::format("extern \"C\" void call_{0}(void** a) {{ call_with({0}, a); }}\n",
                           line.substr(start, line.find('(', start) - start));
   }
@@ -152,8 +153,10 @@ class EmulatedDevice final : public FakeDevice {
           argument);
     });
     std::vector<void*> arguments;
+    arguments.reserve(slots.size());
     for (Slot& slot : slots)
       std::visit([&](auto& value) { arguments.push_back(static_cast<void*>(&value)); }, slot);
+    set_dynamic_shared_bytes(call.shared_bytes);
     const SharedLibrary& library = dynamic_cast<const HostModule&>(module).library;
     run_grid(frame(call.blocks), call.threads,
              library.function<void(void**)>(("call_" + call.entry).c_str()), arguments.data());

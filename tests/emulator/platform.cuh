@@ -5,7 +5,7 @@
 #include <threads.h>
 
 #define DEVICE inline
-#define ENTRY(threads) void
+#define ENTRY(...) void
 #define BLOCK_SHARED static
 #define GRID_CONSTANT
 #define UNROLL
@@ -24,6 +24,10 @@ MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(sin) MATH(cos) MATH(tanh) MATH(er
 MATH(floor) MATH(ceil) MATH(rint) MATH2(fmod) MATH2(pow)
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 // clang-format on
+
+inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float exp2_fast(float x) { return __builtin_exp2f(x); }
+inline float reciprocal_fast(float x) { return 1 / x; }
 
 extern "C" {
 float half_to_float(unsigned short bits);

@@ -104,6 +104,17 @@ unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
   return grid.threads[other].offered[turn % 2];
 }
 
+// The first lane is the first to run again, while the others still wait with their operands.
+void as_one_warp(void* own, void (*instruction)(void* const* lanes)) {
+  static std::array<void*, kWarp> lanes;
+  lanes[grid.thread % kWarp] = own;
+  yield(State::Ready);
+  if (grid.thread % kWarp != 0) return;
+  require(std::ranges::count(lanes, nullptr) == 0, "a lane missed an instruction of its warp");
+  instruction(lanes.data());
+  lanes = {};
+}
+
 void run_grid(unsigned blocks, unsigned threads, void (*kernel)(void**), void** arguments) {
   require(threads % kWarp == 0 && threads <= kMostThreads, "a block is not a few whole warps");
   grid.blocks = blocks, grid.kernel = kernel, grid.arguments = arguments;

@@ -9,6 +9,9 @@ void block_barrier();
 unsigned shuffle_xor(unsigned lanes, unsigned word, int distance);
 void await_previous_kernel();
 
+/// Once all 32 lanes have come with their `own`, calls `instruction` with the lot.
+void as_one_warp(void* own, void (*instruction)(void* const* lanes));
+
 /// Each warp runs as far as it can before the next starts, so that a missing barrier shows.
 void run_grid(unsigned blocks, unsigned threads, void (*kernel)(void**), void** arguments);
 }

@@ -21,6 +21,8 @@ template <class T> __device__ T __shfl_sync(unsigned, T, int);
 template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
 __device__ bool __any_sync(unsigned, bool), __all_sync(unsigned, bool);
 __device__ void __syncwarp();
+__device__ unsigned __ballot_sync(unsigned, bool);
+__device__ int __ffs(unsigned);
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ int min(int, int), max(int, int);
 __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float), sin(float),
@@ -32,12 +34,24 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 #include <prelude.cuh>
 
 using Element = half;
-constexpr int KEY_SIZE = 64, VALUE_SIZE = 64, CONSUMERS = 2, KEY_BLOCK = 64;
-constexpr float SCALE = 0.125F;
-constexpr bool ZERO_HIDDEN_ROWS = true, BIAS_VARIES_BY_QUERY = false;
+constexpr int KEY_SIZE = 64, VALUE_SIZE = 64, KEY_BLOCK = 64;
+constexpr float SCALE = 0.125F, SOFTCAP = 0;
+constexpr bool ZERO_HIDDEN_ROWS = true, CAPS_BIAS = false;
+constexpr bool HAS_BIAS = true, BIAS_VARIES_BY_QUERY = false, HAS_SURVEY = true;
 
 struct Bias {
   DEVICE float operator()(i64, i64, i64, i64) const { return 0; }
 };
 
-#include <attention.cuh>
+#include <scores.cuh>
+
+namespace wgmma {
+constexpr int CONSUMERS = 2;
+#include <attention_wgmma.cuh>
+}  // namespace wgmma
+
+namespace mma {
+constexpr int WARPS = 4, VALUE_SLICE = 64;
+constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false;
+#include <attention_mma.cuh>
+}  // namespace mma

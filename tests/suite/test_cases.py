@@ -20,6 +20,8 @@ PASSES = [
     "merge_projections",
     "precompute_weights",
     "fuse_attention",
+    "skip_hidden_keys",
+    "use_wgmma",
     "fuse_kernels",
     "reuse_buffers",
     "overlap_launches",

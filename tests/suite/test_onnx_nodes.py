@@ -10,9 +10,7 @@ NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
 SHARES = 8
 
 # Forms of supported operators that are refused, by the words of the refusal.
-REFUSALS = re.compile(
-    r"element type \w+ is not supported|only tensors are supported|training mode|softcap|qk_matmul_output|padded_kv"
-)
+REFUSALS = re.compile(r"element type \w+ is not supported|only tensors are supported|training mode")
 
 
 @pytest.mark.slow("emulated")

@@ -25,8 +25,9 @@ Graph import_case(const std::string& name) {
 Extents sizes_of_case(const std::string& name) {
   const onnx::Model model = onnx::read_model(folder_of(name) / "model.onnx");
   const Signature signature = signature_of(model, {});
-  return sizes_of(signature, arrange_inputs(signature, read_inputs(model, folder_of(name) /
-                                                                              "test_data_set_0")));
+  return sizes_of(
+      signature, *import_case(name).symbols,
+      arrange_inputs(signature, read_inputs(model, folder_of(name) / "test_data_set_0")));
 }
 
 cuda::Blueprint lower_graph(const Graph& graph, std::optional<DType> narrow, int capability) {

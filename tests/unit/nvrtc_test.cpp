@@ -16,7 +16,7 @@ void expect_clean(const plan::Modules& modules, int capability) {
   const auto cubins =
       cuda::compile_modules(modules, cuda::DeviceInfo{.capability = capability}.architecture());
   for (size_t i = 0; i < modules.size(); ++i) {
-    SCOPED_TRACE(modules[i] + cubins[i].log);
+    SCOPED_TRACE(modules[i]);
     EXPECT_THAT(cubins[i].image, testing::StartsWith("\177ELF"));
     EXPECT_THAT(cubins[i].log, HasSubstr("bytes spill stores"));
     for (const std::string& line : split(cubins[i].log, '\n')) {
@@ -69,24 +69,45 @@ TEST_P(OnMainArchitectures, EveryScheduleCompiles) {
 
 INSTANTIATE_TEST_SUITE_P(Nvrtc, OnMainArchitectures, testing::Values(80, 90));
 
-TEST(Nvrtc, EveryAttentionTilingCompiles) {
-  for (const auto& [type, size, mask_rows] : {std::tuple("float16", 64, "1"),
-                                              {"bfloat16", 128, "1"},
-                                              {"float16", 128, "s1"},
-                                              {"bfloat16", 40, "s1"}}) {
-    const Graph graph = parse_graph(fmt::format(R"(
-        %x = input name="x" : {0}[s0, 4, s1, {1}]
-        %m = input name="m" : float32[s0, 1, {2}, s1]
-        %b = broadcast %m : float32[s0, 4, s1, s1]
-        %y = attention %x, %x, %x, %b scale=0.125 zero_hidden_rows=true : {0}[s0, s1, 4, {1}]
-        return %y)",
-                                                type, size, mask_rows));
-    const cuda::Blueprint blueprint = lower_graph(graph);
-    EXPECT_THAT(step_names(blueprint.plan), testing::ElementsAre("attention_bias"));
-    expect_shared_memory_fits(blueprint.plan, 90);
-    expect_clean(blueprint.modules, 90);
+struct AttentionForm {
+  const char* type;
+  int key_size, value_size;
+  const char* mask_rows;
+  double softcap;
+};
+
+class EveryAttentionTiling : public testing::TestWithParam<AttentionForm> {};
+
+TEST_P(EveryAttentionTiling, Compiles) {
+  const auto [type, key_size, value_size, mask_rows, softcap] = GetParam();
+  const Graph graph = parse_graph(fmt::format(R"(
+      %q = input name="q" : {0}[s0, 4, s1, {1}]
+      %k = input name="k" : {0}[s0, 2, s2, {1}]
+      %v = input name="v" : {0}[s0, 2, s2, {2}]
+      %m = input name="m" : float32[s0, 1, {3}, s2]
+      %b = broadcast %m : float32[s0, 4, s1, s2]
+      %y = attention %q, %k, %v, %b scale=0.125 zero_hidden_rows=true softcap={4} caps_bias=false : {0}[s0, s1, 4, {2}]
+      return %y)",
+                                              type, key_size, value_size, mask_rows, softcap));
+  for (const int capability : {86, 90}) {
+    const cuda::Blueprint blueprint = lower_graph(graph, {}, capability);
+    EXPECT_EQ(step_names(blueprint.plan).back(), "attention_bias");
+    expect_shared_memory_fits(blueprint.plan, capability);
+    expect_clean(blueprint.modules, capability);
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(Nvrtc, EveryAttentionTiling,
+                         testing::ValuesIn(std::vector<AttentionForm>{
+                             {"float16", 64, 64, "1", 0},
+                             {"bfloat16", 128, 128, "1", 30},
+                             {"float16", 128, 128, "s1", 0},
+                             {"bfloat16", 40, 64, "s1", 30},
+                             {"float16", 256, 256, "s1", 0},
+                             {"float16", 21, 7, "1", 0},
+                             {"float32", 64, 64, "1", 0},
+                             {"float32", 128, 96, "s1", 0},
+                             {"float32", 256, 256, "1", 30}}));
 
 TEST(Nvrtc, OneModelCompilesForOtherArchitectures) {
   for (const int capability : {75, 86, 89, 100, 120}) {

@@ -95,7 +95,7 @@ std::unique_ptr<Executable> compile(const Graph& graph) {
           return b.constant(constant->value.cloned());
         const Value node = b.copy(old);
         const auto* attention = node->as<op::Attention>();
-        return attention ? decompose_attention(b, *attention, node->inputs) : node;
+        return attention ? decompose_attention(b, *attention, node->inputs).result : node;
       }));
 }
 

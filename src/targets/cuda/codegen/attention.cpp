@@ -1,4 +1,7 @@
+#include <cstdlib>
+
 #include "support/algorithm.h"
+#include "support/arithmetic.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/emitter.h"
 #include "targets/cuda/codegen/spelling.h"
@@ -7,40 +10,72 @@
 namespace graphkiln::cuda {
 namespace {
 
-constexpr int kSharedBytes = 227 * 1024;
-/// TMA wants addresses and strides in multiples of 16 bytes.
-constexpr int kAlignedElements = 8;
+using fmt::arg;
 
-struct Tiling {
-  int consumers, key_block;
-  int tile_time;  ///< Relative, and for the same keys: fewer warpgroups hide less of the softmax.
-};
+int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
 
-std::vector<Tiling> tilings_for(int64_t head_size, bool bias_varies_by_query) {
-  if (bias_varies_by_query) return {{2, 64, 1}};
-  if (head_size > 64) return {{2, 128, 1}};
-  return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};
+constexpr int kLargestHead = 256, kLargestWgmmaHead = 128;
+/// The wgmma kernel has a processor to itself. The other fits the smallest card from sm_80 on.
+constexpr int kWgmmaSharedBytes = 227 << 10, kMmaSharedBytes = 99 << 10;
+
+constexpr std::string_view kPreamble = R"(#include <prelude.cuh>
+
+using Element = {element};
+constexpr int KEY_SIZE = {key_size}, VALUE_SIZE = {value_size};
+constexpr float SCALE = {scale}, SOFTCAP = {softcap};
+constexpr bool CAPS_BIAS = {caps_bias}, ZERO_HIDDEN_ROWS = {zero_hidden_rows};
+constexpr bool HAS_BIAS = {has_bias}, BIAS_VARIES_BY_QUERY = {varies}, HAS_SURVEY = {has_survey};
+
+struct Bias {{
+{members}
+DEVICE float operator()(i64 batch, i64 head, i64 query, i64 key) const {{
+{bias}}}
+}};
+)";
+
+constexpr std::string_view kWgmmaKernel = R"({preamble}
+constexpr int CONSUMERS = {consumers}, KEY_BLOCK = {key_block};
+#include <attention_wgmma.cuh>
+
+ENTRY(THREADS, 1) attention_wgmma({parameters}) {{
+  attend(q, k, v, out, {problem_and_bias});
+}}
+)";
+
+constexpr std::string_view kMmaKernel = R"({preamble}
+constexpr int WARPS = {warps}, KEY_BLOCK = {key_block}, VALUE_SLICE = {value_slice};
+constexpr bool IS_EXACT = {is_exact}, IS_ALIGNED = {is_aligned}, SPLITS_KEYS = {splits};
+#include <attention_mma.cuh>
+
+ENTRY(THREADS, {blocks_per_processor}) attention_mma({parameters}) {{
+  attend({matrices}, {destination}, {parts}, {problem_and_bias});
+}}
+)";
+
+constexpr std::string_view kJoinKernel = R"(
+ENTRY(THREADS) attention_join({parameters}) {{ join_parts(partials, out, {parts}); }}
+)";
+
+int64_t key_size_of(Value node) { return node->inputs[0]->dim(3).offset(); }
+int64_t value_size_of(Value node) { return node->dim(3).offset(); }
+
+/// Copies that bypass registers move 16 bytes at a time.
+int chunk_of(Value node) { return 16 / size_of(node->dtype()); }
+bool has_whole_chunks(Value node) {
+  return key_size_of(node) % chunk_of(node) == 0 && value_size_of(node) % chunk_of(node) == 0;
 }
 
 /// `shape` has the axes (batch, head, row, element).
 plan::TensorMap tensor_map(const plan::Address& address, DType dtype, const Shape& shape,
                            const Shape& strides, int box_rows) {
   const auto bytes = [&](int axis) {
-    return (shape[axis] == 1 ? kAlignedElements : strides[axis]) * size_of(dtype);
+    return shape[axis] == 1 ? 16 : strides[axis] * size_of(dtype);
   };
   return {address,
           dtype,
           {shape[3], shape[2], shape[1], shape[0]},
           {bytes(2), bytes(1), bytes(0)},
           {64, box_rows}};
-}
-
-bool varies_by_query(const kernel::Kernel& bias, const Dim& query) {
-  return !bias.stores.empty() &&
-         std::ranges::any_of(bias.needed_by({bias.stores[0].value}, true), [&](int value) {
-           const Dim* expression = bias.instructions[value].expression();
-           return expression && expression->mentions(query);
-         });
 }
 
 std::string bias_body(const kernel::Kernel& bias) {
@@ -51,98 +86,227 @@ std::string bias_body(const kernel::Kernel& bias) {
   return out.code();
 }
 
-constexpr std::string_view kSource = R"(#include <prelude.cuh>
+std::string as_ints(const Shape& sizes) {
+  return join(mapped(sizes, [](const Dim& size) { return fmt::format("int({})", spell(size)); }));
+}
 
-using Element = {element};
-constexpr int KEY_SIZE = {key_size}, VALUE_SIZE = {value_size}, CONSUMERS = {consumers}, KEY_BLOCK = {key_block};
-constexpr float SCALE = {scale};
-constexpr bool ZERO_HIDDEN_ROWS = {zero_hidden_rows}, BIAS_VARIES_BY_QUERY = {varies};
+class AttentionLowering {
+ public:
+  AttentionLowering(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
+                    const LoweringOptions& options)
+      : b_(b),
+        group_(group),
+        node_(group.root),
+        batch_(node_->dim(0)),
+        queries_(node_->dim(1)),
+        heads_(node_->dim(2)),
+        keys_(node_->inputs[1]->dim(2)),
+        is_exact_(node_->dtype() == DType::F32 && !options.allows_tf32),
+        varies_by_query_(bias.varies_with(Dim::index(2, queries_))),
+        common_(b.inputs_of(bias)) {
+    const std::string body = bias_body(bias);
+    common_.add_sizes(body);
+    const op::Attention& attention = *node_->as<op::Attention>();
+    const Value survey = node_->inputs.size() == 5 ? node_->inputs[4] : nullptr;
+    preamble_ = fmt::format(
+        kPreamble, arg("element", storage_type(node_->dtype())),
+        arg("key_size", key_size_of(node_)), arg("value_size", value_size_of(node_)),
+        arg("scale", spell_number(DType::F32, attention.scale)),
+        arg("softcap", spell_number(DType::F32, attention.softcap)),
+        arg("caps_bias", attention.caps_bias), arg("zero_hidden_rows", attention.zero_hidden_rows),
+        arg("has_bias", !bias.stores.empty()), arg("varies", varies_by_query_),
+        arg("has_survey", survey != nullptr),
+        arg("members", join(mapped(common_.declarations,
+                                   [](const std::string& member) { return member + ";"; }),
+                            " ")),
+        arg("bias", body));
 
-struct Bias {{
-{members}
-DEVICE float operator()(i64 batch, i64 head, i64 query, i64 key) const {{
-{bias}}}
-}};
+    std::string problem =
+        as_ints({batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_});
+    if (survey) problem += ", survey, " + as_ints(sublist(survey->shape(), 0, 3));
+    problem_and_bias_ = fmt::format("{{{}}}, {{{}}}", problem, join(common_.names));
+    if (survey) common_.add("const u8*", "survey", b.read(group.operands[3].base));
+    common_.add_sizes(problem);
+  }
 
-#include <attention.cuh>
+  void run(bool may_use_wgmma) {
+    const bool fits_wgmma = is_narrow_float(node_->dtype()) && has_whole_chunks(node_) &&
+                            largest_head() <= kLargestWgmmaHead;
+    // Self-attention never has few queries and many keys.
+    if (queries_ != keys_) add_split_variant();
+    may_use_wgmma&& fits_wgmma ? add_wgmma_variants() : add_mma_variant(1, 1);
+    b_.step.flops =
+        2 * batch_ * heads_ * queries_ * keys_ * (key_size_of(node_) + value_size_of(node_));
+    b_.step.flop_cost = is_narrow_float(node_->dtype()) ? 1 : is_exact_ ? 6 : 2;
+    b_.clear_if_empty(node_, keys_);
+  }
 
-ATTENTION_ENTRY attention_kernel({parameters}) {{
-  attend(q, k, v, out, {{{problem}}}, {{{captures}}});
-}}
-)";
+ private:
+  struct WgmmaTiling {
+    int consumers, key_block;
+    int tile_time;  ///< Relative: fewer warpgroups hide less of the softmax.
+  };
+
+  struct MmaTiling {
+    int warps, key_block, value_slice, shared_bytes;
+  };
+
+  int64_t largest_head() const { return std::max(key_size_of(node_), value_size_of(node_)); }
+
+  /// A bias for each score needs registers that the larger tiles do not leave.
+  std::vector<WgmmaTiling> wgmma_tilings() const {
+    if (getenv("K_CONS")) return {{knob("K_CONS", 0), knob("K_KEYS", 0), 1}};
+    if (largest_head() > 64) return {{2, varies_by_query_ && reads_many_ ? 64 : 128, 1}};
+    if (varies_by_query_) return {{2, 64, 158}, {3, 64, 197}};
+    return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};
+  }
+
+  void add_wgmma_variants() {
+    Parameters parameters = common_;
+    const std::string_view map_type = "const GRID_CONSTANT TensorMap";
+    for (int i = 0; i < 3; ++i) {
+      const Layout& layout = group_.operands[i];
+      parameters.add(map_type, {"qkv"[i]},
+                     tensor_map(b_.read(layout.base, layout.offset), node_->dtype(),
+                                node_->inputs[i]->shape(), layout.strides, 64));
+    }
+    const Axes heads_first = {0, 2, 1, 3};
+    parameters.add(map_type, "out",
+                   tensor_map(b_.write(node_), node_->dtype(), select(node_->shape(), heads_first),
+                              select(strides_of(node_->shape()), heads_first), 16));
+
+    for (const WgmmaTiling& tiling : wgmma_tilings()) {
+      const std::string source = fmt::format(
+          kWgmmaKernel, arg("preamble", preamble_), arg("consumers", tiling.consumers),
+          arg("key_block", tiling.key_block), arg("parameters", join(parameters.declarations)),
+          arg("problem_and_bias", problem_and_bias_));
+      const Dim tiles = batch_ * heads_ * ceil_div(queries_, 64 * tiling.consumers);
+      const int processors = b_.device().processors;
+      const plan::KernelCall call{b_.add_module(source),      "attention_wgmma",
+                                  minimum(tiles, processors), 128 * (tiling.consumers + 1),
+                                  kWgmmaSharedBytes,          parameters.arguments};
+      b_.step.variants.push_back({ceil_div(tiles, processors) * tiling.tile_time, {call}});
+    }
+  }
+
+  /// The largest tiles that fit. Values wider than the registers can hold are done in slices.
+  MmaTiling mma_tiling(bool splits) const {
+    const auto value_slice = static_cast<int>(std::min<int64_t>(value_size_of(node_), 128));
+    const auto row_bytes = [&](int64_t size) {
+      return static_cast<int>(round_up(size * size_of(node_->dtype()), 32)) + 16;
+    };
+    MmaTiling tiling{};
+    for (const auto& [warps, key_block] :
+         {std::pair(knob("K_WARPS", 8), knob("K_KB", 64)), {4, 64}, {4, 32}, {4, 16}}) {
+      tiling = {warps, key_block, value_slice,
+                (16 * warps + key_block) * row_bytes(key_size_of(node_)) +
+                    key_block * row_bytes(value_slice)};
+      const bool has_registers =
+          warps == 4 || (!splits && !varies_by_query_ && largest_head() <= 64);
+      if (has_registers && tiling.shared_bytes <= kMmaSharedBytes) break;
+    }
+    return tiling;
+  }
+
+  /// A few queries on a long context would leave most processors idle, unless they share its keys.
+  void add_split_variant() {
+    constexpr int kFewestKeys = 256, kFewestParts = 4, kMostParts = 64, kMostQueries = 64;
+    const Dim wanted =
+        floor_div(std::max(2 * b_.device().processors, 16), maximum(batch_ * heads_, 1));
+    const Dim parts = minimum(minimum(ceil_div(keys_, kFewestKeys), wanted), kMostParts);
+    const Dim cost =
+        plan::forbid_excess(kFewestParts, parts) + plan::forbid_excess(queries_, kMostQueries);
+    if (!is_less(0, cost)) add_mma_variant(parts, cost);
+  }
+
+  void add_mma_variant(const Dim& parts, const Dim& cost) {
+    const bool splits = parts != 1;
+    Parameters parameters = common_;
+    std::vector<std::string> matrices;
+    for (int i = 0; i < 3; ++i) {
+      const Layout& layout = group_.operands[i];
+      parameters.add("const Element*", {"qkv"[i]}, b_.read(layout.base, layout.offset));
+      matrices.push_back(fmt::format("{{{}, {}, {}, {}}}", "qkv"[i], spell(layout.strides[0]),
+                                     spell(layout.strides[1]), spell(layout.strides[2])));
+    }
+    parameters.add("Element*", "out", b_.write(node_));
+    parameters.add_sizes(join(matrices));
+    const Dim rows = batch_ * queries_ * heads_;
+    if (splits) {
+      parameters.add("void*", "partials",
+                     b_.scratch(indicate_less(cost, 1) * rows * parts * (value_size_of(node_) + 2) *
+                                size_of(DType::F32)));
+      parameters.add("i64", "parts", parts);
+    }
+
+    const MmaTiling tiling = mma_tiling(splits);
+    const std::string declarations = join(parameters.declarations);
+    std::string source = fmt::format(
+        kMmaKernel, arg("preamble", preamble_), arg("warps", tiling.warps),
+        arg("key_block", tiling.key_block), arg("value_slice", tiling.value_slice),
+        arg("is_exact", is_exact_), arg("is_aligned", has_whole_chunks(node_)),
+        arg("splits", splits), arg("blocks_per_processor", knob("K_BPP", 2)),
+        arg("parameters", declarations), arg("matrices", join(matrices)),
+        arg("destination", splits ? "partials" : "out"), arg("parts", splits ? "parts" : "1"),
+        arg("problem_and_bias", problem_and_bias_));
+    if (splits)
+      source += fmt::format(kJoinKernel, arg("parameters", declarations), arg("parts", "parts"));
+
+    const int module = b_.add_module(source), threads = 32 * tiling.warps;
+    const Dim blocks = batch_ * heads_ * ceil_div(queries_, 16 * tiling.warps) *
+                       ceil_div(value_size_of(node_), tiling.value_slice) * parts;
+    plan::Variant variant{cost,
+                          {plan::KernelCall{module, "attention_mma", blocks, threads,
+                                            tiling.shared_bytes, parameters.arguments}}};
+    if (splits)
+      variant.calls.emplace_back(
+          plan::KernelCall{module, "attention_join", rows, threads, 0, parameters.arguments});
+    b_.step.variants.push_back(variant);
+  }
+
+  StepBuilder& b_;
+  const Group& group_;
+  Value node_;
+  Dim batch_, queries_, heads_, keys_;
+  bool is_exact_, varies_by_query_, reads_many_ = false;
+  Parameters common_;  ///< What the bias and the problem need.
+  std::string preamble_, problem_and_bias_;
+};
 
 }  // namespace
 
-bool has_attention_kernel(Value node, const DeviceInfo& device) {
-  const auto fits = [](const Dim& size) {
-    return size.is_constant() && size.offset() > 0 && size.offset() <= 128 &&
-           size.offset() % kAlignedElements == 0;
-  };
-  const double scale = node->as<op::Attention>()->scale;
-  return device.has_wgmma() && is_narrow_float(node->dtype()) && fits(node->inputs[0]->dim(3)) &&
-         fits(node->dim(3)) && scale > 1e-30 && scale < 1e30;
+std::optional<std::string> why_no_attention_kernel(Value node, const DeviceInfo& device) {
+  if (device.capability < 80)
+    return fmt::format("the kernels need sm_80 or later, and this is {}", device.architecture());
+  if (node->dtype() == DType::F64) return "there is no kernel for float64";
+  for (const Dim& size : {node->inputs[0]->dim(3), node->dim(3)}) {
+    if (!size.is_constant()) return "the head size is not fixed; --fix-dim can fix it";
+    if (size.offset() < 1 || size.offset() > kLargestHead)
+      return fmt::format("the head size is {}, and the kernels take from 1 to {}", size,
+                         kLargestHead);
+  }
+  const op::Attention& attention = *node->as<op::Attention>();
+  const auto is_ordinary = [](double x) { return x > 1e-30 && x < 1e30; };
+  if (!is_ordinary(attention.scale) || (attention.softcap != 0 && !is_ordinary(attention.softcap)))
+    return "the scale or the cap is not an ordinary positive number";
+  return std::nullopt;
 }
 
 bool attention_can_read(Value node, int operand, const Layout& layout) {
+  if (operand > 2) return false;  // A survey is dense.
+  const int unit = has_whole_chunks(node) ? chunk_of(node) : 1;
   for (int axis = 0; axis < 3; ++axis) {
     const Dim& stride = layout.strides[axis];
     if (node->inputs[operand]->dim(axis) == 1) continue;
-    if (stride == 0 || !is_nonnegative(stride) || !exact_div(stride, kAlignedElements))
-      return false;
+    if (stride == 0 || !is_nonnegative(stride) || !exact_div(stride, unit)) return false;
   }
-  return layout.strides[3] == 1 && exact_div(layout.offset, kAlignedElements);
+  return layout.strides[3] == 1 && exact_div(layout.offset, unit);
 }
 
-void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias) {
-  const Value node = group.root;
-  const op::Attention& attention = *node->as<op::Attention>();
-  const Dim batch = node->dim(0), queries = node->dim(1), heads = node->dim(2),
-            keys = node->inputs[1]->dim(2);
-  const int64_t key_size = node->inputs[0]->dim(3).offset(), value_size = node->dim(3).offset();
-
-  const std::string body = bias_body(bias);
-  const bool varies = varies_by_query(bias, Dim::index(2, queries));
-  Parameters captures = b.inputs_of(bias);
-  captures.add_sizes(body);
-
-  Parameters parameters = captures;
-  const std::string_view map_type = "const GRID_CONSTANT TensorMap";
-  for (int i = 0; i < 3; ++i) {
-    const Layout& layout = group.operands[i];
-    parameters.add(map_type, std::string(1, "qkv"[i]),
-                   tensor_map(b.read(layout.base, layout.offset), node->dtype(),
-                              node->inputs[i]->shape(), layout.strides, 64));
-  }
-  const Axes heads_first = {0, 2, 1, 3};
-  parameters.add(map_type, "out",
-                 tensor_map(b.write(node), node->dtype(), select(node->shape(), heads_first),
-                            select(strides_of(node->shape()), heads_first), 16));
-  const Shape sizes = {batch, heads, floor_div(heads, node->inputs[1]->dim(1)), queries, keys};
-  const std::string problem =
-      join(mapped(sizes, [](const Dim& size) { return fmt::format("int({})", spell(size)); }));
-  parameters.add_sizes(problem);
-
-  for (const Tiling& tiling : tilings_for(std::max(key_size, value_size), varies)) {
-    using fmt::arg;
-    const std::string source = fmt::format(
-        kSource, arg("element", storage_type(node->dtype())), arg("key_size", key_size),
-        arg("value_size", value_size), arg("consumers", tiling.consumers),
-        arg("key_block", tiling.key_block), arg("scale", spell_number(DType::F32, attention.scale)),
-        arg("zero_hidden_rows", attention.zero_hidden_rows), arg("varies", varies),
-        arg("members", join(mapped(captures.declarations,
-                                   [](const std::string& member) { return member + ";"; }),
-                            " ")),
-        arg("bias", body), arg("parameters", join(parameters.declarations)),
-        arg("problem", problem), arg("captures", join(captures.names)));
-    const Dim tiles = batch * heads * ceil_div(queries, 64 * tiling.consumers);
-    const int processors = b.device().processors;
-    const plan::KernelCall call{
-        b.add_module(source),         "attention_kernel", minimum(tiles, processors),
-        128 * (tiling.consumers + 1), kSharedBytes,       parameters.arguments};
-    b.step.variants.push_back({ceil_div(tiles, processors) * tiling.tile_time, {call}});
-  }
-  b.step.flops = 2 * batch * heads * queries * keys * (key_size + value_size);
-  b.clear_if_empty(node, keys);
+void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
+                     const LoweringOptions& options) {
+  AttentionLowering(b, group, bias, options)
+      .run(b.device().has_wgmma() && options.passes.has(Pass::UseWgmma));
 }
 
 }  // namespace graphkiln::cuda

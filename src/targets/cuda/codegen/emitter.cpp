@@ -103,8 +103,8 @@ std::string Emitter::expression(const Instruction& instruction, Level level) con
                                join(operands));
           },
           [&](const Lookup& lookup) {
-            return fmt::format("lookup({}, {}, faults[{}], {})", operands[0], spell(lookup.extent),
-                               lookup.fault, guard(instruction, level));
+            return fmt::format("lookup<{}>({}, {}, faults[{}], {})", lookup.wraps, operands[0],
+                               spell(lookup.extent), lookup.fault, guard(instruction, level));
           },
           [&](const Standardise&) {
             return fmt::format("{}.standardise({})", operands[1], operands[0]);
@@ -173,7 +173,7 @@ Dim Emitter::local_expression(const Instruction& instruction) const {
 }
 
 std::optional<Dim> Emitter::vector_offset(const Dim& local) const {
-  const Dim first = local - element_;
+  Dim first = local - element_;
   const auto varies_in_vector = [&](const Atom& atom) {
     return atom.kind == Atom::Index &&
            (atom.id == kElement ||

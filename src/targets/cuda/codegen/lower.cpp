@@ -1,27 +1,38 @@
 #include "targets/cuda/codegen/lower.h"
 
 #include "ir/decompose.h"
+#include "passes/attention_pattern.h"
 #include "passes/rewriter.h"
 #include "passes/weights.h"
 #include "support/algorithm.h"
 #include "targets/cuda/codegen/step_builder.h"
+#include "targets/cuda/codegen/survey.h"
 
 namespace graphkiln::cuda {
 namespace {
 
 using plan::Buffer;
 
-/// Decomposes what this device has no kernel for.
-Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& passes) {
+/// Decomposes what this device has no kernel for, and gives the other attentions their surveys.
+Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& passes,
+               std::vector<std::string>& unfused) {
+  const Surveyor surveyor(graph);
   const Graph legal =
       Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
         const Value node = b.copy(old);
         if (node->is<op::MatMul>() && !is_float(node->dtype()))
           return decompose_matmul(b, node->inputs);
         const auto* attention = node->as<op::Attention>();
-        if (!attention || (passes.has(Pass::FuseAttention) && has_attention_kernel(node, device)))
-          return node;
-        return decompose_attention(b, *attention, node->inputs);
+        if (!attention) return node;
+        if (const auto reason = passes.has(Pass::FuseAttention)
+                                    ? why_no_attention_kernel(node, device)
+                                    : "the pass fuse_attention is off") {
+          unfused.push_back(fmt::format("{}: {}", graph.origin_of(old), *reason));
+          return decompose_attention(b, *attention, node->inputs).result;
+        }
+        if (node->inputs.size() < 4 || !passes.has(Pass::SkipHiddenKeys)) return node;
+        return b.add(node->op, joined(node->inputs, {surveyor.survey(b, old->inputs[3])}),
+                     node->type);
       });
   return simplify(legal, passes);
 }
@@ -92,7 +103,7 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     if (group.root->is<op::MatMul>()) {
       lower_matmul(b, group, options.allows_tf32);
     } else if (group.root->is<op::Attention>()) {
-      lower_attention(b, group, kernel::build_kernel(group, is_stored));
+      lower_attention(b, group, kernel::build_kernel(group, is_stored), options);
     } else {
       lower_generated(b, kernel::build_kernel(group, is_stored));
     }
@@ -112,9 +123,9 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 }  // namespace
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
-  const auto [graph, weights] = extract_weights(legalise(optimised, device, options.passes),
-                                                options.passes.has(Pass::PrecomputeWeights));
-  Blueprint blueprint;
+  Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
+  const Graph legal = legalise(optimised, device, options.passes, blueprint.unfused);
+  const auto [graph, weights] = extract_weights(legal, options.passes.has(Pass::PrecomputeWeights));
   blueprint.plan = plan_for(graph, device, options, blueprint.modules);
   for (const Weight& weight : weights) {
     blueprint.weights.push_back(

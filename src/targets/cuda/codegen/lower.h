@@ -21,6 +21,7 @@ struct Blueprint {
   plan::Plan plan;  ///< Its last inputs are the weights.
   std::vector<PlannedWeight> weights;
   plan::Modules modules;
+  std::vector<std::string> unfused;  ///< Each attention that has no kernel, and why.
 };
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options);

@@ -72,6 +72,9 @@ void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32) {
                         .result = b.write(node)};
   if (group.operands.size() == 3) call.bias = b.read(group.operands[2].base);
   b.step.flops = 2 * node->type.count() * call.depth;
+  b.step.flop_cost = is_narrow_float(call.operand_type)               ? 1
+                     : allows_tf32 && call.operand_type == DType::F32 ? 2
+                                                                      : 16;
   b.step.variants.push_back({0, {call}});
   b.clear_if_empty(node, call.depth);
 }

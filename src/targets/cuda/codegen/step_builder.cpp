@@ -61,7 +61,8 @@ Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel) {
   if (!kernel.faults.empty())
     parameters.add("Fault*", "faults", plan::FaultRecords{static_cast<int>(plan_.faults.size())});
   for (const kernel::Fault& fault : kernel.faults)
-    plan_.faults.push_back({graph_.origin_of(fault.gather), fault.extent});
+    plan_.faults.push_back(
+        {graph_.origin_of(fault.gather), fault.gather->as<op::Gather>()->rule, fault.extent});
   return parameters;
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "kernel/kernel.h"
-#include "plan/plan.h"
-#include "targets/cuda/codegen/device_info.h"
+#include "targets/cuda/codegen/lower.h"
 
 namespace graphkiln::cuda {
 
@@ -58,9 +57,11 @@ void lower_generated(StepBuilder& b, const kernel::Kernel& kernel);
 bool matmul_can_read(Value node, int operand, const Layout& layout);
 void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32);
 
-bool has_attention_kernel(Value node, const DeviceInfo& device);
+/// Why no attention kernel can run `node`, if none can.
+std::optional<std::string> why_no_attention_kernel(Value node, const DeviceInfo& device);
 bool attention_can_read(Value node, int operand, const Layout& layout);
 /// `bias` stores one value, or none where there is no bias.
-void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias);
+void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
+                     const LoweringOptions& options);
 
 }  // namespace graphkiln::cuda

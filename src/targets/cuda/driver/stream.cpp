@@ -89,6 +89,7 @@ class DriverStream final : public Stream {
                         argument);
     });
     std::vector<void*> arguments;
+    arguments.reserve(slots.size());
     for (driver::TensorMap& slot : slots) arguments.push_back(&slot);
 
     const int64_t blocks = frame(kernel.blocks);

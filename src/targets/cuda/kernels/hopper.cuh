@@ -5,8 +5,6 @@
 
 constexpr u32 ALL_LANES = ~0U;
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // True in one lane of the warp, always the same one.
 DEVICE bool elect() {
   u32 chosen;
@@ -72,7 +70,7 @@ struct Ring {
   Barrier full[SLOTS], empty[SLOTS];
 
   DEVICE void init(u32 producer_warps, u32 consumer_warps) {
-    EACH (i, SLOTS) full[i].init(producer_warps), empty[i].init(consumer_warps);
+    EACH(i, SLOTS) full[i].init(producer_warps), empty[i].init(consumer_warps);
   }
   // A new barrier passes a wait on parity 1, so the first lap finds every slot free.
   DEVICE void acquire(u32 n) { empty[n % SLOTS].wait(~(n / SLOTS) & 1); }
@@ -100,8 +98,8 @@ DEVICE void fetch(Swizzled<ROWS, PANELS>& to, Barrier& full, const TensorMap& ma
                   int inner, int outer) {
   if (!elect()) return;
   full.expect(sizeof(to));
-  EACH (p, PANELS) {
-    EACH (box, ROWS / 64) {
+  EACH(p, PANELS) {
+    EACH(box, ROWS / 64) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
           " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to.panel[p][64 * box])),
@@ -119,7 +117,7 @@ DEVICE void send(const Swizzled<ROWS, PANELS>& from, const TensorMap& map, int r
   publish_stores();
   __syncwarp();
   if (elect()) {
-    EACH (p, PANELS) {
+    EACH(p, PANELS) {
       asm volatile(
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
               "l"(&map),
@@ -216,15 +214,5 @@ DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <class T, int N>
 DEVICE void pin(T (&x)[N]) {
-  EACH (i, N) pin(x[i]);
-}
-
-DEVICE float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-DEVICE float reciprocal_fast(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  EACH(i, N) pin(x[i]);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #define DEVICE __device__ __forceinline__
-#define ENTRY(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define ENTRY(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define BLOCK_SHARED __shared__
 #define GRID_CONSTANT __grid_constant__
 #define UNROLL _Pragma("unroll")
@@ -57,4 +57,18 @@ DEVICE unsigned floats_to_bfloats(float low, float high) {
   };
   return rounded(low) | rounded(high) << 16;
 #endif
+}
+
+DEVICE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float reciprocal_fast(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE unsigned shared_address(const void* pointer) {
+  return unsigned(__cvta_generic_to_shared(pointer));
 }

@@ -29,9 +29,9 @@ DEVICE void load(T (&to)[V], const Element* from, i64 offset, bool guard) {
     vector = bit_cast<decltype(vector)>(
         load(reinterpret_cast<const Words<Element, V>*>(from + offset), 0, guard));
   } else {
-    EACH (e, V) vector.elements[e] = load(from, offset + e, guard);
+    EACH(e, V) vector.elements[e] = load(from, offset + e, guard);
   }
-  EACH (e, V) to[e] = vector.elements[e];
+  EACH(e, V) to[e] = vector.elements[e];
 }
 
 template <class Element, class T>
@@ -44,13 +44,13 @@ DEVICE void store(Element* to, i64 offset, const T (&values)[V], bool guard) {
   if constexpr (V * sizeof(Element) >= 4) {
     Words<Element, V> words;
     if constexpr (is_narrow<Element>) {
-      EACH (i, V / 2) words.elements[i] = Element::pack(values[2 * i], values[2 * i + 1]);
+      EACH(i, V / 2) words.elements[i] = Element::pack(values[2 * i], values[2 * i + 1]);
     } else {
       memcpy(&words, values, sizeof(words));
     }
     if (guard) *reinterpret_cast<Words<Element, V>*>(to + offset) = words;
   } else {
-    EACH (e, V) store(to, offset + e, values[e], guard);
+    EACH(e, V) store(to, offset + e, values[e], guard);
   }
 }
 
@@ -58,8 +58,9 @@ struct Fault {
   i64 is_raised, index;
 };
 
+template <bool WRAPS>
 DEVICE i64 lookup(i64 index, i64 extent, Fault& fault, bool guard) {
-  if (index >= -extent && index < extent) return index < 0 ? index + extent : index;
+  if (index >= (WRAPS ? -extent : 0) && index < extent) return index < 0 ? index + extent : index;
   if (guard) fault = {1, index};
   return -1;
 }
@@ -106,7 +107,7 @@ struct Team {
     UNROLL for (int distance = WIDTH / 2; distance > 0; distance /= 2) {
       u32 words[WORDS] = {};
       memcpy(words, &total, sizeof(total));
-      EACH (i, WORDS) words[i] = shuffle_xor(lanes, words[i], distance);
+      EACH(i, WORDS) words[i] = shuffle_xor(lanes, words[i], distance);
       Total other;
       memcpy(&other, words, sizeof(other));
       total.merge(other);
@@ -116,7 +117,7 @@ struct Team {
       if (lane % 32 == 0) of_warp[lane / 32] = total;
       block_barrier();
       total = of_warp[0];
-      EACH (warp, LANES / 32 - 1) total.merge(of_warp[warp + 1]);
+      EACH(warp, LANES / 32 - 1) total.merge(of_warp[warp + 1]);
       block_barrier();
     }
   }
@@ -146,9 +147,9 @@ struct Fold {
 
   template <class X, int ITEMS, int V, int LANES>
   DEVICE void add(const X (&x)[ITEMS][V], const Tile<LANES>& tile) {
-    EACH (k, ITEMS) {
+    EACH(k, ITEMS) {
       T folded = x[k][0];
-      EACH (e, V - 1) folded = Combine(folded, x[k][e + 1]);
+      EACH(e, V - 1) folded = Combine(folded, x[k][e + 1]);
       if (tile.has(k)) value = Combine(value, folded);
     }
   }
@@ -174,10 +175,10 @@ struct Moments {
     const T pivot = tile.has(0) ? x[0][0] : 0;
     T near_sum = 0, near_squares = 0;
     int count = 0;
-    EACH (k, ITEMS) {
+    EACH(k, ITEMS) {
       if (!tile.has(k)) continue;
       count += V;
-      EACH (e, V) {
+      EACH(e, V) {
         const T distance = x[k][e] - pivot;
         near_sum += distance, near_squares += distance * distance;
       }

@@ -101,7 +101,7 @@ void Context::finish(const BoundPlan& bound) {
   const auto raised = std::ranges::find_if(records, &FaultRecord::is_raised);
   if (raised == records.end()) return;
   const plan::FaultSite& site = bound.plan->faults[raised - records.begin()];
-  const std::string cause = index_error(raised->index, bound.frame(site.extent));
+  const std::string cause = index_error(site.rule, raised->index, bound.frame(site.extent));
   std::ranges::fill(records, FaultRecord{});
   reject("{}: {}", site.origin, cause);
 }

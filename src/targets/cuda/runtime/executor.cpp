@@ -28,12 +28,7 @@ double ceiling_of(const plan::Step& step, const DeviceInfo& device) {
   if (step.flops == 0) return device.bytes_per_second;
   // For 16-bit floats, on one processor in one clock. Other cards vary within an architecture.
   const double narrow = device.capability == 90 ? 4096 : device.capability == 80 ? 2048 : 0;
-  const auto* matmul = std::get_if<plan::MatMulCall>(step.variants.back().calls.data());
-  const DType dtype = matmul ? matmul->operand_type : DType::F16;
-  const double slowdown = is_narrow_float(dtype)                       ? 1
-                          : dtype == DType::F32 && matmul->allows_tf32 ? 2
-                                                                       : 16;
-  return narrow / slowdown * device.processors * device.clock_hertz;
+  return narrow / step.flop_cost * device.processors * device.clock_hertz;
 }
 
 /// Makes the weights one at a time, so that only one's sources are ever on the device.
@@ -206,6 +201,7 @@ class GpuExecutable final : public Executable {
                    device->info().can_overlap_launches() && passes.has(Pass::OverlapLaunches),
                    passes.has(Pass::CudaGraphs)},
         plan_(std::move(blueprint.plan)),
+        unfused_(std::move(blueprint.unfused)),
         weights_(resources_, blueprint.weights),
         pool_(resources_) {}
 
@@ -213,10 +209,12 @@ class GpuExecutable final : public Executable {
     return std::make_unique<GpuRun>(pool_, plan_, weights_, sizes);
   }
   int kernels_compiled() const override { return resources_.kernels.compiled; }
+  std::vector<std::string> unfused() const override { return unfused_; }
 
  private:
   Resources resources_;
   plan::Plan plan_;
+  std::vector<std::string> unfused_;
   Weights weights_;
   mutable ContextPool pool_;
 };

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "passes/rewriter.h"
+
+namespace graphkiln::cuda {
+
+/// Summarises the bias of an attention in squares of 64 by 64, so that its kernel can skip those
+/// that are hidden and need not evaluate those that are zero. This works for a mask of any form,
+/// and layers that share a mask share its survey.
+class Surveyor {
+ public:
+  explicit Surveyor(const Graph& graph);
+
+  /// The codes of kernels/scores.cuh, as [B, H, S / 64, T / 64], with a 1 on each of the first
+  /// three axes along which the bias does not vary. `old_bias` is in the graph that `b` rebuilds.
+  Value survey(Rewriter& b, Value old_bias) const;
+
+ private:
+  std::vector<bool> is_stored_;
+};
+
+}  // namespace graphkiln::cuda

@@ -1,0 +1,241 @@
+// Attention from sm_80 on, without ever storing the scores.
+//
+// A block takes a tile of query rows, a slice of the values' columns, and a part of the keys. Each
+// warp owns 16 rows and, for each block of keys, computes S = Q K^T, P = softmax(S) and O += P V.
+// V arrives during the first product, and the next K during the second.
+//
+// Beyond what scores.cuh lists, the file that includes this one defines:
+//   WARPS, KEY_BLOCK, VALUE_SLICE
+//   IS_EXACT       whether floats are multiplied in three passes, for float32's accuracy
+//   IS_ALIGNED     whether rows are whole, aligned chunks of 16 bytes
+//   SPLITS_KEYS    whether blocks leave partial results, for join_parts()
+
+#include <ampere.cuh>
+#include <scores.cuh>
+
+constexpr int THREADS = 32 * WARPS, TILE_ROWS = 16 * WARPS;
+constexpr int CHUNK = 16 / sizeof(Element), STEP = 2 * CHUNK;
+constexpr int KEY_STEPS = (KEY_SIZE + STEP - 1) / STEP,
+              VALUE_STEPS = (VALUE_SLICE + STEP - 1) / STEP;
+constexpr int SLICES = (VALUE_SIZE + VALUE_SLICE - 1) / VALUE_SLICE;
+constexpr int SCORES = KEY_BLOCK / 2, OUTPUTS = VALUE_STEPS * STEP / 2;  // To a thread.
+
+// A spare chunk in each row puts neighbouring rows in different banks.
+template <int ROWS, int STEPS>
+struct alignas(16) Padded {
+  Element at[ROWS][STEPS * STEP + CHUNK];
+};
+
+struct Shared {
+  Padded<TILE_ROWS, KEY_STEPS> q;
+  Padded<KEY_BLOCK, KEY_STEPS> k;
+  Padded<KEY_BLOCK, VALUE_STEPS> v;
+};
+static_assert(sizeof(Shared) <= 99 * 1024);
+
+struct Strided {
+  const Element* base;
+  i64 batch, head, row;
+};
+
+// What a part of the keys leaves for a row.
+struct Partial {
+  float top, total, sums[VALUE_SIZE];
+};
+
+// What lies beyond `rows` or `columns` arrives as zeros.
+template <int ROWS, int STEPS>
+DEVICE void fetch(Padded<ROWS, STEPS>& to, const Element* from, i64 stride, int rows, int columns) {
+  constexpr u32 WIDTH = IS_ALIGNED ? CHUNK : 1, PER_ROW = STEPS * STEP / WIDTH;
+  NO_UNROLL for (u32 i = thread_index(); i < ROWS * PER_ROW; i += THREADS) {
+    const int row = i / PER_ROW, column = i % PER_ROW * WIDTH;
+    const bool exists = row < rows && column < columns;
+    if constexpr (IS_ALIGNED) {
+      copy_async(&to.at[row][column], from + (exists ? row * stride + column : 0), exists);
+    } else {
+      to.at[row][column] = load(from, row * stride + column, exists);
+    }
+  }
+}
+
+// The tensor cores cut a float to 10 bits of fraction. What they drop is multiplied in passes of
+// its own, or else they are made to round.
+DEVICE u32 leading(u32 word) { return is_narrow<Element> || IS_EXACT ? word : word + 0x1000; }
+DEVICE u32 trailing(u32 word) {
+  return bit_cast<u32>(bit_cast<float>(word) - bit_cast<float>(word & ~0x1fffU));
+}
+
+DEVICE void multiply(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (IS_EXACT) {
+    mma_sync<Element>(d, {trailing(a[0]), trailing(a[1]), trailing(a[2]), trailing(a[3])}, b0, b1);
+    mma_sync<Element>(d, a, trailing(b0), trailing(b1));
+  }
+  mma_sync<Element>(d, {leading(a[0]), leading(a[1]), leading(a[2]), leading(a[3])}, leading(b0),
+                    leading(b1));
+}
+
+struct Warp {
+  Shared& shared;
+  const int first_row, lane;  // In the tile.
+  float o[OUTPUTS] = {};
+  float top[2] = {LOWEST, LOWEST}, sum[2] = {};  // Finite, as -inf minus -inf is NaN.
+
+  DEVICE void multiply_keys(float (&s)[SCORES]) const {
+    EACH(i, SCORES) s[i] = 0;
+    EACH(step, KEY_STEPS) {
+      u32 a[4], b[4];
+      load_matrices(a, &shared.q.at[first_row + lane % 16][step * STEP + lane / 16 * CHUNK]);
+      EACH(n, KEY_BLOCK / 16) {
+        load_matrices(
+            b, &shared.k.at[16 * n + lane / 16 * 8 + lane % 8][step * STEP + lane / 8 % 2 * CHUNK]);
+        multiply(s + 8 * n, a, b[0], b[1]), multiply(s + 8 * n + 4, a, b[2], b[3]);
+      }
+    }
+  }
+
+  // Turns exponents into weights, and shrinks what was accumulated under a lower maximum.
+  DEVICE void softmax(float (&s)[SCORES]) {
+    float shrink[2];
+    EACH(r, 2) {
+      const float high = fmaxf(top[r], row_maximum(s, r));
+      shrink[r] = exp2_fast(top[r] - high);
+      top[r] = high, sum[r] *= shrink[r];
+    }
+    EACH(i, OUTPUTS) o[i] *= shrink[row_of(i)];
+    EACH(i, SCORES) s[i] = exp2_fast(s[i] - top[row_of(i)]), sum[row_of(i)] += s[i];
+  }
+
+  template <class Narrow>
+  DEVICE void multiply_values(const float (&p)[SCORES], Narrow) {
+    EACH(step, KEY_BLOCK / 16) {
+      u32 a[4], b[4];
+      EACH(i, 4) a[i] = Narrow::pack(p[8 * step + 2 * i], p[8 * step + 2 * i + 1]);
+      EACH(n, OUTPUTS / 8) {
+        load_transposed(b, &shared.v.at[16 * step + lane % 16][16 * n + lane / 16 * 8]);
+        multiply(o + 8 * n, a, b[0], b[1]), multiply(o + 8 * n + 4, a, b[2], b[3]);
+      }
+    }
+  }
+
+  // A lane holds keys 2t and 2t + 1 where the product wants t and t + 4. A sum does not mind, so
+  // long as V is read in the same order. The tensor cores cut their sums too, which would add up
+  // over many keys: so an exact block starts from zero.
+  DEVICE void multiply_values(const float (&p)[SCORES], float) {
+    constexpr int GROUP = OUTPUTS % 16 == 0 ? 4 : 1;
+    EACH(group, OUTPUTS / 4 / GROUP) {
+      float fresh[4 * GROUP] = {};
+      float* sums = IS_EXACT ? fresh : o + 4 * GROUP * group;
+      EACH(step, KEY_BLOCK / 8) {
+        u32 a[4];
+        EACH(i, 4) a[i] = bit_cast<u32>(p[4 * step + i % 2 * 2 + i / 2]);
+        EACH(n, GROUP) {
+          const int key = 8 * step + lane % 4 * 2, column = 8 * (GROUP * group + n) + lane / 4;
+          multiply(sums + 4 * n, a, bit_cast<u32>(float(shared.v.at[key][column])),
+                   bit_cast<u32>(float(shared.v.at[key + 1][column])));
+        }
+      }
+      if (IS_EXACT)
+        EACH(i, 4 * GROUP) o[4 * GROUP * group + i] += fresh[i];
+    }
+  }
+
+  DEVICE void write(void* out, const Problem& problem, const Work& work, int first_column, int part,
+                    int parts) const {
+    EACH(r, 2) {
+      const int query = work.row + first_row + lane / 4 + 8 * r;
+      const i64 row = (i64(work.batch) * problem.queries + query) * problem.heads + work.head;
+      const float total = quad_sum(sum[r]), factor = SPLITS_KEYS ? 1 : normaliser(total);
+      if (query >= problem.queries) continue;
+      Partial* partial = static_cast<Partial*>(out) + (SPLITS_KEYS ? row * parts + part : 0);
+      if (SPLITS_KEYS && first_column + lane % 4 == 0)
+        partial->top = top[r], partial->total = total;
+      EACH(n, OUTPUTS / 4) {
+        const int column = first_column + 8 * n + lane % 4 * 2;
+        const float pair[2] = {o[4 * n + 2 * r] * factor, o[4 * n + 2 * r + 1] * factor};
+        if constexpr (SPLITS_KEYS) {
+          EACH(i, 2) store(partial->sums, column + i, pair[i], column + i < VALUE_SIZE);
+        } else if constexpr (VALUE_SIZE % 2 == 0) {
+          store(static_cast<Element*>(out), row * VALUE_SIZE + column, pair, column < VALUE_SIZE);
+        } else {
+          EACH(i, 2)
+            store(static_cast<Element*>(out), row * VALUE_SIZE + column + i, pair[i],
+                  column + i < VALUE_SIZE);
+        }
+      }
+    }
+  }
+};
+
+// The first block from `key` on that some row of the tile can see, or else `end`.
+DEVICE int next_visible(const Problem& problem, const Work& work, int key, int end) {
+  for (; key < end; key = (key | 63) + 1) {
+    EACH(square, (TILE_ROWS + 63) / 64) {
+      if (problem.code(work, work.row + 64 * square, key) & VISIBLE) return key;
+    }
+  }
+  return end;
+}
+
+// `out` takes Elements as [batch, query, head, column], or else `parts` Partials for each row.
+DEVICE void attend(const Strided& q, const Strided& k, const Strided& v, void* out, int parts,
+                   const Problem& problem, const Bias& bias) {
+  const u32 row_tiles = u32(problem.queries + TILE_ROWS - 1) / TILE_ROWS;
+  const u32 part = block_index() % parts, slice = block_index() / parts % SLICES;
+  const u32 tile = block_index() / parts / SLICES, head = tile / row_tiles;
+  // Under a causal mask the last rows have the most to do, so they start first.
+  const Work work = {int(head / problem.heads), int(head % problem.heads),
+                     int((row_tiles - 1 - tile % row_tiles) * TILE_ROWS)};
+  const int group = u32(work.head) / problem.heads_per_group, first_column = slice * VALUE_SLICE;
+  const u32 squares = u32(problem.keys + 63) / 64;
+  const int end = op::min<int>(squares * (part + 1) / parts * 64, problem.keys);
+  const Element* keys = k.base + work.batch * k.batch + group * k.head;
+  const Element* values = v.base + work.batch * v.batch + group * v.head + first_column;
+
+  auto& shared = dynamic_shared<Shared>();
+  Warp warp = {shared, int(thread_index() / 32 * 16), int(thread_index() % 32)};
+  await_previous_kernel();
+  int key = next_visible(problem, work, squares * part / parts * 64, end);
+  if (key < end) {
+    fetch(shared.q, q.base + work.batch * q.batch + work.head * q.head + work.row * q.row, q.row,
+          problem.queries - work.row, KEY_SIZE);
+    fetch(shared.k, keys + key * k.row, k.row, end - key, KEY_SIZE);
+  }
+  NO_UNROLL while (key < end) {
+    const int row = work.row + warp.first_row,
+              next = next_visible(problem, work, key + KEY_BLOCK, end);
+    const u32 code = row < problem.queries ? problem.code(work, row, key) : 0;
+    float s[SCORES];
+    await_copies(), block_barrier();
+    fetch(shared.v, values + key * v.row, v.row, end - key, VALUE_SIZE - first_column);
+    if (code & VISIBLE) {
+      warp.multiply_keys(s);
+      if (code & BIASED) {
+        add_bias(s, bias, problem, work, row + warp.lane / 4, key + warp.lane % 4 * 2);
+      } else {
+        EACH(i, SCORES) s[i] = exponent(s[i], 0);
+      }
+      warp.softmax(s);
+    }
+    await_copies(), block_barrier();
+    if (next < end) fetch(shared.k, keys + next * k.row, k.row, end - next, KEY_SIZE);
+    if (code & VISIBLE) warp.multiply_values(s, Element{});
+    key = next;
+  }
+  warp.write(out, problem, work, first_column, part, parts);
+}
+
+// A block to each row of the result.
+DEVICE void join_parts(const void* partials, Element* out, int parts) {
+  const Partial* own = static_cast<const Partial*>(partials) + i64(block_index()) * parts;
+  await_previous_kernel();
+  float top = LOWEST;
+  for (int part = 0; part < parts; ++part) top = fmaxf(top, own[part].top);
+  for (int column = thread_index(); column < VALUE_SIZE; column += THREADS) {
+    float total = 0, sum = 0;
+    for (int part = 0; part < parts; ++part) {
+      const float weight = exp2_fast(own[part].top - top);
+      total += weight * own[part].total, sum += weight * own[part].sums[column];
+    }
+    store(out, i64(block_index()) * VALUE_SIZE + column, sum * normaliser(total), true);
+  }
+}

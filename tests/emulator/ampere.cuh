@@ -1,0 +1,37 @@
+// The host's stand-in for the kernels' ampere.cuh.
+#pragma once
+
+#include <warp_instructions.h>
+
+#include <prelude.cuh>
+
+template <class T>
+T& dynamic_shared() {
+  return *static_cast<T*>(dynamic_shared_memory());
+}
+
+inline void copy_async(void* to, const void* from, bool exists) {
+  using Chunk = Vector<u32, 4>;
+  *static_cast<Chunk*>(to) = load(static_cast<const Chunk*>(from), 0, exists);
+}
+
+inline void await_copies() {}
+
+inline void load_matrices(u32 (&to)[4], const void* row) {
+  MatrixLoad own = {to, row, false};
+  as_one_warp(&own, emulate_matrix_load);
+}
+
+inline void load_transposed(u32 (&to)[4], const void* row) {
+  MatrixLoad own = {to, row, true};
+  as_one_warp(&own, emulate_matrix_load);
+}
+
+template <class Element>
+void mma_sync(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  MatrixProduct own = {is_same<Element, half>     ? MatrixProduct::Half
+                       : is_same<Element, bfloat> ? MatrixProduct::BFloat
+                                                  : MatrixProduct::Tf32,
+                       d, a, b0, b1};
+  as_one_warp(&own, emulate_matrix_product);
+}

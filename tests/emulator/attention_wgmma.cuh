@@ -1,0 +1,41 @@
+// The host's stand-in for the attention kernel, whose instructions only an H100 has. It checks what
+// is generated for that kernel: the tensor maps, the sizes, the bias and its survey.
+
+#include <tensor_map.h>
+
+#include <scores.cuh>
+
+constexpr int THREADS = 128 * (CONSUMERS + 1);
+
+inline Element* row_in(const TensorMap& map, i64 batch, i64 head, i64 row) {
+  if (row >= map.extents[1] || head >= map.extents[2] || batch >= map.extents[3]) __builtin_trap();
+  return reinterpret_cast<Element*>(map.base + row * map.strides[0] + head * map.strides[1] +
+                                    batch * map.strides[2]);
+}
+
+inline void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, const TensorMap& out,
+                   const Problem& problem, const Bias& bias) {
+  await_previous_kernel();
+  if (thread_index() != 0) return;
+  for (i64 i = block_index(); i < i64(problem.batch) * problem.heads * problem.queries;
+       i += block_count()) {
+    const i64 query = i % problem.queries, head = i / problem.queries % problem.heads;
+    const i64 batch = i / problem.queries / problem.heads, group = head / problem.heads_per_group;
+    const Work work = {int(batch), int(head), 0};
+    float top = LOWEST, total = 0, sums[VALUE_SIZE] = {};
+    for (int key = 0; key < problem.keys; ++key) {
+      const int row = BIAS_VARIES_BY_QUERY ? query : 0;
+      const u32 code = problem.code(work, row, key);
+      if (!(code & VISIBLE)) continue;
+      float score = 0;
+      EACH(d, KEY_SIZE) score += row_in(q, batch, head, query)[d] * row_in(k, batch, group, key)[d];
+      score = exponent(score, code & BIASED ? bias_at(bias, problem, work, row, key) : 0);
+      const float new_top = fmaxf(top, score), shrink = exp2_fast(top - new_top),
+                  weight = exp2_fast(score - new_top);
+      EACH(d, VALUE_SIZE) sums[d] = sums[d] * shrink + weight * row_in(v, batch, group, key)[d];
+      total = total * shrink + weight, top = new_top;
+    }
+    EACH(d, VALUE_SIZE)
+      store(row_in(out, batch, head, query), d, sums[d] * normaliser(total), true);
+  }
+}
