@@ -7,7 +7,7 @@ import onnx
 import torch
 from onnx import helper, numpy_helper
 from torch import nn
-from workloads import Inputs, PackedAttention
+from workloads import BareAttention, Inputs, PackedAttention
 
 OPSET = 17
 
@@ -43,9 +43,25 @@ def as_contrib_operator(model: PackedAttention, inputs: Inputs) -> onnx.ModelPro
     return helper.make_model(graph, opset_imports=opsets)
 
 
+def as_standard_operator(model: BareAttention, inputs: Inputs) -> onnx.ModelProto:
+    names, element = input_names(inputs), onnx.TensorProto.FLOAT16
+    shape: list[str | int] = ["batch", inputs[0].shape[1], "length", inputs[0].shape[3]]
+    shapes: list[list[str | int]] = [shape, shape, shape, ["batch", 1, 1, "length"]]
+    graph = helper.make_graph(
+        [helper.make_node("Attention", names, ["output"], is_causal=int(model.causal))],
+        "attention",
+        [helper.make_tensor_value_info(name, element, shapes[i]) for i, name in enumerate(names)],
+        [helper.make_tensor_value_info("output", element, shape)],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
+
+
 def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
     if isinstance(model, PackedAttention):
         onnx.save(as_contrib_operator(model, inputs), path)
+        return
+    if isinstance(model, BareAttention):
+        onnx.save(as_standard_operator(model, inputs), path)
         return
     # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
     sample = tuple(torch.cat([x[:1, :16]] * 2) for x in inputs)

@@ -79,13 +79,14 @@ def measure(name: str, arguments: argparse.Namespace, folder: Path) -> Row:
     workload = WORKLOADS[name]
     torch.backends.cuda.matmul.allow_tf32 = workload.tf32
     model, inputs = instantiate(workload, "cuda")
-    driver = Driver(arguments.driver, folder, ["--tf32"] if workload.tf32 else [])
+    flags = ["--tf32"] * workload.tf32 + [f"--disable-pass={p}" for p in arguments.disable_pass]
+    driver = Driver(arguments.driver, folder, flags)
     export(model, inputs, driver.model)
     driver.feed(inputs)
     cold = driver.perf()
 
     peers = {"eager_ms": lambda: model(*inputs)}
-    if not arguments.eager_only:
+    if workload.compiles and not arguments.eager_only:
         peers["compiled_ms"] = peer.compiled(model, inputs)
     # The card slows as it warms, so the contenders take turns, each after a rest.
     reports: list[Row] = []
@@ -120,6 +121,7 @@ def parse_arguments() -> argparse.Namespace:
         "--driver", type=Path, default=Path(__file__).parents[1] / "build/bin/graphkiln"
     )
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--disable-pass", action="append", default=[], metavar="NAME")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(WORKLOADS):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Inputs = tuple[Tensor, ...]
 Built = tuple[nn.Module, Inputs]
@@ -20,6 +21,7 @@ class Workload:
     build: Callable[[], Built]
     dtype: torch.dtype = torch.float16
     tf32: bool = False
+    compiles: bool = True  # Whether torch.compile could change anything.
 
 
 class PackedAttention(nn.Module):
@@ -36,6 +38,20 @@ class PackedAttention(nn.Module):
         bias = ((1 - mask) * -10000.0).to(x.dtype)[:, None, None, :]
         out = functional.scaled_dot_product_attention(q, k, v, attn_mask=bias)
         return out.transpose(1, 2).reshape(batch, length, hidden)
+
+
+class BareAttention(nn.Module):
+    """The kernel alone, on [batch, heads, length, size]. PyTorch is held to cuDNN's."""
+
+    def __init__(self, *, causal: bool) -> None:
+        super().__init__()
+        self.causal = causal
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        # cuDNN has no float32, which the check of answers needs.
+        backend = SDPBackend.CUDNN_ATTENTION if q.itemsize == 2 else SDPBackend.EFFICIENT_ATTENTION
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=self.causal)
 
 
 class FirstOutput(nn.Module):
@@ -57,6 +73,15 @@ def key_mask(batch: int, length: int) -> Tensor:
 
 def attention() -> Built:
     return PackedAttention(1024, 16), (torch.randn(32, 512, 1024), key_mask(32, 512))
+
+
+def kernel(*shape: int, masked: bool = False, causal: bool = False) -> Workload:
+    def build() -> Built:
+        inputs = tuple(torch.randn(shape) for _ in range(3))
+        bias = (1 - key_mask(shape[0], shape[2]))[:, None, None] * -10000.0
+        return BareAttention(causal=causal), (*inputs, bias) if masked else inputs
+
+    return Workload(build, compiles=False)
 
 
 def layer_norm(*shape: int) -> Built:
@@ -88,6 +113,10 @@ WORKLOADS = {
     "attention-fp16": Workload(attention),
     "attention-fp32": Workload(attention, torch.float32),
     "attention-tf32": Workload(attention, torch.float32, tf32=True),
+    "kernel-512-masked": kernel(32, 16, 512, 64, masked=True),
+    "kernel-512": kernel(32, 16, 512, 64),
+    "kernel-4096": kernel(4, 16, 4096, 128),
+    "kernel-4096-causal": kernel(4, 16, 4096, 128, causal=True),
     "layernorm-long": Workload(lambda: layer_norm(1, 32, 8388608)),
     "layernorm-rows": Workload(lambda: layer_norm(128, 512, 1024)),
     "bert-base-b1": Workload(lambda: bert(12, 768, 1, 128)),

@@ -27,7 +27,7 @@ Dim indicate_equal(const Dim& a, const Dim& b) {
 /// add nothing for padded input.
 Value within_lengths(NodeContext& n, Value mask, Value key, const Dim& batch, bool allows_starts) {
   const Dim length = mask->dim(0),
-            has_starts = allows_starts ? indicate_equal(length, 2 * batch) : 0;
+            has_starts = allows_starts && length != batch ? indicate_equal(length, 2 * batch) : 0;
   const Dim expected =
       batch + has_starts * batch + indicate_equal(length, 3 * batch + 2) * (2 * batch + 2);
   const std::string rule =
@@ -40,6 +40,7 @@ Value within_lengths(NodeContext& n, Value mask, Value key, const Dim& batch, bo
   };
   const Value ends = n.bounded(n.apply(Min, {entries(0), n.size(key->dim(0))}), key->dim(0),
                                "a key length must be at least zero");
+  if (has_starts == 0) return n.apply(Less, {key, ends});
   const Value starts = n.apply(Mul, {entries(has_starts * batch), n.size(has_starts)});
   return n.apply(And, {n.apply(Less, {key, ends}), n.apply(LessEqual, {starts, key})});
 }

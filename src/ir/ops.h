@@ -129,7 +129,7 @@ struct Norm {
 
 /// softmax(cap(scale * q k^T) + bias) v, as [B, S, H, Dv], for (q [B, H, S, D], k [B, G, T, D],
 /// v [B, G, T, Dv], optional bias [B, H, S, T] in widened precision). G divides H. A target may add
-/// a fifth operand that summarises the bias, and changes nothing.
+/// a Survey of the bias as a fifth operand, which changes nothing.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   /// A bias at or below this is a mask.
@@ -146,13 +146,24 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+/// Summarises an attention's bias [B, H, S, T] as a byte for each square of 64 by 64 scores. Bit 0
+/// says that some key in it is not hidden, and bit 1 that some bias is not zero. Only targets make
+/// it.
+struct Survey {
+  static constexpr std::string_view kName = "survey";
+  static constexpr int kSquare = 64;
+  bool is_relative = false;  ///< Whether a finite bias hides, where it is far below its row's best.
+  void fields(auto& visit) { visit("is_relative", is_relative); }
+  bool operator==(const Survey&) const = default;
+};
+
 }  // namespace graphkiln::op
 
 namespace graphkiln {
 
 using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
                         op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat,
-                        op::Gather, op::MatMul, op::Softmax, op::Norm, op::Attention>;
+                        op::Gather, op::MatMul, op::Softmax, op::Norm, op::Attention, op::Survey>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -109,6 +109,12 @@ struct Rules {
   bool operator()(const op::Softmax& softmax) const { return normalises(softmax.axes); }
   bool operator()(const op::Norm& norm) const { return normalises(norm.axes); }
 
+  bool operator()(const op::Survey&) const {
+    if (in.size() != 1 || in[0]->rank() != 4 || in[0]->dtype() != DType::F32) return false;
+    const auto squares = [&](int axis) { return ceil_div(in[0]->dim(axis), op::Survey::kSquare); };
+    return node.type == Type{DType::U8, {in[0]->dim(0), in[0]->dim(1), squares(2), squares(3)}};
+  }
+
   bool operator()(const op::Attention&) const {
     if (in.size() < 3 || in.size() > 5 || node.rank() != 4 || in[1]->rank() != 4) return false;
     const DType dtype = node.dtype();

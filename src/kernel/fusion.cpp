@@ -86,6 +86,7 @@ class Grouping {
         options_(options),
         is_cheap_(find_cheap_nodes(graph)),
         is_stored_(graph.size()),
+        use_counts_(graph.use_counts()),
         first_reader_(graph.size(), INT_MAX),
         uses_(graph.size()) {}
 
@@ -107,12 +108,21 @@ class Grouping {
   void place(Value node) {
     const std::vector<Use> uses = std::move(uses_[node->id]);
     if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
-    if (node->is<op::MatMul, op::Attention>()) return start_handwritten(node);
+    if (node->is<op::MatMul, op::Attention, op::Survey>()) return start_handwritten(node, node);
+    if (puts_heads_first(node)) return start_handwritten(node->inputs[0], node);
     if (can_recompute(node, uses)) {
       for (const Use& use : uses) compute(node, use);
     } else if (!try_to_join(node, uses)) {
       start_generated(node);
     }
+  }
+
+  /// An attention kernel can store its result in either order.
+  bool puts_heads_first(Value node) const {
+    const auto* transpose = node->as<op::Transpose>();
+    return options_.fuse && is_stored_[node->id] && transpose &&
+           transpose->order == Axes{0, 2, 1, 3} && node->inputs[0]->is<op::Attention>() &&
+           use_counts_[node->inputs[0]->id] == 1;
   }
 
   bool can_recompute(Value node, const std::vector<Use>& uses) const {
@@ -148,29 +158,32 @@ class Grouping {
     const Use use{static_cast<int>(groups_.size()), variables_over(domain), 0};
     groups_.push_back({.root = root, .rows = use.at});
     std::erase(groups_.back().rows, 0);
-    is_stored_[root->id] = true;
     return use;
   }
 
   void start_generated(Value node) {
     const Use use = start_group(node, node->shape());
     groups_.back().results = {{node, use.at}};
+    is_stored_[node->id] = true;
     if (reduction_axes(node)) adopt_reduction(groups_.back(), {node, use.at});
     compute(node, use);
   }
 
-  void start_handwritten(Value node) {
-    const Value bias = node->inputs.size() > 3 ? node->inputs[3] : nullptr;
+  void start_handwritten(Value node, Value destination) {
+    const int bias_operand = node->is<op::Survey>() ? 0 : 3;
+    const Value bias =
+        bias_operand < std::ssize(node->inputs) ? node->inputs[bias_operand] : nullptr;
     const Use use = start_group(node, bias ? bias->shape() : Shape());
+    is_stored_[destination->id] = true;
     Group& group = groups_.back();
-    group.members = {node};
+    group.members = {node}, group.destination = destination;
     for (int i = 0; i < std::ssize(node->inputs); ++i) {
-      if (i == 3) continue;
+      if (i == bias_operand) continue;
       auto layout = strided_layout(node->inputs[i]);
       if (!layout || !options_.can_read(node, i, *layout)) layout = dense_layout(node->inputs[i]);
       group.operands.push_back(*layout);
       is_stored_[layout->base->id] = true;
-      first_reader_[layout->base->id] = node->id;
+      first_reader_[layout->base->id] = std::min(first_reader_[layout->base->id], node->id);
     }
     if (bias) group.results = {{bias, use.at}}, need(bias, use);
   }
@@ -221,6 +234,7 @@ class Grouping {
   const Graph& graph_;
   const FusionOptions& options_;
   std::vector<bool> is_cheap_, is_stored_;
+  std::vector<int> use_counts_;
   std::vector<int> first_reader_;  ///< The first handwritten kernel to read each node.
   std::vector<std::vector<Use>> uses_;
   std::vector<Group> groups_;

@@ -17,11 +17,13 @@ struct Group {
   Values members;        ///< The nodes that it computes, from the root back.
   Coordinates rows, columns;
   bool reduces = false;
-  std::vector<Element> results;  ///< What it stores, or, under an attention, the bias that it adds.
+  std::vector<Element> results;  ///< What it stores, or, under an attention or a survey, the bias.
   std::vector<Layout> operands;  ///< Where a matmul or an attention finds all but that bias.
 
+  Value destination = nullptr;  ///< What those store: the root, or a transpose of an attention.
+
   /// Whether the root has a kernel of its own, rather than a generated one.
-  bool is_handwritten() const { return root->is<op::MatMul, op::Attention>(); }
+  bool is_handwritten() const { return destination != nullptr; }
 };
 
 struct Partition {

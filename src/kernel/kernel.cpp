@@ -69,6 +69,7 @@ std::string name_of(const Group& group) {
     return group.root->inputs.size() == 3 ? "matmul_bias" : "matmul";
   if (group.root->is<op::Attention>())
     return group.results.empty() ? "attention" : "attention_bias";
+  if (group.root->is<op::Survey>()) return "survey_mask";
   std::vector<std::string> words;
   bool has_norm = false;
   for (auto member = group.members.rbegin(); member != group.members.rend(); ++member) {

@@ -97,6 +97,7 @@ Value recognise_attention(Rewriter& b, Value node) {
       regroup(b.transpose(b.cast(take_out_scale(b, factors[1], attention.scale), dtype)), product);
   const Value v = regroup(b.cast(node->inputs[1], dtype), node);
   if (bias) bias = regroup(b.broadcast(bias, logits->shape()), logits);
+  b.origins = pattern.softmax->origins;  // The name by which users know it.
   const Value result = b.attention(q, k, v, bias, attention);
   return b.reshape(b.transpose(b.cast(result, node->dtype()), {0, 2, 1, 3}), node->shape());
 }

@@ -94,7 +94,7 @@ AttentionPattern match_attention(Value matmul, const std::function<bool(Value)>&
   const Values chain = path_from_matmul(softmax->inputs[0]);
   if (chain.empty()) return mismatch("the scores do not come from a matmul");
   if (!std::ranges::all_of(chain, is_used_once)) return mismatch("something else reads the scores");
-  return {chain, is_guarded, find_fault(chain)};
+  return {chain, softmax, is_guarded, find_fault(chain)};
 }
 
 std::vector<std::string> explain_unfused_softmaxes(const Graph& graph) {

@@ -8,6 +8,7 @@ namespace graphkiln {
 /// fillings.
 struct AttentionPattern {
   Values scores;  ///< From the first matmul to the softmax's operand.
+  Value softmax = nullptr;
   bool zeroes_nan = false;
   std::string mismatch;  ///< If not empty, why this is no attention that can be fused.
 };

@@ -43,10 +43,10 @@ Timings time_runs(const Program::Staged& staged, const TimingOptions& options) {
 }
 
 std::optional<double> time_replays(Run& run) {
-  constexpr int kReplays = 10, kFewestSamples = 5;
+  constexpr int kReplays = 10;
   constexpr double kSeconds = 0.5;
   std::vector<double> samples;
-  for (const Stopwatch total; samples.size() < kFewestSamples || total.seconds() < kSeconds;) {
+  for (const Stopwatch total; samples.empty() || total.seconds() < kSeconds;) {
     const auto sample = run.time_replays(kReplays);
     if (!sample) return std::nullopt;
     samples.push_back(*sample);

@@ -52,6 +52,11 @@ constexpr int CONSUMERS = 2;
 
 namespace mma {
 constexpr int WARPS = 4, VALUE_SLICE = 64;
-constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false;
+constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false, HEADS_FIRST = false;
 #include <attention_mma.cuh>
 }  // namespace mma
+
+namespace surveying {
+constexpr bool IS_RELATIVE = true;
+#include <survey.cuh>
+}  // namespace surveying

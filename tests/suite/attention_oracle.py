@@ -1,4 +1,4 @@
-"""Attention in NumPy and float64. Unless it says otherwise, an array is [batch, heads, length, size]."""
+"""Attention in NumPy and float64. An array is mostly [batch, heads, length, size]."""
 
 import numpy as np
 from harness import normal
@@ -26,12 +26,20 @@ def rotate(x, positions, width):
     """Turns the first channels in pairs that are half their width apart."""
     angles = positions[:, None] * 10000.0 ** (-np.arange(0, width, 2) / width)
     low, high, rest = np.split(x, [width // 2, width], axis=3)
-    turned = [low * np.cos(angles) - high * np.sin(angles), high * np.cos(angles) + low * np.sin(angles)]
+    turned = [
+        low * np.cos(angles) - high * np.sin(angles),
+        high * np.cos(angles) + low * np.sin(angles),
+    ]
     return np.concatenate([*turned, rest], 3)
 
 
 def padding(batch, length):
     """Rows that keep all keys, the first ones, the last ones, and a random few."""
     keys = np.arange(length)
-    rows = [keys >= 0, keys <= length // 3, keys >= length * 2 // 3, (normal(length) > 0) | (keys == length // 2)]
+    rows = [
+        keys >= 0,
+        keys <= length // 3,
+        keys >= length * 2 // 3,
+        (normal(length) > 0) | (keys == length // 2),
+    ]
     return np.stack(rows)[(np.arange(batch) + length) % 4]

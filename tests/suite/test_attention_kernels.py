@@ -10,7 +10,10 @@ from harness import FLOATS, model, normal
 TOLERANCES = {"float": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 LENGTHS = [(1, 1), (2, 7), (1, 65), (1, 129)]
 # The longest have more than 32 blocks of keys, and the widest several tiles to a processor.
-GPU_LENGTHS = [(2, n) for n in (15, 17, 63, 64, 127, 128, 191, 192, 193, 255, 256, 257)] + [(70, 130), (1, 1500)]
+GPU_LENGTHS = [(2, n) for n in (15, 17, 63, 64, 127, 128, 191, 192, 193, 255, 256, 257)] + [
+    (70, 130),
+    (1, 1500),
+]
 FAMILIES = {"wgmma": [], "mma": ["--disable-pass", "use_wgmma"]}
 
 
@@ -25,7 +28,10 @@ def check_each_family(engine, kind, proto, data_sets, slack=1):
         engine("test", case, "--rtol", TOLERANCES[kind], "--atol", slack * TOLERANCES[kind], *flags)
 
 
-@pytest.mark.parametrize(("kind", "mask"), [("float", "keys"), ("float16", "none"), ("float16", "lengths"), ("bfloat16", "keys")])
+@pytest.mark.parametrize(
+    ("kind", "mask"),
+    [("float", "keys"), ("float16", "none"), ("float16", "lengths"), ("bfloat16", "keys")],
+)
 def test_microsoft_attention_with_weights_as_inputs(engine, kind, mask):
     dtype, heads, width = FLOATS[kind], 2, 48
     declared = {"none": "", "lengths": ", int32[b] mask", "keys": ", int32[b, s] mask"}[mask]
@@ -36,8 +42,14 @@ def test_microsoft_attention_with_weights_as_inputs(engine, kind, mask):
     for batch, length in lengths_for(engine):
         x = normal(batch, length, width, dtype=dtype)
         counts = np.int32(1 + np.arange(batch) * 37 % length)
-        kept = {"none": np.ones((batch, length), bool), "lengths": np.arange(length) < counts[:, None], "keys": padding(batch, length)}[mask]
-        packed = (x.astype(np.float64) @ w.astype(np.float64) + bias.astype(np.float64)).astype(dtype)
+        kept = {
+            "none": np.ones((batch, length), bool),
+            "lengths": np.arange(length) < counts[:, None],
+            "keys": padding(batch, length),
+        }[mask]
+        packed = (x.astype(np.float64) @ w.astype(np.float64) + bias.astype(np.float64)).astype(
+            dtype
+        )
         q, k, v = (split_heads(part, heads) for part in np.split(packed, 3, 2))
         y = join_heads(attention(q, k, v, np.where(kept, 0, -10000.0)[:, None, None]))
         given = {"none": [], "lengths": [counts], "keys": [np.int32(kept)]}[mask]
@@ -51,11 +63,27 @@ def masked_model(kind, size, value_size, attributes, heads=2, groups=1):
     return model(f"({inputs}) => (y) {{ y = Attention <{attributes}> (q, k, v, mask) }}", opset=23)
 
 
-SMALL_FORMS = [("float16", 8, 8, 0), ("bfloat16", 21, 7, 0), ("float", 12, 20, 0), ("float16", 16, 16, 5)]
-LARGE_FORMS = [("float16", 64, 64, 0), ("float16", 80, 40, 0), ("bfloat16", 128, 128, 0), ("float16", 256, 200, 0), ("float", 64, 64, 5), ("float", 256, 256, 0)]
+SMALL_FORMS = [
+    ("float16", 8, 8, 0),
+    ("bfloat16", 21, 7, 0),
+    ("float", 12, 20, 0),
+    ("float16", 16, 16, 5),
+]
+LARGE_FORMS = [
+    ("float16", 64, 64, 0),
+    ("float16", 80, 40, 0),
+    ("bfloat16", 128, 128, 0),
+    ("float16", 256, 200, 0),
+    ("float", 64, 64, 5),
+    ("float", 256, 256, 0),
+]
 
 
-@pytest.mark.parametrize("form", SMALL_FORMS + [pytest.param(form, marks=pytest.mark.slow("emulated")) for form in LARGE_FORMS], ids=str)
+@pytest.mark.parametrize(
+    "form",
+    SMALL_FORMS + [pytest.param(form, marks=pytest.mark.slow("emulated")) for form in LARGE_FORMS],
+    ids=str,
+)
 @pytest.mark.parametrize("causal", [0, 1])
 def test_peaked_scores_and_hidden_rows(engine, form, causal):
     kind, size, value_size, softcap = form
@@ -66,7 +94,9 @@ def test_peaked_scores_and_hidden_rows(engine, form, causal):
     for batch, queries, keys in [(b, n, n) for b, n in lengths_for(engine)] + uneven:
         # Later keys are larger, so that the running maximum has to rise.
         q = (2 * normal(batch, 2, queries, size)).astype(dtype)
-        k = (normal(batch, 1, keys, size, seed=1) * np.linspace(0.2, 3, keys)[:, None]).astype(dtype)
+        k = (normal(batch, 1, keys, size, seed=1) * np.linspace(0.2, 3, keys)[:, None]).astype(
+            dtype
+        )
         v = normal(batch, 1, keys, value_size, dtype=dtype, seed=2)
         mask = padding(batch, keys)[:, None, None]
         mask[1:2] &= keys % 2 == 0  # A sequence with no key at all.
@@ -97,9 +127,16 @@ def test_few_queries_share_out_a_long_context(engine):
 
 def test_float32_keeps_its_range(engine):
     q, k, v = (normal(1, 1, 9, 8, seed=seed) for seed in range(3))
-    inputs = [q * np.float32(1e-25), k * np.float32(1e25), v * np.float32(1e35), np.ones((1, 1, 1, 9), bool)]
+    inputs = [
+        q * np.float32(1e-25),
+        k * np.float32(1e25),
+        v * np.float32(1e35),
+        np.ones((1, 1, 1, 9), bool),
+    ]
     proto = masked_model("float", 8, 8, "is_causal = 0", heads=1)
-    engine.check(proto, [(inputs, [attention(*inputs[:3]).astype(np.float32)])], rtol=1e-5, atol=1e30)
+    engine.check(
+        proto, [(inputs, [attention(*inputs[:3]).astype(np.float32)])], rtol=1e-5, atol=1e30
+    )
 
 
 @pytest.mark.targets("gpu")
@@ -107,7 +144,20 @@ def test_float32_keeps_its_range(engine):
 def test_memory_grows_linearly_with_length(engine, kind):
     length = 32768
     path = engine.save(masked_model(kind, 64, 64, "is_causal = 1", heads=16, groups=16))
-    report = engine("perf", path, "--json", "-n", 1, "--dim-param", "@s", length, "@t", length, "--fill1", "mask")
+    report = engine(
+        "perf",
+        path,
+        "--json",
+        "-n",
+        1,
+        "--dim-param",
+        "@s",
+        length,
+        "@t",
+        length,
+        "--fill1",
+        "mask",
+    )
     extra = json.loads(report.stdout)["peak_bytes"] - 4 * 16 * length * 64 * FLOATS[kind].itemsize
     print(f"{kind}: {extra / 1e6:.1f} MB beyond inputs and outputs")
     assert extra < 1e9

@@ -7,7 +7,15 @@ import pytest
 from attention_oracle import padding
 from harness import model, normal, onnxruntime_outputs
 
-NUMBERS = {"four": 4, "quarter": 0.25, "zero": 0, "cap": 1.5, "low": -1e4, "lowest": np.finfo(np.float32).min, "never": -np.inf}
+NUMBERS = {
+    "four": 4,
+    "quarter": 0.25,
+    "zero": 0,
+    "cap": 1.5,
+    "low": -1e4,
+    "lowest": np.finfo(np.float32).min,
+    "never": -np.inf,
+}
 MASKED = "m = Where(kept, zero, lowest) scores = Add(u, m)"
 SCORES = {
     "divided": f"p = MatMul(q, turned) u = Div(p, four) {MASKED}",
@@ -40,7 +48,9 @@ def inputs_with_a_hidden_row():
 
 
 def unfused(engine, proto, *flags):
-    return json.loads(engine("perf", engine.save(proto), "--json", "-n", 1, *flags).stdout)["unfused"]
+    return json.loads(engine("perf", engine.save(proto), "--json", "-n", 1, *flags).stdout)[
+        "unfused"
+    ]
 
 
 @pytest.mark.parametrize("spelling", SCORES)
@@ -84,4 +94,7 @@ def test_perf_is_silent_on_what_is_fused(engine):
     path = engine.save(spelled(PLAIN))
     assert unfused(engine, path) == []
     report = engine("perf", path, "-n", 1, "--disable-pass", "recognise_attention").stdout
-    assert "not fused: Softmax node that makes 'weights': the pass recognise_attention is off" in report
+    assert (
+        "not fused: Softmax node that makes 'weights': the pass recognise_attention is off"
+        in report
+    )

@@ -46,7 +46,8 @@ def test_a_missing_or_short_weights_file(ref, tmp_path):
 
 def test_unsupported_operators_are_listed_together(ref):
     proto = model(
-        "(float[1] x) => (y) { [first] a = Det(x) [second] b = Det(a) [third] y = com.microsoft.Unheard(b) }"
+        """(float[1] x) => (y) {
+        [first] a = Det(x) [second] b = Det(a) [third] y = com.microsoft.Unheard(b) }"""
     )
     lines = ref("run", ref.save(proto), status=2).stderr.splitlines()[-2:]
     assert lines == [
@@ -65,7 +66,7 @@ def test_unsupported_operators_are_listed_together(ref):
         (
             "y = MatMul(x, x)",
             20,
-            "MatMul node that makes 'y': the inner sizes of a matrix product must be equal, found 3 and 2",
+            "makes 'y': the inner sizes of a matrix product must be equal, found 3 and 2",
         ),
         ("y = Not(x)", 20, "not defined for float32"),
         ("y = Add(x, nothing)", 20, "'nothing'"),

@@ -17,9 +17,12 @@ from harness import model, normal
 )
 def test_convolution_at_any_size(engine, attributes, weights):
     spatial = len(weights) - 2
-    text = f"(float[n, 4, {', '.join('xyz'[:spatial])}] x) => (y) {{ y = Conv <{attributes}> (x, w, b) }}"
+    axes = ", ".join("xyz"[:spatial])
+    text = f"(float[n, 4, {axes}] x) => (y) {{ y = Conv <{attributes}> (x, w, b) }}"
     proto = model(text, w=normal(*weights), b=normal(weights[0]))
-    engine.check_with_onnxruntime(proto, *([normal(n, 4, *range(size, size + spatial))] for n, size in [(1, 4), (3, 9)]))
+    engine.check_with_onnxruntime(
+        proto, *([normal(n, 4, *range(size, size + spatial))] for n, size in [(1, 4), (3, 9)])
+    )
 
 
 @pytest.mark.parametrize(("axis", "exclusive", "reverse"), [(1, 0, 0), (0, 1, 0), (-1, 1, 1)])

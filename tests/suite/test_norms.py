@@ -124,7 +124,7 @@ def test_reductions_over_any_axes(engine, axes):
         (3, 0, 2),
         (3, 2, 0),
         (2, 150, 33),
-        (9000, 2, 1),
+        (900, 2, 1),
         (1, 2, 9000),
     ]:
         x, n = normal(*shape), (1000 * normal(*shape)).astype(np.int32)

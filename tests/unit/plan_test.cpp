@@ -95,20 +95,15 @@ class Bert : public testing::TestWithParam<const char*> {};
 
 TEST_P(Bert, ALayerIsEightLaunchesInFloat16) {
   const plan::Plan plan = lower_graph(import_case(GetParam()), DType::F16).plan;
-  std::vector<std::string> names = step_names(plan);
-  // Key lengths become a bias once, for all layers.
-  EXPECT_LE(std::erase(names, "less_select"), 1);
-  const size_t first = std::ranges::find(names, "matmul_bias") - names.begin();
-  for (const size_t start : {first, first + 8}) {
-    EXPECT_THAT(sublist(names, start, start + 8),
-                ElementsAre("matmul_bias", "attention_bias", "matmul_bias", "add_layer_norm",
-                            "matmul_bias", "gelu", "matmul_bias", "add_layer_norm"));
-  }
-  for (const plan::Step& step : plan.steps) {
-    for (const plan::Variant& variant :
-         step.name == "equal_sum" ? std::vector<plan::Variant>() : step.variants)
-      EXPECT_EQ(variant.calls.size(), 1);
-  }
+  const std::vector<std::string> names = step_names(plan);
+  // From one layer's attention to the next one's. The mask was surveyed before, once for them all.
+  const size_t first = std::ranges::find(names, "attention_bias") - names.begin();
+  EXPECT_THAT(sublist(names, first, first + 9),
+              ElementsAre("attention_bias", "matmul_bias", "add_layer_norm", "matmul_bias", "gelu",
+                          "matmul_bias", "add_layer_norm", "matmul_bias", "attention_bias"));
+  EXPECT_LE(first, 6);
+  for (const plan::Variant* variant : plan::bind(plan, sizes_of_case(GetParam())).variants)
+    EXPECT_EQ(variant->calls.size(), 1);
 }
 
 TEST_P(Bert, ItsMaskIsReadByKeyAlone) {
@@ -120,11 +115,29 @@ INSTANTIATE_TEST_SUITE_P(Plans, Bert,
                          testing::Values("bert_dynamo", "bert_legacy", "bert_classic_legacy",
                                          "bert_opset23", "bert_ortfused"));
 
-TEST(Plans, EveryModelHasOneAttentionKernelToALayerAndNoSoftmax) {
+TEST(Plans, EveryAttentionOfEveryModelIsFused) {
   for (const std::string& name : model_cases()) {
-    const auto names = step_names(lower_graph(import_case(name), DType::F16).plan);
-    EXPECT_EQ(std::ranges::count(names, "attention_bias"), 2) << name;
-    EXPECT_THAT(names, testing::Not(testing::Contains(testing::HasSubstr("softmax")))) << name;
+    const Graph graph = import_case(name);
+    const auto count = std::ranges::count_if(graph.nodes(), &Node::is<op::Softmax, op::Attention>);
+    ASSERT_GE(count, 2);
+    for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
+      const cuda::Blueprint blueprint = lower_graph(graph, narrow);
+      const auto is_attention = [](const std::string& step) {
+        return step.starts_with("attention");
+      };
+      EXPECT_EQ(std::ranges::count_if(step_names(blueprint.plan), is_attention), count) << name;
+      EXPECT_THAT(blueprint.unfused, testing::IsEmpty()) << name;
+    }
+  }
+}
+
+TEST(Plans, NoMaskOrScoreIsStoredForEveryPairOfTokens) {
+  for (const std::string& name : model_cases()) {
+    const plan::Plan plan = lower_graph(import_case(name), DType::F16).plan;
+    const Extents sizes(sizes_of_case(name).size(), 1 << 14);
+    // With every size this large, a value of batch * queries * keys bytes would dwarf the others.
+    for (const Buffer& buffer : plan.buffers)
+      EXPECT_LT(buffer.bytes.evaluate(sizes), int64_t{1} << 41) << name;
   }
 }
 

@@ -1,9 +1,7 @@
-#include <cstdlib>
-
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 #include "support/text.h"
-#include "targets/cuda/codegen/emitter.h"
+#include "targets/cuda/codegen/bias_functor.h"
 #include "targets/cuda/codegen/spelling.h"
 #include "targets/cuda/codegen/step_builder.h"
 
@@ -11,8 +9,6 @@ namespace graphkiln::cuda {
 namespace {
 
 using fmt::arg;
-
-int knob(const char* name, int fallback) { return getenv(name) ? atoi(getenv(name)) : fallback; }
 
 constexpr int kLargestHead = 256, kLargestWgmmaHead = 128;
 /// The wgmma kernel has a processor to itself. The other fits the smallest card from sm_80 on.
@@ -24,14 +20,8 @@ using Element = {element};
 constexpr int KEY_SIZE = {key_size}, VALUE_SIZE = {value_size};
 constexpr float SCALE = {scale}, SOFTCAP = {softcap};
 constexpr bool CAPS_BIAS = {caps_bias}, ZERO_HIDDEN_ROWS = {zero_hidden_rows};
-constexpr bool HAS_BIAS = {has_bias}, BIAS_VARIES_BY_QUERY = {varies}, HAS_SURVEY = {has_survey};
-
-struct Bias {{
-{members}
-DEVICE float operator()(i64 batch, i64 head, i64 query, i64 key) const {{
-{bias}}}
-}};
-)";
+constexpr bool HAS_BIAS = {has_bias}, HAS_SURVEY = {has_survey};
+{bias})";
 
 constexpr std::string_view kWgmmaKernel = R"({preamble}
 constexpr int CONSUMERS = {consumers}, KEY_BLOCK = {key_block};
@@ -45,6 +35,7 @@ ENTRY(THREADS, 1) attention_wgmma({parameters}) {{
 constexpr std::string_view kMmaKernel = R"({preamble}
 constexpr int WARPS = {warps}, KEY_BLOCK = {key_block}, VALUE_SLICE = {value_slice};
 constexpr bool IS_EXACT = {is_exact}, IS_ALIGNED = {is_aligned}, SPLITS_KEYS = {splits};
+constexpr bool HEADS_FIRST = {heads_first};
 #include <attention_mma.cuh>
 
 ENTRY(THREADS, {blocks_per_processor}) attention_mma({parameters}) {{
@@ -53,7 +44,7 @@ ENTRY(THREADS, {blocks_per_processor}) attention_mma({parameters}) {{
 )";
 
 constexpr std::string_view kJoinKernel = R"(
-ENTRY(THREADS) attention_join({parameters}) {{ join_parts(partials, out, {parts}); }}
+ENTRY(THREADS) attention_join({parameters}) {{ join_parts(partials, out, parts); }}
 )";
 
 int64_t key_size_of(Value node) { return node->inputs[0]->dim(3).offset(); }
@@ -78,18 +69,6 @@ plan::TensorMap tensor_map(const plan::Address& address, DType dtype, const Shap
           {64, box_rows}};
 }
 
-std::string bias_body(const kernel::Kernel& bias) {
-  if (bias.stores.empty()) return "  return 0;\n";
-  Emitter out(bias, {"batch", "head", "query", "key"});
-  out.compute({bias.stores[0].value});
-  out.line(fmt::format("return {};", out.element(bias.stores[0].value)));
-  return out.code();
-}
-
-std::string as_ints(const Shape& sizes) {
-  return join(mapped(sizes, [](const Dim& size) { return fmt::format("int({})", spell(size)); }));
-}
-
 class AttentionLowering {
  public:
   AttentionLowering(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
@@ -102,10 +81,8 @@ class AttentionLowering {
         heads_(node_->dim(2)),
         keys_(node_->inputs[1]->dim(2)),
         is_exact_(node_->dtype() == DType::F32 && !options.allows_tf32),
-        varies_by_query_(bias.varies_with(Dim::index(2, queries_))),
-        common_(b.inputs_of(bias)) {
-    const std::string body = bias_body(bias);
-    common_.add_sizes(body);
+        bias_(b, bias, queries_),
+        common_(bias_.captures) {
     const op::Attention& attention = *node_->as<op::Attention>();
     const Value survey = node_->inputs.size() == 5 ? node_->inputs[4] : nullptr;
     preamble_ = fmt::format(
@@ -114,17 +91,13 @@ class AttentionLowering {
         arg("scale", spell_number(DType::F32, attention.scale)),
         arg("softcap", spell_number(DType::F32, attention.softcap)),
         arg("caps_bias", attention.caps_bias), arg("zero_hidden_rows", attention.zero_hidden_rows),
-        arg("has_bias", !bias.stores.empty()), arg("varies", varies_by_query_),
-        arg("has_survey", survey != nullptr),
-        arg("members", join(mapped(common_.declarations,
-                                   [](const std::string& member) { return member + ";"; }),
-                            " ")),
-        arg("bias", body));
+        arg("has_bias", !bias.stores.empty()), arg("has_survey", survey != nullptr),
+        arg("bias", bias_.definition));
 
-    std::string problem =
-        as_ints({batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_});
-    if (survey) problem += ", survey, " + as_ints(sublist(survey->shape(), 0, 3));
-    problem_and_bias_ = fmt::format("{{{}}}, {{{}}}", problem, join(common_.names));
+    std::string problem = spell_as_ints(
+        {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_});
+    if (survey) problem += ", survey, " + spell_as_ints(sublist(survey->shape(), 0, 3));
+    problem_and_bias_ = fmt::format("{{{}}}, {}", problem, bias_.instance);
     if (survey) common_.add("const u8*", "survey", b.read(group.operands[3].base));
     common_.add_sizes(problem);
   }
@@ -138,7 +111,7 @@ class AttentionLowering {
     b_.step.flops =
         2 * batch_ * heads_ * queries_ * keys_ * (key_size_of(node_) + value_size_of(node_));
     b_.step.flop_cost = is_narrow_float(node_->dtype()) ? 1 : is_exact_ ? 6 : 2;
-    b_.clear_if_empty(node_, keys_);
+    b_.clear_if_empty(group_.destination, keys_);
   }
 
  private:
@@ -151,13 +124,13 @@ class AttentionLowering {
     int warps, key_block, value_slice, shared_bytes;
   };
 
+  bool puts_heads_first() const { return group_.destination != node_; }
   int64_t largest_head() const { return std::max(key_size_of(node_), value_size_of(node_)); }
 
   /// A bias for each score needs registers that the larger tiles do not leave.
   std::vector<WgmmaTiling> wgmma_tilings() const {
-    if (getenv("K_CONS")) return {{knob("K_CONS", 0), knob("K_KEYS", 0), 1}};
-    if (largest_head() > 64) return {{2, varies_by_query_ && reads_many_ ? 64 : 128, 1}};
-    if (varies_by_query_) return {{2, 64, 158}, {3, 64, 197}};
+    if (largest_head() > 64 || bias_.varies_by_query)
+      return {{2, bias_.loads_by_query ? 64 : 128, 1}};
     return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};
   }
 
@@ -170,10 +143,11 @@ class AttentionLowering {
                      tensor_map(b_.read(layout.base, layout.offset), node_->dtype(),
                                 node_->inputs[i]->shape(), layout.strides, 64));
     }
-    const Axes heads_first = {0, 2, 1, 3};
+    const Shape strides = strides_of(group_.destination->shape());
     parameters.add(map_type, "out",
-                   tensor_map(b_.write(node_), node_->dtype(), select(node_->shape(), heads_first),
-                              select(strides_of(node_->shape()), heads_first), 16));
+                   tensor_map(b_.write(group_.destination), node_->dtype(),
+                              {batch_, heads_, queries_, node_->dim(3)},
+                              puts_heads_first() ? strides : select(strides, {0, 2, 1, 3}), 16));
 
     for (const WgmmaTiling& tiling : wgmma_tilings()) {
       const std::string source = fmt::format(
@@ -189,6 +163,9 @@ class AttentionLowering {
     }
   }
 
+  /// Whether a thread of the mma.sync kernel needs few enough registers for more warps to fit.
+  bool is_light() const { return !bias_.varies_by_query && largest_head() <= 64; }
+
   /// The largest tiles that fit. Values wider than the registers can hold are done in slices.
   MmaTiling mma_tiling(bool splits) const {
     const auto value_slice = static_cast<int>(std::min<int64_t>(value_size_of(node_), 128));
@@ -196,13 +173,11 @@ class AttentionLowering {
       return static_cast<int>(round_up(size * size_of(node_->dtype()), 32)) + 16;
     };
     MmaTiling tiling{};
-    for (const auto& [warps, key_block] :
-         {std::pair(knob("K_WARPS", 8), knob("K_KB", 64)), {4, 64}, {4, 32}, {4, 16}}) {
+    for (const auto& [warps, key_block] : {std::pair(8, 64), {4, 64}, {4, 32}, {4, 16}}) {
       tiling = {warps, key_block, value_slice,
                 (16 * warps + key_block) * row_bytes(key_size_of(node_)) +
                     key_block * row_bytes(value_slice)};
-      const bool has_registers =
-          warps == 4 || (!splits && !varies_by_query_ && largest_head() <= 64);
+      const bool has_registers = warps == 4 || (!splits && !is_exact_ && is_light());
       if (has_registers && tiling.shared_bytes <= kMmaSharedBytes) break;
     }
     return tiling;
@@ -229,7 +204,7 @@ class AttentionLowering {
       matrices.push_back(fmt::format("{{{}, {}, {}, {}}}", "qkv"[i], spell(layout.strides[0]),
                                      spell(layout.strides[1]), spell(layout.strides[2])));
     }
-    parameters.add("Element*", "out", b_.write(node_));
+    parameters.add("Element*", "out", b_.write(group_.destination));
     parameters.add_sizes(join(matrices));
     const Dim rows = batch_ * queries_ * heads_;
     if (splits) {
@@ -245,12 +220,12 @@ class AttentionLowering {
         kMmaKernel, arg("preamble", preamble_), arg("warps", tiling.warps),
         arg("key_block", tiling.key_block), arg("value_slice", tiling.value_slice),
         arg("is_exact", is_exact_), arg("is_aligned", has_whole_chunks(node_)),
-        arg("splits", splits), arg("blocks_per_processor", knob("K_BPP", 2)),
+        arg("splits", splits), arg("heads_first", puts_heads_first()),
+        arg("blocks_per_processor", tiling.warps == 4 && is_light() ? 3 : 2),
         arg("parameters", declarations), arg("matrices", join(matrices)),
         arg("destination", splits ? "partials" : "out"), arg("parts", splits ? "parts" : "1"),
         arg("problem_and_bias", problem_and_bias_));
-    if (splits)
-      source += fmt::format(kJoinKernel, arg("parameters", declarations), arg("parts", "parts"));
+    if (splits) source += fmt::format(kJoinKernel, arg("parameters", declarations));
 
     const int module = b_.add_module(source), threads = 32 * tiling.warps;
     const Dim blocks = batch_ * heads_ * ceil_div(queries_, 16 * tiling.warps) *
@@ -268,7 +243,8 @@ class AttentionLowering {
   const Group& group_;
   Value node_;
   Dim batch_, queries_, heads_, keys_;
-  bool is_exact_, varies_by_query_, reads_many_ = false;
+  bool is_exact_;
+  BiasFunctor bias_;
   Parameters common_;  ///< What the bias and the problem need.
   std::string preamble_, problem_and_bias_;
 };

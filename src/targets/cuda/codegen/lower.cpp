@@ -102,6 +102,8 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     b.step.origins = origins_of(graph, group);
     if (group.root->is<op::MatMul>()) {
       lower_matmul(b, group, options.allows_tf32);
+    } else if (group.root->is<op::Survey>()) {
+      lower_survey(b, group.root, kernel::build_kernel(group, is_stored));
     } else if (group.root->is<op::Attention>()) {
       lower_attention(b, group, kernel::build_kernel(group, is_stored), options);
     } else {

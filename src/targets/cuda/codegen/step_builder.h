@@ -57,6 +57,8 @@ void lower_generated(StepBuilder& b, const kernel::Kernel& kernel);
 bool matmul_can_read(Value node, int operand, const Layout& layout);
 void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32);
 
+void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias);
+
 /// Why no attention kernel can run `node`, if none can.
 std::optional<std::string> why_no_attention_kernel(Value node, const DeviceInfo& device);
 bool attention_can_read(Value node, int operand, const Layout& layout);

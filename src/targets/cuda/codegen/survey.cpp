@@ -2,35 +2,33 @@
 
 #include <cmath>
 
-#include "kernel/kernel.h"
 #include "passes/match.h"
 #include "support/algorithm.h"
+#include "support/text.h"
+#include "targets/cuda/codegen/bias_functor.h"
+#include "targets/cuda/codegen/spelling.h"
 
 namespace graphkiln::cuda {
 namespace {
 
 using enum ScalarOp;
 
-constexpr int kSquare = 64;
+constexpr std::string_view kSource = R"(#include <prelude.cuh>
 
-/// A key is hidden where its bias is this far below the best in its row: it would take products
-/// nearly as far apart to give it any weight. The usual mask of -10000 is beyond it.
-constexpr double kHidingGap = 8192;
+{}
+constexpr bool IS_RELATIVE = {};
+#include <survey.cuh>
+
+ENTRY(THREADS) survey_mask({}) {{
+  survey(codes, {}, {});
+}}
+)";
 
 bool is_zero_or_minus_infinity(Value bias, int depth = 0) {
   if (const auto number = splat_value(bias)) return *number == 0 || *number == -HUGE_VAL;
   const auto holds = [&](Value x) { return depth < 8 && is_zero_or_minus_infinity(x, depth + 1); };
   if (bias->is_view() || bias->applies(Cast)) return holds(bias->inputs[0]);
   return bias->applies(Select) && holds(bias->inputs[1]) && holds(bias->inputs[2]);
-}
-
-/// Whether each square holds a true element.
-Value any_in_square(Builder& b, Value x, bool has_rows) {
-  const int64_t height = has_rows ? kSquare : 1;
-  const Dim rows = ceil_div(x->dim(2), height), columns = ceil_div(x->dim(3), kSquare);
-  const Value padded = b.pad(b.pad(x, 2, rows * height, 0), 3, columns * kSquare, 0);
-  const Value squares = b.reshape(padded, {x->dim(0), x->dim(1), rows, height, columns, kSquare});
-  return b.cast(b.reduce(squares, Reducer::Max, {3, 5}), DType::U8);
 }
 
 }  // namespace
@@ -51,15 +49,27 @@ Value Surveyor::survey(Rewriter& b, Value old_bias) const {
   for (const int axis : {0, 1, 2}) {
     if (!kernel.varies_with(at[axis])) bias = b.slice(bias, axis, 0, minimum(bias->dim(axis), 1));
   }
-  Value is_hidden = b.apply(Equal, {bias, -HUGE_VAL});
-  if (!is_zero_or_minus_infinity(old_bias)) {
-    const Value floor = b.apply(Sub, {b.reduce(bias, Reducer::Max, {3}), kHidingGap});
-    is_hidden = b.apply(Or, {is_hidden, b.apply(Less, {bias, floor})});
-  }
-  const bool has_rows = kernel.varies_with(at[2]);
-  const Value visible = any_in_square(b, b.apply(Not, {is_hidden}), has_rows);
-  const Value biased = any_in_square(b, b.apply(Not, {b.apply(Equal, {bias, 0.0})}), has_rows);
-  return b.squeeze(b.apply(Add, {visible, b.apply(Mul, {biased, 2.0})}), {3, 5});
+  const auto squares = [&](int axis) { return ceil_div(bias->dim(axis), op::Survey::kSquare); };
+  return b.add(op::Survey{!is_zero_or_minus_infinity(old_bias)}, {bias},
+               {DType::U8, {bias->dim(0), bias->dim(1), squares(2), squares(3)}});
+}
+
+void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias) {
+  constexpr int kThreads = 256, kSquaresToAShare = 16;
+  const bool is_relative = node->as<op::Survey>()->is_relative;
+  const Shape& shape = node->inputs[0]->shape();
+  const BiasFunctor functor(b, bias, shape[2]);
+  const Dim shares = is_relative ? 1 : ceil_div(node->dim(3), kSquaresToAShare);
+  const std::string sizes = spell_as_ints({shape[1], shape[2], shape[3], shares});
+  Parameters parameters = functor.captures;
+  parameters.add("u8*", "codes", b.write(node));
+  parameters.add_sizes(sizes);
+  const int module =
+      b.add_module(fmt::format(kSource, functor.definition, is_relative,
+                               join(parameters.declarations), sizes, functor.instance));
+  const Dim blocks = product(sublist(node->shape(), 0, 3)) * shares;
+  b.step.variants.push_back(
+      {0, {plan::KernelCall{module, "survey_mask", blocks, kThreads, 0, parameters.arguments}}});
 }
 
 }  // namespace graphkiln::cuda

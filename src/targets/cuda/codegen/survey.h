@@ -11,8 +11,8 @@ class Surveyor {
  public:
   explicit Surveyor(const Graph& graph);
 
-  /// The codes of kernels/scores.cuh, as [B, H, S / 64, T / 64], with a 1 on each of the first
-  /// three axes along which the bias does not vary. `old_bias` is in the graph that `b` rebuilds.
+  /// Has a 1 on each of the first three axes along which the bias does not vary. `old_bias` is in
+  /// the graph that `b` rebuilds.
   Value survey(Rewriter& b, Value old_bias) const;
 
  private:

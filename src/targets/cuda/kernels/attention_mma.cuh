@@ -9,6 +9,8 @@
 //   IS_EXACT       whether floats are multiplied in three passes, for float32's accuracy
 //   IS_ALIGNED     whether rows are whole, aligned chunks of 16 bytes
 //   SPLITS_KEYS    whether blocks leave partial results, for join_parts()
+//   HEADS_FIRST    whether the result is [batch, head, query, column], not [batch, query, head,
+//   column]
 
 #include <ampere.cuh>
 #include <scores.cuh>
@@ -143,7 +145,9 @@ struct Warp {
                     int parts) const {
     EACH(r, 2) {
       const int query = work.row + first_row + lane / 4 + 8 * r;
-      const i64 row = (i64(work.batch) * problem.queries + query) * problem.heads + work.head;
+      const i64 row = HEADS_FIRST
+                          ? (i64(work.batch) * problem.heads + work.head) * problem.queries + query
+                          : (i64(work.batch) * problem.queries + query) * problem.heads + work.head;
       const float total = quad_sum(sum[r]), factor = SPLITS_KEYS ? 1 : normaliser(total);
       if (query >= problem.queries) continue;
       Partial* partial = static_cast<Partial*>(out) + (SPLITS_KEYS ? row * parts + part : 0);
@@ -176,7 +180,7 @@ DEVICE int next_visible(const Problem& problem, const Work& work, int key, int e
   return end;
 }
 
-// `out` takes Elements as [batch, query, head, column], or else `parts` Partials for each row.
+// `out` takes the result, or else `parts` Partials for each row.
 DEVICE void attend(const Strided& q, const Strided& k, const Strided& v, void* out, int parts,
                    const Problem& problem, const Bias& bias) {
   const u32 row_tiles = u32(problem.queries + TILE_ROWS - 1) / TILE_ROWS;

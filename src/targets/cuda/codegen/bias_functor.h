@@ -1,0 +1,19 @@
+#pragma once
+
+#include "targets/cuda/codegen/step_builder.h"
+
+namespace graphkiln::cuda {
+
+/// The bias of an attention as a type that kernels call with (batch, head, query, key).
+struct BiasFunctor {
+  /// `bias` stores one value, or none where there is no bias.
+  BiasFunctor(StepBuilder& b, const kernel::Kernel& bias, const Dim& queries);
+
+  bool varies_by_query;
+  bool loads_by_query;     ///< Whether it reads memory anew for each query.
+  Parameters captures;     ///< What it must be built from.
+  std::string definition;  ///< Of Bias and BIAS_VARIES_BY_QUERY.
+  std::string instance;
+};
+
+}  // namespace graphkiln::cuda
