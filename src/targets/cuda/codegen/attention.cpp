@@ -127,10 +127,11 @@ class AttentionLowering {
   bool puts_heads_first() const { return group_.destination != node_; }
   int64_t largest_head() const { return std::max(key_size_of(node_), value_size_of(node_)); }
 
-  /// A bias for each score needs registers that the larger tiles do not leave.
+  /// A bias for each score needs registers that larger tiles do not leave, the more if it has
+  /// loads.
   std::vector<WgmmaTiling> wgmma_tilings() const {
-    if (largest_head() > 64 || bias_.varies_by_query)
-      return {{2, bias_.loads_by_query ? 64 : 128, 1}};
+    if (bias_.varies_by_query) return {{2, bias_.reads_memory ? 64 : 128, 1}};
+    if (largest_head() > 64) return {{2, 128, 1}};
     return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};
   }
 

@@ -27,14 +27,9 @@ std::string body_of(const kernel::Kernel& bias) {
 }  // namespace
 
 BiasFunctor::BiasFunctor(StepBuilder& b, const kernel::Kernel& bias, const Dim& queries)
-    : captures(b.inputs_of(bias)) {
-  const Dim query = Dim::index(2, queries);
-  varies_by_query = bias.varies_with(query);
-  loads_by_query =
-      std::ranges::any_of(bias.instructions, [&](const kernel::Instruction& instruction) {
-        const auto* load = instruction.as<kernel::Load>();
-        return load && load->offset.mentions(query);
-      });
+    : varies_by_query(bias.varies_with(Dim::index(2, queries))),
+      reads_memory(!bias.inputs.empty()),
+      captures(b.inputs_of(bias)) {
   const std::string body = body_of(bias);
   captures.add_sizes(body);
   const auto members =

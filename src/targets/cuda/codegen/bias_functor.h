@@ -9,8 +9,7 @@ struct BiasFunctor {
   /// `bias` stores one value, or none where there is no bias.
   BiasFunctor(StepBuilder& b, const kernel::Kernel& bias, const Dim& queries);
 
-  bool varies_by_query;
-  bool loads_by_query;     ///< Whether it reads memory anew for each query.
+  bool varies_by_query, reads_memory;
   Parameters captures;     ///< What it must be built from.
   std::string definition;  ///< Of Bias and BIAS_VARIES_BY_QUERY.
   std::string instance;
