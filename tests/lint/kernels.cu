@@ -51,7 +51,7 @@ constexpr int CONSUMERS = 2;
 }  // namespace wgmma
 
 namespace mma {
-constexpr int WARPS = 4, VALUE_SLICE = 64;
+constexpr int WARPS = 4, STRIPS = 2, VALUE_SLICE = 64;
 constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false, HEADS_FIRST = false;
 #include <attention_mma.cuh>
 }  // namespace mma

@@ -13,6 +13,7 @@ using fmt::arg;
 constexpr int kLargestHead = 256, kLargestWgmmaHead = 128;
 /// The wgmma kernel has a processor to itself. The other fits the smallest card from sm_80 on.
 constexpr int kWgmmaSharedBytes = 227 << 10, kMmaSharedBytes = 99 << 10;
+constexpr int kMmaWarps = 4;
 
 constexpr std::string_view kPreamble = R"(#include <prelude.cuh>
 
@@ -33,7 +34,7 @@ ENTRY(THREADS, 1) attention_wgmma({parameters}) {{
 )";
 
 constexpr std::string_view kMmaKernel = R"({preamble}
-constexpr int WARPS = {warps}, KEY_BLOCK = {key_block}, VALUE_SLICE = {value_slice};
+constexpr int WARPS = {warps}, STRIPS = {strips}, KEY_BLOCK = {key_block}, VALUE_SLICE = {value_slice};
 constexpr bool IS_EXACT = {is_exact}, IS_ALIGNED = {is_aligned}, SPLITS_KEYS = {splits};
 constexpr bool HEADS_FIRST = {heads_first};
 #include <attention_mma.cuh>
@@ -121,7 +122,9 @@ class AttentionLowering {
   };
 
   struct MmaTiling {
-    int warps, key_block, value_slice, shared_bytes;
+    int strips, key_block, blocks_per_processor, value_slice = 0, shared_bytes = 0;
+
+    int rows() const { return 16 * strips * kMmaWarps; }
   };
 
   bool puts_heads_first() const { return group_.destination != node_; }
@@ -164,24 +167,19 @@ class AttentionLowering {
     }
   }
 
-  /// Whether a thread of the mma.sync kernel needs few enough registers for more warps to fit.
-  bool is_light() const { return !bias_.varies_by_query && largest_head() <= 64; }
-
   /// The largest tiles that fit. Values wider than the registers can hold are done in slices.
   MmaTiling mma_tiling(bool splits) const {
-    const auto value_slice = static_cast<int>(std::min<int64_t>(value_size_of(node_), 128));
+    const bool has_spare_registers = !splits && !bias_.varies_by_query && largest_head() <= 64;
+    MmaTiling tiling = has_spare_registers ? MmaTiling{2, 64, 2} : MmaTiling{1, 64, 2};
+    tiling.value_slice = static_cast<int>(std::min<int64_t>(value_size_of(node_), 128));
     const auto row_bytes = [&](int64_t size) {
       return static_cast<int>(round_up(size * size_of(node_->dtype()), 32)) + 16;
     };
-    MmaTiling tiling{};
-    for (const auto& [warps, key_block] : {std::pair(8, 64), {4, 64}, {4, 32}, {4, 16}}) {
-      tiling = {warps, key_block, value_slice,
-                (16 * warps + key_block) * row_bytes(key_size_of(node_)) +
-                    key_block * row_bytes(value_slice)};
-      const bool has_registers = warps == 4 || (!splits && !is_exact_ && is_light());
-      if (has_registers && tiling.shared_bytes <= kMmaSharedBytes) break;
+    for (;; tiling.key_block /= 2) {
+      tiling.shared_bytes = (tiling.rows() + tiling.key_block) * row_bytes(key_size_of(node_)) +
+                            tiling.key_block * row_bytes(tiling.value_slice);
+      if (tiling.shared_bytes <= kMmaSharedBytes) return tiling;
     }
-    return tiling;
   }
 
   /// A few queries on a long context would leave most processors idle, unless they share its keys.
@@ -218,18 +216,18 @@ class AttentionLowering {
     const MmaTiling tiling = mma_tiling(splits);
     const std::string declarations = join(parameters.declarations);
     std::string source = fmt::format(
-        kMmaKernel, arg("preamble", preamble_), arg("warps", tiling.warps),
-        arg("key_block", tiling.key_block), arg("value_slice", tiling.value_slice),
-        arg("is_exact", is_exact_), arg("is_aligned", has_whole_chunks(node_)),
-        arg("splits", splits), arg("heads_first", puts_heads_first()),
-        arg("blocks_per_processor", tiling.warps == 4 && is_light() ? 3 : 2),
-        arg("parameters", declarations), arg("matrices", join(matrices)),
-        arg("destination", splits ? "partials" : "out"), arg("parts", splits ? "parts" : "1"),
-        arg("problem_and_bias", problem_and_bias_));
+        kMmaKernel, arg("preamble", preamble_), arg("warps", kMmaWarps),
+        arg("strips", tiling.strips), arg("key_block", tiling.key_block),
+        arg("value_slice", tiling.value_slice), arg("is_exact", is_exact_),
+        arg("is_aligned", has_whole_chunks(node_)), arg("splits", splits),
+        arg("heads_first", puts_heads_first()),
+        arg("blocks_per_processor", tiling.blocks_per_processor), arg("parameters", declarations),
+        arg("matrices", join(matrices)), arg("destination", splits ? "partials" : "out"),
+        arg("parts", splits ? "parts" : "1"), arg("problem_and_bias", problem_and_bias_));
     if (splits) source += fmt::format(kJoinKernel, arg("parameters", declarations));
 
-    const int module = b_.add_module(source), threads = 32 * tiling.warps;
-    const Dim blocks = batch_ * heads_ * ceil_div(queries_, 16 * tiling.warps) *
+    const int module = b_.add_module(source), threads = 32 * kMmaWarps;
+    const Dim blocks = batch_ * heads_ * ceil_div(queries_, tiling.rows()) *
                        ceil_div(value_size_of(node_), tiling.value_slice) * parts;
     plan::Variant variant{cost,
                           {plan::KernelCall{module, "attention_mma", blocks, threads,

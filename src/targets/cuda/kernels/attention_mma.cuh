@@ -1,11 +1,11 @@
 // Attention from sm_80 on, without ever storing the scores.
 //
 // A block takes a tile of query rows, a slice of the values' columns, and a part of the keys. Each
-// warp owns 16 rows and, for each block of keys, computes S = Q K^T, P = softmax(S) and O += P V.
-// V arrives during the first product, and the next K during the second.
+// warp owns strips of 16 rows and, for each block of keys, computes S = Q K^T, P = softmax(S) and O
+// += P V. V arrives during the first product, and the next K during the second.
 //
 // Beyond what scores.cuh lists, the file that includes this one defines:
-//   WARPS, KEY_BLOCK, VALUE_SLICE
+//   WARPS, STRIPS, KEY_BLOCK, VALUE_SLICE
 //   IS_EXACT       whether floats are multiplied in three passes, for float32's accuracy
 //   IS_ALIGNED     whether rows are whole, aligned chunks of 16 bytes
 //   SPLITS_KEYS    whether blocks leave partial results, for join_parts()
@@ -15,7 +15,7 @@
 #include <ampere.cuh>
 #include <scores.cuh>
 
-constexpr int THREADS = 32 * WARPS, TILE_ROWS = 16 * WARPS;
+constexpr int THREADS = 32 * WARPS, TILE_ROWS = 16 * STRIPS * WARPS;
 constexpr int CHUNK = 16 / sizeof(Element), STEP = 2 * CHUNK;
 constexpr int KEY_STEPS = (KEY_SIZE + STEP - 1) / STEP,
               VALUE_STEPS = (VALUE_SLICE + STEP - 1) / STEP;
@@ -76,27 +76,13 @@ DEVICE void multiply(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
                     leading(b1));
 }
 
-struct Warp {
-  Shared& shared;
-  const int first_row, lane;  // In the tile.
-  float o[OUTPUTS] = {};
+// Sixteen rows of a warp's.
+struct Strip {
+  float s[SCORES], o[OUTPUTS] = {};
   float top[2] = {LOWEST, LOWEST}, sum[2] = {};  // Finite, as -inf minus -inf is NaN.
 
-  DEVICE void multiply_keys(float (&s)[SCORES]) const {
-    EACH(i, SCORES) s[i] = 0;
-    EACH(step, KEY_STEPS) {
-      u32 a[4], b[4];
-      load_matrices(a, &shared.q.at[first_row + lane % 16][step * STEP + lane / 16 * CHUNK]);
-      EACH(n, KEY_BLOCK / 16) {
-        load_matrices(
-            b, &shared.k.at[16 * n + lane / 16 * 8 + lane % 8][step * STEP + lane / 8 % 2 * CHUNK]);
-        multiply(s + 8 * n, a, b[0], b[1]), multiply(s + 8 * n + 4, a, b[2], b[3]);
-      }
-    }
-  }
-
   // Turns exponents into weights, and shrinks what was accumulated under a lower maximum.
-  DEVICE void softmax(float (&s)[SCORES]) {
+  DEVICE void softmax() {
     float shrink[2];
     EACH(r, 2) {
       const float high = fmaxf(top[r], row_maximum(s, r));
@@ -107,14 +93,65 @@ struct Warp {
     EACH(i, SCORES) s[i] = exp2_fast(s[i] - top[row_of(i)]), sum[row_of(i)] += s[i];
   }
 
+  // Writes this thread's part of its row r, which is row `row` of the result if it `exists`.
+  DEVICE void write(int r, void* out, i64 row, bool exists, int first_column) const {
+    const float total = quad_sum(sum[r]), factor = SPLITS_KEYS ? 1 : normaliser(total);
+    if (!exists) return;
+    if constexpr (SPLITS_KEYS) {
+      Partial& partial = static_cast<Partial*>(out)[row];
+      if (first_column == 0) partial.top = top[r], partial.total = total;
+    }
+    EACH(n, OUTPUTS / 4) {
+      const int column = first_column + 8 * n;
+      const float pair[2] = {o[4 * n + 2 * r] * factor, o[4 * n + 2 * r + 1] * factor};
+      if constexpr (SPLITS_KEYS) {
+        EACH(i, 2)
+          store(static_cast<Partial*>(out)[row].sums, column + i, pair[i], column + i < VALUE_SIZE);
+      } else if constexpr (VALUE_SIZE % 2 == 0) {
+        store(static_cast<Element*>(out), row * VALUE_SIZE + column, pair, column < VALUE_SIZE);
+      } else {
+        EACH(i, 2)
+          store(static_cast<Element*>(out), row * VALUE_SIZE + column + i, pair[i],
+                column + i < VALUE_SIZE);
+      }
+    }
+  }
+};
+
+// Shared memory is the narrowest way here, so each fragment of K and V serves all the strips.
+struct Warp {
+  Shared& shared;
+  const int first_row, lane;  // In the tile.
+  Strip strips[STRIPS];
+
+  DEVICE void multiply_keys() {
+    EACH(m, STRIPS)
+      EACH(i, SCORES) strips[m].s[i] = 0;
+    EACH(step, KEY_STEPS) {
+      u32 a[STRIPS][4], b[4];
+      EACH(m, STRIPS)
+        load_matrices(
+            a[m], &shared.q.at[first_row + 16 * m + lane % 16][step * STEP + lane / 16 * CHUNK]);
+      EACH(n, KEY_BLOCK / 16) {
+        load_matrices(
+            b, &shared.k.at[16 * n + lane / 16 * 8 + lane % 8][step * STEP + lane / 8 % 2 * CHUNK]);
+        EACH(m, STRIPS)
+          EACH(i, 2) multiply(strips[m].s + 8 * n + 4 * i, a[m], b[2 * i], b[2 * i + 1]);
+      }
+    }
+  }
+
   template <class Narrow>
-  DEVICE void multiply_values(const float (&p)[SCORES], Narrow) {
+  DEVICE void multiply_values(Narrow) {
     EACH(step, KEY_BLOCK / 16) {
-      u32 a[4], b[4];
-      EACH(i, 4) a[i] = Narrow::pack(p[8 * step + 2 * i], p[8 * step + 2 * i + 1]);
+      u32 a[STRIPS][4], b[4];
+      EACH(m, STRIPS)
+        EACH(i, 4)
+          a[m][i] = Narrow::pack(strips[m].s[8 * step + 2 * i], strips[m].s[8 * step + 2 * i + 1]);
       EACH(n, OUTPUTS / 8) {
         load_transposed(b, &shared.v.at[16 * step + lane % 16][16 * n + lane / 16 * 8]);
-        multiply(o + 8 * n, a, b[0], b[1]), multiply(o + 8 * n + 4, a, b[2], b[3]);
+        EACH(m, STRIPS)
+          EACH(i, 2) multiply(strips[m].o + 8 * n + 4 * i, a[m], b[2 * i], b[2 * i + 1]);
       }
     }
   }
@@ -122,53 +159,33 @@ struct Warp {
   // A lane holds keys 2t and 2t + 1 where the product wants t and t + 4. A sum does not mind, so
   // long as V is read in the same order. The tensor cores cut their sums too, which would add up
   // over many keys: so an exact block starts from zero.
-  DEVICE void multiply_values(const float (&p)[SCORES], float) {
+  DEVICE void multiply_values(float) {
     constexpr int GROUP = OUTPUTS % 16 == 0 ? 4 : 1;
     EACH(group, OUTPUTS / 4 / GROUP) {
-      float fresh[4 * GROUP] = {};
-      float* sums = IS_EXACT ? fresh : o + 4 * GROUP * group;
+      float fresh[STRIPS][4 * GROUP] = {};
       EACH(step, KEY_BLOCK / 8) {
-        u32 a[4];
-        EACH(i, 4) a[i] = bit_cast<u32>(p[4 * step + i % 2 * 2 + i / 2]);
+        u32 a[STRIPS][4], b[2];
+        EACH(m, STRIPS)
+          EACH(i, 4) a[m][i] = bit_cast<u32>(strips[m].s[4 * step + i % 2 * 2 + i / 2]);
         EACH(n, GROUP) {
           const int key = 8 * step + lane % 4 * 2, column = 8 * (GROUP * group + n) + lane / 4;
-          multiply(sums + 4 * n, a, bit_cast<u32>(float(shared.v.at[key][column])),
-                   bit_cast<u32>(float(shared.v.at[key + 1][column])));
+          EACH(i, 2) b[i] = bit_cast<u32>(float(shared.v.at[key + i][column]));
+          EACH(m, STRIPS)
+            multiply((IS_EXACT ? fresh[m] : strips[m].o + 4 * GROUP * group) + 4 * n, a[m], b[0],
+                     b[1]);
         }
       }
       if (IS_EXACT)
-        EACH(i, 4 * GROUP) o[4 * GROUP * group + i] += fresh[i];
-    }
-  }
-
-  DEVICE void write(void* out, const Problem& problem, const Work& work, int first_column, int part,
-                    int parts) const {
-    EACH(r, 2) {
-      const int query = work.row + first_row + lane / 4 + 8 * r;
-      const i64 row = HEADS_FIRST
-                          ? (i64(work.batch) * problem.heads + work.head) * problem.queries + query
-                          : (i64(work.batch) * problem.queries + query) * problem.heads + work.head;
-      const float total = quad_sum(sum[r]), factor = SPLITS_KEYS ? 1 : normaliser(total);
-      if (query >= problem.queries) continue;
-      Partial* partial = static_cast<Partial*>(out) + (SPLITS_KEYS ? row * parts + part : 0);
-      if (SPLITS_KEYS && first_column + lane % 4 == 0)
-        partial->top = top[r], partial->total = total;
-      EACH(n, OUTPUTS / 4) {
-        const int column = first_column + 8 * n + lane % 4 * 2;
-        const float pair[2] = {o[4 * n + 2 * r] * factor, o[4 * n + 2 * r + 1] * factor};
-        if constexpr (SPLITS_KEYS) {
-          EACH(i, 2) store(partial->sums, column + i, pair[i], column + i < VALUE_SIZE);
-        } else if constexpr (VALUE_SIZE % 2 == 0) {
-          store(static_cast<Element*>(out), row * VALUE_SIZE + column, pair, column < VALUE_SIZE);
-        } else {
-          EACH(i, 2)
-            store(static_cast<Element*>(out), row * VALUE_SIZE + column + i, pair[i],
-                  column + i < VALUE_SIZE);
-        }
-      }
+        EACH(m, STRIPS)
+          EACH(i, 4 * GROUP) strips[m].o[4 * GROUP * group + i] += fresh[m][i];
     }
   }
 };
+
+DEVICE i64 row_of_result(const Problem& problem, const Work& work, int query) {
+  if (HEADS_FIRST) return (i64(work.batch) * problem.heads + work.head) * problem.queries + query;
+  return (i64(work.batch) * problem.queries + query) * problem.heads + work.head;
+}
 
 // The first block from `key` on that some row of the tile can see, or else `end`.
 DEVICE int next_visible(const Problem& problem, const Work& work, int key, int end) {
@@ -196,7 +213,7 @@ DEVICE void attend(const Strided& q, const Strided& k, const Strided& v, void* o
   const Element* values = v.base + work.batch * v.batch + group * v.head + first_column;
 
   auto& shared = dynamic_shared<Shared>();
-  Warp warp = {shared, int(thread_index() / 32 * 16), int(thread_index() % 32)};
+  Warp warp = {shared, int(thread_index() / 32 * 16 * STRIPS), int(thread_index() % 32)};
   await_previous_kernel();
   int key = next_visible(problem, work, squares * part / parts * 64, end);
   if (key < end) {
@@ -208,24 +225,30 @@ DEVICE void attend(const Strided& q, const Strided& k, const Strided& v, void* o
     const int row = work.row + warp.first_row,
               next = next_visible(problem, work, key + KEY_BLOCK, end);
     const u32 code = row < problem.queries ? problem.code(work, row, key) : 0;
-    float s[SCORES];
     await_copies(), block_barrier();
     fetch(shared.v, values + key * v.row, v.row, end - key, VALUE_SIZE - first_column);
     if (code & VISIBLE) {
-      warp.multiply_keys(s);
+      warp.multiply_keys();
       if (code & BIASED) {
-        add_bias(s, bias, problem, work, row + warp.lane / 4, key + warp.lane % 4 * 2);
+        EACH(m, STRIPS)
+          add_bias(warp.strips[m].s, bias, problem, work, row + 16 * m + warp.lane / 4,
+                   key + warp.lane % 4 * 2);
       } else {
-        EACH(i, SCORES) s[i] = exponent(s[i], 0);
+        EACH(m, STRIPS)
+          EACH(i, SCORES) warp.strips[m].s[i] = exponent(warp.strips[m].s[i], 0);
       }
-      warp.softmax(s);
+      EACH(m, STRIPS) warp.strips[m].softmax();
     }
     await_copies(), block_barrier();
     if (next < end) fetch(shared.k, keys + next * k.row, k.row, end - next, KEY_SIZE);
-    if (code & VISIBLE) warp.multiply_values(s, Element{});
+    if (code & VISIBLE) warp.multiply_values(Element{});
     key = next;
   }
-  warp.write(out, problem, work, first_column, part, parts);
+  EACH(i, 2 * STRIPS) {
+    const int query = work.row + warp.first_row + 8 * i + warp.lane / 4;
+    warp.strips[i / 2].write(i % 2, out, row_of_result(problem, work, query) * parts + part,
+                             query < problem.queries, first_column + warp.lane % 4 * 2);
+  }
 }
 
 // A block to each row of the result.
