@@ -149,8 +149,9 @@ std::unique_ptr<Stream> FakeDevice::create_stream() {
 void FakeDevice::note(const std::string& call) {
   const std::scoped_lock lock(mutex_);
   ++counts_[call];
-  if (calls_until_failure_ >= 0 && calls_until_failure_-- == 0)
-    fail("the fake driver failed to {}", call);
+  const bool fails = calls_until_failure_ == 0;
+  if (calls_until_failure_ >= 0) --calls_until_failure_;
+  if (fails) fail("the fake driver failed to {}", call);
 }
 
 int FakeDevice::count(const std::string& call) {
