@@ -39,7 +39,7 @@ constexpr bool IS_EXACT = {is_exact}, IS_ALIGNED = {is_aligned}, SPLITS_KEYS = {
 constexpr bool HEADS_FIRST = {heads_first};
 #include <attention_mma.cuh>
 
-ENTRY(THREADS, {blocks_per_processor}) attention_mma({parameters}) {{
+ENTRY(THREADS, 2) attention_mma({parameters}) {{
   attend({matrices}, {destination}, {parts}, {problem_and_bias});
 }}
 )";
@@ -122,7 +122,7 @@ class AttentionLowering {
   };
 
   struct MmaTiling {
-    int strips, key_block, blocks_per_processor, value_slice = 0, shared_bytes = 0;
+    int strips, key_block, value_slice = 0, shared_bytes = 0;
 
     int rows() const { return 16 * strips * kMmaWarps; }
   };
@@ -170,7 +170,9 @@ class AttentionLowering {
   /// The largest tiles that fit. Values wider than the registers can hold are done in slices.
   MmaTiling mma_tiling(bool splits) const {
     const bool has_spare_registers = !splits && !bias_.varies_by_query && largest_head() <= 64;
-    MmaTiling tiling = has_spare_registers ? MmaTiling{2, 64, 2} : MmaTiling{1, 64, 2};
+    // Three passes over two strips of a wide head leave room for only half the scores.
+    const int key_block = has_spare_registers && is_exact_ && largest_head() > 32 ? 32 : 64;
+    MmaTiling tiling{has_spare_registers ? 2 : 1, key_block};
     tiling.value_slice = static_cast<int>(std::min<int64_t>(value_size_of(node_), 128));
     const auto row_bytes = [&](int64_t size) {
       return static_cast<int>(round_up(size * size_of(node_->dtype()), 32)) + 16;
@@ -220,8 +222,7 @@ class AttentionLowering {
         arg("strips", tiling.strips), arg("key_block", tiling.key_block),
         arg("value_slice", tiling.value_slice), arg("is_exact", is_exact_),
         arg("is_aligned", has_whole_chunks(node_)), arg("splits", splits),
-        arg("heads_first", puts_heads_first()),
-        arg("blocks_per_processor", tiling.blocks_per_processor), arg("parameters", declarations),
+        arg("heads_first", puts_heads_first()), arg("parameters", declarations),
         arg("matrices", join(matrices)), arg("destination", splits ? "partials" : "out"),
         arg("parts", splits ? "parts" : "1"), arg("problem_and_bias", problem_and_bias_));
     if (splits) source += fmt::format(kJoinKernel, arg("parameters", declarations));
