@@ -14,7 +14,7 @@ namespace {
 
 template <class Result, class... Parameters>
 std::vector<size_t> sizes_in(Result (*)(Parameters...)) {
-  return {sizeof(Result), sizeof(Parameters)...};
+  return {sizeof(Result), sizeof(Parameters)...};  // NOLINT(bugprone-sizeof-expression)
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
