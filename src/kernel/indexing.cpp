@@ -33,6 +33,10 @@ std::optional<Dim> extent_of(const Dim& coordinate) {
   return atom && atom->kind == Atom::Index ? std::optional(atom->left) : std::nullopt;
 }
 
+Shape extents_of(const Coordinates& variables) {
+  return mapped(variables, [](const Dim& variable) { return extent_of(variable).value(); });
+}
+
 bool mentions_variable(const Dim& dim) {
   return dim.mentions([](const Atom& atom) { return atom.kind == Atom::Index; });
 }

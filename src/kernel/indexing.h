@@ -13,6 +13,8 @@ Coordinates variables_over(const Shape& shape, int first = 0);
 /// The variable's extent, if `coordinate` is a plain variable.
 std::optional<Dim> extent_of(const Dim& coordinate);
 
+Shape extents_of(const Coordinates& variables);
+
 bool mentions_variable(const Dim& dim);
 
 /// Between coordinates and their row-major position.

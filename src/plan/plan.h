@@ -23,7 +23,7 @@ struct Address {
   Dim offset;  ///< In bytes.
 };
 
-/// A strided array of 16-bit floats that a kernel moves in boxes. The innermost axis comes first.
+/// A strided array of floats that a kernel moves in boxes. The innermost axis comes first.
 struct TensorMap {
   Address address;
   DType dtype = DType::F16;

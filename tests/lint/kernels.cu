@@ -56,6 +56,12 @@ constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false, HEADS_F
 #include <attention_mma.cuh>
 }  // namespace mma
 
+namespace float_product {
+constexpr int COLUMNS = 768, DEPTH = 768;
+constexpr bool B_IS_COLUMN_MAJOR = false;
+#include <matmul_float.cuh>
+}  // namespace float_product
+
 namespace surveying {
 constexpr bool IS_RELATIVE = true;
 #include <survey.cuh>

@@ -37,6 +37,7 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                  kHostAllocDeviceMap,
                                  kProgrammaticStreamSerialization,
                                  kTensorMapFloat16,
+                                 kTensorMapFloat32,
                                  kTensorMapBFloat16,
                                  kSwizzle128,
                                  kL2Promotion128};
@@ -53,6 +54,7 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                    CU_MEMHOSTALLOC_DEVICEMAP,
                                    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                    CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+                                   CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
                                    CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
                                    CU_TENSOR_MAP_SWIZZLE_128B,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B};

@@ -11,8 +11,8 @@ namespace {
 using fmt::arg;
 
 constexpr int kLargestHead = 256, kLargestWgmmaHead = 128;
-/// The wgmma kernel has a processor to itself. The other fits the smallest card from sm_80 on.
-constexpr int kWgmmaSharedBytes = 227 << 10, kMmaSharedBytes = 99 << 10;
+/// What the smallest card from sm_80 on has.
+constexpr int kMmaSharedBytes = 99 << 10;
 constexpr int kMmaWarps = 4;
 
 constexpr std::string_view kPreamble = R"(#include <prelude.cuh>
@@ -140,15 +140,13 @@ class AttentionLowering {
 
   void add_wgmma_variants() {
     Parameters parameters = common_;
-    const std::string_view map_type = "const GRID_CONSTANT TensorMap";
     for (int i = 0; i < 3; ++i) {
       const Layout& layout = group_.operands[i];
-      parameters.add(map_type, {"qkv"[i]},
-                     tensor_map(b_.read(layout.base, layout.offset), node_->dtype(),
-                                node_->inputs[i]->shape(), layout.strides, 64));
+      parameters.add({"qkv"[i]}, tensor_map(b_.read(layout.base, layout.offset), node_->dtype(),
+                                            node_->inputs[i]->shape(), layout.strides, 64));
     }
     const Shape strides = strides_of(group_.destination->shape());
-    parameters.add(map_type, "out",
+    parameters.add("out",
                    tensor_map(b_.write(group_.destination), node_->dtype(),
                               {batch_, heads_, queries_, node_->dim(3)},
                               puts_heads_first() ? strides : select(strides, {0, 2, 1, 3}), 16));
@@ -162,7 +160,7 @@ class AttentionLowering {
       const int processors = b_.device().processors;
       const plan::KernelCall call{b_.add_module(source),      "attention_wgmma",
                                   minimum(tiles, processors), 128 * (tiling.consumers + 1),
-                                  kWgmmaSharedBytes,          parameters.arguments};
+                                  kHopperSharedBytes,         parameters.arguments};
       b_.step.variants.push_back({ceil_div(tiles, processors) * tiling.tile_time, {call}});
     }
   }

@@ -5,6 +5,9 @@
 
 namespace graphkiln::cuda {
 
+/// All that a block can have on sm_90a.
+constexpr int kHopperSharedBytes = 227 << 10;
+
 /// All that planning knows of a GPU.
 struct DeviceInfo {
   std::string name;

@@ -14,10 +14,6 @@ using namespace kernel;
 
 constexpr int kRow = kFirstLookup - 3, kVector = kRow + 1, kElement = kRow + 2;
 
-Shape extents_of(const Coordinates& variables) {
-  return mapped(variables, [](const Dim& variable) { return extent_of(variable).value(); });
-}
-
 }  // namespace
 
 Emitter::Emitter(const Kernel& kernel, int width)

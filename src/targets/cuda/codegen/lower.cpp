@@ -101,7 +101,7 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     b.step.name = kernel::name_of(group);
     b.step.origins = origins_of(graph, group);
     if (group.root->is<op::MatMul>()) {
-      lower_matmul(b, group, options.allows_tf32);
+      lower_matmul(b, group, options);
     } else if (group.root->is<op::Survey>()) {
       lower_survey(b, group.root, kernel::build_kernel(group, is_stored));
     } else if (group.root->is<op::Attention>()) {

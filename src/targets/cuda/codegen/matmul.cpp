@@ -1,8 +1,18 @@
 #include "support/algorithm.h"
+#include "support/text.h"
 #include "targets/cuda/codegen/step_builder.h"
 
 namespace graphkiln::cuda {
 namespace {
+
+constexpr std::string_view kFloatKernel = R"(constexpr int COLUMNS = {}, DEPTH = {};
+constexpr bool B_IS_COLUMN_MAJOR = {};
+#include <matmul_float.cuh>
+
+ENTRY(THREADS, 1) matmul_float({}) {{
+  multiply(a, b, {}, result, int(rows));
+}}
+)";
 
 /// The one stride that walks the axes [first, last) as if they were a single axis.
 std::optional<Dim> joint_stride(const Shape& shape, const Shape& strides, int first, int last) {
@@ -40,6 +50,49 @@ int first_row_axis(Value node, int operand) {
   return node->inputs[1]->rank() == 2 ? 0 : node->inputs[operand]->rank() - 2;
 }
 
+bool fits_float_kernel(const plan::MatMulCall& call) {
+  const auto is_aligned = [](const plan::Matrix& matrix) {
+    return exact_div(matrix.address.offset, 16) && exact_div(matrix.leading_stride, 4);
+  };
+  return call.operand_type == DType::F32 && !call.allows_tf32 && call.batch == 1 &&
+         call.columns.is_constant() && call.depth.is_constant() && is_less(0, call.depth) &&
+         !call.a.is_column_major && is_aligned(call.a) && is_aligned(call.b);
+}
+
+/// The library multiplies float32 without the tensor cores, which wins only on a few tiles.
+void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call) {
+  constexpr int kTile = 128, kStep = 32, kThreads = 384;
+  // A tile takes as long as the library does for this many of its rows.
+  constexpr int kTileTime = 36;
+  const auto map = [](const plan::Matrix& matrix, const Dim& inner, const Dim& outer,
+                      int box_rows) {
+    return plan::TensorMap{matrix.address,
+                           DType::F32,
+                           {inner, outer, 1, 1},
+                           {4 * matrix.leading_stride, 16, 16},
+                           {kStep, box_rows}};
+  };
+  Parameters parameters;
+  parameters.add("a", map(call.a, call.depth, call.rows, 64));
+  parameters.add("b", call.b.is_column_major ? map(call.b, call.depth, call.columns, 64)
+                                             : map(call.b, call.columns, call.depth, kStep));
+  if (call.bias) parameters.add("const float*", "bias", *call.bias);
+  parameters.add("float*", "result", call.result);
+  parameters.add("i64", "rows", call.rows);
+  const int module =
+      b.add_module(fmt::format(kFloatKernel, call.columns, call.depth, call.b.is_column_major,
+                               join(parameters.declarations), call.bias ? "bias" : "nullptr"));
+  const int processors = b.device().processors;
+  const Dim across = ceil_div(call.columns, kTile), tiles = ceil_div(call.rows, kTile) * across;
+  b.step.variants[0].cost = call.rows * across;
+  b.step.variants.push_back(
+      {kTileTime * ceil_div(tiles, processors) * processors +
+           plan::forbid_excess(call.rows, INT32_MAX - kTile),
+       {plan::KernelCall{module, "matmul_float", minimum(tiles, processors), kThreads,
+                         kHopperSharedBytes, parameters.arguments}}});
+  b.step.flop_cost = 4;
+}
+
 }  // namespace
 
 bool matmul_can_read(Value node, int operand, const Layout& layout) {
@@ -48,7 +101,7 @@ bool matmul_can_read(Value node, int operand, const Layout& layout) {
       .has_value();
 }
 
-void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32) {
+void lower_matmul(StepBuilder& b, const Group& group, const LoweringOptions& options) {
   const Value node = group.root;
   const auto matrix = [&](int operand) {
     const Layout& layout = group.operands[operand];
@@ -62,7 +115,7 @@ void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32) {
   const int first_row = first_row_axis(node, 0);
   plan::MatMulCall call{.operand_type = node->inputs[0]->dtype(),
                         .result_type = node->dtype(),
-                        .allows_tf32 = allows_tf32,
+                        .allows_tf32 = options.allows_tf32,
                         .batch = product(sublist(node->shape(), 0, first_row)),
                         .rows = product(sublist(node->shape(), first_row, node->rank() - 1)),
                         .columns = node->dim(-1),
@@ -72,10 +125,12 @@ void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32) {
                         .result = b.write(node)};
   if (group.operands.size() == 3) call.bias = b.read(group.operands[2].base);
   b.step.flops = 2 * node->type.count() * call.depth;
-  b.step.flop_cost = is_narrow_float(call.operand_type)               ? 1
-                     : allows_tf32 && call.operand_type == DType::F32 ? 2
-                                                                      : 16;
+  b.step.flop_cost = is_narrow_float(call.operand_type)                    ? 1
+                     : call.allows_tf32 && call.operand_type == DType::F32 ? 2
+                                                                           : 16;
   b.step.variants.push_back({0, {call}});
+  if (b.device().has_wgmma() && options.passes.has(Pass::UseWgmma) && fits_float_kernel(call))
+    add_float_kernel(b, call);
   b.clear_if_empty(node, call.depth);
 }
 

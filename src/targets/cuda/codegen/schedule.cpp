@@ -14,10 +14,7 @@ using plan::forbid_excess;
 
 constexpr int kMostLanes = 256, kMostParts = 256, kPreferredElements = 8;
 
-Dim count_of(const Coordinates& variables) {
-  return product(
-      mapped(variables, [](const Dim& variable) { return extent_of(variable).value(); }));
-}
+Dim count_of(const Coordinates& variables) { return product(extents_of(variables)); }
 
 bool mentions_any(const Dim& dim, const Coordinates& variables) {
   return std::ranges::any_of(variables,

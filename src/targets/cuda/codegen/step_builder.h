@@ -11,6 +11,9 @@ struct Parameters {
   std::vector<plan::Argument> arguments;
 
   void add(std::string_view type, const std::string& name, const plan::Argument& argument);
+  void add(const std::string& name, const plan::TensorMap& map) {
+    add("const GRID_CONSTANT TensorMap", name, map);
+  }
   /// Adds each size symbol that `code` names.
   void add_sizes(std::string_view code);
 };
@@ -55,7 +58,7 @@ class StepBuilder {
 void lower_generated(StepBuilder& b, const kernel::Kernel& kernel);
 
 bool matmul_can_read(Value node, int operand, const Layout& layout);
-void lower_matmul(StepBuilder& b, const Group& group, bool allows_tf32);
+void lower_matmul(StepBuilder& b, const Group& group, const LoweringOptions& options);
 
 void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias);
 

@@ -17,11 +17,13 @@ driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
                                        static_cast<uint32_t>(map.box[1]), 1, 1},
                                 steps = {1, 1, 1, 1};
   driver::TensorMap encoded{};
-  check(api().cuTensorMapEncodeTiled(
-            &encoded,
-            map.dtype == DType::F16 ? driver::kTensorMapFloat16 : driver::kTensorMapBFloat16, 4,
-            frame(map.address), extents.data(), strides.data(), box.data(), steps.data(), 0,
-            driver::kSwizzle128, driver::kL2Promotion128, 0),
+  check(api().cuTensorMapEncodeTiled(&encoded,
+                                     map.dtype == DType::F32   ? driver::kTensorMapFloat32
+                                     : map.dtype == DType::F16 ? driver::kTensorMapFloat16
+                                                               : driver::kTensorMapBFloat16,
+                                     4, frame(map.address), extents.data(), strides.data(),
+                                     box.data(), steps.data(), 0, driver::kSwizzle128,
+                                     driver::kL2Promotion128, 0),
         "describe a tensor to the copy engine");
   return encoded;
 }

@@ -97,15 +97,15 @@ DEVICE void produce_matrices(const TensorMap& q, const TensorMap& k, const Tenso
     const Work work = tiles[t];
     const int group = u32(work.head) / problem.heads_per_group;
     SHARED.q_ring.acquire(m);
-    fetch(SHARED.q[m % Q_STAGES], SHARED.q_ring.full[m % Q_STAGES], q, work.row, work.head,
-          work.batch);
+    fetch<Element>(SHARED.q[m % Q_STAGES], SHARED.q_ring.full[m % Q_STAGES], q, 0, work.row,
+                   work.head, work.batch);
     SHARED.q_ring.submit(m);
     for_each_block(problem, work, [&](u32 label) {
       const int key = label & ~LABEL_FLAGS;
-      fetch(SHARED.k[n % STAGES], ring.full[n % STAGES], k, key, group, work.batch);
+      fetch<Element>(SHARED.k[n % STAGES], ring.full[n % STAGES], k, 0, key, group, work.batch);
       ring.submit(n);
       ring.acquire(++n);
-      fetch(SHARED.v[n % STAGES], ring.full[n % STAGES], v, key, group, work.batch);
+      fetch<Element>(SHARED.v[n % STAGES], ring.full[n % STAGES], v, 0, key, group, work.batch);
     });
   }
   ring.submit(n);
@@ -138,6 +138,10 @@ DEVICE void produce_labels(const Bias& bias, const Problem& problem) {
 // ---- Consumers ---------------------------------------------------------------------------------
 
 constexpr int SCORES = KEY_BLOCK / 2, OUTPUTS = 32 * VALUE_PANELS;  // To a thread.
+constexpr int KEY_STEPS = (KEY_SIZE + 15) / 16;
+// Q in registers spares a third of the first product's reads of shared memory, where they have
+// room.
+constexpr bool HOLDS_QUERIES = CONSUMERS == 2 && !BIAS_VARIES_BY_QUERY;
 using Scores = float[SCORES];
 
 struct Consumer {
@@ -150,7 +154,7 @@ struct Consumer {
   u32 label = 0;     // Of item n.
   float unit = 1;    // What the scores have yet to be multiplied by.
   float o[OUTPUTS] = {};
-  u32 p[SCORES / 2] = {};
+  u32 p[SCORES / 2] = {}, q[KEY_STEPS][4] = {};
   float top[2] = {}, sum[2] = {};  // The exponent's reference, and this thread's share of sum(P).
 
   // Warpgroups issue their products in turn, so that one's softmax hides behind the others'. Named
@@ -161,18 +165,30 @@ struct Consumer {
     asm volatile("bar.arrive %0, 256;" ::"r"(1 + next) : "memory");
   }
 
-  DEVICE void issue_qk(Scores& s) {
-    const auto& q = SHARED.q[m % Q_STAGES];
-    const auto& k = SHARED.k[n % STAGES];
-    mma<Element, 0>(s, columns_of(q, warp / 4 * 64, 0), columns_of(k, 0, 0));
-    UNROLL for (int i = 1; 16 * i < KEY_SIZE; ++i) {
-      mma<Element, 1>(s, columns_of(q, warp / 4 * 64, i), columns_of(k, 0, i));
+  DEVICE void await_queries() {
+    SHARED.q_ring.wait(m);
+    if (HOLDS_QUERIES)
+      EACH(i, KEY_STEPS) read_fragment(q[i], SHARED.q[m % Q_STAGES], 16 * warp, i);
+  }
+
+  template <int ADD>
+  DEVICE void issue_qk_step(Scores& s, int step) {
+    const u64 k = columns_of(SHARED.k[n % STAGES], 0, step);
+    if constexpr (HOLDS_QUERIES) {
+      mma_from_registers<Element, ADD, true>(s, q[step], k);
+    } else {
+      mma<Element, ADD>(s, columns_of(SHARED.q[m % Q_STAGES], warp / 4 * 64, step), k);
     }
+  }
+
+  DEVICE void issue_qk(Scores& s) {
+    issue_qk_step<0>(s, 0);
+    UNROLL for (int step = 1; step < KEY_STEPS; ++step) issue_qk_step<1>(s, step);
   }
 
   DEVICE void issue_pv() {
     EACH(i, KEY_BLOCK / 16)
-      mma_from_registers<Element>(o, p + 4 * i, rows_of(SHARED.v[n % STAGES], i));
+      mma_from_registers<Element, 1, false>(o, p + 4 * i, rows_of(SHARED.v[n % STAGES], i));
   }
 
   DEVICE void await_item() {
@@ -282,7 +298,7 @@ struct Consumer {
     if (warp / 4 == CONSUMERS - 1) pass_turn();
     const Tiles tiles = {problem};
     Scores s;
-    SHARED.q_ring.wait(m), await_item();
+    await_queries(), await_item();
     multiply<true, false>(s);
     for (u32 t = tiles.first();;) {
       work = tiles[t];
@@ -294,7 +310,7 @@ struct Consumer {
       t = tiles.after(t);
       if (t >= tiles.count()) break;
       // The tile's last P V goes out with the next tile's first Q K^T, so nothing drains.
-      SHARED.q_ring.wait(m);
+      await_queries();
       multiply<true, true>(s);
       store();
     }

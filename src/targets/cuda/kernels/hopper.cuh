@@ -85,26 +85,27 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-// A matrix of 16-bit elements as the 128-byte swizzle lays it out: panels of 64 columns, in which
-// 16-byte chunk c of row r sits at c ^ (r % 8). The pattern follows address bits 7 to 9.
+// A matrix as the 128-byte swizzle lays it out: panels of 128 bytes to a row, in which 16-byte
+// chunk c of row r sits at c ^ (r % 8). The pattern follows address bits 7 to 9.
 template <int ROWS, int PANELS>
 struct alignas(1024) Swizzled {
   uint4 panel[PANELS][ROWS][8];
 };
 
-// Fetches boxes of 64 by 64. What lies outside the tensor arrives as zeros, and counts as bytes.
-template <int ROWS, int PANELS>
-DEVICE void fetch(Swizzled<ROWS, PANELS>& to, Barrier& full, const TensorMap& map, int row,
-                  int inner, int outer) {
+// Fetches boxes of a panel's width and up to 64 rows. What lies outside the tensor arrives as
+// zeros, and counts as bytes.
+template <class Element, int ROWS, int PANELS>
+DEVICE void fetch(Swizzled<ROWS, PANELS>& to, Barrier& full, const TensorMap& map, int column,
+                  int row, int inner = 0, int outer = 0) {
   if (!elect()) return;
   full.expect(sizeof(to));
   EACH(p, PANELS) {
-    EACH(box, ROWS / 64) {
+    EACH(box, (ROWS + 63) / 64) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
           " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to.panel[p][64 * box])),
-          "l"(&map), "r"(64 * p), "r"(row + 64 * box), "r"(inner), "r"(outer),
-          "r"(shared_address(&full))
+          "l"(&map), "r"(column + p * int(128 / sizeof(Element))), "r"(row + 64 * box), "r"(inner),
+          "r"(outer), "r"(shared_address(&full))
           : "memory");
     }
   }
@@ -146,6 +147,19 @@ DEVICE void write_fragment(Swizzled<16, PANELS>& to, int step, const u32 (&a)[4]
                : "memory");
 }
 
+// Reads columns 16 * step onward of 16 rows, as an operand for mma_from_registers().
+template <int ROWS, int PANELS>
+DEVICE void read_fragment(u32 (&a)[4], const Swizzled<ROWS, PANELS>& from, int first_row,
+                          int step) {
+  const int lane = threadIdx.x % 32;
+  const uint4* chunk =
+      &from.panel[step / 4][first_row + lane % 16][((2 * step + lane / 16) ^ lane) % 8];
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3])
+               : "r"(shared_address(chunk))
+               : "memory");
+}
+
 // ---- wgmma -------------------------------------------------------------------------------------
 
 // In 16-byte units: the start at bit 0, the distance between panels at bit 16, and that between
@@ -155,7 +169,7 @@ DEVICE u64 descriptor(const void* base, u32 offset, u32 panel_bytes) {
   return u64(1) << 62 | u64(1024 / 16) << 32 | low;
 }
 
-// Columns 16 * step onward, for a product that sums along rows.
+// The 32 bytes of each row from 32 * step on, for a product that sums along rows.
 template <int ROWS, int PANELS>
 DEVICE u64 columns_of(const Swizzled<ROWS, PANELS>& m, int first_row, int step) {
   return descriptor(m.panel[0][first_row], step / 4 * ROWS * 128 + step % 4 * 32, 0);
@@ -191,15 +205,19 @@ DEVICE void mma(float (&d)[N], u64 a, u64 b) {
   }
 }
 
-// d += a b, where a is 16 columns of an accumulator, packed in order.
-template <class Element, int N>
+// The same with `a` in registers, laid out as packed accumulators are. Unless ALONG_ROWS, b is not
+// transposed. Floats are cut to TF32.
+template <class Element, int ADD, bool ALONG_ROWS, int N>
 DEVICE void mma_from_registers(float (&d)[N], const u32* a, u64 b) {
-  if constexpr (N == 32) {
-    WGMMA("m64n64k16", "{" LIST32 "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;",
-          D32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(ADD), "n"(int(!ALONG_ROWS))
+  if constexpr (is_same<Element, float>) {
+    static_assert(N == 64 && ALONG_ROWS);
+    asm volatile("wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 "
+                 "{" LIST64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1;" : D32(0), D32(32) : OPERANDS);
+  } else if constexpr (N == 32) {
+    WGMMA("m64n64k16", "{" LIST32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;", D32(0) : OPERANDS);
   } else {
-    WGMMA("m64n128k16", "{" LIST64 "}, {%64,%65,%66,%67}, %68, 1, 1, 1, 1;",
-          D32(0), D32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    WGMMA("m64n128k16", "{" LIST64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;", D32(0), D32(32) : OPERANDS);
   }
 }
 // clang-format on

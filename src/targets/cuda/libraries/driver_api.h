@@ -25,7 +25,8 @@ constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kEventRecordExternal = 1;
 constexpr int kHostAllocDeviceMap = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
-constexpr int kTensorMapFloat16 = 6, kTensorMapBFloat16 = 9, kSwizzle128 = 3, kL2Promotion128 = 2;
+constexpr int kTensorMapFloat16 = 6, kTensorMapFloat32 = 7, kTensorMapBFloat16 = 9;
+constexpr int kSwizzle128 = 3, kL2Promotion128 = 2;
 
 struct LaunchAttribute {
   int id;
