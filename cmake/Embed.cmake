@@ -13,7 +13,7 @@ function(embed_kernel_headers target folder)
   file(CONFIGURE OUTPUT kernel_headers.cpp @ONLY CONTENT [[
 #include "targets/cuda/libraries/nvrtc.h"
 
-std::span<const graphkiln::cuda::Header> graphkiln::cuda::kernel_headers() {
+std::span<const kiln::cuda::Header> kiln::cuda::kernel_headers() {
   static constexpr Header kHeaders[] = {@entries@};
   return kHeaders;
 }
@@ -36,7 +36,7 @@ function(embed_version target)
     endif()
   endif()
   file(CONFIGURE OUTPUT version.cpp @ONLY CONTENT [[
-namespace graphkiln::cli {
+namespace kiln::cli {
 const char* version() { return "graphkiln @PROJECT_VERSION@ (commit @commit@)"; }
 }
 ]])

@@ -33,8 +33,8 @@ add_layer(cuda_driver targets/cuda/driver graphkiln_cuda_libraries graphkiln_pla
 add_library(graphkiln_gpu INTERFACE)
 target_link_libraries(graphkiln_gpu INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_cuda_driver>)
 
-add_layer(api api graphkiln_import graphkiln_ref graphkiln_cuda_runtime)
-add_layer(tools tools graphkiln_api nlohmann_json::nlohmann_json)
+add_layer(program program graphkiln_import graphkiln_ref graphkiln_cuda_runtime)
+add_layer(tools tools graphkiln_program nlohmann_json::nlohmann_json)
 add_layer(cli cli graphkiln_tools CLI11::CLI11)
 embed_version(graphkiln_cli)
 

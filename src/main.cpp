@@ -1,3 +1,3 @@
 #include "cli/arguments.h"
 
-int main(int argc, char** argv) { return graphkiln::cli::run_driver({argv + 1, argv + argc}); }
+int main(int argc, char** argv) { return kiln::cli::run_driver({argv + 1, argv + argc}); }

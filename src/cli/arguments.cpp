@@ -5,7 +5,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 namespace {
 
 using Words = Arguments::Words;
@@ -165,4 +165,4 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
   return arguments;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 enum ExitStatus : uint8_t { kSuccess, kComparisonFailed, kBadInput, kSystemFailed };
 
@@ -53,4 +53,4 @@ ExitStatus params(const Arguments& arguments);
 ExitStatus list_onnx(const Arguments& arguments);
 ExitStatus doctor(const Arguments& arguments);
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

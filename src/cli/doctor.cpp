@@ -1,9 +1,9 @@
-#include "api/options.h"
+#include "program/options.h"
 #include "cli/arguments.h"
 #include "support/disk_cache.h"
 #include "targets/cuda/runtime/device.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus doctor(const Arguments&) {
   fmt::print("{}\n", version());
@@ -22,4 +22,4 @@ ExitStatus doctor(const Arguments&) {
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -7,7 +7,7 @@
 #include "support/error.h"
 #include "support/log.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 namespace {
 
 void log_to_standard_error(std::string_view level_name) {
@@ -44,4 +44,4 @@ ExitStatus run_driver(const std::vector<std::string>& words) {
   }
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -10,7 +10,7 @@
 #include "tools/inputs.h"
 #include "tools/test_cases.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 namespace {
 
 std::string without_at(const std::string& name) {
@@ -102,4 +102,4 @@ Loaded load(const Arguments& arguments) {
   return loaded;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

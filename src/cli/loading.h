@@ -1,9 +1,9 @@
 #pragma once
 
-#include "api/program.h"
+#include "program/program.h"
 #include "cli/arguments.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 /// All but the target.
 CompileOptions compile_options(const Arguments& arguments);
@@ -21,4 +21,4 @@ struct Loaded {
 
 Loaded load(const Arguments& arguments);
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

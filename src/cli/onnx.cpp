@@ -1,11 +1,11 @@
 #include "cli/arguments.h"
 #include "import/importer.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus list_onnx(const Arguments&) {
   for (const std::string& name : supported_operators()) fmt::print("{}\n", name);
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -1,8 +1,8 @@
-#include "api/signature.h"
+#include "program/signature.h"
 #include "cli/loading.h"
 #include "model/onnx_reader.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus params(const Arguments& arguments) {
   const Signature signature =
@@ -12,4 +12,4 @@ ExitStatus params(const Arguments& arguments) {
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -6,7 +6,7 @@
 #include "support/text.h"
 #include "tools/profile.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 namespace {
 
 struct Report {
@@ -139,4 +139,4 @@ ExitStatus perf(const Arguments& arguments) {
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

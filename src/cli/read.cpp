@@ -1,11 +1,11 @@
-#include "api/signature.h"
+#include "program/signature.h"
 #include "cli/loading.h"
 #include "ir/text_form.h"
 #include "model/onnx_reader.h"
 #include "support/error.h"
 #include "support/text.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus read(const Arguments& arguments) {
   CompileOptions options = compile_options(arguments);
@@ -25,4 +25,4 @@ ExitStatus read(const Arguments& arguments) {
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -3,7 +3,7 @@
 #include "cli/loading.h"
 #include "tools/test_cases.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 namespace {
 
 std::string summarise(const Tensor& tensor) {
@@ -39,4 +39,4 @@ ExitStatus run(const Arguments& arguments) {
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

@@ -4,7 +4,7 @@
 #include "support/error.h"
 #include "tools/test_cases.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus test(const Arguments& arguments) {
   CaseOptions options{compile_options(arguments), arguments.rtol, arguments.atol};
@@ -29,4 +29,4 @@ ExitStatus test(const Arguments& arguments) {
   return failed == 0 ? kSuccess : kComparisonFailed;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

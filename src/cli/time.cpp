@@ -1,7 +1,7 @@
 #include "cli/loading.h"
 #include "tools/profile.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus time(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
@@ -12,4 +12,4 @@ ExitStatus time(const Arguments& arguments) {
   return kSuccess;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

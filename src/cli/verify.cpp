@@ -3,7 +3,7 @@
 #include "cli/loading.h"
 #include "support/log.h"
 
-namespace graphkiln::cli {
+namespace kiln::cli {
 
 ExitStatus verify(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
@@ -31,4 +31,4 @@ ExitStatus verify(const Arguments& arguments) {
   return passed ? kSuccess : kComparisonFailed;
 }
 
-}  // namespace graphkiln::cli
+}  // namespace kiln::cli

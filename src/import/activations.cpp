@@ -1,6 +1,6 @@
 #include "import/registry.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -52,4 +52,4 @@ void add_activation_operators(Domain& standard, Domain& microsoft) {
   microsoft.add("QuickGelu", 1, [](NodeContext& n) { return swish(n, 1.702F); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -6,7 +6,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -102,4 +102,4 @@ Value convolve(NodeContext& n) {
 
 void add_convolution_operators(Domain& standard) { standard.add("Conv", 1, convolve); }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,7 +3,7 @@
 #include "import/registry.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -135,4 +135,4 @@ void add_elementwise_operators(Domain& standard) {
   standard.add("Dropout", 1, dropout);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

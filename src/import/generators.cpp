@@ -4,7 +4,7 @@
 
 #include "import/registry.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -68,4 +68,4 @@ void add_generator_operators(Domain& standard) {
   standard.add("Size", 1, [](NodeContext& n) { return n.size(n.input(0)->type.count()); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

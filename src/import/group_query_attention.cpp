@@ -3,7 +3,7 @@
 #include "import/heads.h"
 #include "ir/decompose.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -161,4 +161,4 @@ void add_group_query_attention(Domain& microsoft) {
                 [](NodeContext& n) { return GroupQueryAttention(n).run(); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

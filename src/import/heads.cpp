@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-namespace graphkiln {
+namespace kiln {
 
 using enum ScalarOp;
 
@@ -78,4 +78,4 @@ void ScoreBias::hide_future(Value past, double penalty) {
   hide(b_.apply(LessEqual, {key(), query(past)}), penalty);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,7 +3,7 @@
 #include "import/registry.h"
 
 /// What the attention operators share. Unless it says otherwise, a value is [B, heads, S, D].
-namespace graphkiln {
+namespace kiln {
 
 int64_t head_count(NodeContext& n, std::string_view attribute);
 
@@ -48,4 +48,4 @@ class ScoreBias {
   Value value_ = nullptr;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -7,7 +7,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 int64_t opset_of(const onnx::Model& model, const onnx::Node& node) {
@@ -179,4 +179,4 @@ std::vector<std::string> supported_operators() {
   return names;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 #include "ir/graph.h"
 #include "model/model.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The inputs that a graph is built for: the model's own, or a special case of them. Their open
 /// axes are the size symbols, numbered in order.
@@ -28,4 +28,4 @@ std::variant<Graph, Unknowns> import_model(const onnx::Model& model, const Signa
 /// Sorted names, with their domain before them unless it is the standard one.
 std::vector<std::string> supported_operators();
 
-}  // namespace graphkiln
+}  // namespace kiln

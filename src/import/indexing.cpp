@@ -4,7 +4,7 @@
 #include "ir/fold.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -117,4 +117,4 @@ void add_indexing_operators(Domain& standard) {
   standard.add("Trilu", 14, triangle);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

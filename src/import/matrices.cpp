@@ -1,7 +1,7 @@
 #include "import/registry.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -45,4 +45,4 @@ void add_matrix_operators(Domain& standard, Domain& microsoft) {
   microsoft.add("FusedMatMul", 1, fused_matmul);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

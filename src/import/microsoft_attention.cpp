@@ -8,7 +8,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -248,4 +248,4 @@ void add_microsoft_attention(Domain& microsoft) {
   microsoft.add("MultiHeadAttention", 1, multi_head_attention);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -6,7 +6,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// Like known_dims, but also for whole numbers that are held in floats.
@@ -121,4 +121,4 @@ Axes to_axes(const Extents& axes, int rank) {
   return result;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -6,7 +6,7 @@
 #include "model/model.h"
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Thrown when a rank, an axis or a size depends on the elements of `value`.
 struct UnknownValue {
@@ -86,4 +86,4 @@ class NodeContext : public Builder {
 int to_axis(int64_t axis, int rank);
 Axes to_axes(const Extents& axes, int rank);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -1,7 +1,7 @@
 #include "import/registry.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -84,4 +84,4 @@ void add_norm_operators(Domain& standard, Domain& microsoft) {
   microsoft.add("EmbedLayerNormalization", 1, embed_norm);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

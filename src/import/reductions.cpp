@@ -1,7 +1,7 @@
 #include "import/registry.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -101,4 +101,4 @@ void add_reduction_operators(Domain& standard) {
                [](NodeContext& n) { return widely(log_softmax)(n, n.input(0), softmax_axes(n)); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

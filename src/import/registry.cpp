@@ -2,7 +2,7 @@
 
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 
 void Domain::add(const std::string& name, int64_t since, Importer importer) {
   ensure(importers_[name].emplace(since, std::move(importer)).second,
@@ -41,4 +41,4 @@ const std::map<std::string, Domain>& known_domains() {
   return domains;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 
 #include "import/node_context.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The values of a node's outputs. Null stands for one that is not computed.
 struct Outputs {
@@ -52,4 +52,4 @@ void add_standard_attention(Domain& standard);
 void add_microsoft_attention(Domain& microsoft);
 void add_group_query_attention(Domain& microsoft);
 
-}  // namespace graphkiln
+}  // namespace kiln

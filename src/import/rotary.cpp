@@ -1,6 +1,6 @@
 #include "import/heads.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// Rotates an input of either layout, and gives it back in the same.
@@ -51,4 +51,4 @@ void add_rotary_operators(Domain& standard, Domain& microsoft) {
   microsoft.add("RotaryEmbedding", 1, microsoft_rotary);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 Value reshape(NodeContext& n) {
@@ -117,4 +117,4 @@ void add_shape_operators(Domain& standard) {
   standard.add("Split", 2, split_axis);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 #include "import/heads.h"
 #include "ir/decompose.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -65,4 +65,4 @@ Outputs attention(NodeContext& n) {
 
 void add_standard_attention(Domain& standard) { standard.add("Attention", 23, attention); }
 
-}  // namespace graphkiln
+}  // namespace kiln

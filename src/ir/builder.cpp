@@ -6,7 +6,7 @@
 #include "support/hash.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 template <class T>
@@ -321,4 +321,4 @@ Shape Builder::resolve(const Shape& shape) const {
   return mapped(shape, [&](const Dim& dim) { return resolve(dim); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

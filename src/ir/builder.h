@@ -4,7 +4,7 @@
 
 #include "ir/graph.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// An operand of Builder::apply: a value, or a number that takes the type of the others.
 struct Operand {
@@ -87,4 +87,4 @@ class Builder {
   std::unordered_multimap<uint64_t, Value> by_hash_;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

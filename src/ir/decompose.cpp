@@ -1,6 +1,6 @@
 #include "ir/decompose.h"
 
-namespace graphkiln {
+namespace kiln {
 
 using enum ScalarOp;
 
@@ -47,4 +47,4 @@ Value decompose_matmul(Builder& b, const Values& inputs) {
   return inputs.size() == 3 ? b.apply(Add, {sums, inputs[2]}) : sums;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "ir/builder.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The steps of an attention. All but the last are [B, H, S, T], in widened precision.
 struct AttentionSteps {
@@ -17,4 +17,4 @@ AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
 /// A product as a sum of elementwise products, for types that no matrix unit takes.
 Value decompose_matmul(Builder& b, const Values& inputs);
 
-}  // namespace graphkiln
+}  // namespace kiln

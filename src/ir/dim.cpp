@@ -8,7 +8,7 @@
 #include "support/arithmetic.h"
 #include "support/hash.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// By degree and then by factors. Multiplying keeps this order, which long division relies on.
@@ -228,4 +228,4 @@ bool is_modest(const Dim& dim) {
          std::ranges::all_of(dim.terms(), [&](const auto& term) { return fits(term.coefficient); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -11,7 +11,7 @@
 
 #include "support/formatter.h"
 
-namespace graphkiln {
+namespace kiln {
 
 struct Atom;
 using AtomPtr = std::shared_ptr<const Atom>;
@@ -118,8 +118,8 @@ inline bool is_unequal(const Dim& a, const Dim& b) { return is_less(a, b) || is_
 /// Whether no coefficient exceeds 32 bits, so that one more operation cannot overflow.
 bool is_modest(const Dim& dim);
 
-}  // namespace graphkiln
+}  // namespace kiln
 
 template <>
-struct fmt::formatter<graphkiln::Dim>
-    : graphkiln::SpellingFormatter<const graphkiln::Dim&, std::string, graphkiln::to_string> {};
+struct fmt::formatter<kiln::Dim>
+    : kiln::SpellingFormatter<const kiln::Dim&, std::string, kiln::to_string> {};

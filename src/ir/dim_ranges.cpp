@@ -6,7 +6,7 @@
 #include "ir/dim.h"
 #include "support/arithmetic.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using Term = Dim::Term;
@@ -205,4 +205,4 @@ Dim expand_remainders(const Dim& dim) {
   });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

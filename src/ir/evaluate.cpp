@@ -10,7 +10,7 @@
 #include "support/error.h"
 #include "support/parallel.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 constexpr int64_t kGrain = 1 << 15;
@@ -263,4 +263,4 @@ Tensor evaluate(const Node& node, const std::vector<Tensor>& operands, SizeValue
   return result;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

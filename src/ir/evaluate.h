@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// What `node` means, computed naively: floats in double, rounded once into the result's type.
 /// Inputs have no meaning of their own, and attention has that of its decomposition.
@@ -14,4 +14,4 @@ Tensor extreme_of(DType dtype, bool highest);
 /// What every target says of a gather's bad index.
 std::string index_error(std::string_view rule, int64_t index, int64_t extent);
 
-}  // namespace graphkiln
+}  // namespace kiln

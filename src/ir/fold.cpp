@@ -5,7 +5,7 @@
 #include "ir/evaluate.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 bool is_small(const Node& node) {
@@ -154,4 +154,4 @@ std::optional<Dim> apply_symbolic(ScalarOp function, const std::vector<Dim>& ope
   }
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Work on larger constants is left for the target to do, once, at load.
 constexpr int64_t kMostFoldedElements = 256;
@@ -24,4 +24,4 @@ std::optional<Op> fold(const Node& node);
 std::optional<Dim> apply_symbolic(ScalarOp function, const std::vector<Dim>& operands,
                                   DType result);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 
 std::string_view Node::name() const {
   if (const auto* elementwise = as<op::Elementwise>()) return traits_of(elementwise->function).name;
@@ -67,4 +67,4 @@ std::string Graph::origin_of(Value node) const {
   return node->origins.empty() ? std::string(node->name()) : (*origins)[node->origins[0]];
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

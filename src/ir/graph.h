@@ -3,7 +3,7 @@
 #include "ir/ops.h"
 #include "ir/symbols.h"
 
-namespace graphkiln {
+namespace kiln {
 
 struct Node;
 
@@ -82,4 +82,4 @@ class Graph {
 /// Throws std::logic_error, naming the node, if any breaks its operator's rules.
 void verify(const Graph& graph);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -7,7 +7,7 @@
 
 /// The operators. What a result's type already says, such as a reshape's target, is no attribute.
 /// `fields` shows each attribute to a visitor, which is how they are printed, parsed and hashed.
-namespace graphkiln::op {
+namespace kiln::op {
 
 struct Input {
   static constexpr std::string_view kName = "input";
@@ -157,9 +157,9 @@ struct Survey {
   bool operator==(const Survey&) const = default;
 };
 
-}  // namespace graphkiln::op
+}  // namespace kiln::op
 
-namespace graphkiln {
+namespace kiln {
 
 using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
                         op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat,
@@ -175,4 +175,4 @@ void for_each_field(Op& op, Visitor visit) {
       op);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

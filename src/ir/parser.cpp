@@ -6,7 +6,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 template <size_t I = 0>
@@ -186,4 +186,4 @@ class Parser {
 
 Graph parse_graph(std::string_view text) { return Parser(text).graph(); }
 
-}  // namespace graphkiln
+}  // namespace kiln

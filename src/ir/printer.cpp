@@ -2,7 +2,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 constexpr int64_t kMostShownElements = 16;
@@ -57,4 +57,4 @@ std::string to_text(const Graph& graph) {
   return text + "return " + references(graph.outputs) + "\n";
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -6,7 +6,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 double apply_real(ScalarOp function, double a, double b) {
@@ -100,4 +100,4 @@ template double apply_scalar(ScalarOp, double, double, double);
 template int64_t apply_scalar(ScalarOp, int64_t, int64_t, int64_t);
 template uint64_t apply_scalar(ScalarOp, uint64_t, uint64_t, uint64_t);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include <array>
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarTraits::Domain;
@@ -75,4 +75,4 @@ std::optional<Reducer> reducer_named(std::string_view name) {
   return std::nullopt;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 
 #include "model/dtype.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The functions of an elementwise node. Each target defines every one under the same name.
 enum class ScalarOp : uint8_t {
@@ -65,4 +65,4 @@ enum class Reducer : uint8_t { Sum, Mean, Product, Min, Max };
 std::string_view name_of(Reducer reducer);
 std::optional<Reducer> reducer_named(std::string_view name);
 
-}  // namespace graphkiln
+}  // namespace kiln

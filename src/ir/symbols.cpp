@@ -1,6 +1,6 @@
 #include "ir/symbols.h"
 
-namespace graphkiln {
+namespace kiln {
 
 bool Check::holds(SizeValues sizes) const {
   const int64_t a = left.evaluate(sizes), b = right.evaluate(sizes);
@@ -64,4 +64,4 @@ const Check* Symbols::first_broken(SizeValues sizes) const {
   return nullptr;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -7,7 +7,7 @@
 
 #include "ir/dim.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Something that the graph takes for granted about sizes, to be checked when they are bound.
 struct Check {
@@ -61,4 +61,4 @@ class Symbols {
   std::unordered_set<std::string> recorded_;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

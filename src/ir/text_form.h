@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// One node to a line, and then the outputs:
 ///
@@ -17,4 +17,4 @@ std::string to_text(const Node& node);
 /// Any word may name a value, and `#` starts a comment. The result is verified.
 Graph parse_graph(std::string_view text);
 
-}  // namespace graphkiln
+}  // namespace kiln

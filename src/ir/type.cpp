@@ -3,7 +3,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 
 Dim product(std::span<const Dim> dims) {
   Dim result = 1;
@@ -41,4 +41,4 @@ Shape select(const Shape& items, const Axes& axes) {
 
 std::string Type::to_string() const { return fmt::format("{}{}", dtype, bracketed(shape)); }
 
-}  // namespace graphkiln
+}  // namespace kiln

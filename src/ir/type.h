@@ -3,7 +3,7 @@
 #include "ir/dim.h"
 #include "model/tensor.h"
 
-namespace graphkiln {
+namespace kiln {
 
 using Shape = std::vector<Dim>;
 using Axes = std::vector<int>;
@@ -30,4 +30,4 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,7 +3,7 @@
 #include "support/algorithm.h"
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// Each call answers whether `node` keeps the rules of its operator.
@@ -147,4 +147,4 @@ void verify(const Graph& graph) {
   }
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

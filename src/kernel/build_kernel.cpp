@@ -5,7 +5,7 @@
 #include "support/algorithm.h"
 #include "support/error.h"
 
-namespace graphkiln::kernel {
+namespace kiln::kernel {
 namespace {
 
 using enum ScalarOp;
@@ -234,4 +234,4 @@ Kernel build_kernel(const Group& group, const std::vector<bool>& is_stored) {
   return KernelBuilder(group, is_stored).build();
 }
 
-}  // namespace graphkiln::kernel
+}  // namespace kiln::kernel

@@ -7,7 +7,7 @@
 
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 // Limits that keep kernels, and the time to compile them, small.
@@ -273,4 +273,4 @@ Coordinates reduced_coordinates(const Group& group, Value reduction, Coordinates
   return at;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

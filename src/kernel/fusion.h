@@ -2,7 +2,7 @@
 
 #include "kernel/indexing.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The element of a node at coordinates that are spelled in a group's variables.
 struct Element {
@@ -47,4 +47,4 @@ Partition partition(const Graph& graph, const FusionOptions& options);
 /// Where a reduction that belongs to `group` reads its operand, for its own element `at`.
 Coordinates reduced_coordinates(const Group& group, Value reduction, Coordinates at);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// Maps each run of axes on its own, where the shapes agree on its bounds. This keeps the
@@ -108,4 +108,4 @@ std::optional<Layout> strided_layout(Value value) {
   return mentions_variable(layout.offset) ? std::nullopt : std::optional(layout);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,7 +3,7 @@
 #include "ir/graph.h"
 
 /// Views as arithmetic on coordinates.
-namespace graphkiln {
+namespace kiln {
 
 using Coordinates = std::vector<Dim>;
 
@@ -40,4 +40,4 @@ Layout dense_layout(Value value);
 /// The layout of `value` in the first node beneath its views, if strides can express it.
 std::optional<Layout> strided_layout(Value value);
 
-}  // namespace graphkiln
+}  // namespace kiln

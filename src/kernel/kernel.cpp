@@ -5,7 +5,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln::kernel {
+namespace kiln::kernel {
 
 bool Literal::operator==(const Literal& other) const {
   return std::bit_cast<uint64_t>(value) == std::bit_cast<uint64_t>(other.value);
@@ -78,7 +78,7 @@ std::string name_of(const Group& group) {
     // A norm is understood to come with its scale and bias.
     if (has_norm && (node->applies(ScalarOp::Mul) || node->applies(ScalarOp::Add))) continue;
     std::string word(node->name());
-    if (const auto* reduce = node->as<op::Reduce>()) word = graphkiln::name_of(reduce->reducer);
+    if (const auto* reduce = node->as<op::Reduce>()) word = kiln::name_of(reduce->reducer);
     if (const auto* norm = node->as<op::Norm>())
       word = norm->centered ? "layer_norm" : "rms_norm", has_norm = true;
     find_or_append(words, word);
@@ -87,4 +87,4 @@ std::string name_of(const Group& group) {
   return join(sublist(words, words.size() - std::min(words.size(), kMostWords), words.size()), "_");
 }
 
-}  // namespace graphkiln::kernel
+}  // namespace kiln::kernel

@@ -4,7 +4,7 @@
 
 /// The kernel IR: what a group does for one combination of its variables. Values of 16-bit float
 /// type are held as float32, and rounded only by a cast or a store.
-namespace graphkiln::kernel {
+namespace kiln::kernel {
 
 struct Literal {
   double value;
@@ -122,4 +122,4 @@ bool can_overwrite(const Kernel& kernel, const Store& store, int input);
 /// What a group does, such as "add_layer_norm".
 std::string name_of(const Group& group);
 
-}  // namespace graphkiln::kernel
+}  // namespace kiln::kernel

@@ -5,7 +5,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 struct Traits {
@@ -67,4 +67,4 @@ DType dtype_from_onnx(int64_t code) {
   reject("the element type {} is not supported", others.at(code));
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

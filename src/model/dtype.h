@@ -6,7 +6,7 @@
 
 #include "support/formatter.h"
 
-namespace graphkiln {
+namespace kiln {
 
 enum class DType : uint8_t { Bool, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64 };
 
@@ -27,8 +27,8 @@ inline DType widened(DType dtype) { return is_narrow_float(dtype) ? DType::F32 :
 int onnx_code(DType dtype);
 DType dtype_from_onnx(int64_t code);
 
-}  // namespace graphkiln
+}  // namespace kiln
 
 template <>
-struct fmt::formatter<graphkiln::DType>
-    : graphkiln::SpellingFormatter<graphkiln::DType, std::string_view, graphkiln::name_of> {};
+struct fmt::formatter<kiln::DType>
+    : kiln::SpellingFormatter<kiln::DType, std::string_view, kiln::name_of> {};

@@ -3,7 +3,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 
 std::string Node::describe() const {
   if (!name.empty()) return fmt::format("{} node '{}'", op_type, name);
@@ -19,4 +19,4 @@ std::string Input::describe() const {
   return fmt::format("{} {}", dtype, bracketed(mapped(*shape, spell)));
 }
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

@@ -9,7 +9,7 @@
 #include "model/tensor.h"
 
 /// An ONNX model in memory, as its file states it. Weights point into the mapped file.
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 
 /// A value of a kind that no supported operator takes, such as a subgraph.
 struct Opaque {};
@@ -51,4 +51,4 @@ struct Model {
   std::vector<Node> nodes;  ///< Each after those that it reads.
 };
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

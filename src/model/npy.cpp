@@ -6,7 +6,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 constexpr std::string_view kMagic = "\x93NUMPY";
@@ -91,4 +91,4 @@ Tensor read_npy(const Path& path) {
   return within(path.string(), [&] { return parse_npy(std::make_shared<MappedFile>(path)); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,9 +3,9 @@
 #include "model/tensor.h"
 #include "support/files.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Reads any version of NumPy's format, in either byte order and either axis order.
 Tensor read_npy(const Path& path);
 
-}  // namespace graphkiln
+}  // namespace kiln

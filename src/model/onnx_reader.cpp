@@ -8,7 +8,7 @@
 
 // The numbers in the switches below are the field numbers of onnx.proto.
 
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 namespace {
 
 /// The bytes of the last field with this number.
@@ -210,4 +210,4 @@ Model read_model(const Path& path) {
   });
 }
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

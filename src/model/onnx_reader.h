@@ -3,8 +3,8 @@
 #include "model/model.h"
 #include "support/files.h"
 
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 
 Model read_model(const Path& path);
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

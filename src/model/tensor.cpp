@@ -8,7 +8,7 @@
 #include "support/narrow_float.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// A byte that is true unless it is zero. Files may hold values that a C++ bool must not.
@@ -146,4 +146,4 @@ bool Tensor::operator==(const Tensor& other) const {
          (data_ == other.data_ || bytes() == other.bytes());
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

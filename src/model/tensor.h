@@ -9,7 +9,7 @@
 
 #include "model/dtype.h"
 
-namespace graphkiln {
+namespace kiln {
 
 using Extents = std::vector<int64_t>;
 
@@ -75,4 +75,4 @@ class Tensor {
 
 using NamedTensors = std::map<std::string, Tensor>;
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -7,7 +7,7 @@
 #include "support/arithmetic.h"
 #include "support/text.h"
 
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 namespace {
 
 enum TensorField : uint8_t {
@@ -148,4 +148,4 @@ void write_tensor_proto(const Path& path, const std::string& name, const Tensor&
   write_file(path, {header, tensor.bytes()});
 }
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

@@ -3,7 +3,7 @@
 #include "model/tensor.h"
 #include "support/files.h"
 
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 
 struct NamedTensor {
   std::string name;
@@ -32,4 +32,4 @@ class TensorReader {
 Tensor read_tensor_proto(const Path& path);
 void write_tensor_proto(const Path& path, const std::string& name, const Tensor& tensor);
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

@@ -6,7 +6,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln::onnx {
+namespace kiln::onnx {
 
 /// Walks the fields of a protobuf message. protozero only asserts that a field has the wire type
 /// that its reader expects; files cannot be trusted that far, so this checks.
@@ -73,4 +73,4 @@ auto parse_message(std::string_view what, const Parse& parse) {
   }
 }
 
-}  // namespace graphkiln::onnx
+}  // namespace kiln::onnx

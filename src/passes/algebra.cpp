@@ -3,7 +3,7 @@
 #include "passes/match.h"
 #include "passes/rules.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -82,4 +82,4 @@ Rules algebra_rules() {
           settle_select,  skip_exact_cast, expand_power, outer_product};
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 #include "passes/rules.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -115,4 +115,4 @@ Value share_heads(Rewriter& b, Value node) {
 
 Rules attention_rules() { return {recognise_attention, share_heads}; }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,7 +3,7 @@
 #include "passes/match.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -112,4 +112,4 @@ std::vector<std::string> explain_unfused_softmaxes(const Graph& graph) {
   return lines;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// matmul(softmax(scores), v), where the scores are a matmul under scalings, a cap, additions and
 /// fillings.
@@ -21,4 +21,4 @@ bool absorbs_scores(Value filler);
 /// For each softmax that lies between two matmuls, its name and why it is still there.
 std::vector<std::string> explain_unfused_softmaxes(const Graph& graph);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -7,7 +7,7 @@
 #include "passes/match.h"
 #include "passes/rules.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -88,4 +88,4 @@ Value recognise_gelu(Rewriter& b, Value node) {
 
 Rules gelu_rules() { return {recognise_gelu}; }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace graphkiln {
+namespace kiln {
 
 Value without_float_casts(Value value) {
   while (value->applies(ScalarOp::Cast) && is_float(value->dtype()) &&
@@ -36,4 +36,4 @@ std::vector<bool> find_static_nodes(const Graph& graph) {
   return is_static;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

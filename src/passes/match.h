@@ -3,7 +3,7 @@
 #include "ir/fold.h"
 
 /// Small questions that rules ask of a value.
-namespace graphkiln {
+namespace kiln {
 
 /// The operand of `value` if that is a Kind, and otherwise `value` itself.
 template <class Kind>
@@ -29,4 +29,4 @@ std::optional<WithNumber> match_scaling(Value node);
 /// For each node, whether it can be computed before any input is known.
 std::vector<bool> find_static_nodes(const Graph& graph);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 #include "passes/rules.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// The vector that `term` repeats along all axes but its last, if it does.
@@ -82,4 +82,4 @@ Graph merge_projections(const Graph& graph, Builder::Options options) {
   });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -1,7 +1,7 @@
 #include "passes/match.h"
 #include "passes/rules.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum ScalarOp;
@@ -55,4 +55,4 @@ Value recognise_centring(Rewriter& b, Value node) {
 
 Rules norm_rules() { return {recognise_rms_norm, recognise_centring}; }
 
-}  // namespace graphkiln
+}  // namespace kiln

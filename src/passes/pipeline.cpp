@@ -6,7 +6,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using enum Pass;
@@ -60,4 +60,4 @@ Graph optimise(const Graph& graph, const PassSet& passes, std::optional<DType> n
   return simplify(result, passes);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 
 #include "ir/builder.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Every optimisation that can be switched off, here or in a target. None changes a result beyond
 /// rounding.
@@ -50,4 +50,4 @@ Graph simplify(const Graph& graph, const PassSet& passes);
 /// All target-independent rewrites. With `narrow`, float32 is stored in that type where it can be.
 Graph optimise(const Graph& graph, const PassSet& passes, std::optional<DType> narrow = {});
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -6,7 +6,7 @@
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 class Narrowing {
@@ -102,4 +102,4 @@ Graph widen_floats(const Graph& graph) {
   });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

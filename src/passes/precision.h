@@ -2,7 +2,7 @@
 
 #include "ir/builder.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Stores float32 weights and activations as `narrow`, starting from matmuls, attention, norms and
 /// large tables. Sums, and values that a constant could push out of range, stay float32. Inputs and
@@ -12,4 +12,4 @@ Graph narrow_floats(const Graph& graph, DType narrow, Builder::Options options);
 /// Stores every float but the inputs as float64.
 Graph widen_floats(const Graph& graph);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 #include "support/algorithm.h"
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// Credits the nodes made since `root` with the ONNX nodes of the pattern that they replace.
@@ -82,4 +82,4 @@ Graph rewrite(const Graph& graph, const Rules& rules, Builder::Options options) 
   return result;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 
 #include "ir/builder.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// Builds a new graph from an old one, node by node.
 class Rewriter : public Builder {
@@ -40,4 +40,4 @@ using Rules = std::vector<Rule>;
 /// Applies the rules until none has anything to offer, and drops what is left dead.
 Graph rewrite(const Graph& graph, const Rules& rules, Builder::Options options);
 
-}  // namespace graphkiln
+}  // namespace kiln

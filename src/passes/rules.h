@@ -3,7 +3,7 @@
 #include "passes/rewriter.h"
 
 /// The rewrites. Each family has a file of its own.
-namespace graphkiln {
+namespace kiln {
 
 Rules view_rules();
 Rules broadcast_rules();
@@ -19,4 +19,4 @@ Rules bias_rules();
 /// Makes one matmul of those that multiply one input by different weights.
 Graph merge_projections(const Graph& graph, Builder::Options options);
 
-}  // namespace graphkiln
+}  // namespace kiln

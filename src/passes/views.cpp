@@ -2,7 +2,7 @@
 #include "passes/rules.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 Value drop_idle_view(Rewriter&, Value node) {
@@ -94,4 +94,4 @@ Rules view_rules() {
 
 Rules broadcast_rules() { return {sink_broadcast}; }
 
-}  // namespace graphkiln
+}  // namespace kiln

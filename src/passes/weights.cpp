@@ -6,7 +6,7 @@
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 bool is_stored_constant(Value node) {
@@ -73,4 +73,4 @@ WeightedGraph extract_weights(const Graph& graph, bool precompute) {
   return result;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "ir/graph.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// A value that is the same in every run, and how a target makes it, once, at load.
 struct Weight {
@@ -19,4 +19,4 @@ struct WeightedGraph {
 /// Takes the constants out of a graph and, if `precompute`, the work that depends on them alone.
 WeightedGraph extract_weights(const Graph& graph, bool precompute);
 
-}  // namespace graphkiln
+}  // namespace kiln

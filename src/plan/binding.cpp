@@ -5,7 +5,7 @@
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 
-namespace graphkiln::plan {
+namespace kiln::plan {
 namespace {
 
 /// Hands out the lowest gap that fits.
@@ -84,4 +84,4 @@ Binding bind(const Plan& plan, SizeValues sizes) {
   return binding;
 }
 
-}  // namespace graphkiln::plan
+}  // namespace kiln::plan

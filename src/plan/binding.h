@@ -2,7 +2,7 @@
 
 #include "plan/plan.h"
 
-namespace graphkiln::plan {
+namespace kiln::plan {
 
 /// Every buffer starts at a multiple of this.
 constexpr int64_t kAlignment = 256;
@@ -18,4 +18,4 @@ struct Binding {
 
 Binding bind(const Plan& plan, SizeValues sizes);
 
-}  // namespace graphkiln::plan
+}  // namespace kiln::plan

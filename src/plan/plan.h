@@ -6,7 +6,7 @@
 #include "ir/type.h"
 
 /// A compiled graph as plain data, valid at every input size.
-namespace graphkiln::plan {
+namespace kiln::plan {
 
 struct Buffer {
   enum Kind : uint8_t { Input, Output, Temporary };
@@ -111,4 +111,4 @@ struct Plan {
 /// The source text of the kernels of any number of plans.
 using Modules = std::vector<std::string>;
 
-}  // namespace graphkiln::plan
+}  // namespace kiln::plan

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-namespace graphkiln {
+namespace kiln {
 
 /// Joins lambdas into one visitor for std::visit.
 template <class... Cases>
@@ -55,4 +55,4 @@ inline std::vector<int> sequence(int first, int last) {
   return numbers;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 
 inline int64_t checked_add(int64_t a, int64_t b) {
   int64_t sum = 0;
@@ -28,4 +28,4 @@ inline int64_t floor_div(int64_t a, int64_t b) {
 inline int64_t ceil_div(int64_t a, int64_t b) { return floor_div(checked_add(a, b - 1), b); }
 inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
-}  // namespace graphkiln
+}  // namespace kiln

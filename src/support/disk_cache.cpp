@@ -7,7 +7,7 @@
 #include "support/hash.h"
 #include "support/log.h"
 
-namespace graphkiln {
+namespace kiln {
 
 Path cache_folder() {
   for (const auto& [variable, below] : {std::pair("GRAPHKILN_CACHE_DIR", ""),
@@ -49,4 +49,4 @@ void DiskCache::store(std::string_view key, std::string_view value) const {
   }
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 
 #include "support/files.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// GRAPHKILN_CACHE_DIR, or else "graphkiln" in the user's cache folder. Empty if there is no home.
 Path cache_folder();
@@ -23,4 +23,4 @@ class DiskCache {
   Path folder_;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

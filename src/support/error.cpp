@@ -1,6 +1,6 @@
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 
 void internal_error(std::string_view what, std::source_location where) {
   const std::string_view path = where.file_name();
@@ -8,4 +8,4 @@ void internal_error(std::string_view what, std::source_location where) {
                                      path.substr(path.rfind('/') + 1), where.line()));
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string_view>
 
-namespace graphkiln {
+namespace kiln {
 
 /// The caller's usage, model or input is wrong.
 struct InputError : std::runtime_error {
@@ -47,4 +47,4 @@ decltype(auto) within(std::string_view context, const Body& body) {
   }
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -10,7 +10,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
@@ -62,4 +62,4 @@ void write_file(const Path& path, std::initializer_list<std::string_view> pieces
   fail("cannot write {}: {}", path.string(), cause);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

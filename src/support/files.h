@@ -5,7 +5,7 @@
 #include <memory>
 #include <string_view>
 
-namespace graphkiln {
+namespace kiln {
 
 using Path = std::filesystem::path;
 
@@ -28,4 +28,4 @@ class MappedFile {
 /// Writes the pieces beside `path` and renames, so that no reader sees half a file.
 void write_file(const Path& path, std::initializer_list<std::string_view> pieces);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-namespace graphkiln {
+namespace kiln {
 
 /// Formats a T, with plain "{}", as the text that `Spell` gives for it.
 template <class T, class Text, Text (*Spell)(T)>
@@ -13,4 +13,4 @@ struct SpellingFormatter {
   }
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-namespace graphkiln {
+namespace kiln {
 
 /// 128 bits of XXH3 in hexadecimal: enough to name a thing by its content.
 std::string content_hash(std::string_view bytes);
@@ -14,4 +14,4 @@ inline uint64_t mix(uint64_t seed, uint64_t value) {
   return product ^ (product >> 29);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

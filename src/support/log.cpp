@@ -1,6 +1,6 @@
 #include "support/log.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 auto& current_sink() {
@@ -18,4 +18,4 @@ void log_text(LogLevel level, std::string_view message) {
   if (current_sink()) current_sink()(level, message);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

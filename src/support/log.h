@@ -5,7 +5,7 @@
 #include <functional>
 #include <string_view>
 
-namespace graphkiln {
+namespace kiln {
 
 enum class LogLevel { Error, Warning, Info, Debug };
 
@@ -19,4 +19,4 @@ void log(LogLevel level, fmt::format_string<Args...> format, Args&&... args) {
   log_text(level, fmt::format(format, std::forward<Args>(args)...));
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

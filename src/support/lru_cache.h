@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <map>
 
-namespace graphkiln {
+namespace kiln {
 
 /// A small map that forgets the entry used longest ago.
 template <class Key, class Value>
@@ -46,4 +46,4 @@ class LruCache {
   std::map<Key, Entry> entries_;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

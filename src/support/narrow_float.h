@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-namespace graphkiln {
+namespace kiln {
 
 /// A 16-bit IEEE-style float with `Fraction` stored bits of precision.
 template <int Fraction>
@@ -49,4 +49,4 @@ struct NarrowFloat {
 using Float16 = NarrowFloat<10>;
 using BFloat16 = NarrowFloat<7>;
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -9,7 +9,7 @@
 
 #include "support/arithmetic.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 int usable_cores() {
@@ -48,4 +48,4 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
   if (failure) std::rethrow_exception(failure);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 
 SharedLibrary::SharedLibrary(const std::string& name, const std::vector<std::string>& folders)
     : handle_(dlopen(name.c_str(), RTLD_NOW)) {
@@ -27,4 +27,4 @@ void* SharedLibrary::symbol(const char* name) const {
   return address;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

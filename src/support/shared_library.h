@@ -9,7 +9,7 @@
 #define LIBRARY_FUNCTION(name, ...) \
   std::add_pointer_t<__VA_ARGS__> name = library.function<__VA_ARGS__>(#name)
 
-namespace graphkiln {
+namespace kiln {
 
 /// A library opened at run time. It stays loaded: NVIDIA's do not survive being closed.
 class SharedLibrary {
@@ -31,4 +31,4 @@ class SharedLibrary {
   std::string path_;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

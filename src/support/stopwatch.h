@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-namespace graphkiln {
+namespace kiln {
 
 class Stopwatch {
  public:
@@ -14,4 +14,4 @@ class Stopwatch {
   Clock::time_point start_ = Clock::now();
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

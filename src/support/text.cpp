@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-namespace graphkiln {
+namespace kiln {
 
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts(1);
@@ -23,4 +23,4 @@ std::optional<int64_t> parse_integer(std::string_view text) {
   return value;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-namespace graphkiln {
+namespace kiln {
 
 template <class Range>
 std::string join(const Range& items, std::string_view separator = ", ") {
@@ -33,4 +33,4 @@ std::vector<std::string> split(std::string_view text, char separator);
 /// The whole of `text` as a decimal integer.
 std::optional<int64_t> parse_integer(std::string_view text);
 
-}  // namespace graphkiln
+}  // namespace kiln

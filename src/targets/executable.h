@@ -6,7 +6,7 @@
 #include "ir/dim.h"
 #include "model/tensor.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// One step of a run, as a profile shows it.
 struct StepTime {
@@ -49,4 +49,4 @@ class Executable {
   virtual std::vector<std::string> unfused() const { return {}; }
 };
 
-}  // namespace graphkiln
+}  // namespace kiln

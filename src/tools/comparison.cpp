@@ -4,7 +4,7 @@
 
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 std::string describe_element(const Tensor& got, const Tensor& want, int64_t position) {
@@ -65,4 +65,4 @@ double root_mean_square(const Tensor& tensor) {
   return count == 0 ? 0 : std::sqrt(squares / count);
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "model/tensor.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// An element passes when |got - want| <= atol + rtol |want|. Integers must be equal, and NaN
 /// equals NaN.
@@ -26,4 +26,4 @@ Comparison compare(const Tensor& got, const Tensor& want, Tolerance tolerance);
 /// Over finite elements.
 double root_mean_square(const Tensor& tensor);
 
-}  // namespace graphkiln
+}  // namespace kiln

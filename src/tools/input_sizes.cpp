@@ -1,11 +1,11 @@
 #include "tools/input_sizes.h"
 
-#include "api/signature.h"
+#include "program/signature.h"
 #include "ir/evaluate.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 struct OpenAxis {
@@ -140,4 +140,4 @@ Extents choose_sizes(const Signature& signature, const Graph* graph, const Input
                 [](int64_t size) { return std::max<int64_t>(size, 0); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 
 #include "tools/inputs.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// A value for each size symbol: what was requested, and otherwise small ones that satisfy `graph`,
 /// which may be null. If none are found, running the model will say what is wrong.
@@ -12,4 +12,4 @@ Extents choose_sizes(const Signature& signature, const Graph* graph, const Input
 /// none.
 std::vector<std::pair<Value, Dim>> lookups_of(Value node);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,13 +2,13 @@
 
 #include <random>
 
-#include "api/signature.h"
+#include "program/signature.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "support/log.h"
 #include "tools/input_sizes.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// For each input whose elements are used as indices, the shortest axis that they index.
@@ -101,4 +101,4 @@ NamedTensors complete_inputs(const Program& program, const InputRequest& request
                 [&] { return complete(program.signature(), program.graph(), request); });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

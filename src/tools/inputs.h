@@ -1,8 +1,8 @@
 #pragma once
 
-#include "api/program.h"
+#include "program/program.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// What a user has said about a model's inputs. The rest is made up.
 struct InputRequest {
@@ -20,4 +20,4 @@ struct InputRequest {
 /// in [-1, 1], indices within their tables, and other integers, which are mostly masks, are 0 or 1.
 NamedTensors complete_inputs(const Program& program, const InputRequest& request);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -5,7 +5,7 @@
 
 #include "support/stopwatch.h"
 
-namespace graphkiln {
+namespace kiln {
 
 Timings::Timings(std::vector<double> samples) : sorted_(std::move(samples)) {
   std::ranges::sort(sorted_);
@@ -69,4 +69,4 @@ std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps) {
   return groups;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

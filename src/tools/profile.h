@@ -1,8 +1,8 @@
 #pragma once
 
-#include "api/program.h"
+#include "program/program.h"
 
-namespace graphkiln {
+namespace kiln {
 
 struct TimingOptions {
   /// By default 100, or as many as fit in a few seconds.
@@ -35,4 +35,4 @@ std::optional<double> time_replays(Run& run);
 /// Adds up the steps that share a name, and puts the longest first.
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps);
 
-}  // namespace graphkiln
+}  // namespace kiln

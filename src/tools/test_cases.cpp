@@ -7,7 +7,7 @@
 #include "support/error.h"
 #include "tools/comparison.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 namespace fs = std::filesystem;
@@ -122,4 +122,4 @@ std::optional<std::string> run_case(const Path& folder, const CaseOptions& optio
   }
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "api/program.h"
+#include "program/program.h"
 #include "support/files.h"
 
 /// Folders in the layout of ONNX's backend tests.
-namespace graphkiln {
+namespace kiln {
 
 /// The files input_K.pb that exist, where K counts the inputs that have no initializer.
 NamedTensors read_inputs(const onnx::Model& model, const Path& folder);
@@ -25,4 +25,4 @@ struct CaseOptions {
 /// Runs all the data sets through one program, and says what went wrong, if anything did.
 std::optional<std::string> run_case(const Path& folder, const CaseOptions& options);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 constexpr double kElementTolerance = 1e-4, kNarrowTolerance = 1e-2;
@@ -76,4 +76,4 @@ std::vector<Verdict> verify_program(const Program& program, const NamedTensors& 
   return verdicts;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "api/program.h"
+#include "program/program.h"
 #include "tools/comparison.h"
 
-namespace graphkiln {
+namespace kiln {
 
 struct VerifyOptions {
   std::optional<double> rtol, atol, rms_tolerance;
@@ -21,4 +21,4 @@ struct Verdict {
 std::vector<Verdict> verify_program(const Program& program, const NamedTensors& inputs,
                                     const VerifyOptions& options);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -19,7 +19,7 @@
 #include "support/shared_library.h"
 #include "support/text.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 namespace fs = std::filesystem;
@@ -201,4 +201,4 @@ extern "C" unsigned floats_to_bfloats(float low, float high) {
   return BFloat16(low).bits | unsigned{BFloat16(high).bits} << 16;
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

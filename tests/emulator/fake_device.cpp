@@ -7,7 +7,7 @@
 #include "support/error.h"
 #include "support/stopwatch.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using Work = std::function<void()>;
@@ -177,4 +177,4 @@ int64_t FakeDevice::live_bytes() {
   return bytes;
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -5,7 +5,7 @@
 
 #include "targets/cuda/runtime/device.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// A driver that needs no GPU. Its memory is the host's, and its kernels do nothing. Like a real
 /// one, it bakes addresses into recordings; unlike one, it throws when it meets a stale address.
@@ -53,4 +53,4 @@ T* on_host(DevicePointer address) {
 /// Exactly this many bytes, aligned as a GPU's are, and set to a pattern that is NaN in any float.
 std::shared_ptr<void> allocate_exactly(int64_t bytes);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

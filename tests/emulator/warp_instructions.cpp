@@ -20,7 +20,7 @@ std::array<double, 2> unpack(MatrixProduct::Type type, unsigned word) {
   if (type == MatrixProduct::Tf32) return {std::bit_cast<float>(word & ~0x1fffU), 0};
   if (type == MatrixProduct::BFloat)
     return {std::bit_cast<float>(word << 16), std::bit_cast<float>(word & ~0xffffU)};
-  const auto halves = std::bit_cast<std::array<graphkiln::Float16, 2>>(word);
+  const auto halves = std::bit_cast<std::array<kiln::Float16, 2>>(word);
   return {static_cast<double>(halves[0]), static_cast<double>(halves[1])};
 }
 
@@ -65,6 +65,6 @@ void emulate_matrix_product(void* const* lanes) {
 }
 
 void set_dynamic_shared_bytes(int bytes) {
-  shared_memory = graphkiln::cuda::allocate_exactly(bytes);
+  shared_memory = kiln::cuda::allocate_exactly(bytes);
 }
 void* dynamic_shared_memory() { return shared_memory.get(); }

@@ -9,7 +9,7 @@
 #include <cublasLt.h>
 #include <cuda.h>
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 template <class Result, class... Parameters>
@@ -118,7 +118,7 @@ TEST(CudaInterface, CublasMatchesItsHeader) {
 }
 
 }  // namespace
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda
 #else
 TEST(CudaInterface, MatchesItsHeaders) { GTEST_SKIP() << "no CUDA toolkit is installed"; }
 #endif

@@ -6,7 +6,7 @@
 #include "support/arithmetic.h"
 #include "unit/fixtures.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 const Dim a = Dim::size(0), b = Dim::size(1), c = Dim::size(2);
@@ -95,4 +95,4 @@ TEST(Symbols, LearnsFromEquationsAndChecksThemLater) {
 }
 
 }  // namespace
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 TEST(DiskCache, ADamagedEntryIsAMiss) {
@@ -21,4 +21,4 @@ TEST(DiskCache, ADamagedEntryIsAMiss) {
 }
 
 }  // namespace
-}  // namespace graphkiln
+}  // namespace kiln

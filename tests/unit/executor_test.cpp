@@ -6,7 +6,7 @@
 #include "ir/text_form.h"
 #include "unit/fixtures.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 /// A kernel, a matmul with a weight that is made at load, and a copy of the input.
@@ -114,4 +114,4 @@ TEST_F(Executor, AFailureAtAnyCallIsReportedLeaksNothingAndIsSurvived) {
 }
 
 }  // namespace
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

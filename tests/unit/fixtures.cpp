@@ -1,11 +1,11 @@
 #include "unit/fixtures.h"
 
-#include "api/signature.h"
+#include "program/signature.h"
 #include "model/onnx_reader.h"
 #include "support/algorithm.h"
 #include "tools/test_cases.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 Path folder_of(const std::string& name) { return Path(CASES_FOLDER) / "models" / name; }
@@ -38,4 +38,4 @@ std::vector<std::string> step_names(const plan::Plan& plan) {
   return mapped(plan.steps, [](const plan::Step& step) { return step.name; });
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

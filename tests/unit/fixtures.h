@@ -6,7 +6,7 @@
 #include "support/error.h"
 #include "targets/cuda/codegen/lower.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The names of the folders in tests/cases/models.
 std::vector<std::string> model_cases();
@@ -27,4 +27,4 @@ auto throws_with(const std::string& words) {
   return testing::ThrowsMessage<Error>(testing::HasSubstr(words));
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 #include "support/narrow_float.h"
 #include "unit/fixtures.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 TEST(TextForm, EveryModelParsesBack) {
@@ -61,4 +61,4 @@ TEST(NarrowFloat, RoundsToNearestEven) {
 }
 
 }  // namespace
-}  // namespace graphkiln
+}  // namespace kiln

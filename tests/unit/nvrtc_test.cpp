@@ -7,7 +7,7 @@
 #include "support/text.h"
 #include "unit/fixtures.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using testing::HasSubstr, testing::Not;
@@ -133,4 +133,4 @@ TEST(Nvrtc, AnErrorShowsTheLog) {
 }
 
 }  // namespace
-}  // namespace graphkiln
+}  // namespace kiln

@@ -2,7 +2,7 @@
 #include "passes/weights.h"
 #include "unit/fixtures.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using testing::HasSubstr, testing::Not;
@@ -129,4 +129,4 @@ TEST(Passes, TheSameModelGivesTheSameKernels) {
 }
 
 }  // namespace
-}  // namespace graphkiln
+}  // namespace kiln

@@ -7,7 +7,7 @@
 #include "support/algorithm.h"
 #include "unit/fixtures.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 using plan::Buffer;
@@ -152,4 +152,4 @@ TEST(Plans, ActivationsTakeLittleMoreThanTheLargestOfThem) {
 }
 
 }  // namespace
-}  // namespace graphkiln
+}  // namespace kiln

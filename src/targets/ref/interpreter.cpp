@@ -7,7 +7,7 @@
 #include "support/error.h"
 #include "support/stopwatch.h"
 
-namespace graphkiln::ref {
+namespace kiln::ref {
 namespace {
 
 class Interpretation final : public Run {
@@ -99,4 +99,4 @@ std::unique_ptr<Executable> compile(const Graph& graph) {
       }));
 }
 
-}  // namespace graphkiln::ref
+}  // namespace kiln::ref

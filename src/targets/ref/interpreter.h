@@ -3,9 +3,9 @@
 #include "ir/graph.h"
 #include "targets/executable.h"
 
-namespace graphkiln::ref {
+namespace kiln::ref {
 
 /// Evaluates each node in turn, on a copy of the weights.
 std::unique_ptr<Executable> compile(const Graph& graph);
 
-}  // namespace graphkiln::ref
+}  // namespace kiln::ref

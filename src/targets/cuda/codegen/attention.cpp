@@ -5,7 +5,7 @@
 #include "targets/cuda/codegen/spelling.h"
 #include "targets/cuda/codegen/step_builder.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using fmt::arg;
@@ -283,4 +283,4 @@ void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& b
       .run(b.device().has_wgmma() && options.passes.has(Pass::UseWgmma));
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 #include "support/text.h"
 #include "targets/cuda/codegen/emitter.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 constexpr std::string_view kDefinition = R"(constexpr bool BIAS_VARIES_BY_QUERY = {};
@@ -38,4 +38,4 @@ BiasFunctor::BiasFunctor(StepBuilder& b, const kernel::Kernel& bias, const Dim& 
   instance = fmt::format("Bias{{{}}}", join(captures.names));
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

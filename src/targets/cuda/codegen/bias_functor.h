@@ -2,7 +2,7 @@
 
 #include "targets/cuda/codegen/step_builder.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// The bias of an attention as a type that kernels call with (batch, head, query, key).
 struct BiasFunctor {
@@ -15,4 +15,4 @@ struct BiasFunctor {
   std::string instance;
 };
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

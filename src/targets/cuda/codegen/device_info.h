@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// All that a block can have on sm_90a.
 constexpr int kHopperSharedBytes = 227 << 10;
@@ -24,4 +24,4 @@ struct DeviceInfo {
   }
 };
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -7,7 +7,7 @@
 #include "support/text.h"
 #include "targets/cuda/codegen/spelling.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using namespace kernel;
@@ -204,4 +204,4 @@ void Emitter::close() {
   line("}");
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -2,7 +2,7 @@
 
 #include "kernel/kernel.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// Writes a kernel's instructions as statements, each at most once in a scope.
 class Emitter {
@@ -57,4 +57,4 @@ class Emitter {
   std::string code_;
 };
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -11,7 +11,7 @@
 #include "targets/cuda/codegen/spelling.h"
 #include "targets/cuda/codegen/step_builder.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using namespace kernel;
@@ -241,4 +241,4 @@ void lower_generated(StepBuilder& b, const Kernel& kernel) {
   }
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

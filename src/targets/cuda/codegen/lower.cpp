@@ -8,7 +8,7 @@
 #include "targets/cuda/codegen/step_builder.h"
 #include "targets/cuda/codegen/survey.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using plan::Buffer;
@@ -136,4 +136,4 @@ Blueprint lower(const Graph& optimised, const DeviceInfo& device, const Lowering
   return blueprint;
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 #include "plan/plan.h"
 #include "targets/cuda/codegen/device_info.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 struct LoweringOptions {
   PassSet passes;
@@ -26,4 +26,4 @@ struct Blueprint {
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

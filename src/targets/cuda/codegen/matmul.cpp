@@ -2,7 +2,7 @@
 #include "support/text.h"
 #include "targets/cuda/codegen/step_builder.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 constexpr std::string_view kFloatKernel = R"(constexpr int COLUMNS = {}, DEPTH = {};
@@ -134,4 +134,4 @@ void lower_matmul(StepBuilder& b, const Group& group, const LoweringOptions& opt
   b.clear_if_empty(node, call.depth);
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -6,7 +6,7 @@
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using namespace kernel;
@@ -103,4 +103,4 @@ std::vector<Schedule> schedules_for(const Kernel& kernel, const DeviceInfo& devi
   return menu;
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -3,7 +3,7 @@
 #include "kernel/kernel.h"
 #include "targets/cuda/codegen/device_info.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// How the threads of a generated kernel share its work.
 struct Schedule {
@@ -30,4 +30,4 @@ struct Schedule {
 /// A short menu, in which some schedule is valid at every size.
 std::vector<Schedule> schedules_for(const kernel::Kernel& kernel, const DeviceInfo& device);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

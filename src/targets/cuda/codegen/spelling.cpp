@@ -6,7 +6,7 @@
 #include "support/algorithm.h"
 #include "support/text.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 std::string_view storage_type(DType dtype) {
   static constexpr std::array kNames = {"bool", "i8",  "i16",  "i32",    "i64",   "u8",    "u16",
@@ -48,4 +48,4 @@ std::string spell_as_ints(const std::vector<Dim>& sizes) {
   return join(mapped(sizes, [](const Dim& size) { return fmt::format("int({})", spell(size)); }));
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 #include "model/tensor.h"
 
 /// Types, numbers and index expressions in the words of the prelude.
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 std::string_view storage_type(DType dtype);
 inline std::string_view register_type(DType dtype) { return storage_type(widened(dtype)); }
@@ -22,4 +22,4 @@ std::string spell(const Dim& dim, const std::function<std::string(int)>& name_of
 /// A list of sizes, each as an int.
 std::string spell_as_ints(const std::vector<Dim>& sizes);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -6,7 +6,7 @@
 #include "support/text.h"
 #include "targets/cuda/codegen/spelling.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 void Parameters::add(std::string_view type, const std::string& name,
                      const plan::Argument& argument) {
@@ -74,4 +74,4 @@ void StepBuilder::clear_if_empty(Value result, const Dim& terms) {
                        {plan::forbid_excess(terms, 0), {plan::ClearCall{write(result).buffer}}});
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

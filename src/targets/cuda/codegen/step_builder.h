@@ -3,7 +3,7 @@
 #include "kernel/kernel.h"
 #include "targets/cuda/codegen/lower.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// A kernel's parameters, and the arguments that its launches pass for them.
 struct Parameters {
@@ -69,4 +69,4 @@ bool attention_can_read(Value node, int operand, const Layout& layout);
 void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
                      const LoweringOptions& options);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -8,7 +8,7 @@
 #include "targets/cuda/codegen/bias_functor.h"
 #include "targets/cuda/codegen/spelling.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using enum ScalarOp;
@@ -72,4 +72,4 @@ void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias) {
       {0, {plan::KernelCall{module, "survey_mask", blocks, kThreads, 0, parameters.arguments}}});
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

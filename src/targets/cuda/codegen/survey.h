@@ -2,7 +2,7 @@
 
 #include "passes/rewriter.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// Summarises the bias of an attention in squares of 64 by 64, so that its kernel can skip those
 /// that are hidden and need not evaluate those that are zero. This works for a mask of any form,
@@ -19,4 +19,4 @@ class Surveyor {
   std::vector<bool> is_stored_;
 };
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using namespace cublas;
@@ -142,4 +142,4 @@ void Blas::multiply_batch(const plan::MatMulCall& call, const Frame& frame, int6
       workspace_.address, workspace_.bytes, stream_));
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

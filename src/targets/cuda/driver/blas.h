@@ -4,7 +4,7 @@
 #include "targets/cuda/libraries/cublas_api.h"
 #include "targets/cuda/runtime/device.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// Matrix products through cuBLASLt, for one stream, whose context must be current.
 class Blas {
@@ -26,4 +26,4 @@ class Blas {
   LruCache<Extents, cublas::Heuristic> choices_;
 };
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

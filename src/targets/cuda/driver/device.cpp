@@ -5,7 +5,7 @@
 #include "targets/cuda/libraries/cublas_api.h"
 #include "targets/cuda/libraries/nvrtc.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using driver::api, driver::check;
@@ -132,4 +132,4 @@ std::vector<std::string> describe_libraries() {
       })};
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -5,7 +5,7 @@
 #include "targets/cuda/libraries/driver_api.h"
 #include "targets/cuda/runtime/device.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// Makes a context current for a scope, and leaves the thread as it found it.
 class Current {
@@ -39,4 +39,4 @@ struct DriverModule final : Module {
 
 std::unique_ptr<Stream> create_driver_stream(Device& device, driver::Context context);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -5,7 +5,7 @@
 #include "targets/cuda/driver/blas.h"
 #include "targets/cuda/driver/handles.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using driver::api, driver::check;
@@ -193,4 +193,4 @@ std::unique_ptr<Stream> create_driver_stream(Device& device, driver::Context con
   return std::make_unique<DriverStream>(device, context);
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

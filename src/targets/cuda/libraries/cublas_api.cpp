@@ -1,10 +1,10 @@
 #include "targets/cuda/libraries/cublas_api.h"
 
-namespace graphkiln::cuda::cublas {
+namespace kiln::cuda::cublas {
 
 const Api& api() {
   static const Api instance;
   return instance;
 }
 
-}  // namespace graphkiln::cuda::cublas
+}  // namespace kiln::cuda::cublas

@@ -6,7 +6,7 @@
 #include "targets/cuda/libraries/search.h"
 
 /// The part of cuBLASLt's interface that is used here. A test checks it against cublasLt.h.
-namespace graphkiln::cuda::cublas {
+namespace kiln::cuda::cublas {
 
 using Status = int;
 using Handle = void*;  ///< Of the library, or of one of its descriptors.
@@ -56,4 +56,4 @@ struct Api {
 
 const Api& api();
 
-}  // namespace graphkiln::cuda::cublas
+}  // namespace kiln::cuda::cublas

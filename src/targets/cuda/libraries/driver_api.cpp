@@ -2,7 +2,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln::cuda::driver {
+namespace kiln::cuda::driver {
 
 int version() {
   int number = 0;
@@ -28,4 +28,4 @@ void check(Result result, std::string_view action) {
        name ? name : std::to_string(result));
 }
 
-}  // namespace graphkiln::cuda::driver
+}  // namespace kiln::cuda::driver

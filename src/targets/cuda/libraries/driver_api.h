@@ -7,7 +7,7 @@
 
 /// The part of CUDA's driver interface that is used here, so that building needs no toolkit. Names
 /// and numbers are those of cuda.h, against which a test checks them.
-namespace graphkiln::cuda::driver {
+namespace kiln::cuda::driver {
 
 using Result = int;
 using Pointer = uint64_t;
@@ -103,4 +103,4 @@ const Api& api();
 /// Throws SystemError, with `action` and the driver's own words, unless all went well.
 void check(Result result, std::string_view action);
 
-}  // namespace graphkiln::cuda::driver
+}  // namespace kiln::cuda::driver

@@ -8,7 +8,7 @@
 #include "support/text.h"
 #include "targets/cuda/libraries/search.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 struct Nvrtc {
@@ -102,4 +102,4 @@ std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
   return cubins;
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 struct Cubin {
   std::string image;
@@ -26,4 +26,4 @@ const std::string& nvrtc_path();
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
                                    const std::string& architecture);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

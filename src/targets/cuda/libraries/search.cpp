@@ -4,7 +4,7 @@
 
 #include "support/error.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 SharedLibrary open_toolkit_library(const std::string& name, std::string_view remedy) {
   std::vector<std::string> folders;
@@ -23,4 +23,4 @@ SharedLibrary open_toolkit_library(const std::string& name, std::string_view rem
   }
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,7 +4,7 @@
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 constexpr size_t kRememberedSizes = 64;
@@ -106,4 +106,4 @@ void Context::finish(const BoundPlan& bound) {
   reject("{}: {}", site.origin, cause);
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

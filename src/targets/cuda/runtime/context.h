@@ -4,7 +4,7 @@
 #include "support/lru_cache.h"
 #include "targets/cuda/runtime/device.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// What all the plans of a program share.
 struct Resources {
@@ -55,4 +55,4 @@ class Context {
   LruCache<Extents, BoundPlan> recent_;
 };
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

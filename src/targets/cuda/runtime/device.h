@@ -6,7 +6,7 @@
 #include "targets/cuda/codegen/device_info.h"
 
 /// What the executor asks of a GPU. Every failure throws SystemError.
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 using DevicePointer = uint64_t;
 
@@ -101,4 +101,4 @@ std::shared_ptr<Device> open_device();
 /// One line for each library: its version and path, or why it was not found.
 std::vector<std::string> describe_libraries();
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

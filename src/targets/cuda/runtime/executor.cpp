@@ -6,7 +6,7 @@
 #include "support/arithmetic.h"
 #include "targets/cuda/runtime/context.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 namespace {
 
 using plan::Buffer;
@@ -227,4 +227,4 @@ std::unique_ptr<Executable> compile(const Graph& optimised, const std::shared_pt
                                          options.passes);
 }
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

@@ -4,10 +4,10 @@
 #include "targets/cuda/runtime/device.h"
 #include "targets/executable.h"
 
-namespace graphkiln::cuda {
+namespace kiln::cuda {
 
 /// Compiles the graph's kernels, and prepares its weights on the device.
 std::unique_ptr<Executable> compile(const Graph& optimised, const std::shared_ptr<Device>& device,
                                     const LoweringOptions& options);
 
-}  // namespace graphkiln::cuda
+}  // namespace kiln::cuda

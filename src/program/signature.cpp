@@ -1,10 +1,10 @@
-#include "api/signature.h"
+#include "program/signature.h"
 
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "support/text.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 Tensor with_declared_type(const onnx::Input& input, const Tensor& tensor) {
@@ -148,4 +148,4 @@ std::string key_of(const Signature& signature) {
   return key;
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

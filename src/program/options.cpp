@@ -1,9 +1,9 @@
-#include "api/options.h"
+#include "program/options.h"
 
 #include "support/error.h"
 #include "targets/cuda/runtime/device.h"
 
-namespace graphkiln {
+namespace kiln {
 
 std::string_view name_of(Target target) { return target == Target::Gpu ? "gpu" : "ref"; }
 
@@ -19,4 +19,4 @@ TargetChoice choose_target(std::optional<Target> wanted) {
   }
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

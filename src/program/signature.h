@@ -2,7 +2,7 @@
 
 #include "import/importer.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The model's inputs, with the axes that have these labels fixed.
 Signature signature_of(const onnx::Model& model, const std::map<std::string, int64_t>& fixed_dims);
@@ -29,4 +29,4 @@ Signature fix_symbols(Signature signature, const Symbols& symbols, const Shape& 
 /// Equal only for equal signatures.
 std::string key_of(const Signature& signature);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -1,6 +1,6 @@
-#include "api/program.h"
+#include "program/program.h"
 
-#include "api/signature.h"
+#include "program/signature.h"
 #include "passes/precision.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
@@ -11,7 +11,7 @@
 #include "targets/cuda/runtime/executor.h"
 #include "targets/ref/interpreter.h"
 
-namespace graphkiln {
+namespace kiln {
 namespace {
 
 /// Each holds its own copy of the weights.
@@ -111,4 +111,4 @@ std::vector<Tensor> Program::run(const NamedTensors& inputs) const {
   return staged.run->download();
 }
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -4,7 +4,7 @@
 
 #include "passes/pipeline.h"
 
-namespace graphkiln {
+namespace kiln {
 
 enum class Target : uint8_t { Ref, Gpu };
 
@@ -34,4 +34,4 @@ struct TargetChoice {
 /// throws SystemError if a GPU was asked for and none is usable.
 TargetChoice choose_target(std::optional<Target> wanted);
 
-}  // namespace graphkiln
+}  // namespace kiln

@@ -3,12 +3,12 @@
 #include <atomic>
 #include <mutex>
 
-#include "api/options.h"
+#include "program/options.h"
 #include "import/importer.h"
 #include "support/lru_cache.h"
 #include "targets/executable.h"
 
-namespace graphkiln {
+namespace kiln {
 
 /// The graph that `options` would have a target run.
 Graph prepare_graph(const Graph& imported, const CompileOptions& options);
@@ -59,4 +59,4 @@ class Program {
   mutable LruCache<std::string, std::shared_ptr<const Case>> special_;
 };
 
-}  // namespace graphkiln
+}  // namespace kiln
