@@ -36,9 +36,10 @@ function(embed_version target)
     endif()
   endif()
   file(CONFIGURE OUTPUT version.cpp @ONLY CONTENT [[
-namespace kiln::cli {
-const char* version() { return "graphkiln @PROJECT_VERSION@ (commit @commit@)"; }
-}
+#include "support/version.h"
+
+const char* kiln::version() { return "@PROJECT_VERSION@"; }
+const char* kiln::describe_version() { return "graphkiln @PROJECT_VERSION@ (commit @commit@)"; }
 ]])
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
 endfunction()

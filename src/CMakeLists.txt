@@ -1,3 +1,6 @@
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
 # A layer is a folder, and may include only the layers above it.
 function(add_layer name folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
@@ -5,18 +8,22 @@ function(add_layer name folder)
   target_link_libraries(graphkiln_${name} PUBLIC ${ARGN})
 endfunction()
 
-add_layer(support support fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
-target_include_directories(graphkiln_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_include_directories(graphkiln_support SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+add_layer(support support graphkiln_fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_include_directories(graphkiln_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(graphkiln_support PRIVATE graphkiln_xxhash)
+embed_version(graphkiln_support)
 
 add_layer(model model graphkiln_support)
-target_include_directories(graphkiln_model SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+target_link_libraries(graphkiln_model PRIVATE graphkiln_protozero)
 
 add_layer(ir ir graphkiln_model)
 # The reference's matmul is a plain loop, which -O2 leaves scalar.
 set_source_files_properties(ir/evaluate.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
-add_layer(import import graphkiln_ir)
+add_layer(import_objects import graphkiln_ir)
+# Nothing names the files of operators: they register themselves.
+add_library(graphkiln_import INTERFACE)
+target_link_libraries(graphkiln_import INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_import_objects>)
 add_layer(passes passes graphkiln_ir)
 add_layer(kernel kernel graphkiln_ir)
 add_layer(plan plan graphkiln_ir)
@@ -33,10 +40,18 @@ add_layer(cuda_driver targets/cuda/driver graphkiln_cuda_libraries graphkiln_pla
 add_library(graphkiln_gpu INTERFACE)
 target_link_libraries(graphkiln_gpu INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_cuda_driver>)
 
-add_layer(program program graphkiln_import graphkiln_ref graphkiln_cuda_runtime)
-add_layer(tools tools graphkiln_program nlohmann_json::nlohmann_json)
-add_layer(cli cli graphkiln_tools CLI11::CLI11)
-embed_version(graphkiln_cli)
+add_layer(program program graphkiln_import graphkiln_ref graphkiln_cuda_runtime graphkiln_json)
+add_layer(tools tools graphkiln_program)
+add_layer(api api graphkiln_tools)
+add_layer(cli cli graphkiln_tools graphkiln_cli11)
 
 add_executable(graphkiln main.cpp)
 target_link_libraries(graphkiln PRIVATE graphkiln_cli graphkiln_gpu)
+
+add_library(graphkiln_shared SHARED $<TARGET_OBJECTS:graphkiln_api>)
+add_library(graphkiln::graphkiln ALIAS graphkiln_shared)
+target_link_libraries(graphkiln_shared PRIVATE graphkiln_tools graphkiln_gpu)
+target_include_directories(graphkiln_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(graphkiln_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
+set_target_properties(graphkiln_shared PROPERTIES OUTPUT_NAME graphkiln EXPORT_NAME graphkiln
+                      VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -4,6 +4,7 @@
 
 #include "support/error.h"
 #include "support/text.h"
+#include "support/version.h"
 
 namespace kiln::cli {
 namespace {
@@ -51,14 +52,21 @@ void add_repeatable(CLI::App& command, const std::string& flag, Words& values,
 }
 
 void add_compile_flags(CLI::App& command, Arguments& a) {
+  const auto add_word = [](CLI::App& group, std::string& chosen, const std::string& word,
+                           const char* help) {
+    return group.add_flag_callback("--" + word, [&chosen, word] { chosen = word; }, help);
+  };
   CLI::App& target = *command.add_option_group("Target")->require_option(0, 1);
-  target.add_flag("--gpu", a.gpu, "An NVIDIA GPU; the default where one is usable");
-  target.add_flag("--ref", a.ref, "The slow reference interpreter");
-  target.add_flag("--cpu", a.cpu)->group("");
+  add_word(target, a.target, "gpu", "An NVIDIA GPU; the default where one is usable");
+  add_word(target, a.target, "ref", "The slow reference interpreter");
+  add_word(target, a.target, "cpu", "")->group("");
   CLI::App& precision = *command.add_option_group("Precision")->require_option(0, 1);
-  precision.add_flag("--tf32", a.tf32, "Multiply float32 matrices with 10-bit fractions");
-  precision.add_flag("--fp16", a.fp16, "Store float32 weights and activations as float16");
-  precision.add_flag("--bf16", a.bf16, "Store float32 weights and activations as bfloat16");
+  add_word(precision, a.precision, "tf32", "Multiply float32 matrices with 10-bit fractions");
+  add_word(precision, a.precision, "fp16", "Store float32 weights and activations as float16");
+  add_word(precision, a.precision, "bf16", "Store float32 weights and activations as bfloat16");
+  command.add_option("--device", a.device, "Which of the visible GPUs")->type_name("N");
+  command.add_option("--memory-limit", a.memory_limit, "The most that the GPU may hold")
+      ->type_name("BYTES");
   add_repeatable(command, "--disable-pass", a.disabled_passes, "NAME",
                  "Switch off one optimisation");
   add_repeatable(command, "--fix-dim", a.fixed_dims, "NAME=N",
@@ -66,8 +74,8 @@ void add_compile_flags(CLI::App& command, Arguments& a) {
 }
 
 void add_model_flags(CLI::App& command, Arguments& a) {
-  command.add_option("MODEL", a.model, "An ONNX file")->required();
-  command.add_flag("--onnx")->group("");
+  command.add_option("MODEL", a.model, "An ONNX file, or a saved program")->required();
+  command.add_flag("--onnx,--migraphx,--binary")->group("");
   command.add_flag("--enable-offload-copy", a.includes_copies,
                    "Time the copies to and from the device too");
   add_compile_flags(command, a);
@@ -128,15 +136,19 @@ void add_commands(CLI::App& app, Arguments& a) {
     add_tolerance(*command, "--atol", a.atol, "An element's absolute tolerance");
   }
 
+  add_with_model("compile", compile, "Save a compiled program")
+      .add_option("-o,--output", a.outputs, "The .kiln file")
+      ->type_name("FILE")
+      ->required();
   CLI::App& read_command = add_with_model("read", read, "Print the graph");
   read_command.add_flag("--text")->description("One node to a line; the default");
   read_command.add_flag("-O,--optimize", a.optimised, "After the optimisations");
   read_command.add_option("-o,--output", a.outputs, "Write to a file")->type_name("FILE");
   add_with_model("params", params, "List the inputs");
-  add("onnx", list_onnx, "Show what is supported of ONNX")
-      .add_flag("-l,--list")
-      ->description("List the operators")
-      ->required();
+  CLI::App& onnx_command = add("onnx", list_onnx, "Show what is supported of ONNX");
+  onnx_command.add_flag("-l,--list")->description("List the operators")->required();
+  onnx_command.add_flag("-d,--detailed", a.detailed,
+                        "Add the first and last opset and the limits, after tabs");
   add("doctor", doctor, "Show the GPU and the libraries that were found");
 }
 
@@ -145,7 +157,7 @@ void add_commands(CLI::App& app, Arguments& a) {
 Arguments parse_arguments(const std::vector<std::string>& words) {
   Arguments arguments{.line = "graphkiln " + join(words, " ")};
   CLI::App app("Compiles ONNX models, and runs them at any size.", "graphkiln");
-  app.set_version_flag("--version", version());
+  app.set_version_flag("--version", describe_version());
   app.add_option("--log-level", arguments.log_level, "How much goes to standard error")
       ->check(CLI::IsMember({"error", "warning", "info", "debug"}));
   app.fallthrough()->require_subcommand(0, 1);

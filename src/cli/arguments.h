@@ -19,7 +19,9 @@ struct Arguments {
   std::string model, outputs;
   Words folders;
 
-  bool gpu = false, cpu = false, ref = false, tf32 = false, fp16 = false, bf16 = false;
+  std::string target, precision;  ///< Empty if no flag names one.
+  int device = 0;
+  std::optional<int64_t> memory_limit;
   Words disabled_passes, fixed_dims;
 
   std::string input_folder;
@@ -40,14 +42,13 @@ Arguments parse_arguments(const std::vector<std::string>& words);
 /// The whole driver: parses, runs, and turns errors into messages.
 ExitStatus run_driver(const std::vector<std::string>& words);
 
-const char* version();
-
 // Each command has a file of its own.
 ExitStatus run(const Arguments& arguments);
 ExitStatus perf(const Arguments& arguments);
 ExitStatus time(const Arguments& arguments);
 ExitStatus verify(const Arguments& arguments);
 ExitStatus test(const Arguments& arguments);
+ExitStatus compile(const Arguments& arguments);
 ExitStatus read(const Arguments& arguments);
 ExitStatus params(const Arguments& arguments);
 ExitStatus list_onnx(const Arguments& arguments);

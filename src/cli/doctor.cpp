@@ -1,12 +1,13 @@
-#include "program/options.h"
 #include "cli/arguments.h"
+#include "program/options.h"
 #include "support/disk_cache.h"
+#include "support/version.h"
 #include "targets/cuda/runtime/device.h"
 
 namespace kiln::cli {
 
 ExitStatus doctor(const Arguments&) {
-  fmt::print("{}\n", version());
+  fmt::print("{}\n", describe_version());
   for (const std::string& line : cuda::describe_libraries()) fmt::print("{}\n", line);
   const TargetChoice choice = choose_target({});
   if (choice.target == Target::Gpu) {

@@ -1,10 +1,11 @@
 #include "cli/loading.h"
 
+#include <unistd.h>
+
 #include "model/npy.h"
-#include "model/onnx_reader.h"
 #include "model/tensor_proto.h"
 #include "support/error.h"
-#include "support/log.h"
+#include "support/progress.h"
 #include "support/stopwatch.h"
 #include "support/text.h"
 #include "tools/inputs.h"
@@ -12,6 +13,30 @@
 
 namespace kiln::cli {
 namespace {
+
+/// One line on a terminal, once the work has taken long enough to wonder about.
+class ProgressMeter {
+ public:
+  explicit ProgressMeter(const Arguments& arguments)
+      : listener_([this, is_wanted = arguments.log_level == "info" && isatty(STDERR_FILENO)](
+                      std::string_view stage, int64_t done, int64_t total) {
+          if (!is_wanted || stopwatch_.seconds() < next_) return;
+          next_ = stopwatch_.seconds() + 0.1, has_drawn_ = true;
+          fmt::print(stderr, "\r{}{}\x1b[K", stage,
+                     total > 0 ? fmt::format(": {} of {}", done, total) : "");
+        }) {}
+  ~ProgressMeter() {
+    if (has_drawn_) std::fputs("\r\x1b[K", stderr);
+  }
+  ProgressMeter(const ProgressMeter&) = delete;
+  ProgressMeter& operator=(const ProgressMeter&) = delete;
+
+ private:
+  Stopwatch stopwatch_;
+  double next_ = 0.3;
+  bool has_drawn_ = false;
+  ProgressListener listener_;
+};
 
 std::string without_at(const std::string& name) {
   return name.starts_with('@') ? name.substr(1) : name;
@@ -55,8 +80,9 @@ InputRequest input_request(const Arguments& arguments, const onnx::Model& model)
     const size_t equals = word.find('=');
     if (equals == std::string::npos) reject("--input takes NAME=FILE, found '{}'", word);
     const Path path = word.substr(equals + 1);
-    request.given[without_at(word.substr(0, equals))] =
-        path.extension() == ".npy" ? read_npy(path) : onnx::read_tensor_proto(path);
+    const onnx::ValueInfo& input = input_named(model.inputs, without_at(word.substr(0, equals)));
+    request.given[input.name] =
+        path.extension() == ".npy" ? read_npy(path) : onnx::read_datum(path, input);
   }
   // A file that is missing from a folder is a mistake, not a wish for random data.
   for (size_t i = 0; i < model.inputs.size() && !arguments.input_folder.empty(); ++i) {
@@ -69,36 +95,30 @@ InputRequest input_request(const Arguments& arguments, const onnx::Model& model)
 
 }  // namespace
 
-CompileOptions compile_options(const Arguments& arguments) {
-  CompileOptions options{.fixed_dims = named_size("--fix-dim", arguments.fixed_dims)};
-  if (arguments.tf32) options.precision = Precision::Tf32;
-  if (arguments.fp16) options.precision = Precision::Fp16;
-  if (arguments.bf16) options.precision = Precision::Bf16;
-  for (const std::string& name : arguments.disabled_passes) options.passes.disable(name);
-  return options;
+Request request_of(const Arguments& arguments) {
+  Request request{.disabled_passes = arguments.disabled_passes,
+                  .fixed_dims = named_size("--fix-dim", arguments.fixed_dims),
+                  .device = arguments.device,
+                  .memory_limit = arguments.memory_limit};
+  if (!arguments.target.empty()) request.target = target_named(arguments.target);
+  if (!arguments.precision.empty()) request.precision = precision_named(arguments.precision);
+  return request;
 }
 
-Target announce_target(const Arguments& arguments) {
-  if (arguments.cpu) reject("this release has no cpu target; --ref runs on the CPU, slowly");
-  std::optional<Target> wanted;
-  if (arguments.gpu || arguments.ref) wanted = arguments.gpu ? Target::Gpu : Target::Ref;
-  const TargetChoice choice = choose_target(wanted);
-  log(LogLevel::Info, "Target: {} ({})", name_of(choice.target), choice.reason);
-  return choice.target;
+Loaded load_program(const Arguments& arguments) {
+  const Request request = request_of(arguments);
+  const Stopwatch stopwatch;
+  const ProgressMeter meter(arguments);
+  Loaded loaded;
+  loaded.program = compile(read_source(arguments.model), request, &loaded.startup_seconds);
+  loaded.compile_seconds = stopwatch.seconds() - loaded.startup_seconds;
+  return loaded;
 }
 
 Loaded load(const Arguments& arguments) {
-  CompileOptions options = compile_options(arguments);
-  const Stopwatch starting;
-  options.target = announce_target(arguments);
-  Loaded loaded{.startup_seconds = starting.seconds()};
-
-  const Stopwatch compiling;
-  loaded.program = std::make_unique<Program>(
-      std::make_shared<onnx::Model>(onnx::read_model(arguments.model)), options);
-  loaded.compile_seconds = compiling.seconds();
-  loaded.inputs =
-      complete_inputs(*loaded.program, input_request(arguments, loaded.program->model()));
+  Loaded loaded = load_program(arguments);
+  const onnx::Model& model = loaded.program->model();
+  loaded.inputs = complete_inputs(*loaded.program, input_request(arguments, model));
   return loaded;
 }
 

@@ -1,10 +1,13 @@
 #include "cli/arguments.h"
-#include "import/importer.h"
+#include "program/host_operators.h"
 
 namespace kiln::cli {
 
-ExitStatus list_onnx(const Arguments&) {
-  for (const std::string& name : supported_operators()) fmt::print("{}\n", name);
+ExitStatus list_onnx(const Arguments& arguments) {
+  for (const auto& [name, first_opset, last_opset, limits] : supported_operators()) {
+    arguments.detailed ? fmt::print("{}\t{}\t{}\t{}\n", name, first_opset, last_opset, limits)
+                       : fmt::print("{}\n", name);
+  }
   return kSuccess;
 }
 

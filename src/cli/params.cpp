@@ -1,13 +1,12 @@
-#include "program/signature.h"
 #include "cli/loading.h"
-#include "model/onnx_reader.h"
 
 namespace kiln::cli {
 
 ExitStatus params(const Arguments& arguments) {
+  const Source source = read_source(arguments.model);
   const Signature signature =
-      signature_of(onnx::read_model(arguments.model), compile_options(arguments).fixed_dims);
-  for (const onnx::Input& input : signature.inputs)
+      signature_of(*source.model, options_for(source, request_of(arguments)));
+  for (const onnx::ValueInfo& input : signature.inputs)
     fmt::print("{}: {}\n", input.name, input.describe());
   return kSuccess;
 }

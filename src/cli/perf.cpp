@@ -4,6 +4,7 @@
 #include "support/algorithm.h"
 #include "support/stopwatch.h"
 #include "support/text.h"
+#include "support/version.h"
 #include "tools/profile.h"
 
 namespace kiln::cli {
@@ -21,28 +22,32 @@ struct Report {
   std::vector<std::string> unfused;
 };
 
+int64_t batch_of(const Loaded& loaded) {
+  const std::vector<onnx::ValueInfo>& declared = loaded.program->model().inputs;
+  const auto first = declared.empty() ? loaded.inputs.end() : loaded.inputs.find(declared[0].name);
+  const auto* tensor = first == loaded.inputs.end() ? nullptr : std::get_if<Tensor>(&first->second);
+  return tensor && tensor->rank() > 0 ? tensor->shape()[0] : 1;
+}
+
 Report measure(const Arguments& arguments) {
   constexpr int kMostProfiledRuns = 20;
   const Loaded loaded = load(arguments);
   const Program& program = *loaded.program;
   const Stopwatch first_run;
-  const Program::Staged staged = program.stage(loaded.inputs);
-  staged.run->execute();
-  staged.run->download();
+  Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
-  const Timings timings = time_runs(staged, {arguments.iterations, arguments.includes_copies});
-  const bool has_batch = !staged.inputs.empty() && staged.inputs[0].rank() > 0;
+  const Timings timings = rehearsal.time_runs({arguments.iterations, arguments.includes_copies});
   return {name_of(program.options().target),
-          has_batch ? staged.inputs[0].shape()[0] : 1,
+          batch_of(loaded),
           loaded.startup_seconds,
           loaded.compile_seconds,
           first_run_seconds,
-          program.kernels_compiled(),
+          program.backend().kernels_compiled(),
           timings,
-          time_replays(*staged.run),
-          staged.run->time_steps(std::min(timings.count(), kMostProfiledRuns)),
-          staged.run->peak_bytes(),
-          staged.executable->unfused()};
+          rehearsal.time_replays(),
+          rehearsal.time_steps(std::min(timings.count(), kMostProfiledRuns)),
+          program.backend().peak_bytes(),
+          program.unfused()};
 }
 
 std::string throughput(const StepTime& step) {
@@ -95,7 +100,7 @@ void print_text(const Report& report, const Arguments& arguments) {
   for (const StepTime& kernel : kernels)
     fmt::print("  {} at {}\n", kernel.name, throughput(kernel));
   for (const std::string& line : report.unfused) fmt::print("Attention not fused: {}\n", line);
-  fmt::print("{}: {}\n", version(), arguments.line);
+  fmt::print("{}: {}\n", describe_version(), arguments.line);
 }
 
 void print_json(const Report& report, const Arguments& arguments) {
@@ -119,7 +124,7 @@ void print_json(const Report& report, const Arguments& arguments) {
                {"peak_bytes", report.peak_bytes},
                {"kernels", mapped(group_by_name(report.steps), describe)},
                {"unfused", report.unfused},
-               {"version", version()},
+               {"version", describe_version()},
                {"command", arguments.line}};
   if (report.replay_ms) json["replay_ms"] = *report.replay_ms;
   if (arguments.detailed) {

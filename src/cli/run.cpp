@@ -32,10 +32,13 @@ std::string summarise(const Tensor& tensor) {
 ExitStatus run(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
   const onnx::Model& model = loaded.program->model();
-  const std::vector<Tensor> outputs = loaded.program->run(loaded.inputs);
+  const std::vector<Datum> outputs = loaded.program->run(loaded.inputs);
   if (!arguments.outputs.empty()) write_outputs(model, outputs, arguments.outputs);
-  for (size_t i = 0; i < outputs.size(); ++i)
-    fmt::print("{}: {}\n", model.outputs[i], summarise(outputs[i]));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto* tensor = std::get_if<Tensor>(&outputs[i]);
+    fmt::print("{}: {}\n", model.outputs[i].name,
+               tensor ? summarise(*tensor) : describe(outputs[i]));
+  }
   return kSuccess;
 }
 

@@ -7,14 +7,15 @@
 namespace kiln::cli {
 
 ExitStatus test(const Arguments& arguments) {
-  CaseOptions options{compile_options(arguments), arguments.rtol, arguments.atol};
+  const Request request = request_of(arguments);
+  CaseOptions options{options_for({}, request), arguments.rtol, arguments.atol};
   std::vector<Path> cases;
   for (const std::string& folder : arguments.folders) {
     const std::vector<Path> found = find_cases(folder);
     if (found.empty()) reject("{}: there is no case here: no folder holds a model.onnx", folder);
     cases.insert(cases.end(), found.begin(), found.end());
   }
-  options.compile.target = announce_target(arguments);
+  options.compile.target = announce_target({}, request);
 
   size_t failed = 0;
   for (const Path& folder : cases) {

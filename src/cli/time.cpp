@@ -5,10 +5,9 @@ namespace kiln::cli {
 
 ExitStatus time(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
-  const Program::Staged staged = loaded.program->stage(loaded.inputs);
-  staged.run->execute();
+  Rehearsal rehearsal(*loaded.program, loaded.inputs);
   fmt::print("Total time: {:.4f}ms\n",
-             time_runs(staged, {arguments.iterations, arguments.includes_copies}).mean());
+             rehearsal.time_runs({arguments.iterations, arguments.includes_copies}).mean());
   return kSuccess;
 }
 

@@ -7,8 +7,9 @@ namespace kiln::cli {
 
 ExitStatus verify(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
-  if (loaded.program->options().target == Target::Ref &&
-      !(arguments.fp16 || arguments.bf16 || arguments.ref_uses_double)) {
+  const CompileOptions& compiled = loaded.program->options();
+  if (compiled.target == Target::Ref && compiled.precision <= Precision::Tf32 &&
+      !arguments.ref_uses_double) {
     log(LogLevel::Warning,
         "the target is the reference itself; --ref-use-double compares it with a wider one");
   }
@@ -16,6 +17,11 @@ ExitStatus verify(const Arguments& arguments) {
                               arguments.ref_uses_double};
   bool passed = true;
   for (const Verdict& verdict : verify_program(*loaded.program, loaded.inputs, options)) {
+    passed &= verdict.passed;
+    if (!verdict.mismatch.empty()) {
+      fmt::print("{}: FAILED, {}\n", verdict.output, verdict.mismatch);
+      continue;
+    }
     const Comparison& comparison = verdict.comparison;
     fmt::print("{}: {}, relative L2 error {:.3g}", verdict.output,
                verdict.passed ? "passed" : "FAILED", comparison.relative_error);
@@ -25,7 +31,6 @@ ExitStatus verify(const Arguments& arguments) {
     if (comparison.outside > 0) fmt::print("  {}\n", comparison.describe_outliers());
     if (comparison.stray_non_finite > 0)
       fmt::print("  {} differ by NaN or infinity\n", comparison.stray_non_finite);
-    passed &= verdict.passed;
   }
   fmt::print("Verification {}\n", passed ? "passed" : "FAILED");
   return passed ? kSuccess : kComparisonFailed;

@@ -1,105 +1,190 @@
 // A convolution is its weights times a matrix with a column for each window.
 
-#include <array>
-
+#include "import/activations.h"
+#include "import/conversions.h"
 #include "import/registry.h"
+#include "import/sampling.h"
+#include "import/windows.h"
 #include "support/algorithm.h"
 #include "support/text.h"
 
 namespace kiln {
 namespace {
 
-using enum ScalarOp;
-
-/// One spatial axis.
-struct Window {
-  Dim taps, before, after;
-  int64_t stride, dilation;
-
-  Dim span() const { return (taps - 1) * dilation + 1; }
-};
-
-Extents per_axis(NodeContext& n, std::string_view name, size_t count, int64_t least) {
-  Extents values = n.find<Extents>(name).value_or(Extents(count, least));
-  if (values.size() != count || std::ranges::min(values) < least) {
-    reject("'{}' must hold {} values of at least {}, found {}", name, count, least,
-           bracketed(values));
+Shape kernel_of(NodeContext& n, Value weights) {
+  Shape taps = sizes_of_image(weights);
+  if (const auto stated = n.find<Extents>("kernel_shape")) {
+    if (stated->size() != taps.size())
+      reject("'kernel_shape' must hold {} values, found {}", taps.size(), bracketed(*stated));
+    for (size_t i = 0; i < taps.size(); ++i)
+      n.require(Check::Equal, (*stated)[i], taps[i], "'kernel_shape' must be that of the weights");
   }
-  return values;
+  return n.resolve(taps);
 }
 
-std::vector<Window> windows_of(NodeContext& n, Value x, Value weights) {
-  n.ignore("kernel_shape");
-  const size_t count = x->rank() - 2;
-  const Extents strides = per_axis(n, "strides", count, 1),
-                dilations = per_axis(n, "dilations", count, 1),
-                pads = per_axis(n, "pads", 2 * count, 0);
-  const std::string mode = n.find<std::string>("auto_pad").value_or("NOTSET");
-  if (!contains(std::array{"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"}, mode))
-    reject("'auto_pad' cannot be {}", mode);
-  return mapped(sequence(0, static_cast<int>(count)), [&](int i) {
-    Window window{weights->dim(i + 2), pads[i], pads[i + count], strides[i], dilations[i]};
-    if (!mode.starts_with("SAME")) return window;
-    const Dim total = maximum((ceil_div(x->dim(i + 2), window.stride) - 1) * window.stride +
-                                  window.span() - x->dim(i + 2),
-                              0);
-    window.before = mode == "SAME_UPPER" ? floor_div(total, 2) : ceil_div(total, 2);
-    window.after = total - window.before;
-    return window;
-  });
-}
-
-/// [N, C, taps..., positions...]
-Value unfold(NodeContext& n, Value x, const std::vector<Window>& windows) {
-  const int count = static_cast<int>(windows.size());
-  Shape shape = joined({x->dim(0), x->dim(1)},
-                       mapped(windows, [](const Window& window) { return window.taps; }));
-  for (int i = 0; i < count; ++i) {
-    Type margin = x->type;
-    margin.shape[i + 2] = windows[i].before;
-    x = n.pad(n.concat({n.splat(margin, 0), x}, i + 2), i + 2,
-              windows[i].before + x->dim(i + 2) + windows[i].after, 0);
-    n.require(Check::AtMost, windows[i].span(), x->dim(i + 2),
-              "the kernel must fit in the padded input");
-    shape.push_back(
-        maximum(floor_div(x->dim(i + 2) - windows[i].span(), windows[i].stride) + 1, 0));
-  }
-  const auto along = [&](int axis, int64_t step) {
-    Shape line(shape.size(), 1);
-    line[axis] = shape[axis];
-    return n.apply(Mul, {n.iota(line, axis), n.size(step)});
-  };
-  const Values coordinates = mapped(sequence(0, count), [&](int i) {
-    return n.apply(Add,
-                   {along(2 + i, windows[i].dilation), along(2 + count + i, windows[i].stride)});
-  });
-  return n.gather(x, joined({0, 1}, Axes(count, op::Gather::kIndexed)), coordinates, shape);
-}
-
-Value convolve(NodeContext& n) {
-  const Value x = n.input(0), weights = n.input(1, x->rank());
-  if (x->rank() < 3) reject("the input must have a batch, channels and at least one more axis");
-  const int64_t groups = n.integer("group", 1);
-  if (groups < 1) reject("'group' must be positive, found {}", groups);
-  n.require(Check::Equal, x->dim(1), weights->dim(1) * groups,
+/// The weights times `patches`, which are as unfold() gives them.
+Formula apply_filters(NodeContext& n, Formula weights, Formula patches) {
+  const int64_t groups = n.positive("group", 1);
+  n.require(Check::Equal, patches->dim(1), weights->dim(1) * groups,
             "the weights must have the input's channels");
   const Dim filters =
       n.divide_evenly(weights->dim(0), groups, "the groups must divide the filters");
-  const Dim depth = product(sublist(weights->shape(), 1, x->rank()));
-
-  const Value patches = unfold(n, x, windows_of(n, x, weights));
-  const Shape positions = sublist(patches->shape(), x->rank(), patches->rank());
-  const Value sums = n.matmul(n.reshape(weights, {groups, filters, depth}),
-                              n.reshape(patches, {x->dim(0), groups, depth, product(positions)}));
-  const Value result = n.reshape(sums, joined({x->dim(0), weights->dim(0)}, positions));
-  if (!n.has_input(2)) return result;
-  const Value bias =
-      n.conform(n.input(2), {weights->dim(0)}, "there must be a bias for each filter");
-  return n.apply(Add, {result, n.unsqueeze(bias, sequence(1, x->rank() - 1))});
+  const Dim depth = product(sublist(weights->shape(), 1, weights->rank()));
+  const Shape positions = sublist(patches->shape(), weights->rank(), patches->rank());
+  const Value sums =
+      n.matmul(weights.reshape({groups, filters, depth}),
+               patches.reshape({patches->dim(0), groups, depth, product(positions)}));
+  return n(sums).reshape(joined({patches->dim(0), weights->dim(0)}, positions));
 }
 
+Formula convolve(NodeContext& n, Formula x, Formula weights) {
+  const Windows windows = windows_over(n, sizes_of_image(x), kernel_of(n, weights));
+  return apply_filters(n, weights, unfold(n, x, windows, x.like(0)));
+}
+
+Formula add_bias(NodeContext& n, Formula y, int index) {
+  if (!n.has_input(index)) return y;
+  return y + n(n.conform(n[index], {y->dim(1)}, "there must be a bias for each filter"))
+                 .as(y->dtype())
+                 .placed(1, y->rank());
+}
+
+Formula weights_for(NodeContext& n, int index) { return n(n.input(index, n.image()->rank())); }
+
+Formula plain(NodeContext& n) { return add_bias(n, convolve(n, n.image(), weights_for(n, 1)), 2); }
+
+Value channels_last(NodeContext& n) {
+  const int last = n.image()->rank() - 1;
+  return add_bias(n, convolve(n, n[0].move_axis(last, 1), weights_for(n, 1).move_axis(last, 1)), 2)
+      .move_axis(1, last);
+}
+
+Value fused(NodeContext& n) {
+  const Formula y = n.has_input(3) ? plain(n) + n[3] : plain(n);
+  const auto attributes =
+      n.find<std::vector<float>>("activation_params").value_or(std::vector<float>());
+  const auto name = n.find<std::string>("activation");
+  return name ? activate(y, *name, attributes) : y;
+}
+
+/// A scale or a zero point that may differ from filter to filter, which is `axis` of `rank`.
+Value per_filter(NodeContext& n, int index, int axis, int rank) {
+  return n.has_input(index) ? Value(n[index].reshape({n[index]->type.count()}).placed(axis, rank))
+                            : nullptr;
+}
+
+Formula convolve_integers(NodeContext& n, int zero, int weights, int weights_zero) {
+  return convolve(n, centred(n.image(), n.has_input(zero) ? Value(n.scalar_input(zero)) : nullptr),
+                  centred(weights_for(n, weights), per_filter(n, weights_zero, 0, n[0]->rank())));
+}
+
+Value convolve_quantised(NodeContext& n) {
+  const Formula sums = add_bias(n, convolve_integers(n, 2, 3, 5), 8).as(DType::F32);
+  return quantised(
+      sums * (n.scalar_input(1) * per_filter(n, 4, 1, sums->rank()) / n.scalar_input(6)),
+      n.scalar_input(7));
+}
+
+/// Each place of the input spreads a window over the output.
+Value convolve_transposed(NodeContext& n) {
+  const Formula x = n.image(), weights = weights_for(n, 1);
+  const int count = x->rank() - 2;
+  const Shape taps = kernel_of(n, weights);
+  const Extents extras = per_axis(n, "output_padding", count, 0);
+  const std::string mode = padding_mode(n);
+  auto wanted = n.find<Extents>("output_shape");
+  if (wanted && std::ssize(*wanted) == count + 2) wanted = sublist(*wanted, 2, count + 2);
+  if (wanted && std::ssize(*wanted) != count)
+    reject("'output_shape' must hold {} values, found {}", count, bracketed(*wanted));
+
+  Windows windows = stated_windows(n, taps);
+  Shape sizes;
+  for (int i = 0; i < count; ++i) {
+    Window& w = windows[i];
+    w.positions = x->dim(i + 2);
+    if (mode == "VALID") w.before = w.after = 0;
+    const Dim whole = (w.positions - 1) * w.stride + w.span() + extras[i];
+    sizes.push_back(wanted                     ? (*wanted)[i]
+                    : mode.starts_with("SAME") ? minimum(w.positions * w.stride, whole)
+                                               : whole - w.before - w.after);
+    n.require(Check::AtMost, 0, sizes[i], "the padding must leave an output");
+    const Dim total = maximum(whole - sizes[i], 0);
+    if (wanted || mode.starts_with("SAME"))
+      w.before = mode == "SAME_UPPER" ? floor_div(total, 2) : ceil_div(total, 2);
+  }
+  const int64_t groups = n.positive("group", 1);
+  n.require(Check::Equal, x->dim(1), weights->dim(0), "the weights must have the input's channels");
+  const Dim depth = n.divide_evenly(x->dim(1), groups, "the groups must divide the channels");
+  const Value patches = n.matmul(
+      n.transpose(weights.reshape({groups, depth, weights->dim(1) * product(taps)})),
+      x.reshape({x->dim(0), groups, depth, product(sizes_of_image(x))}), widened(x->dtype()));
+  const Shape shape =
+      joined(joined({x->dim(0), groups * weights->dim(1)}, taps), sizes_of_image(x));
+  return add_bias(n, fold_back(n, n.reshape(patches, shape), windows, sizes), 2).as(x->dtype());
+}
+
+Value columns_to_image(NodeContext& n) {
+  const Formula x = n(n.input(0, 3));
+  const Shape sizes = n.shape(1), taps = n.shape(2);
+  if (sizes.size() != taps.size()) reject("the image and the block must have one rank");
+  const Windows windows = windows_over(n, sizes, taps);
+  const Dim channels =
+      n.divide_evenly(x->dim(1), product(taps), "the block must divide the second axis");
+  const Shape positions = mapped(windows, [](const Window& w) { return w.positions; });
+  n.require(Check::Equal, x->dim(2), product(positions),
+            "there must be a column for each position of the block");
+  return fold_back(n, x.reshape(joined(joined({x->dim(0), channels}, taps), positions)), windows,
+                   sizes);
+}
+
+/// Each tap is moved by an offset of its own, and reads between the pixels.
+Value convolve_deformed(NodeContext& n) {
+  const Formula x = n.image(), weights = weights_for(n, 1);
+  const int count = x->rank() - 2;
+  const Shape taps = kernel_of(n, weights);
+  const Windows windows = windows_over(n, sizes_of_image(x), taps);
+  const Shape positions = mapped(windows, [](const Window& w) { return w.positions; });
+  const int64_t groups = n.positive("offset_group", 1);
+  const Dim batch = x->dim(0), channels = n.divide_evenly(
+                                   x->dim(1), groups, "the offset groups must divide the channels");
+  const auto for_each_tap = [&](int index, int64_t values) {
+    const Value given =
+        n.conform(n[index], joined({batch, groups * product(taps) * values}, positions),
+                  "the offsets and the mask must cover every tap and position");
+    return n(given).wide().reshape(
+        joined(joined(joined({batch, groups, 1}, taps), {values}), positions));
+  };
+  const Shape shape = joined(joined({batch, groups, channels}, taps), positions);
+  const Formula offsets = for_each_tap(2, count);
+  const auto samples = mapped(sequence(0, count), [&](int i) {
+    const Window& w = windows[i];
+    const Formula place =
+        n.along(shape, 3 + i) * w.dilation + n.along(shape, 3 + count + i) * w.stride - w.before;
+    return inside_only(
+        linear_taps(Position::of(offsets.at(3 + count, i) + place.as(offsets->dtype()))),
+        x->dim(2 + i));
+  });
+  Formula patches = sample(n, x.reshape(joined({batch, groups, channels}, sizes_of_image(x))),
+                           {0, 1, 2}, {}, samples, shape);
+  if (n.has_input(4)) patches = patches * for_each_tap(4, 1).at(3 + count, 0);
+  return add_bias(
+      n,
+      apply_filters(
+          n, weights,
+          patches.as(x->dtype()).reshape(joined(joined({batch, x->dim(1)}, taps), positions))),
+      3);
+}
+
+const Family kFamily([](Domains& to) {
+  to.standard.add("Conv", 1, plain);
+  to.standard.add("ConvTranspose", 1, convolve_transposed);
+  to.standard.add("ConvInteger", 10, [](NodeContext& n) { return convolve_integers(n, 2, 1, 3); });
+  to.standard.add("QLinearConv", 10, convolve_quantised);
+  to.standard.add("DeformConv", 19, convolve_deformed);
+  to.standard.add("Col2Im", 18, columns_to_image);
+  to.microsoft.add("NhwcConv", 1, channels_last);
+  to.microsoft.add("FusedConv", 1, fused);
+});
+
 }  // namespace
-
-void add_convolution_operators(Domain& standard) { standard.add("Conv", 1, convolve); }
-
 }  // namespace kiln

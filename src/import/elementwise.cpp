@@ -45,11 +45,6 @@ Value power(NodeContext& n) {
   return n.cast(n.apply(Pow, {n.cast(base, common), n.cast(exponent, common)}), base->dtype());
 }
 
-Value cast_input(NodeContext& n, DType dtype) {
-  n.ignore("saturate"), n.ignore("round_mode");  // These concern 8-bit floats alone.
-  return n.cast(n.input(0), dtype);
-}
-
 Value clip(NodeContext& n) {
   Value x = n.input(0);
   for (const auto& [function, name, index] :
@@ -61,7 +56,7 @@ Value clip(NodeContext& n) {
 }
 
 Value is_infinite(NodeContext& n) {
-  const Value x = n.input(0);
+  const Value x = n.widen(n.input(0));
   const auto detect = [&](std::string_view name, double infinity) {
     return n.flag(name, true) ? n.apply(Equal, {x, infinity})
                               : n.splat({DType::Bool, x->shape()}, 0);
@@ -78,61 +73,63 @@ Outputs dropout(NodeContext& n) {
   return Values{x, n.splat({n.opset() < 10 ? x->dtype() : DType::Bool, x->shape()}, 1)};
 }
 
-}  // namespace
+Value shift_bits(NodeContext& n) {
+  n.get<std::string>("direction");
+  return n[0].zip(n.choice("direction", {"LEFT", "RIGHT"}) == "LEFT" ? ShiftLeft : ShiftRight,
+                  n[1]);
+}
 
-void add_elementwise_operators(Domain& standard) {
-  for (const auto& [name, function] :
-       std::initializer_list<std::pair<const char*, ScalarOp>>{{"Abs", Abs},
-                                                               {"Ceil", Ceil},
-                                                               {"Cos", Cos},
-                                                               {"Erf", Erf},
-                                                               {"Exp", Exp},
-                                                               {"Floor", Floor},
-                                                               {"IsNaN", IsNan},
-                                                               {"Log", Log},
-                                                               {"Neg", Neg},
-                                                               {"Not", Not},
-                                                               {"Round", Round},
-                                                               {"Sigmoid", Sigmoid},
-                                                               {"Sign", Sign},
-                                                               {"Sin", Sin},
-                                                               {"Sqrt", Sqrt},
-                                                               {"Tanh", Tanh}}) {
-    standard.add(name, 1, unary(function));
+const Family kFamily([](Domains& to) {
+  for (const auto& [name, function] : std::initializer_list<std::pair<const char*, ScalarOp>>{
+           {"Abs", Abs},   {"Acos", Acos},   {"Acosh", Acosh}, {"Asin", Asin},   {"Asinh", Asinh},
+           {"Atan", Atan}, {"Atanh", Atanh}, {"Cosh", Cosh},   {"Sinh", Sinh},   {"Tan", Tan},
+           {"Ceil", Ceil}, {"Cos", Cos},     {"Erf", Erf},     {"Exp", Exp},     {"Floor", Floor},
+
+           {"Log", Log},   {"Neg", Neg},     {"Not", Not},     {"Round", Round},
+
+           {"Sign", Sign}, {"Sin", Sin},     {"Sqrt", Sqrt}}) {
+    to.standard.add(name, 1, unary(function));
   }
-  standard.add("Add", 1, binary(Add));
-  standard.add("Sub", 1, binary(Sub));
-  standard.add("Mul", 1, binary(Mul));
-  standard.add("Div", 1, binary(Div));
-  standard.add("Pow", 1, power);
-  standard.add("Mod", 10, [](NodeContext& n) { return binary(n.flag("fmod") ? Fmod : Mod)(n); });
-  standard.add("Reciprocal", 1, [](NodeContext& n) { return n.apply(Div, {1.0, n.input(0)}); });
-  standard.add("Min", 1, [](NodeContext& n) { return combine_all(n, Min); });
-  standard.add("Max", 1, [](NodeContext& n) { return combine_all(n, Max); });
-  standard.add("Sum", 1, [](NodeContext& n) { return combine_all(n, Add); });
-  standard.add("Mean", 1, [](NodeContext& n) {
+  to.standard.add("Add", 1, binary(Add));
+  to.standard.add("Sub", 1, binary(Sub));
+  to.standard.add("Mul", 1, binary(Mul));
+  to.standard.add("Div", 1, binary(Div));
+  to.standard.add("Pow", 1, power);
+  to.standard.add("Mod", 10, [](NodeContext& n) { return binary(n.flag("fmod") ? Fmod : Mod)(n); });
+  to.standard.add("Reciprocal", 1, [](NodeContext& n) { return n.apply(Div, {1.0, n.input(0)}); });
+  to.standard.add("Min", 1, [](NodeContext& n) { return combine_all(n, Min); });
+  to.standard.add("Max", 1, [](NodeContext& n) { return combine_all(n, Max); });
+  to.standard.add("Sum", 1, [](NodeContext& n) { return combine_all(n, Add); });
+  to.standard.add("Mean", 1, [](NodeContext& n) {
     return n.apply(Div, {combine_all(n, Add), static_cast<double>(n.all_inputs().size())});
   });
-  standard.add("Clip", 1, clip);
+  to.standard.add("Clip", 1, clip);
 
-  standard.add("Equal", 1, binary(Equal));
-  standard.add("Less", 1, binary(Less));
-  standard.add("LessOrEqual", 12, binary(LessEqual));
-  standard.add("Greater", 1, mirrored(Less));
-  standard.add("GreaterOrEqual", 12, mirrored(LessEqual));
-  standard.add("IsInf", 10, is_infinite);
-  standard.add("And", 1, binary(And));
-  standard.add("Or", 1, binary(Or));
-  standard.add("Xor", 1, [](NodeContext& n) { return n.apply(Not, {binary(Equal)(n).values[0]}); });
-  standard.add("Where", 9, [](NodeContext& n) {
+  to.standard.add("Equal", 1, binary(Equal));
+  to.standard.add("Less", 1, binary(Less));
+  to.standard.add("LessOrEqual", 12, binary(LessEqual));
+  to.standard.add("Greater", 1, mirrored(Less));
+  to.standard.add("GreaterOrEqual", 12, mirrored(LessEqual));
+  to.standard.add("IsInf", 10, is_infinite);
+  to.standard.add("And", 1, binary(And));
+  to.standard.add("Or", 1, binary(Or));
+  to.standard.add("Xor", 1,
+                  [](NodeContext& n) { return n.apply(Not, {binary(Equal)(n).values[0]}); });
+  to.standard.add("Where", 9, [](NodeContext& n) {
     return n.apply(Select, {n.input(0), n.input(1), n.input(2)});
   });
 
-  standard.add("Cast", 6,
-               [](NodeContext& n) { return cast_input(n, dtype_from_onnx(n.get<int64_t>("to"))); });
-  standard.add("CastLike", 15, [](NodeContext& n) { return cast_input(n, n.input(1)->dtype()); });
-  standard.add("Identity", 1, [](NodeContext& n) { return n.input(0); });
-  standard.add("Dropout", 1, dropout);
-}
+  to.standard.add("Identity", 1, [](NodeContext& n) { return n.input(0); });
+  to.standard.add("Dropout", 1, dropout);
+  to.standard.limit("Dropout", "Training mode is refused");
+  to.standard.add("IsNaN", 1, [](NodeContext& n) { return n[0].wide().map(IsNan); });
+  to.standard.add("BitwiseAnd", 18, binary(BitAnd));
+  to.standard.add("BitwiseOr", 18, binary(BitOr));
+  to.standard.add("BitwiseXor", 18, binary(BitXor));
+  to.standard.add("BitwiseNot", 18, [](NodeContext& n) { return n[0].zip(BitXor, Dim(-1)); });
+  to.standard.add("BitShift", 11, shift_bits);
+  to.microsoft.add("BiasAdd", 1, [](NodeContext& n) { return n[0] + n.input(1, 1) + n[2]; });
+});
 
+}  // namespace
 }  // namespace kiln

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "import/registry.h"
+#include "support/algorithm.h"
 
 namespace kiln {
 namespace {
@@ -10,7 +11,9 @@ namespace {
 using enum ScalarOp;
 
 Value constant(NodeContext& n) {
-  if (const auto tensor = n.find<Tensor>("value")) return n.constant(*tensor);
+  for (const char* name : {"value", "sparse_value"}) {
+    if (const auto tensor = n.find<Tensor>(name)) return n.constant(*tensor);
+  }
   if (const auto x = n.find<float>("value_float")) return n.scalar(DType::F32, *x);
   if (const auto x = n.find<int64_t>("value_int")) return n.size(*x);
   if (const auto xs = n.find<Extents>("value_ints"))
@@ -18,7 +21,7 @@ Value constant(NodeContext& n) {
   if (const auto xs = n.find<std::vector<float>>("value_floats")) {
     return n.constant(Tensor::of<double>(DType::F32, {std::ssize(*xs)}, {xs->begin(), xs->end()}));
   }
-  reject("only dense numeric constants are supported");
+  reject("only numeric constants are supported");
 }
 
 Value constant_of_shape(NodeContext& n) {
@@ -58,14 +61,33 @@ Value shape_of(NodeContext& n) {
   return n.sizes({x->shape().begin() + start, x->shape().begin() + end}, {end - start});
 }
 
-}  // namespace
-
-void add_generator_operators(Domain& standard) {
-  standard.add("Constant", 1, constant);
-  standard.add("ConstantOfShape", 9, constant_of_shape);
-  standard.add("Range", 11, range);
-  standard.add("Shape", 1, shape_of);
-  standard.add("Size", 1, [](NodeContext& n) { return n.size(n.input(0)->type.count()); });
+Value constant_fill(NodeContext& n) {
+  const Shape extra = to_shape(n.find<Extents>("extra_shape").value_or(Extents()));
+  const bool holds_shape = n.flag("input_as_shape");
+  const Shape shape = !n.has_input(0) ? to_shape(n.get<Extents>("shape"))
+                      : holds_shape   ? n.shape(0)
+                                      : n[0]->shape();
+  for (const Dim& dim : joined(shape, extra))
+    n.require(Check::AtMost, 0, dim, "a size must be at least zero");
+  return n.splat({n.dtype("dtype", DType::F32), joined(shape, extra)}, n.real("value", 0));
 }
 
+Value eye_like(NodeContext& n) {
+  const Value x = n.input(0, 2);
+  return (n.along(x->shape(), 1) - n.along(x->shape(), 0))
+      .equals(n.integer("k", 0))
+      .as(n.dtype("dtype", x->dtype()));
+}
+
+const Family kFamily([](Domains& to) {
+  to.standard.add("Constant", 1, constant);
+  to.standard.add("ConstantOfShape", 9, constant_of_shape);
+  to.standard.add("Range", 11, range);
+  to.standard.add("Shape", 1, shape_of);
+  to.standard.add("Size", 1, [](NodeContext& n) { return n.size(n.input(0)->type.count()); });
+  to.standard.add("ConstantFill", 1, constant_fill);
+  to.standard.add("EyeLike", 9, eye_like);
+});
+
+}  // namespace
 }  // namespace kiln

@@ -154,11 +154,10 @@ class GroupQueryAttention {
   Value is_first_prompt_, past_;  ///< The tokens before the new ones, as [B, 1, 1, 1].
 };
 
+const Family kFamily([](Domains& to) {
+  to.microsoft.add("GroupQueryAttention", 1,
+                   [](NodeContext& n) { return GroupQueryAttention(n).run(); });
+});
+
 }  // namespace
-
-void add_group_query_attention(Domain& microsoft) {
-  microsoft.add("GroupQueryAttention", 1,
-                [](NodeContext& n) { return GroupQueryAttention(n).run(); });
-}
-
 }  // namespace kiln

@@ -79,8 +79,7 @@ Value gather_nd(NodeContext& n) {
   const Value table = n.input(0), indices = n.input(1);
   const int last = to_axis(-1, indices->rank()),
             shared = to_axis(n.integer("batch_dims", 0), indices->rank());
-  if (!indices->dim(last).is_constant()) throw UnknownValue{n.size(indices->dim(last))};
-  const int64_t depth = indices->dim(last).offset();
+  const int64_t depth = n.fixed(indices->dim(last));
   if (depth > table->rank() - shared)
     reject("indices of {} coordinates do not fit data of rank {}", depth, table->rank());
   for (int axis = 0; axis < shared; ++axis) {
@@ -107,14 +106,43 @@ Value triangle(NodeContext& n) {
   return n.apply(Select, {kept, x, 0.0});
 }
 
-}  // namespace
-
-void add_indexing_operators(Domain& standard) {
-  standard.add("Slice", 1, slice);
-  standard.add("Gather", 1, gather);
-  standard.add("GatherElements", 11, gather_elements);
-  standard.add("GatherND", 11, gather_nd);
-  standard.add("Trilu", 14, triangle);
+Value one_hot(NodeContext& n) {
+  const Dim depth = is_float(n[1]->dtype())
+                        ? Dim(static_cast<int64_t>(std::clamp(n.number(1), -1.0, 0x1p48)))
+                        : n.count(1);
+  n.require(Check::AtMost, 0, depth, "the depth must be at least zero");
+  const int axis = to_axis(n.integer("axis", -1), n[0]->rank() + 1);
+  const Formula given = n[0].as(DType::I64).unsqueeze({axis}),
+                values = n(n.conform(n[2], {2}, "there must be an off and an on value"));
+  const Formula place = n.along({depth}, 0).placed(axis, given->rank());
+  return place.equals((given < 0).choose(given + depth, given))
+      .choose(values.at(0, 1), values.at(0, 0));
 }
 
+Value reverse_sequences(NodeContext& n) {
+  const Formula x = n[0];
+  const int64_t batch = n.integer("batch_axis", 1), time = n.integer("time_axis", 0);
+  if (x->rank() < 2 || (batch != 0 && batch != 1) || time != 1 - batch)
+    reject("the batch and the time must be the first two axes");
+  const Value lengths =
+      n.conform(n[1], {x->dim(batch)}, "there must be a length for each sequence");
+  const Formula length = n(n.bounded(lengths, x->dim(time), "a length must fit the time axis"))
+                             .placed(batch, x->rank()),
+                step = n.along(x->shape(), time);
+  Axes sources = sequence(0, x->rank());
+  sources[time] = op::Gather::kIndexed;
+  return n.gather(x, sources, {(step < length).choose(length - 1 - step, step)}, x->shape());
+}
+
+const Family kFamily([](Domains& to) {
+  to.standard.add("Slice", 1, slice);
+  to.standard.add("Gather", 1, gather);
+  to.standard.add("GatherElements", 11, gather_elements);
+  to.standard.add("GatherND", 11, gather_nd);
+  to.standard.add("Trilu", 14, triangle);
+  to.standard.add("OneHot", 9, one_hot);
+  to.standard.add("ReverseSequence", 10, reverse_sequences);
+});
+
+}  // namespace
 }  // namespace kiln

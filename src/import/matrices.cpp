@@ -1,3 +1,6 @@
+#include "import/activations.h"
+#include "import/conversions.h"
+#include "import/extremes.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -7,7 +10,8 @@ namespace {
 using enum ScalarOp;
 
 Value scaled(NodeContext& n, Value x, double factor) {
-  return factor == 1 ? x : n.apply(Mul, {x, factor});
+  if (factor == 1) return x;
+  return (n(x).as(is_float(x->dtype()) ? x->dtype() : DType::F64) * factor).as(x->dtype());
 }
 
 /// alpha a b. The bare product may overflow a 16-bit float where the result does not.
@@ -37,12 +41,66 @@ Value fused_matmul(NodeContext& n) {
   return scaled_product(n, operand(0, "A"), operand(1, "B"));
 }
 
-}  // namespace
-
-void add_matrix_operators(Domain& standard, Domain& microsoft) {
-  standard.add("MatMul", 1, [](NodeContext& n) { return n.matmul(n.input(0), n.input(1)); });
-  standard.add("Gemm", 1, gemm);
-  microsoft.add("FusedMatMul", 1, fused_matmul);
+Value fused_gemm(NodeContext& n) {
+  std::vector<float> attributes;
+  for (const char* name : {"activation_alpha", "activation_beta", "activation_gamma"}) {
+    if (const auto value = n.find<float>(name)) attributes.push_back(*value);
+  }
+  const auto name = n.find<std::string>("activation");
+  return name ? activate(n(gemm(n)), *name, attributes) : gemm(n);
 }
 
+/// A scale or a zero point of the left operand, where a list has one for each row.
+Value per_row(NodeContext& n, int index) {
+  if (!n.has_input(index)) return nullptr;
+  return n[index]->rank() == 1 && n[0]->rank() > 1 ? n[index].unsqueeze({1}) : n[index];
+}
+
+Value multiply_integers(NodeContext& n) {
+  return n.matmul(centred(n[0], per_row(n, 2)), centred(n[1], n.optional_input(3)));
+}
+
+Value multiply_quantised(NodeContext& n) {
+  const auto operand = [&](int index, Value zero) {
+    return is_float(n[index]->dtype()) ? n[index].wide() - n(zero).wide() : centred(n[index], zero);
+  };
+  const Formula sums = n(n.matmul(operand(0, per_row(n, 2)), operand(3, n[5]))).as(DType::F32);
+  return quantised(sums * (n(per_row(n, 1)).wide() * n[4].wide() / n.scalar_input(6).wide()),
+                   n.scalar_input(7));
+}
+
+/// By elimination, with the largest pivot of each column.
+Value determinant(NodeContext& n) {
+  const int rows = to_axis(-2, n[0]->rank());
+  n.require(Check::Equal, n[0]->dim(-2), n[0]->dim(-1), "the matrices must be square");
+  const Shape leading = sublist(n[0]->shape(), 0, rows);
+  const int64_t order = n.fixed(n[0]->dim(-1));
+  if (order > 1024) reject("matrices of more than 1024 rows are not supported");
+  Formula m = n[0].wide().reshape({product(leading), order, order}),
+          result = m.like(1).broadcast({m->dim(0), 1, 1});
+  for (int64_t size = order; size > 0; --size) {
+    const Formula best = find_extreme(n, m.slice(2, 0, 1).map(Abs), 1, true, false);
+    const Formula top = n(n.gather(m, {0, op::Gather::kIndexed, 2}, {best}, {m->dim(0), 1, size})),
+                  pivot = top.slice(2, 0, 1);
+    const Formula others =
+        n.along(m->shape(), 1).equals(best).choose(m.slice(1, 0, 1), m).slice(1, 1, size - 1);
+    result = result * best.equals(0).choose(pivot, -pivot);
+    m = others.slice(2, 1, size - 1) -
+        pivot.equals(0).choose(0, others.slice(2, 0, 1) / pivot) * top.slice(2, 1, size - 1);
+  }
+  return result.reshape(leading).as(n[0]->dtype());
+}
+
+const Family kFamily([](Domains& to) {
+  to.standard.add("MatMul", 1, [](NodeContext& n) { return n.matmul(n.input(0), n.input(1)); });
+  to.standard.add("Gemm", 1, gemm);
+  to.microsoft.add("FusedMatMul", 1, fused_matmul);
+  to.standard.add("MatMulInteger", 10, multiply_integers);
+  to.standard.add("QLinearMatMul", 10, multiply_quantised);
+  to.standard.add("Det", 11, determinant);
+  to.standard.limit("Det", "Each order, of up to 1024, is compiled apart");
+  to.microsoft.add("FusedGemm", 1, fused_gemm);
+});
+
+}  // namespace
 }  // namespace kiln

@@ -241,11 +241,10 @@ Outputs multi_head_attention(NodeContext& n) {
   return Values{join_heads(n, result), keys.present, values.present, scores};
 }
 
+const Family kFamily([](Domains& to) {
+  to.microsoft.add("Attention", 1, attention);
+  to.microsoft.add("MultiHeadAttention", 1, multi_head_attention);
+});
+
 }  // namespace
-
-void add_microsoft_attention(Domain& microsoft) {
-  microsoft.add("Attention", 1, attention);
-  microsoft.add("MultiHeadAttention", 1, multi_head_attention);
-}
-
 }  // namespace kiln

@@ -4,7 +4,6 @@
 
 #include "ir/fold.h"
 #include "support/algorithm.h"
-#include "support/text.h"
 
 namespace kiln {
 namespace {
@@ -21,12 +20,10 @@ std::optional<std::vector<Dim>> whole_numbers(Value value) {
 
 }  // namespace
 
-NodeContext::NodeContext(Graph& graph, const onnx::Node& node, Values inputs, int64_t opset)
-    : Builder(graph),
-      symbols_(*graph.symbols),
-      node_(node),
-      inputs_(std::move(inputs)),
-      opset_(opset) {}
+NodeContext::NodeContext(Graph& graph, const onnx::Node& node, Values inputs)
+    : Builder(graph), AttributeReader(node), symbols_(*graph.symbols), inputs_(std::move(inputs)) {
+  origins = {node.number};
+}
 
 Value NodeContext::input(int index) {
   if (!has_input(index)) reject("input {} is missing", index);
@@ -40,7 +37,7 @@ Value NodeContext::input(int index) {
 Value NodeContext::input(int index, int rank) {
   const Value value = input(index);
   if (value->rank() != rank) {
-    reject("the input '{}' must have rank {}, found {}", node_.inputs[index], rank, value->rank());
+    reject("the input '{}' must have rank {}, found {}", node().inputs[index], rank, value->rank());
   }
   return value;
 }
@@ -52,8 +49,9 @@ Values NodeContext::all_inputs() {
 
 std::vector<Dim> NodeContext::dims(int index) {
   const Value value = input(index);
+  if (value->type.count() == 0) return {};
   if (const auto dims = whole_numbers(value)) return resolve(*dims);
-  if (known_tensor(value)) reject("the input '{}' must hold whole numbers", node_.inputs[index]);
+  if (known_tensor(value)) reject("the input '{}' must hold whole numbers", node().inputs[index]);
   throw UnknownValue{value};
 }
 
@@ -62,18 +60,40 @@ Extents NodeContext::integers(int index) {
   throw UnknownValue{input(index)};
 }
 
-double NodeContext::number(int index) {
+std::vector<double> NodeContext::numbers(int index) {
+  if (input(index)->type.count() == 0) return {};
   const auto tensor = known_tensor(input(index));
   if (!tensor) throw UnknownValue{input(index)};
-  if (tensor->count() != 1)
-    reject("the input '{}' must be one number, found {}", node_.inputs[index], tensor->describe());
-  return tensor->values<double>()[0];
+  return tensor->values<double>();
+}
+
+double NodeContext::number(int index) {
+  const std::vector<double> all = numbers(index);
+  if (all.size() != 1)
+    reject("the input '{}' must be one number, found {}", node().inputs[index], all.size());
+  return all[0];
+}
+
+int64_t NodeContext::fixed(const Dim& dim) {
+  if (!resolve(dim).is_constant()) throw UnknownValue{size(dim)};
+  return resolve(dim).offset();
+}
+
+Formula NodeContext::image(int least_axes) {
+  if (input(0)->rank() < 2 + least_axes)
+    reject("the input must have a batch, channels and at least {} more axes", least_axes);
+  return (*this)[0];
+}
+
+DType NodeContext::dtype(std::string_view name, DType fallback) {
+  const int64_t code = integer(name, 0);
+  return code == 0 ? fallback : dtype_from_onnx(code);
 }
 
 Dim NodeContext::count(int index) {
   Value source = input(index);
   if (source->type.count() != 1 || !is_integer(source->dtype())) {
-    reject("the input '{}' must be one integer, found {}", node_.inputs[index],
+    reject("the input '{}' must be one integer, found {}", node().inputs[index],
            source->type.to_string());
   }
   while (source->is<op::Reshape>() || source->applies(ScalarOp::Cast)) source = source->inputs[0];
@@ -92,33 +112,13 @@ std::optional<Extents> NodeContext::integers(std::string_view name, int index) {
   return has_input(index) ? integers(index) : find<Extents>(name);
 }
 
-const onnx::Attribute* NodeContext::find_attribute(std::string_view name) {
-  attributes_read_.emplace(name);
-  const auto found = node_.attributes.find(name);
-  return found == node_.attributes.end() ? nullptr : &found->second;
-}
-
 void NodeContext::reject_leftovers() const {
   for (int index = 0; index < std::ssize(inputs_); ++index) {
     if (has_input(index) && !inputs_read_.contains(index)) {
-      reject("input {} ('{}') is not supported", index, node_.inputs[index]);
+      reject("input {} ('{}') is not supported", index, node().inputs[index]);
     }
   }
-  for (const auto& [name, value] : node_.attributes) {
-    if (!attributes_read_.contains(name)) reject("the attribute '{}' is not supported", name);
-  }
-}
-
-int to_axis(int64_t axis, int rank) {
-  if (axis < -rank || axis >= rank) reject("the axis {} is out of range for rank {}", axis, rank);
-  return static_cast<int>(axis < 0 ? axis + rank : axis);
-}
-
-Axes to_axes(const Extents& axes, int rank) {
-  Axes result = mapped(axes, [&](int64_t axis) { return to_axis(axis, rank); });
-  if (std::set(result.begin(), result.end()).size() < axes.size())
-    reject("the axes {} repeat", bracketed(axes));
-  return result;
+  reject_unread_attributes();
 }
 
 }  // namespace kiln

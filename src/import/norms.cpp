@@ -70,18 +70,17 @@ Outputs embed_norm(NodeContext& n) {
                 n.squeeze(lengths, {1}), n.cast(sum, dtype)};
 }
 
-}  // namespace
-
-void add_norm_operators(Domain& standard, Domain& microsoft) {
+const Family kFamily([](Domains& to) {
   // ONNX Runtime's optimiser writes the first two into models of any opset.
-  standard.add("LayerNormalization", 1, [](NodeContext& n) { return trailing_norm(n, true); });
-  standard.add("SimplifiedLayerNormalization", 1,
-               [](NodeContext& n) { return trailing_norm(n, false); });
-  standard.add("RMSNormalization", 23, [](NodeContext& n) { return trailing_norm(n, false); });
-  microsoft.add("SkipLayerNormalization", 1, [](NodeContext& n) { return skip_norm(n, true); });
-  microsoft.add("SkipSimplifiedLayerNormalization", 1,
-                [](NodeContext& n) { return skip_norm(n, false); });
-  microsoft.add("EmbedLayerNormalization", 1, embed_norm);
-}
+  to.standard.add("LayerNormalization", 1, [](NodeContext& n) { return trailing_norm(n, true); });
+  to.standard.add("SimplifiedLayerNormalization", 1,
+                  [](NodeContext& n) { return trailing_norm(n, false); });
+  to.standard.add("RMSNormalization", 23, [](NodeContext& n) { return trailing_norm(n, false); });
+  to.microsoft.add("SkipLayerNormalization", 1, [](NodeContext& n) { return skip_norm(n, true); });
+  to.microsoft.add("SkipSimplifiedLayerNormalization", 1,
+                   [](NodeContext& n) { return skip_norm(n, false); });
+  to.microsoft.add("EmbedLayerNormalization", 1, embed_norm);
+});
 
+}  // namespace
 }  // namespace kiln

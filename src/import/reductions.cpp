@@ -1,3 +1,6 @@
+#include <cmath>
+
+#include "import/extremes.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -51,54 +54,104 @@ Value log_softmax(Builder& b, Value x, const Axes& axes) {
                  {shifted, b.apply(Log, {b.reduce(b.apply(Exp, {shifted}), Reducer::Sum, axes)})});
 }
 
-/// For each position on `axis`, the sum of those before it and, unless `exclusive`, of itself. This
-/// takes time in the square of the length, and no memory.
-Value sums_so_far(Builder& b, Value x, int axis, bool exclusive) {
-  const Shape square = joined({x->dim(axis), x->dim(axis)}, Shape(x->rank() - axis - 1, 1));
-  const Value counts =
-      b.apply(exclusive ? Less : LessEqual, {b.iota(square, 1), b.iota(square, 0)});
-  const Value terms = b.apply(Select, {counts, b.unsqueeze(x, {axis}), 0.0});
-  return b.squeeze(b.reduce(terms, Reducer::Sum, {axis + 1}), {axis + 1});
+Value log_sum_exp(Builder& b, Value value, const Axes& axes) {
+  const Formula x(b, is_float(value->dtype()) ? value : b.cast(value, DType::F64)),
+      top = x.reduce(Reducer::Max, axes);
+  const Formula shift = (top.map(Abs) < HUGE_VAL).choose(top, 0);
+  return (x - shift).map(Exp).reduce(Reducer::Sum, axes).map(Log) + shift;
 }
 
-/// Sums within runs, and then across their totals.
-Value cumulative_sum(NodeContext& n) {
-  constexpr int kRun = 32;
-  const Value x = n.widen(n.input(0));
-  const int axis = to_axis(static_cast<int64_t>(n.number(1)), x->rank());
-  const Dim length = x->dim(axis), runs = ceil_div(length, kRun);
-  const bool reverses = n.flag("reverse");
-  const auto turn = [&](Value v) {
-    return reverses ? n.slice(v, axis, length - 1, length, -1) : v;
-  };
-
-  const Value padded = n.pad(turn(x), axis, runs * kRun, 0);
-  const Value by_run = n.reshape(padded, joined(joined(sublist(x->shape(), 0, axis), {runs, kRun}),
-                                                sublist(x->shape(), axis + 1, x->rank())));
-  const Value before_run = sums_so_far(n, n.reduce(by_run, Reducer::Sum, {axis + 1}), axis, true);
-  const Value sums =
-      n.apply(Add, {sums_so_far(n, by_run, axis + 1, n.flag("exclusive")), before_run});
-  return n.cast(turn(n.slice(n.reshape(sums, padded->shape()), axis, 0, length)),
-                n.input(0)->dtype());
+Value log_sum(Builder& b, Value x, const Axes& axes) {
+  return b.apply(Log,
+                 {b.reduce(is_float(x->dtype()) ? x : b.cast(x, DType::F64), Reducer::Sum, axes)});
 }
+
+Value accumulate(NodeContext& n, Reducer reducer) {
+  const int axis = to_axis(static_cast<int64_t>(n.number(1)), n[0]->rank());
+  const auto turn = [&](Formula x) { return n.flag("reverse") ? x.reverse(axis) : x; };
+  Formula x = turn(n[0]);
+  if (n.flag("exclusive"))
+    x = n(n.surround(x, axis, 1, 0, x.like(reducer == Reducer::Sum ? 0 : 1)))
+            .slice(axis, 0, x->dim(axis));
+  return turn(n(n.scan(x, reducer, axis)));
+}
+
+Value find_position(NodeContext& n, bool greatest) {
+  const int axis = to_axis(n.integer("axis", 0), n[0]->rank());
+  const Formula position = find_extreme(n, n[0], axis, greatest, n.flag("select_last_index"));
+  return n.flag("keepdims", true) ? position : position.squeeze({axis});
+}
+
+Value hard_max(NodeContext& n) {
+  const Shape& shape = n[0]->shape();
+  const Axes axes = softmax_axes(n);
+  const Formula rows =
+      n[0].reshape({product(sublist(shape, 0, axes[0])), product(select(shape, axes)),
+                    product(sublist(shape, axes.back() + 1, shape.size()))});
+  if (rows->dim(1) == 0) return n[0];
+  return n.along(rows->shape(), 1)
+      .equals(find_extreme(n, rows, 1, true, false))
+      .as(rows->dtype())
+      .reshape(shape);
+}
+
+Value likelihood_loss(NodeContext& n, Formula scores) {
+  const std::string reduction = n.choice("reduction", {"mean", "sum", "none"});
+  const Shape shape = joined({scores->dim(0)}, sublist(scores->shape(), 2, scores->rank()));
+  const Formula given =
+      n(n.conform(n[1], shape, "there must be a label for each item")).as(DType::I64);
+  const auto ignored = n.find<int64_t>("ignore_index");
+  const Formula counts = ignored ? !given.equals(*ignored) : n(n.splat({DType::Bool, shape}, 1)),
+                labels = counts.choose(given, 0);
+  const Axes all = sequence(0, labels->rank());
+  const Formula picked =
+      n(n.gather(scores, joined({0, op::Gather::kIndexed}, sublist(all, 1, all.size())), {labels},
+                 shape, "a label must be a class"));
+  const Formula weights =
+      n.has_input(2)
+          ? n(n.take(n.conform(n[2], {scores->dim(1)}, "there must be a weight for each class"), 0,
+                     labels))
+                .wide()
+          : scores.like(1);
+  const Formula losses = counts.choose(-picked * weights, 0), total = losses.sum(all);
+  return (reduction == "none"  ? losses
+          : reduction == "sum" ? total
+                               : total / counts.choose(weights, 0).sum(all))
+      .as(n[0]->dtype());
+}
+
+Outputs cross_entropy(NodeContext& n) {
+  const Formula logarithms = n(log_softmax(n, n.image(0).wide(), {1}));
+  return Values{likelihood_loss(n, logarithms), logarithms.as(n[0]->dtype())};
+}
+
+const Family kFamily([](Domains& to) {
+  to.standard.add("ReduceSum", 1, reducing(by(Reducer::Sum)));
+  to.standard.add("ReduceMean", 1, reducing(by(Reducer::Mean)));
+  to.standard.add("ReduceProd", 1, reducing(by(Reducer::Product)));
+  to.standard.add("ReduceMin", 1, reducing(by(Reducer::Min)));
+  to.standard.add("ReduceMax", 1, reducing(by(Reducer::Max)));
+  to.standard.add("ReduceSumSquare", 1, reducing(widely(sum_of_squares)));
+  to.standard.add("ReduceL2", 1, reducing(widely(euclidean_norm)));
+  to.standard.add("ReduceL1", 1, reducing([](Builder& b, Value x, const Axes& axes) {
+                    return b.reduce(b.apply(Abs, {x}), Reducer::Sum, axes);
+                  }));
+  to.standard.add("ReduceLogSum", 1, reducing(widely(log_sum)));
+  to.standard.add("ReduceLogSumExp", 1, reducing(widely(log_sum_exp)));
+  to.standard.add("CumSum", 11, [](NodeContext& n) { return accumulate(n, Reducer::Sum); });
+  to.standard.add("CumProd", 26, [](NodeContext& n) { return accumulate(n, Reducer::Product); });
+  to.standard.add("ArgMax", 1, [](NodeContext& n) { return find_position(n, true); });
+  to.standard.add("ArgMin", 1, [](NodeContext& n) { return find_position(n, false); });
+  to.standard.add("Hardmax", 1, hard_max);
+  to.standard.add("NegativeLogLikelihoodLoss", 12,
+                  [](NodeContext& n) { return likelihood_loss(n, n.image(0).wide()); });
+  to.standard.add("SoftmaxCrossEntropyLoss", 12, cross_entropy);
+  to.standard.add("Softmax", 1,
+                  [](NodeContext& n) { return n.softmax(n.input(0), softmax_axes(n)); });
+  to.standard.add("LogSoftmax", 1, [](NodeContext& n) {
+    return widely(log_softmax)(n, n.input(0), softmax_axes(n));
+  });
+});
 
 }  // namespace
-
-void add_reduction_operators(Domain& standard) {
-  standard.add("ReduceSum", 1, reducing(by(Reducer::Sum)));
-  standard.add("ReduceMean", 1, reducing(by(Reducer::Mean)));
-  standard.add("ReduceProd", 1, reducing(by(Reducer::Product)));
-  standard.add("ReduceMin", 1, reducing(by(Reducer::Min)));
-  standard.add("ReduceMax", 1, reducing(by(Reducer::Max)));
-  standard.add("ReduceSumSquare", 1, reducing(widely(sum_of_squares)));
-  standard.add("ReduceL2", 1, reducing(widely(euclidean_norm)));
-  standard.add("ReduceL1", 1, reducing([](Builder& b, Value x, const Axes& axes) {
-                 return b.reduce(b.apply(Abs, {x}), Reducer::Sum, axes);
-               }));
-  standard.add("CumSum", 11, cumulative_sum);
-  standard.add("Softmax", 1, [](NodeContext& n) { return n.softmax(n.input(0), softmax_axes(n)); });
-  standard.add("LogSoftmax", 1,
-               [](NodeContext& n) { return widely(log_softmax)(n, n.input(0), softmax_axes(n)); });
-}
-
 }  // namespace kiln

@@ -1,7 +1,5 @@
 #include "import/registry.h"
 
-#include "support/algorithm.h"
-
 namespace kiln {
 
 void Domain::add(const std::string& name, int64_t since, Importer importer) {
@@ -16,29 +14,63 @@ const Importer* Domain::find(const std::string& name, int64_t opset) const {
   return later == versions->second.begin() ? nullptr : &std::prev(later)->second;
 }
 
-std::vector<std::string> Domain::names() const {
-  return mapped(importers_, [](const auto& entry) { return entry.first; });
+void Domain::list(const std::string& prefix, std::vector<OperatorInfo>& operators) const {
+  for (const auto& [name, versions] : importers_)
+    operators.push_back({prefix + name, versions.begin()->first, newest_opset_,
+                         limits_.contains(name) ? limits_.at(name) : ""});
 }
 
-const std::map<std::string, Domain>& known_domains() {
-  static const auto domains = [] {
-    Domain standard(26), microsoft(1);
-    add_elementwise_operators(standard);
-    add_activation_operators(standard, microsoft);
-    add_generator_operators(standard);
-    add_shape_operators(standard);
-    add_indexing_operators(standard);
-    add_reduction_operators(standard);
-    add_matrix_operators(standard, microsoft);
-    add_norm_operators(standard, microsoft);
-    add_convolution_operators(standard);
-    add_rotary_operators(standard, microsoft);
-    add_standard_attention(standard);
-    add_microsoft_attention(microsoft);
-    add_group_query_attention(microsoft);
-    return std::map<std::string, Domain>{{"", standard}, {"com.microsoft", microsoft}};
-  }();
+namespace {
+
+Domains& families() {
+  static Domains all;
+  return all;
+}
+
+/// By name, which is empty for the standard operators.
+const std::map<std::string, const Domain*>& known_domains() {
+  static const std::map<std::string, const Domain*> domains = {
+      {"", &families().standard},
+      {"com.microsoft", &families().microsoft},
+      {"org.pytorch.aten", &families().pytorch}};
   return domains;
+}
+
+}  // namespace
+
+Family::Family(void (*add_operators)(Domains&)) { add_operators(families()); }
+
+const Importer* importer_of(const onnx::Node& node) {
+  const auto domain = known_domains().find(node.domain);
+  return domain == known_domains().end() ? nullptr : domain->second->find(node.op_type, node.opset);
+}
+
+std::string why_unsupported(const onnx::Node& node) {
+  static const std::map<std::string, std::string_view> remarks = {
+      {"com.microsoft.nchwc",
+       "this layout is private to one CPU; export the model again, or have ONNX Runtime save it at "
+       "the level ORT_ENABLE_EXTENDED"},
+      {"ai.onnx.ml", "classical machine learning is not supported"},
+      {"ai.onnx.preview.training", "training is not supported"},
+      {"ImageDecoder", "decoding images is not supported"},
+      {"RegexFullMatch", "strings are not supported"},
+      {"StringConcat", "strings are not supported"},
+      {"StringNormalizer", "strings are not supported"},
+      {"StringSplit", "strings are not supported"}};
+  const std::string opset =
+      node.opset == 0 ? "which the model does not import" : fmt::format("opset {}", node.opset);
+  const auto domain = known_domains().find(node.domain);
+  if (domain != known_domains().end() && node.opset > domain->second->newest_opset())
+    return fmt::format("{}; the newest supported is {}", opset, domain->second->newest_opset());
+  const auto remark = remarks.find(node.domain.empty() ? node.op_type : node.domain);
+  return remark == remarks.end() ? opset : fmt::format("{}; {}", opset, remark->second);
+}
+
+std::vector<OperatorInfo> imported_operators() {
+  std::vector<OperatorInfo> operators;
+  for (const auto& [name, domain] : known_domains())
+    domain->list(name.empty() ? "" : name + ".", operators);
+  return operators;
 }
 
 }  // namespace kiln

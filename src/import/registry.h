@@ -10,12 +10,21 @@ namespace kiln {
 /// The values of a node's outputs. Null stands for one that is not computed.
 struct Outputs {
   Outputs(Value value) : values{value} {}
+  Outputs(const Formula& value) : values{value} {}
   Outputs(Values values) : values(std::move(values)) {}
 
   Values values;
 };
 
 using Importer = std::function<Outputs(NodeContext&)>;
+
+constexpr int64_t kNewestOpset = 26;
+
+struct OperatorInfo {
+  std::string name;  ///< With its domain before it, unless that is the standard one.
+  int64_t first_opset, last_opset;
+  std::string limits;
+};
 
 /// The operators of one domain.
 class Domain {
@@ -25,31 +34,35 @@ class Domain {
   /// `importer` serves from the opset `since`, until that of another importer for this name.
   void add(const std::string& name, int64_t since, Importer importer);
 
+  /// For docs/operators.md: what of an operator is refused, or should be known.
+  void limit(const std::string& name, const std::string& text) { limits_[name] = text; }
+
   const Importer* find(const std::string& name, int64_t opset) const;
-  std::vector<std::string> names() const;
+  void list(const std::string& prefix, std::vector<OperatorInfo>& operators) const;
   int64_t newest_opset() const { return newest_opset_; }
 
  private:
   int64_t newest_opset_;
   std::map<std::string, std::map<int64_t, Importer>> importers_;
+  std::map<std::string, std::string> limits_;
 };
 
-/// By name, which is empty for the standard operators.
-const std::map<std::string, Domain>& known_domains();
+struct Domains {
+  Domain standard{kNewestOpset}, microsoft{1}, pytorch{1};
+};
 
-// Each family has a file of its own.
-void add_elementwise_operators(Domain& standard);
-void add_activation_operators(Domain& standard, Domain& microsoft);
-void add_generator_operators(Domain& standard);
-void add_shape_operators(Domain& standard);
-void add_indexing_operators(Domain& standard);
-void add_reduction_operators(Domain& standard);
-void add_matrix_operators(Domain& standard, Domain& microsoft);
-void add_norm_operators(Domain& standard, Domain& microsoft);
-void add_convolution_operators(Domain& standard);
-void add_rotary_operators(Domain& standard, Domain& microsoft);
-void add_standard_attention(Domain& standard);
-void add_microsoft_attention(Domain& microsoft);
-void add_group_query_attention(Domain& microsoft);
+/// Null if there is none.
+const Importer* importer_of(const onnx::Node& node);
+/// The opset of a node that has no importer, and the cause or the remedy where one is known.
+std::string why_unsupported(const onnx::Node& node);
+
+std::vector<OperatorInfo> imported_operators();
+
+/// Each file of operators has one of these, which adds them to the registry:
+///
+///     const Family kFamily([](Domains& domains) { domains.standard.add("Abs", 1, absolute); });
+struct Family {
+  explicit Family(void (*add_operators)(Domains&));
+};
 
 }  // namespace kiln

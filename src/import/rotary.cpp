@@ -44,11 +44,10 @@ Value microsoft_rotary(NodeContext& n) {
   return rotate_input(n, heads, rows_at(n, cos, positions), rows_at(n, sin, positions));
 }
 
+const Family kFamily([](Domains& to) {
+  to.standard.add("RotaryEmbedding", 23, standard_rotary);
+  to.microsoft.add("RotaryEmbedding", 1, microsoft_rotary);
+});
+
 }  // namespace
-
-void add_rotary_operators(Domain& standard, Domain& microsoft) {
-  standard.add("RotaryEmbedding", 23, standard_rotary);
-  microsoft.add("RotaryEmbedding", 1, microsoft_rotary);
-}
-
 }  // namespace kiln

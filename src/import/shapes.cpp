@@ -103,18 +103,42 @@ Outputs split_axis(NodeContext& n) {
   return parts;
 }
 
-}  // namespace
-
-void add_shape_operators(Domain& standard) {
-  standard.add("Reshape", 5, reshape);
-  standard.add("Flatten", 1, flatten);
-  standard.add("Squeeze", 1, squeeze);
-  standard.add("Unsqueeze", 1, unsqueeze);
-  standard.add("Transpose", 1, transpose);
-  standard.add("Expand", 8, expand);
-  standard.add("Tile", 6, tile);
-  standard.add("Concat", 4, concat);
-  standard.add("Split", 2, split_axis);
+Value depth_to_space(NodeContext& n) {
+  const Formula x = n(n.input(0, 4));
+  const Dim block = n.positive("blocksize"), batch = x->dim(0), height = x->dim(2),
+            width = x->dim(3);
+  const Dim channels =
+      n.divide_evenly(x->dim(1), block * block, "the block must divide the channels");
+  const Formula blocks =
+      n.choice("mode", {"DCR", "CRD"}) == "DCR"
+          ? x.reshape({batch, block, block, channels, height, width}).transpose({0, 3, 4, 1, 5, 2})
+          : x.reshape({batch, channels, block, block, height, width}).transpose({0, 1, 4, 2, 5, 3});
+  return blocks.reshape({batch, channels, height * block, width * block});
 }
 
+Value space_to_depth(NodeContext& n) {
+  const Formula x = n(n.input(0, 4));
+  const Dim block = n.positive("blocksize"), batch = x->dim(0), channels = x->dim(1);
+  const Dim height = n.divide_evenly(x->dim(2), block, "the block must divide the height"),
+            width = n.divide_evenly(x->dim(3), block, "the block must divide the width");
+  return x.reshape({batch, channels, height, block, width, block})
+      .transpose({0, 3, 5, 1, 2, 4})
+      .reshape({batch, block * block * channels, height, width});
+}
+
+const Family kFamily([](Domains& to) {
+  to.standard.add("Reshape", 5, reshape);
+  to.standard.add("Flatten", 1, flatten);
+  to.standard.add("Squeeze", 1, squeeze);
+  to.standard.add("Unsqueeze", 1, unsqueeze);
+  to.standard.add("Transpose", 1, transpose);
+  to.standard.add("Expand", 8, expand);
+  to.standard.add("Tile", 6, tile);
+  to.standard.add("Concat", 4, concat);
+  to.standard.add("Split", 2, split_axis);
+  to.standard.add("DepthToSpace", 1, depth_to_space);
+  to.standard.add("SpaceToDepth", 1, space_to_depth);
+});
+
+}  // namespace
 }  // namespace kiln

@@ -61,8 +61,7 @@ Outputs attention(NodeContext& n) {
                 exported_scores(n, result)};
 }
 
+const Family kFamily([](Domains& to) { to.standard.add("Attention", 23, attention); });
+
 }  // namespace
-
-void add_standard_attention(Domain& standard) { standard.add("Attention", 23, attention); }
-
 }  // namespace kiln

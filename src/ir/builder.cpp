@@ -36,7 +36,13 @@ void require_same_dtype(Value a, Value b) {
   }
 }
 
+void require_arithmetic(Value x, bool takes_bool = false) {
+  if (is_tiny(x->dtype()) || (x->dtype() == DType::Bool && !takes_bool))
+    reject("this is not defined for {}", x->dtype());
+}
+
 void require_float(Value x) {
+  require_arithmetic(x, true);
   if (!is_float(x->dtype())) reject("expected floating-point data, found {}", x->dtype());
 }
 
@@ -82,10 +88,12 @@ Value Builder::sizes(const std::vector<Dim>& values, const Shape& shape) {
   return add(op::Sizes{values}, {}, {DType::I64, shape});
 }
 
-Value Builder::iota(const Shape& shape, int axis) {
-  Shape line(shape.size(), 1);
-  line[axis] = shape[axis];
-  return broadcast(add(op::Iota{axis}, {}, {DType::I64, line}), shape);
+Value Builder::iota(const Shape& shape, int axis) { return broadcast(line(shape, axis), shape); }
+
+Value Builder::line(const Shape& shape, int axis) {
+  Shape narrow(shape.size(), 1);
+  narrow[axis] = shape[axis];
+  return add(op::Iota{axis}, {}, {DType::I64, narrow});
 }
 
 Value Builder::apply(ScalarOp function, const std::vector<Operand>& operands) {
@@ -116,7 +124,14 @@ Value Builder::cast(Value x, DType dtype) {
   return x->dtype() == dtype ? x : add(op::Elementwise{ScalarOp::Cast}, {x}, {dtype, x->shape()});
 }
 
+Value Builder::bitcast(Value x, DType dtype) {
+  if (bits_of(x->dtype()) != bits_of(dtype)) reject("{} and {} differ in size", x->dtype(), dtype);
+  return x->dtype() == dtype ? x
+                             : add(op::Elementwise{ScalarOp::Bitcast}, {x}, {dtype, x->shape()});
+}
+
 Value Builder::reduce(Value x, Reducer reducer, Axes axes) {
+  require_arithmetic(x, reducer == Reducer::Min || reducer == Reducer::Max);
   std::ranges::sort(axes);
   if (axes.empty()) return x;
   return add(op::Reduce{reducer, axes}, {x}, {x->dtype(), collapsed(x->shape(), axes)});
@@ -159,6 +174,13 @@ Value Builder::transpose(Value x, const Axes& order) {
 
 Value Builder::transpose(Value x) {
   return transpose(x, joined(sequence(0, x->rank() - 2), {x->rank() - 1, x->rank() - 2}));
+}
+
+Value Builder::move_axis(Value x, int from, int to) {
+  Axes order = sequence(0, x->rank());
+  order.erase(order.begin() + from);
+  order.insert(order.begin() + to, from);
+  return transpose(x, order);
 }
 
 Value Builder::broadcast(Value x, const Shape& shape) {
@@ -227,14 +249,56 @@ Value Builder::bounded(Value x, const Dim& most, std::string_view rule) {
 }
 
 Value Builder::pad(Value x, int axis, const Dim& length, double filler) {
-  Type rest = x->type;
-  rest.shape[axis] = resolve(length - x->dim(axis));
-  return rest.shape[axis] == 0 ? x : concat({x, splat(rest, filler)}, axis);
+  return surround(x, axis, 0, length - x->dim(axis), scalar(x->dtype(), filler));
+}
+
+Value Builder::surround(Value x, int axis, const Dim& before, const Dim& after, Value filler) {
+  const auto margin = [&](const Dim& length) {
+    Shape shape = x->shape();
+    shape[axis] = resolve(length);
+    return shape[axis] == 0 ? Values() : Values{broadcast(filler, shape)};
+  };
+  return concat(joined(joined(margin(before), {x}), margin(after)), axis);
+}
+
+Value Builder::scan(Value x, Reducer reducer, int axis) {
+  require_arithmetic(x);
+  const int last = x->rank() - 1;
+  const Value turned = move_axis(x, axis, last);
+  const Value rows = reshape(turned, {product(sublist(turned->shape(), 0, last)), x->dim(axis)});
+  return move_axis(reshape(add(op::Scan{reducer}, {rows}, rows->type), turned->shape()), last,
+                   axis);
+}
+
+Value Builder::argsort(Value x, int axis, bool descending) {
+  const int last = x->rank() - 1;
+  const Value turned = move_axis(x, axis, last);
+  const Value keys = reshape(turned, {product(sublist(turned->shape(), 0, last)), x->dim(axis), 1});
+  return move_axis(reshape(sort_keys(keys, descending), turned->shape()), last, axis);
+}
+
+Value Builder::sort_keys(Value keys, bool descending) {
+  require_arithmetic(keys, true);
+  require(Check::AtMost, keys->dim(1), INT32_MAX, "there are too many elements to sort");
+  return add(op::Sort{descending}, {keys}, {DType::I64, {keys->dim(0), keys->dim(1)}});
+}
+
+Value Builder::scatter(Value data, Value positions, Value updates, std::optional<Reducer> reducer) {
+  require_same_dtype(data, updates);
+  if (reducer) require_arithmetic(data);
+  const int trailing = updates->rank() - positions->rank();
+  const Dim width = product(sublist(updates->shape(), positions->rank(), updates->rank()));
+  const Value rows =
+      reshape(data, {product(sublist(data->shape(), 0, data->rank() - trailing)), width});
+  const Value list = reshape(positions, {positions->type.count()});
+  const Values operands = {rows, reshape(updates, {list->dim(0), width}), list, argsort(list, 0)};
+  return reshape(add(op::Scatter{!reducer, reducer.value_or(Reducer::Sum)}, operands, rows->type),
+                 data->shape());
 }
 
 Value Builder::matmul(Value a, Value b, std::optional<DType> result) {
   require_same_dtype(a, b);
-  if (a->dtype() == DType::Bool) reject("cannot multiply matrices of bool");
+  require_arithmetic(a);
   if (a->rank() == 0 || b->rank() == 0) reject("cannot multiply a matrix by a scalar");
   if (b->rank() == 1) {
     const Value column = matmul(a, unsqueeze(b, {1}), result);

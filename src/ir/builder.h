@@ -39,10 +39,13 @@ class Builder {
   Value sizes(const std::vector<Dim>& values, const Shape& shape);
   Value size(const Dim& value) { return sizes({value}, {}); }
   Value iota(const Shape& shape, int axis);
+  /// The same before it is broadcast: the other axes have size 1.
+  Value line(const Shape& shape, int axis);
 
   /// Broadcasts as NumPy does.
   Value apply(ScalarOp function, const std::vector<Operand>& operands);
   Value cast(Value x, DType dtype);
+  Value bitcast(Value x, DType dtype);
   Value reduce(Value x, Reducer reducer, Axes axes);
 
   Value reshape(Value x, const Shape& shape);
@@ -51,6 +54,7 @@ class Builder {
   Value transpose(Value x, const Axes& order);
   /// Swaps the last two axes.
   Value transpose(Value x);
+  Value move_axis(Value x, int from, int to);
   /// Adds leading axes as needed.
   Value broadcast(Value x, const Shape& shape);
   Value slice(Value x, int axis, const Dim& start, const Dim& count, int64_t step = 1);
@@ -63,6 +67,19 @@ class Builder {
   Value bounded(Value x, const Dim& most, std::string_view rule);
   /// `x`, with `filler` after it on one axis, up to `length`.
   Value pad(Value x, int axis, const Dim& length, double filler);
+
+  /// `x`, with the scalar `filler` on both sides of it on one axis.
+  Value surround(Value x, int axis, const Dim& before, const Dim& after, Value filler);
+
+  /// The running sum or product.
+  Value scan(Value x, Reducer reducer, int axis);
+  /// The positions of the elements along an axis, in their order.
+  Value argsort(Value x, int axis, bool descending = false);
+  /// The same for keys [rows, N, W], as in op::Sort.
+  Value sort_keys(Value keys, bool descending = false);
+  /// The result has the shape of `data`, which is taken for rows as wide as those of `updates`.
+  /// They have a position each. Without a reducer, the last update of a row replaces it.
+  Value scatter(Value data, Value positions, Value updates, std::optional<Reducer> reducer = {});
 
   /// NumPy's matmul.
   Value matmul(Value a, Value b, std::optional<DType> result = {});

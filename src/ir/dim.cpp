@@ -154,11 +154,13 @@ std::string Dim::format(const std::function<std::string(const Atom&)>& spell) co
   return text;
 }
 
-std::string Dim::to_string() const {
-  return format([](const Atom& atom) {
+std::string Dim::to_string(std::span<const std::string> labels) const {
+  return format([&](const Atom& atom) {
     static constexpr std::array kNames = {"s", "i", "div", "mod", "min", "max"};
+    if (atom.kind == Atom::Size && !labels.empty()) return labels[atom.id];
     if (atom.is_symbol()) return fmt::format("{}{}", kNames[atom.kind], atom.id);
-    return fmt::format("{}({}, {})", kNames[atom.kind], atom.left, atom.right);
+    return fmt::format("{}({}, {})", kNames[atom.kind], atom.left.to_string(labels),
+                       atom.right.to_string(labels));
   });
 }
 

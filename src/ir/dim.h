@@ -57,7 +57,8 @@ class Dim {
 
   /// Spells the polynomial, leaving its atoms to `spell`.
   std::string format(const std::function<std::string(const Atom&)>& spell) const;
-  std::string to_string() const;
+  /// Sizes go by their `labels`, or else by their numbers.
+  std::string to_string(std::span<const std::string> labels = {}) const;
   uint64_t hash() const;
 
   friend Dim operator+(const Dim& a, const Dim& b);

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "ir/evaluate_opaque.h"
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -14,14 +15,6 @@ namespace kiln {
 namespace {
 
 constexpr int64_t kGrain = 1 << 15;
-
-/// Calls `body` with a zero of the type in which values of `dtype` are computed.
-template <class Body>
-void with_number_type(DType dtype, const Body& body) {
-  if (is_float(dtype)) return body(double{});
-  if (dtype == DType::U64) return body(uint64_t{});
-  body(int64_t{});
-}
 
 /// Calls `visit(i, offset)` for the ith coordinates of `shape`, where offset = coordinates .
 /// strides.
@@ -235,8 +228,12 @@ struct Evaluator {
   }
 
   template <class Other>
-  void operator()(const Other&) const {
-    internal_error(fmt::format("cannot evaluate {}", Other::kName));
+  void operator()(const Other& op) const {
+    if constexpr (requires { evaluate_into(out, op, in); }) {
+      evaluate_into(out, op, in);
+    } else {
+      internal_error(fmt::format("cannot evaluate {}", Other::kName));
+    }
   }
 };
 
@@ -249,8 +246,7 @@ std::string index_error(std::string_view rule, int64_t index, int64_t extent) {
 
 Tensor extreme_of(DType dtype, bool highest) {
   if (is_float(dtype)) return Tensor::of<double>(dtype, {}, {highest ? HUGE_VAL : -HUGE_VAL});
-  const bool is_signed = dtype >= DType::I8 && dtype <= DType::I64;
-  const uint64_t lowest = is_signed ? ~uint64_t{0} << (8 * size_of(dtype) - 1) : 0;
+  const uint64_t lowest = is_signed(dtype) ? ~uint64_t{0} << (bits_of(dtype) - 1) : 0;
   return Tensor::of<uint64_t>(dtype, {}, {highest ? ~lowest : lowest});
 }
 
@@ -258,9 +254,17 @@ Tensor evaluate(const Node& node, const std::vector<Tensor>& operands, SizeValue
   if (const auto* constant = node.as<op::Constant>()) return constant->value;
   const Extents shape = evaluate(node.shape(), sizes);
   if (node.is<op::Reshape>()) return operands[0].reshaped(shape);
+  if (node.applies(ScalarOp::Bitcast)) return operands[0].reinterpreted(node.dtype());
   Tensor result(node.dtype(), shape);
   if (result.count() > 0) std::visit(Evaluator{operands, sizes, result}, node.op);
   return result;
+}
+
+Tensor evaluate_from_sizes(Value node, SizeValues sizes, std::map<Value, Tensor>& known) {
+  if (const auto found = known.find(node); found != known.end()) return found->second;
+  const auto operands =
+      mapped(node->inputs, [&](Value x) { return evaluate_from_sizes(x, sizes, known); });
+  return known[node] = evaluate(*node, operands, sizes);
 }
 
 }  // namespace kiln

@@ -8,6 +8,9 @@ namespace kiln {
 /// Inputs have no meaning of their own, and attention has that of its decomposition.
 Tensor evaluate(const Node& node, const std::vector<Tensor>& operands, SizeValues sizes);
 
+/// The elements of a value whose operands, at any depth, are no inputs. `known` remembers them.
+Tensor evaluate_from_sizes(Value node, SizeValues sizes, std::map<Value, Tensor>& known);
+
 /// The highest or lowest value of a type, as a scalar: what an empty min or max gives.
 Tensor extreme_of(DType dtype, bool highest);
 

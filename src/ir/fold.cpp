@@ -8,11 +8,6 @@
 namespace kiln {
 namespace {
 
-bool is_small(const Node& node) {
-  const auto extents = static_extents(node.shape());
-  return extents && count_of(*extents) <= kMostFoldedElements;
-}
-
 /// The results of `find` for all of `values`, if it has one for each.
 template <class T>
 std::optional<std::vector<T>> find_all(const Values& values, std::optional<T> (*find)(Value)) {
@@ -81,6 +76,11 @@ std::optional<Shape> fold_dims(const Node& node) {
 }
 
 }  // namespace
+
+bool is_small(const Node& node) {
+  const auto extents = static_extents(node.shape());
+  return extents && count_of(*extents) <= kMostFoldedElements;
+}
 
 std::optional<Tensor> known_tensor(Value value) {
   if (!is_small(*value) || !value->is<op::Constant, op::Iota, op::Broadcast>()) return std::nullopt;

@@ -7,6 +7,9 @@ namespace kiln {
 /// Work on larger constants is left for the target to do, once, at load.
 constexpr int64_t kMostFoldedElements = 256;
 
+/// Whether it has a fixed shape, of no more elements than that.
+bool is_small(const Node& node);
+
 /// The elements of a small value that depends on no input.
 std::optional<Tensor> known_tensor(Value value);
 

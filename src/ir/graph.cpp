@@ -63,6 +63,15 @@ std::vector<int> Graph::use_counts() const {
   return counts;
 }
 
+std::vector<bool> Graph::depends_on(const std::function<bool(Value)>& test) const {
+  std::vector<bool> depends(size());
+  for (const Value node : nodes_)
+    depends[node->id] = test(node) || std::ranges::any_of(node->inputs, [&](Value x) -> bool {
+                          return depends[x->id];
+                        });
+  return depends;
+}
+
 std::string Graph::origin_of(Value node) const {
   return node->origins.empty() ? std::string(node->name()) : (*origins)[node->origins[0]];
 }

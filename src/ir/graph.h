@@ -35,6 +35,11 @@ struct Node {
   /// Whether it only picks elements of its operand, by a rule on their coordinates.
   bool is_view() const { return is<op::Reshape, op::Transpose, op::Broadcast, op::Slice>(); }
 
+  /// Whether it needs all of each operand in memory, and cannot be computed an element at a time.
+  bool is_opaque() const {
+    return is<op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent>();
+  }
+
   std::string_view name() const;
   DType dtype() const { return type.dtype; }
   const Shape& shape() const { return type.shape; }
@@ -66,6 +71,9 @@ class Graph {
 
   /// For each node, how many operands and outputs it is.
   std::vector<int> use_counts() const;
+
+  /// For each node, whether it or any node beneath it passes `test`.
+  std::vector<bool> depends_on(const std::function<bool(Value)>& test) const;
 
   /// The first ONNX node that `node` came from, for a message.
   std::string origin_of(Value node) const;

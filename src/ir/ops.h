@@ -101,6 +101,80 @@ struct Gather {
   bool operator==(const Gather&) const = default;
 };
 
+/// The running sum or product along each row of a matrix.
+struct Scan {
+  static constexpr std::string_view kName = "scan";
+  Reducer reducer = Reducer::Sum;
+  void fields(auto& visit) { visit("by", reducer); }
+  bool operator==(const Scan&) const = default;
+};
+
+/// For keys [rows, N, W], the positions [rows, N] of each row's keys in their order. A key is W
+/// numbers, of which the first counts most. NaN is the greatest, and equals keep their order.
+struct Sort {
+  static constexpr std::string_view kName = "sort";
+  bool descending = false;
+  void fields(auto& visit) { visit("descending", descending); }
+  bool operator==(const Sort&) const = default;
+};
+
+/// (data [P, W], updates [U, W], positions [U], their Sort [U]). Each update in turn meets the row
+/// at its position, which is in range.
+struct Scatter {
+  static constexpr std::string_view kName = "scatter";
+  bool replaces = true;
+  Reducer reducer = Reducer::Sum;  ///< Unless it replaces.
+  void fields(auto& visit) { visit("replaces", replaces), visit("by", reducer); }
+  bool operator==(const Scatter&) const = default;
+};
+
+/// (boxes [G, N, 4] as two least and two greatest coordinates, counts [G], threshold []). Whether
+/// each box is kept: it is among the first `count` of its group, and no earlier box that is kept
+/// shares more than `threshold` of their union.
+struct Suppress {
+  static constexpr std::string_view kName = "suppress";
+  bool operator==(const Suppress&) const = default;
+};
+
+/// ONNX's RNN, GRU and LSTM, which have G = 1, 3 and 4 gates, and S = 1, 1 and 2 states.
+///
+/// (gates' inputs with their biases [D, T, B, G H], weights [D, G H, H], extras [D, 3 H], first
+/// states [S, D, B, H], lengths [B]) gives [T + S, D, B, H]: each step's output, and then the last
+/// states. The extras are an LSTM's peepholes, or begin with the recurrent bias of a GRU's last
+/// gate.
+struct Recurrent {
+  static constexpr std::string_view kName = "recurrent";
+  enum Activation : uint8_t {
+    Sigmoid,
+    Tanh,
+    Relu,
+    Affine,
+    LeakyRelu,
+    ThresholdedRelu,
+    ScaledTanh,
+    HardSigmoid,
+    Elu,
+    Softsign,
+    Softplus
+  };
+
+  int gates = 1;
+  bool reverses = false;  ///< Whether the last direction runs backwards.
+  /// ONNX's linear_before_reset for a GRU, and its input_forget for an LSTM.
+  bool is_variant = false;
+  double clip = 0;                    ///< Zero for none.
+  std::vector<int> activations;       ///< As many for each direction.
+  std::vector<double> alphas, betas;  ///< For each activation.
+
+  int states() const { return gates == 4 ? 2 : 1; }
+  void fields(auto& visit) {
+    visit("gates", gates), visit("reverses", reverses), visit("is_variant", is_variant),
+        visit("clip", clip);
+    visit("activations", activations), visit("alphas", alphas), visit("betas", betas);
+  }
+  bool operator==(const Recurrent&) const = default;
+};
+
 /// (a [..., M, K], b [..., K, N] or [K, N], optional bias [N]). Products of 16-bit floats may have
 /// a float32 result.
 struct MatMul {
@@ -163,7 +237,8 @@ namespace kiln {
 
 using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
                         op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat,
-                        op::Gather, op::MatMul, op::Softmax, op::Norm, op::Attention, op::Survey>;
+                        op::Gather, op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent,
+                        op::MatMul, op::Softmax, op::Norm, op::Attention, op::Survey>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -11,4 +11,12 @@ namespace kiln {
 template <class T>
 T apply_scalar(ScalarOp function, T a, T b, T c);
 
+/// Calls `body` with a zero of the type in which values of `dtype` are computed.
+template <class Body>
+void with_number_type(DType dtype, const Body& body) {
+  if (is_float(dtype)) return body(double{});
+  if (dtype == DType::U64) return body(uint64_t{});
+  body(int64_t{});
+}
+
 }  // namespace kiln

@@ -10,6 +10,7 @@ using enum ScalarTraits::Domain;
 // In the order of ScalarOp. `mod` takes the divisor's sign and `fmod` the dividend's.
 constexpr auto kScalars = std::to_array<ScalarTraits>({
     {"cast", 1, Any},
+    {"bitcast", 1, Any},
     {"select", 3, Any},
     {"add", 2, Numbers},
     {"sub", 2, Numbers},
@@ -27,9 +28,20 @@ constexpr auto kScalars = std::to_array<ScalarTraits>({
     {"rsqrt", 1, Floats},
     {"exp", 1, Floats},
     {"log", 1, Floats},
+    {"expm1", 1, Floats},
+    {"log1p", 1, Floats},
     {"sin", 1, Floats},
     {"cos", 1, Floats},
+    {"tan", 1, Floats},
+    {"asin", 1, Floats},
+    {"acos", 1, Floats},
+    {"atan", 1, Floats},
+    {"sinh", 1, Floats},
+    {"cosh", 1, Floats},
     {"tanh", 1, Floats},
+    {"asinh", 1, Floats},
+    {"acosh", 1, Floats},
+    {"atanh", 1, Floats},
     {"erf", 1, Floats},
     {"sigmoid", 1, Floats},
     {"gelu", 1, Floats},
@@ -37,6 +49,11 @@ constexpr auto kScalars = std::to_array<ScalarTraits>({
     {"floor", 1, Floats},
     {"ceil", 1, Floats},
     {"round", 1, Floats},
+    {"bit_and", 2, Integers},
+    {"bit_or", 2, Integers},
+    {"bit_xor", 2, Integers},
+    {"shift_left", 2, Integers},
+    {"shift_right", 2, Integers},
     {"equal", 2, Any, true},
     {"less", 2, Numbers, true},
     {"less_equal", 2, Numbers, true},
@@ -53,8 +70,10 @@ constexpr auto kReducers =
 }  // namespace
 
 bool ScalarTraits::accepts(DType dtype) const {
+  if (domain == Any || is_tiny(dtype)) return domain == Any;
   if (domain == Floats) return is_float(dtype);
-  return domain == Any || (domain == Booleans) == (dtype == DType::Bool);
+  if (domain == Integers) return is_integer(dtype);
+  return (domain == Booleans) == (dtype == DType::Bool);
 }
 
 const ScalarTraits& traits_of(ScalarOp op) { return kScalars[static_cast<size_t>(op)]; }
@@ -64,6 +83,11 @@ std::optional<ScalarOp> scalar_op_named(std::string_view name) {
     if (kScalars[i].name == name) return static_cast<ScalarOp>(i);
   }
   return std::nullopt;
+}
+
+ScalarOp function_of(Reducer reducer) {
+  using enum ScalarOp;
+  return std::array{Add, Add, Mul, Min, Max}[static_cast<size_t>(reducer)];
 }
 
 std::string_view name_of(Reducer reducer) { return kReducers[static_cast<size_t>(reducer)]; }

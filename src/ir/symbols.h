@@ -39,7 +39,8 @@ class Symbols {
   /// The simplest spelling of `dim`, given the equations so far.
   Dim resolve(const Dim& dim) const;
 
-  /// Names of inputs whose one element is a size. Their symbols follow those of the open axes.
+  /// Names of inputs whose elements are sizes, once for each element. Their symbols follow those of
+  /// the open axes.
   std::vector<std::string> counts;
   int open_axes = 0;
 

@@ -42,6 +42,7 @@ struct Rules {
       const bool is_condition = node.applies(ScalarOp::Select) && i == 0;
       if (in[i]->type != Type{is_condition ? DType::Bool : dtype, node.shape()}) return false;
     }
+    if (node.applies(ScalarOp::Bitcast)) return bits_of(dtype) == bits_of(node.dtype());
     return traits.accepts(dtype) && (node.applies(ScalarOp::Cast) ||
                                      node.dtype() == (traits.is_predicate ? DType::Bool : dtype));
   }
@@ -92,6 +93,46 @@ struct Rules {
            in[0]->dtype() == node.dtype() && in[0]->rank() == std::ssize(gather.sources) &&
            std::ranges::all_of(gather.sources, is_source) &&
            std::all_of(in.begin() + 1, in.end(), is_index);
+  }
+
+  bool has_operands(const std::vector<Type>& types) const {
+    return std::ranges::equal(in, types, {}, &Node::type);
+  }
+
+  bool operator()(const op::Scan& scan) const {
+    return node.rank() == 2 && has_operands({node.type}) &&
+           (scan.reducer == Reducer::Sum || scan.reducer == Reducer::Product);
+  }
+
+  bool operator()(const op::Sort&) const {
+    return in.size() == 1 && in[0]->rank() == 3 &&
+           node.type == Type{DType::I64, {in[0]->dim(0), in[0]->dim(1)}};
+  }
+
+  bool operator()(const op::Scatter&) const {
+    if (in.size() != 4 || node.rank() != 2 || in[2]->rank() != 1) return false;
+    const Type list{DType::I64, in[2]->shape()};
+    return has_operands({node.type, {node.dtype(), {in[2]->dim(0), node.dim(1)}}, list, list});
+  }
+
+  bool operator()(const op::Suppress&) const {
+    if (in.empty() || node.rank() != 2 || node.dtype() != DType::Bool) return false;
+    const DType dtype = in[0]->dtype();
+    return has_operands(
+        {{dtype, joined(node.shape(), {4})}, {DType::I64, {node.dim(0)}}, {dtype, {}}});
+  }
+
+  bool operator()(const op::Recurrent& cell) const {
+    if (node.rank() != 4 || !is_float(node.dtype()) || !node.dim(3).is_constant()) return false;
+    const DType dtype = node.dtype();
+    const Dim steps = node.dim(0) - cell.states(), directions = node.dim(1), batch = node.dim(2),
+              width = node.dim(3);
+    return directions * std::max(cell.gates - 1, 1) == std::ssize(cell.activations) &&
+           has_operands({{dtype, {directions, steps, batch, cell.gates * width}},
+                         {dtype, {directions, cell.gates * width, width}},
+                         {dtype, {directions, 3 * width}},
+                         {dtype, {cell.states(), directions, batch, width}},
+                         {DType::I64, {batch}}});
   }
 
   bool operator()(const op::MatMul&) const {

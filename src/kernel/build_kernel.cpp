@@ -12,8 +12,9 @@ using enum ScalarOp;
 
 /// Whether a rounding error in an operand can change the result by much more.
 bool has_jumps(ScalarOp function, DType result) {
-  return !is_float(result) ||
-         contains(std::initializer_list<ScalarOp>{Floor, Ceil, Round, Sign, Mod, Fmod}, function);
+  return !is_float(result) || is_tiny(result) ||
+         contains(std::initializer_list<ScalarOp>{Bitcast, Floor, Ceil, Round, Sign, Mod, Fmod},
+                  function);
 }
 
 class KernelBuilder {

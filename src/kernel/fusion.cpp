@@ -25,12 +25,8 @@ const Axes* reduction_axes(Value node) {
 }
 
 bool is_light(Value node) {
-  using enum ScalarOp;
   const auto* elementwise = node->as<op::Elementwise>();
-  if (!elementwise) return node->is<op::Gather, op::Concat>();
-  return !contains(
-      std::initializer_list<ScalarOp>{Pow, Exp, Log, Sin, Cos, Tanh, Erf, Sigmoid, Gelu, GeluTanh},
-      elementwise->function);
+  return elementwise ? !is_costly(elementwise->function) : node->is<op::Gather, op::Concat>();
 }
 
 /// The variables in `at`, if each coordinate is a different one that spans its whole axis.
@@ -108,7 +104,8 @@ class Grouping {
   void place(Value node) {
     const std::vector<Use> uses = std::move(uses_[node->id]);
     if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
-    if (node->is<op::MatMul, op::Attention, op::Survey>()) return start_handwritten(node, node);
+    if (node->is<op::MatMul, op::Attention, op::Survey>() || node->is_opaque())
+      return start_handwritten(node, node);
     if (puts_heads_first(node)) return start_handwritten(node->inputs[0], node);
     if (can_recompute(node, uses)) {
       for (const Use& use : uses) compute(node, use);
@@ -170,7 +167,7 @@ class Grouping {
   }
 
   void start_handwritten(Value node, Value destination) {
-    const int bias_operand = node->is<op::Survey>() ? 0 : 3;
+    const int bias_operand = node->is<op::Survey>() ? 0 : node->is<op::Attention>() ? 3 : INT_MAX;
     const Value bias =
         bias_operand < std::ssize(node->inputs) ? node->inputs[bias_operand] : nullptr;
     const Use use = start_group(node, bias ? bias->shape() : Shape());
@@ -179,7 +176,7 @@ class Grouping {
     group.members = {node}, group.destination = destination;
     for (int i = 0; i < std::ssize(node->inputs); ++i) {
       if (i == bias_operand) continue;
-      auto layout = strided_layout(node->inputs[i]);
+      auto layout = node->is_opaque() ? std::nullopt : strided_layout(node->inputs[i]);
       if (!layout || !options_.can_read(node, i, *layout)) layout = dense_layout(node->inputs[i]);
       group.operands.push_back(*layout);
       is_stored_[layout->base->id] = true;

@@ -18,7 +18,7 @@ struct Group {
   Coordinates rows, columns;
   bool reduces = false;
   std::vector<Element> results;  ///< What it stores, or, under an attention or a survey, the bias.
-  std::vector<Layout> operands;  ///< Where a matmul or an attention finds all but that bias.
+  std::vector<Layout> operands;  ///< Where a handwritten kernel finds all but that bias.
 
   Value destination = nullptr;  ///< What those store: the root, or a transpose of an attention.
 

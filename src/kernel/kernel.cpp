@@ -70,6 +70,7 @@ std::string name_of(const Group& group) {
   if (group.root->is<op::Attention>())
     return group.results.empty() ? "attention" : "attention_bias";
   if (group.root->is<op::Survey>()) return "survey_mask";
+  if (group.root->is_opaque()) return std::string(group.root->name());
   std::vector<std::string> words;
   bool has_norm = false;
   for (auto member = group.members.rbegin(); member != group.members.rend(); ++member) {

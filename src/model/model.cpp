@@ -10,13 +10,37 @@ std::string Node::describe() const {
   return fmt::format("{} node that makes '{}'", op_type, outputs.empty() ? "" : outputs[0]);
 }
 
-std::string Input::describe() const {
-  if (!shape) return fmt::format("{} [...]", dtype);
+std::vector<std::string> Node::reads() const {
+  std::vector<std::string> names = joined(inputs, captures);
+  std::erase(names, "");
+  return names;
+}
+
+std::string ValueInfo::describe() const {
+  if (kind == Unknown) return "of no stated type";
   const auto spell = [](const Axis& axis) {
     if (axis.size) return std::to_string(*axis.size);
     return axis.label.empty() ? "?" : axis.label;
   };
-  return fmt::format("{} {}", dtype, bracketed(mapped(*shape, spell)));
+  return fmt::format("{}{}{} {}", is_optional ? "optional " : "",
+                     kind == Sequence ? "sequence of " : "", dtype,
+                     shape ? bracketed(mapped(*shape, spell)) : "[...]");
+}
+
+std::vector<const Node*> all_nodes(const Graph& graph) {
+  std::vector<const Node*> nodes;
+  for (const Node& node : graph.nodes) {
+    nodes.push_back(&node);
+    for (const auto& [name, attribute] : node.attributes) {
+      if (const auto* body = std::get_if<Subgraph>(&attribute))
+        nodes = joined(std::move(nodes), all_nodes(**body));
+    }
+  }
+  return nodes;
+}
+
+std::vector<std::string> names_of(const std::vector<ValueInfo>& values) {
+  return mapped(values, [](const ValueInfo& value) { return value.name; });
 }
 
 }  // namespace kiln::onnx

@@ -7,48 +7,78 @@
 #include <vector>
 
 #include "model/tensor.h"
+#include "support/files.h"
 
-/// An ONNX model in memory, as its file states it. Weights point into the mapped file.
+/// An ONNX model in memory. Weights point into the mapped file.
 namespace kiln::onnx {
-
-/// A value of a kind that no supported operator takes, such as a subgraph.
-struct Opaque {};
-
-using Attribute = std::variant<Opaque, int64_t, float, std::string, Tensor, std::vector<int64_t>,
-                               std::vector<float>>;
-
-struct Node {
-  std::string name;
-  std::string domain;  ///< Empty for the standard operators.
-  std::string op_type;
-  std::vector<std::string> inputs, outputs;  ///< An empty name skips an optional one.
-  std::map<std::string, Attribute, std::less<>> attributes;
-
-  /// "Add node 'sum'", by its first output where it has no name.
-  std::string describe() const;
-};
 
 struct Axis {
   std::optional<int64_t> size;
   std::string label;  ///< A name for an open size. Equal labels do not promise equal sizes.
 };
 
-struct Input {
+/// What is stated of an input or an output.
+struct ValueInfo {
+  enum Kind : uint8_t { Tensor, Sequence, Unknown };
+
   std::string name;
-  DType dtype = DType::F32;
+  Kind kind = Unknown;
+  bool is_optional = false;
+  DType dtype = DType::F32;                ///< Of the tensor, or of each in the sequence.
   std::optional<std::vector<Axis>> shape;  ///< Absent if not even the rank is stated.
 
   /// "int64 [batch, sequence]"
   std::string describe() const;
 };
 
-struct Model {
-  std::string source;  ///< Where it came from, for messages.
-  std::map<std::string, int64_t> opsets;
-  std::vector<Input> inputs;  ///< Only those without an initializer.
-  std::vector<std::string> outputs;
-  NamedTensors initializers;
-  std::vector<Node> nodes;  ///< Each after those that it reads.
+struct Graph;
+using Subgraph = std::shared_ptr<const Graph>;
+
+/// A value of a kind that no supported operator takes.
+struct Opaque {};
+
+/// In the body of a function, the attribute with this name of the node that calls it.
+struct Reference {
+  std::string name;
 };
+
+using Attribute = std::variant<Opaque, int64_t, float, std::string, Tensor, std::vector<int64_t>,
+                               std::vector<float>, std::vector<std::string>, Subgraph, Reference>;
+using Attributes = std::map<std::string, Attribute, std::less<>>;
+
+struct Node {
+  std::string name;
+  std::string domain;  ///< Empty for the standard operators.
+  std::string op_type;
+  int64_t opset = 0;                         ///< Zero if the model does not import the domain.
+  std::vector<std::string> inputs, outputs;  ///< An empty name skips an optional one.
+  std::vector<std::string> captures;         ///< Outer values that its subgraphs read.
+  Attributes attributes;
+  int number = 0;  ///< Among all the nodes of the model.
+
+  /// Its inputs that are not skipped, and its captures.
+  std::vector<std::string> reads() const;
+  /// "Add node 'sum'", by its first output where it has no name.
+  std::string describe() const;
+};
+
+struct Graph {
+  std::vector<ValueInfo> inputs;  ///< Only those without an initializer.
+  std::vector<ValueInfo> outputs;
+  NamedTensors initializers;
+  std::vector<Node> nodes;
+};
+
+/// In normal form: see normalise().
+struct Model : Graph {
+  std::string source;  ///< Where it came from, for messages.
+  Bytes proto;
+  std::map<std::string, Bytes> weight_files;  ///< By their location.
+};
+
+/// The nodes of a graph and of its subgraphs, each before those that it holds.
+std::vector<const Node*> all_nodes(const Graph& graph);
+
+std::vector<std::string> names_of(const std::vector<ValueInfo>& values);
 
 }  // namespace kiln::onnx

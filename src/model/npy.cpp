@@ -66,8 +66,8 @@ Tensor from_column_major(const Tensor& tensor) {
   return result;
 }
 
-Tensor parse_npy(const std::shared_ptr<const MappedFile>& file) {
-  std::string_view bytes = file->bytes();
+Tensor parse_npy(const Bytes& file) {
+  std::string_view bytes = file.view;
   if (!bytes.starts_with(kMagic) || bytes.size() < 12)
     reject("the file is not in NumPy's .npy format");
   const size_t length_size = bytes[kMagic.size()] == 1 ? 2 : 4;
@@ -80,7 +80,7 @@ Tensor parse_npy(const std::shared_ptr<const MappedFile>& file) {
   std::erase_if(header, [](char c) { return c == ' ' || c == '\'' || c == '"'; });
   const std::string_view descriptor = entry(header, "descr:", ',');
   Tensor tensor(parse_dtype(descriptor), parse_shape(entry(header, "shape:(", ')')),
-                bytes.substr(length), file);
+                bytes.substr(length), file.owner);
   if (descriptor[0] == '>') tensor = byte_swapped(tensor);
   return entry(header, "fortran_order:", ',') == "True" ? from_column_major(tensor) : tensor;
 }
@@ -88,7 +88,7 @@ Tensor parse_npy(const std::shared_ptr<const MappedFile>& file) {
 }  // namespace
 
 Tensor read_npy(const Path& path) {
-  return within(path.string(), [&] { return parse_npy(std::make_shared<MappedFile>(path)); });
+  return within(path.string(), [&] { return parse_npy(map_file(path)); });
 }
 
 }  // namespace kiln

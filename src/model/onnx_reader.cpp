@@ -1,73 +1,40 @@
 #include "model/onnx_reader.h"
 
-#include <queue>
-#include <unordered_map>
-
-#include "model/tensor_proto.h"
+#include "model/normal_form.h"
 #include "model/wire.h"
+#include "support/algorithm.h"
 
 // The numbers in the switches below are the field numbers of onnx.proto.
 
 namespace kiln::onnx {
 namespace {
 
-/// The bytes of the last field with this number.
-std::optional<std::string_view> field(std::string_view message, uint32_t number) {
-  std::optional<std::string_view> found;
-  for (Fields fields(message); fields.next();) {
-    if (fields.number() == number) found = fields.bytes();
-  }
-  return found;
+using Opsets = std::map<std::string, int64_t>;
+
+std::string text_field(std::string_view message, uint32_t number) {
+  return std::string(field(message, number).value_or(""));
 }
 
-std::string read_domain(Fields& fields) {
-  const std::string_view domain = fields.bytes();
-  return std::string(domain == "ai.onnx" ? "" : domain);
+std::string domain_field(std::string_view message, uint32_t number) {
+  const std::string domain = text_field(message, number);
+  return domain == "ai.onnx" ? "" : domain;
 }
 
-std::pair<std::string, Attribute> read_attribute(std::string_view message, TensorReader& tensors) {
-  std::string name;
-  std::optional<Attribute> single;
-  std::vector<int64_t> integers;
-  std::vector<float> floats;
-  int64_t kind = 0;
-  for (Fields fields(message); fields.next();) {
-    switch (fields.number()) {
-      case 1: name = fields.bytes(); break;
-      case 2: single = fields.real(); break;
-      case 3: single = fields.integer(); break;
-      case 4: single = std::string(fields.bytes()); break;
-      case 5: single = tensors.read(fields.bytes()).tensor; break;
-      case 7: fields.append_to(floats); break;
-      case 8: fields.append_to(integers); break;
-      case 20: kind = fields.integer(); break;
-      default: break;
+/// Functions of one name are told apart by their overload.
+std::string overloaded(const std::string& name, const std::string& overload) {
+  return overload.empty() ? name : name + ":" + overload;
+}
+
+Opsets read_opsets(std::string_view message, uint32_t number) {
+  Opsets opsets;
+  for (Fields entries(message); entries.next();) {
+    if (entries.number() != number) continue;
+    const std::string_view entry = entries.bytes();
+    for (Fields fields(entry); fields.next();) {
+      if (fields.number() == 2) opsets.emplace(domain_field(entry, 1), fields.integer());
     }
   }
-  // The oldest files state no kind, and proto3 writers leave out zeros, so both must be heeded.
-  enum : uint8_t { kFloat = 1, kInt = 2, kString = 3, kFloats = 6, kInts = 7 };
-  if (kind == kInts || !integers.empty()) return {name, integers};
-  if (kind == kFloats || !floats.empty()) return {name, floats};
-  if (kind == kFloat) return {name, single.value_or(0.0F)};
-  if (kind == kInt) return {name, single.value_or(int64_t{0})};
-  if (kind == kString) return {name, single.value_or(std::string())};
-  return {name, single.value_or(Opaque{})};
-}
-
-Node read_node(std::string_view message, TensorReader& tensors) {
-  Node node;
-  for (Fields fields(message); fields.next();) {
-    switch (fields.number()) {
-      case 1: node.inputs.emplace_back(fields.bytes()); break;
-      case 2: node.outputs.emplace_back(fields.bytes()); break;
-      case 3: node.name = fields.bytes(); break;
-      case 4: node.op_type = fields.bytes(); break;
-      case 5: node.attributes.insert(read_attribute(fields.bytes(), tensors)); break;
-      case 7: node.domain = read_domain(fields); break;
-      default: break;
-    }
-  }
-  return node;
+  return opsets;
 }
 
 std::vector<Axis> read_shape(std::string_view message) {
@@ -87,127 +54,179 @@ std::vector<Axis> read_shape(std::string_view message) {
   return shape;
 }
 
-std::string value_name(std::string_view message) {
-  return std::string(field(message, 1).value_or(""));
-}
-
-Input read_input(std::string_view message) {
-  Input input;
-  input.name = value_name(message);
-  within(fmt::format("input '{}'", input.name), [&] {
-    const auto tensor_type = field(field(message, 2).value_or(""), 1);
-    if (!tensor_type) reject("only tensors are supported as inputs");
-    int64_t type_code = 0;
-    for (Fields fields(*tensor_type); fields.next();) {
-      if (fields.number() == 1) {
-        type_code = fields.integer();
-      } else if (fields.number() == 2) {
-        input.shape = read_shape(fields.bytes());
-      }
-    }
-    input.dtype = dtype_from_onnx(type_code);
-  });
-  return input;
-}
-
-/// Puts each node after those that it reads, and otherwise keeps the file's order.
-std::vector<Node> sorted(std::vector<Node> nodes) {
-  std::unordered_map<std::string_view, size_t> producers;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    for (const std::string& name : nodes[i].outputs) {
-      if (!name.empty() && !producers.emplace(name, i).second) {
-        reject("more than one node makes '{}'", name);
-      }
-    }
-  }
-  std::vector<std::vector<size_t>> readers(nodes.size());
-  std::vector<int> awaited(nodes.size());
-  std::priority_queue<size_t, std::vector<size_t>, std::greater<>> ready;
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    for (const std::string& name : nodes[i].inputs) {
-      if (const auto producer = producers.find(name); producer != producers.end()) {
-        readers[producer->second].push_back(i);
-        ++awaited[i];
-      }
-    }
-    if (awaited[i] == 0) ready.push(i);
-  }
-  std::vector<Node> result;
-  while (!ready.empty()) {
-    const size_t next = ready.top();
-    ready.pop();
-    result.push_back(std::move(nodes[next]));
-    for (const size_t reader : readers[next]) {
-      if (--awaited[reader] == 0) ready.push(reader);
-    }
-  }
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    if (awaited[i] > 0) reject("the graph has a cycle, on which {} waits", nodes[i].describe());
-  }
-  return result;
-}
-
-void read_graph(std::string_view message, TensorReader& tensors, Model& model) {
-  std::vector<std::string_view> inputs;
-  for (Fields fields(message); fields.next();) {
-    switch (fields.number()) {
-      case 1: model.nodes.push_back(read_node(fields.bytes(), tensors)); break;
-      case 5: {
-        auto [name, tensor] = tensors.read(fields.bytes());
-        model.initializers.emplace(std::move(name), std::move(tensor));
-        break;
-      }
-      case 11: inputs.push_back(fields.bytes()); break;
-      case 12: model.outputs.push_back(value_name(fields.bytes())); break;
-      case 15: reject("sparse initializers are not supported");
-      default: break;
-    }
-  }
-  for (const std::string_view input : inputs) {
-    if (!model.initializers.contains(value_name(input))) model.inputs.push_back(read_input(input));
-  }
-  if (model.outputs.empty()) reject("the graph has no outputs");
-  model.nodes = sorted(std::move(model.nodes));
-}
-
-std::pair<std::string, int64_t> read_opset(std::string_view message) {
-  std::pair<std::string, int64_t> opset;
-  for (Fields fields(message); fields.next();) {
+ValueInfo read_value_info(std::string_view message) {
+  ValueInfo value{text_field(message, 1), ValueInfo::Tensor};
+  std::string_view type = field(message, 2).value_or("");
+  const auto unwrap = [&](uint32_t number) {
+    const auto wrapper = field(type, number);
+    if (wrapper) type = field(*wrapper, 1).value_or("");
+    return wrapper.has_value();
+  };
+  value.is_optional = unwrap(9);
+  if (unwrap(4)) value.kind = ValueInfo::Sequence;
+  const auto tensor_type = field(type, 1);
+  if (!tensor_type) reject("only tensors and sequences of them are supported");
+  int64_t type_code = 0;
+  for (Fields fields(*tensor_type); fields.next();) {
     if (fields.number() == 1) {
-      opset.first = read_domain(fields);
+      type_code = fields.integer();
     } else if (fields.number() == 2) {
-      opset.second = fields.integer();
+      value.shape = read_shape(fields.bytes());
     }
   }
-  return opset;
+  value.dtype = dtype_from_onnx(type_code);
+  return value;
 }
 
-Model parse_model(TensorReader& tensors) {
-  Model model;
-  std::optional<std::string_view> graph;
-  for (Fields fields(tensors.file_bytes()); fields.next();) {
-    if (fields.number() == 7) {
-      graph = fields.bytes();
-    } else if (fields.number() == 8) {
-      model.opsets.insert(read_opset(fields.bytes()));
+/// Only a model's own inputs must state their types.
+ValueInfo read_loose_value_info(std::string_view message) {
+  try {
+    return read_value_info(message);
+  } catch (const InputError&) {
+    return {text_field(message, 1)};
+  }
+}
+
+/// Reads the messages that hold nodes, under one set of opsets.
+struct GraphReader {
+  TensorReader& tensors;
+  const Opsets& opsets;
+  int depth = 0;
+
+  std::pair<std::string, Attribute> attribute(std::string_view message) const {
+    const std::string name = text_field(message, 1);
+    std::optional<Attribute> single;
+    std::vector<int64_t> integers;
+    std::vector<float> floats;
+    std::vector<std::string> strings;
+    int64_t kind = 0;
+    for (Fields fields(message); fields.next();) {
+      switch (fields.number()) {
+        case 2: single = fields.real(); break;
+        case 3: single = fields.integer(); break;
+        case 4: single = std::string(fields.bytes()); break;
+        case 5: single = tensors.read(fields.bytes()).tensor; break;
+        case 6: single = subgraph(fields.bytes()); break;
+        case 7: fields.append_to(floats); break;
+        case 8: fields.append_to(integers); break;
+        case 9: strings.emplace_back(fields.bytes()); break;
+        case 20: kind = fields.integer(); break;
+        case 22: single = tensors.read_sparse(fields.bytes()).tensor; break;
+        default: break;
+      }
+    }
+    if (const std::string outer = text_field(message, 21); !outer.empty())
+      return {name, Reference{outer}};
+    // The oldest files state no kind, and proto3 writers leave out zeros, so both must be heeded.
+    enum : uint8_t { kFloat = 1, kInt = 2, kString = 3, kFloats = 6, kInts = 7, kStrings = 8 };
+    if (kind == kInts || !integers.empty()) return {name, integers};
+    if (kind == kFloats || !floats.empty()) return {name, floats};
+    if (kind == kStrings || !strings.empty()) return {name, strings};
+    if (kind == kFloat) return {name, single.value_or(0.0F)};
+    if (kind == kInt) return {name, single.value_or(int64_t{0})};
+    if (kind == kString) return {name, single.value_or(std::string())};
+    return {name, single.value_or(Opaque{})};
+  }
+
+  Node node(std::string_view message) const {
+    Node result{text_field(message, 3), domain_field(message, 7),
+                overloaded(text_field(message, 4), text_field(message, 8))};
+    if (opsets.contains(result.domain)) result.opset = opsets.at(result.domain);
+    for (Fields fields(message); fields.next();) {
+      switch (fields.number()) {
+        case 1: result.inputs.emplace_back(fields.bytes()); break;
+        case 2: result.outputs.emplace_back(fields.bytes()); break;
+        case 5: result.attributes.insert(attribute(fields.bytes())); break;
+        default: break;
+      }
+    }
+    return result;
+  }
+
+  Subgraph subgraph(std::string_view message) const {
+    if (depth == kDeepestNesting) reject("subgraphs are nested more than {} deep", kDeepestNesting);
+    return std::make_shared<Graph>(GraphReader{tensors, opsets, depth + 1}.graph(message));
+  }
+
+  Graph graph(std::string_view message) const {
+    Graph result;
+    std::vector<std::string_view> inputs;
+    const auto keep = [&](const NamedTensor& x) { result.initializers.emplace(x.name, x.tensor); };
+    for (Fields fields(message); fields.next();) {
+      switch (fields.number()) {
+        case 1: result.nodes.push_back(node(fields.bytes())); break;
+        case 5: keep(tensors.read(fields.bytes())); break;
+        case 11: inputs.push_back(fields.bytes()); break;
+        case 12: result.outputs.push_back(read_loose_value_info(fields.bytes())); break;
+        case 15: keep(tensors.read_sparse(fields.bytes())); break;
+        default: break;
+      }
+    }
+    for (const std::string_view input : inputs) {
+      const std::string name = text_field(input, 1);
+      if (result.initializers.contains(name)) continue;
+      result.inputs.push_back(within(fmt::format("input '{}'", name), [&] {
+        return depth == 0 ? read_value_info(input) : read_loose_value_info(input);
+      }));
+    }
+    return result;
+  }
+
+  void add_function(std::string_view message, Functions& functions) const {
+    Opsets own = read_opsets(message, 9);
+    own.insert(opsets.begin(), opsets.end());
+    const GraphReader reader{tensors, own, depth};
+    Function& function = functions[{domain_field(message, 10),
+                                    overloaded(text_field(message, 1), text_field(message, 13))}];
+    for (Fields fields(message); fields.next();) {
+      switch (fields.number()) {
+        case 4: function.body.inputs.push_back({std::string(fields.bytes())}); break;
+        case 5: function.body.outputs.push_back({std::string(fields.bytes())}); break;
+        case 7: function.body.nodes.push_back(reader.node(fields.bytes())); break;
+        case 11: function.defaults.insert(reader.attribute(fields.bytes())); break;
+        default: break;
+      }
     }
   }
+};
+
+Graph read_normal_graph(std::string_view proto, TensorReader& tensors) {
+  const auto graph = field(proto, 7);
   if (!graph) reject("the file holds no graph: it was cut short, or is not an ONNX model");
-  if (model.opsets.empty()) reject("the file names no opset: it may have been cut short");
-  read_graph(*graph, tensors, model);
-  return model;
+  const Opsets opsets = read_opsets(proto, 8);
+  if (opsets.empty()) reject("the file names no opset: it may have been cut short");
+  const GraphReader reader{tensors, opsets};
+  Functions functions;
+  for (Fields fields(proto); fields.next();) {
+    if (fields.number() == 25) reader.add_function(fields.bytes(), functions);
+  }
+  const Graph written = reader.graph(*graph);
+  if (written.outputs.empty()) reject("the graph has no outputs");
+  return normalise(written, functions);
 }
 
 }  // namespace
 
-Model read_model(const Path& path) {
-  return within(path.string(), [&] {
-    TensorReader tensors(path);
-    if (tensors.file_bytes().empty()) reject("the file is empty");
-    Model model = parse_message("an ONNX model", [&] { return parse_model(tensors); });
-    model.source = path.string();
-    return model;
+Model parse_model(const Bytes& proto, const WeightSource& weights, const std::string& source) {
+  return within(source, [&] {
+    if (proto.view.empty()) reject("the file is empty");
+    TensorReader tensors(proto, weights);
+    Graph graph =
+        parse_message("an ONNX model", [&] { return read_normal_graph(proto.view, tensors); });
+    return Model{std::move(graph), source, proto, tensors.weight_files()};
   });
+}
+
+Model read_model(const Path& path) {
+  return parse_model(within(path.string(), [&] { return map_file(path); }), files_beside(path),
+                     path);
+}
+
+Model model_from_bytes(std::string_view bytes) {
+  const auto refuse = [](const std::string& location) -> Bytes {
+    reject("{} cannot be found for a model in memory; give the model's path", location);
+  };
+  return parse_model(Bytes::of(std::string(bytes)), refuse, "the model");
 }
 
 }  // namespace kiln::onnx

@@ -1,6 +1,8 @@
 #include "model/tensor_proto.h"
 
+#include <cstring>
 #include <protozero/pbf_writer.hpp>
+#include <utility>
 
 #include "model/wire.h"
 #include "support/algorithm.h"
@@ -23,6 +25,77 @@ enum TensorField : uint8_t {
   kExternalData = 13,
   kDataLocation = 14,
 };
+
+// The fields of SequenceProto and OptionalProto, and the values of the second.
+enum ContainerField : uint8_t { kContainerName = 1, kElementKind = 2, kTensors = 3, kSequence = 5 };
+enum ElementKind : uint8_t { kTensorElement = 1, kSequenceElement = 3 };
+
+int64_t packed_size(DType dtype, const Extents& shape) {
+  return ceil_div(checked_multiply(count_of(shape), bits_of(dtype)), 8);
+}
+
+/// Files pack the types of fewer than 8 bits, from the low bits of each byte up.
+Tensor unpacked(DType dtype, const Extents& shape, const Bytes& bytes) {
+  const int bits = bits_of(dtype);
+  if (bits >= 8) return {dtype, shape, bytes.view, bytes.owner};
+  if (std::ssize(bytes.view) != packed_size(dtype, shape))
+    reject("{} {} needs {} bytes, found {}", dtype, bracketed(shape), packed_size(dtype, shape),
+           bytes.view.size());
+  const Tensor tensor(dtype, shape);
+  for (int64_t i = 0; i < tensor.count(); ++i)
+    tensor.writable_bytes()[i] =
+        static_cast<char>(bytes.view[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1));
+  return tensor;
+}
+
+Bytes packed(const Tensor& tensor) {
+  const int bits = bits_of(tensor.dtype());
+  if (bits >= 8) return {tensor.bytes(), nullptr};
+  std::vector<uint8_t> bytes(packed_size(tensor.dtype(), tensor.shape()));
+  for (int64_t i = 0; i < tensor.count(); ++i)
+    bytes[i * bits / 8] |= (tensor.bytes()[i] & ((1 << bits) - 1)) << i * bits % 8;
+  return Bytes::of({bytes.begin(), bytes.end()});
+}
+
+/// All of a TensorProto but its data, which need not be copied to follow it.
+std::string tensor_header(const std::string& name, const Tensor& tensor) {
+  std::string header;
+  protozero::pbf_writer writer(header);
+  for (const int64_t extent : tensor.shape()) writer.add_int64(kDims, extent);
+  writer.add_int32(kDataType, onnx_code(tensor.dtype()));
+  writer.add_string(kName, name);
+  const auto wire = static_cast<int>(protozero::pbf_wire_type::length_delimited);
+  protozero::add_varint_to_buffer(&header, kRawData << 3 | wire);
+  protozero::add_varint_to_buffer(&header, packed_size(tensor.dtype(), tensor.shape()));
+  return header;
+}
+
+std::string container(const std::string& name, const Datum& datum, bool is_optional) {
+  std::string message;
+  protozero::pbf_writer writer(message);
+  writer.add_string(kContainerName, name);
+  const bool nests = is_optional && std::holds_alternative<Sequence>(datum);
+  if (std::holds_alternative<Nothing>(datum)) return message;
+  writer.add_int32(kElementKind, nests ? kSequenceElement : kTensorElement);
+  if (nests) writer.add_bytes(kSequence, container("", datum, false));
+  for (const Tensor& tensor : nests ? std::span<const Tensor>() : tensors_in(datum))
+    writer.add_bytes(kTensors, tensor_header("", tensor).append(packed(tensor).view));
+  return message;
+}
+
+Datum parse_datum(std::string_view message, ValueInfo declared, TensorReader& reader) {
+  const bool is_sequence = declared.kind == ValueInfo::Sequence;
+  if (std::exchange(declared.is_optional, false)) {
+    const auto held = field(message, is_sequence ? kSequence : kTensors);
+    return held ? parse_datum(*held, declared, reader) : Nothing{};
+  }
+  if (!is_sequence) return reader.read(message).tensor;
+  Sequence tensors;
+  for (Fields fields(message); fields.next();) {
+    if (fields.number() == kTensors) tensors.push_back(reader.read(fields.bytes()).tensor);
+  }
+  return tensors;
+}
 
 std::pair<std::string, std::string> read_entry(std::string_view message) {
   std::pair<std::string, std::string> entry;
@@ -85,67 +158,98 @@ struct TensorReader::Proto {
   }
 };
 
-TensorReader::TensorReader(const Path& path)
-    : file_(std::make_shared<MappedFile>(path)), folder_(path.parent_path()) {}
+WeightSource files_beside(const Path& model) {
+  return [folder = model.parent_path()](const std::string& location) {
+    const Path path = folder / location;
+    return within(path.string(), [&] { return map_file(path); });
+  };
+}
 
 NamedTensor TensorReader::read(std::string_view message) {
   const Proto proto(message);
   const auto decode = [&]() -> Tensor {
     const DType dtype = dtype_from_onnx(proto.type_code);
-    if (proto.is_external) return external(proto, dtype);
-    if (proto.raw) return {dtype, proto.shape, *proto.raw, file_};
+    if (proto.is_external)
+      return unpacked(dtype, proto.shape, external(proto, packed_size(dtype, proto.shape)));
+    if (proto.raw) return unpacked(dtype, proto.shape, {*proto.raw, file_.owner});
     if (dtype == DType::F64) return from_list(dtype, proto.shape, proto.doubles);
     if (dtype == DType::F32) {
       return from_list(dtype, proto.shape, mapped(proto.floats, [](double x) { return x; }));
     }
-    if (!is_narrow_float(dtype)) return from_list(dtype, proto.shape, proto.integers);
-    const auto bits = std::make_shared<Tensor>(from_list(DType::U16, proto.shape, proto.integers));
-    return {dtype, proto.shape, bits->bytes(), bits};
+    if (widened(dtype) == dtype) return from_list(dtype, proto.shape, proto.integers);
+    // The list holds the bits of the smaller types.
+    if (is_narrow_float(dtype))
+      return from_list(DType::U16, proto.shape, proto.integers).reinterpreted(dtype);
+    return unpacked(dtype, proto.shape, Bytes::of({proto.integers.begin(), proto.integers.end()}));
   };
   return {proto.name, within(fmt::format("tensor '{}'", proto.name), decode)};
 }
 
-Tensor TensorReader::external(const Proto& proto, DType dtype) {
+NamedTensor TensorReader::read_sparse(std::string_view message) {
+  const NamedTensor values = read(field(message, 1).value_or(""));
+  const Tensor indices = read(field(message, 2).value_or("")).tensor;
+  Extents shape;
+  for (Fields fields(message); fields.next();) {
+    if (fields.number() == 3) fields.append_to(shape);
+  }
+  const Tensor dense(values.tensor.dtype(), shape);
+  std::memset(dense.writable_bytes(), 0, dense.bytes().size());
+  // An index is a position, or else a coordinate for each axis.
+  const Extents axes = indices.rank() == 2 ? shape : Extents{dense.count()};
+  const Extents coordinates = indices.values<int64_t>();
+  if (coordinates.size() != values.tensor.count() * axes.size())
+    reject("sparse tensor '{}': its indices, {}, do not match its values, {}", values.name,
+           indices.describe(), values.tensor.describe());
+  const int size = size_of(dense.dtype());
+  auto next = coordinates.begin();
+  for (int64_t i = 0; i < values.tensor.count(); ++i) {
+    int64_t position = 0;
+    for (const int64_t extent : axes) {
+      if (*next < 0 || *next >= extent)
+        reject("sparse tensor '{}': the index {} is out of range for {}", values.name, *next,
+               bracketed(shape));
+      position = position * extent + *next++;
+    }
+    values.tensor.bytes().copy(dense.writable_bytes() + position * size, size, i * size);
+  }
+  return {values.name, dense};
+}
+
+Bytes TensorReader::external(const Proto& proto, int64_t length) {
   if (!proto.external_data.contains("location")) reject("its external data has no location");
   // Judged by spelling, so that Hugging Face's cache, which is made of links, still opens.
   const Path location = Path(proto.external_data.at("location")).lexically_normal();
   if (location.empty() || location.is_absolute() || *location.begin() == "..") {
     reject("its weights file '{}' is outside the model's folder", location.string());
   }
-  const Path path = folder_ / location;
-  return within(fmt::format("weights file {}", path.string()), [&]() -> Tensor {
-    auto& file = weight_files_[location];
-    if (!file) file = std::make_shared<MappedFile>(path);
-    const int64_t offset = proto.byte_count("offset", 0);
-    const int64_t length =
-        proto.byte_count("length", checked_multiply(count_of(proto.shape), size_of(dtype)));
-    if (checked_add(offset, length) > std::ssize(file->bytes())) {
-      reject("it was cut short: expected at least {} bytes, found {}", offset + length,
-             file->bytes().size());
-    }
-    return {dtype, proto.shape, file->bytes().substr(offset, length), file};
-  });
+  if (!weight_files_.contains(location))
+    weight_files_.emplace(location, within("its weights file", [&] { return source_(location); }));
+  const Bytes& file = weight_files_.at(location);
+  const int64_t offset = proto.byte_count("offset", 0);
+  length = proto.byte_count("length", length);
+  if (checked_add(offset, length) > std::ssize(file.view)) {
+    reject("its weights file {} was cut short: expected at least {} bytes, found {}",
+           location.string(), offset + length, file.view.size());
+  }
+  return file.part(offset, length);
 }
 
-Tensor read_tensor_proto(const Path& path) {
+Datum read_datum(const Path& path, const ValueInfo& declared) {
   return within(path.string(), [&] {
-    TensorReader reader(path);
-    if (reader.file_bytes().empty()) reject("the file is empty");
-    return parse_message("an ONNX tensor", [&] { return reader.read(reader.file_bytes()).tensor; });
+    const Bytes file = map_file(path);
+    TensorReader reader(file, files_beside(path));
+    if (file.view.empty() && !declared.is_optional) reject("the file is empty");
+    return parse_message(
+        declared.kind == ValueInfo::Sequence ? "an ONNX sequence" : "an ONNX tensor",
+        [&] { return parse_datum(file.view, declared, reader); });
   });
 }
 
-void write_tensor_proto(const Path& path, const std::string& name, const Tensor& tensor) {
-  std::string header;
-  protozero::pbf_writer writer(header);
-  for (const int64_t extent : tensor.shape()) writer.add_int64(kDims, extent);
-  writer.add_int32(kDataType, onnx_code(tensor.dtype()));
-  writer.add_string(kName, name);
-  // The last field's key and length are written by hand, to spare a copy of the data.
-  const auto wire = static_cast<int>(protozero::pbf_wire_type::length_delimited);
-  protozero::add_varint_to_buffer(&header, kRawData << 3 | wire);
-  protozero::add_varint_to_buffer(&header, tensor.bytes().size());
-  write_file(path, {header, tensor.bytes()});
+void write_datum(const Path& path, const ValueInfo& declared, const Datum& datum) {
+  const auto* tensor = std::get_if<Tensor>(&datum);
+  if (!tensor || declared.is_optional)
+    return write_file(path, {container(declared.name, datum, declared.is_optional)});
+  write_file(path, {tensor_header(declared.name, *tensor), packed(*tensor).view});
 }
 
 }  // namespace kiln::onnx

@@ -1,7 +1,9 @@
 #pragma once
 
-#include "model/tensor.h"
-#include "support/files.h"
+#include <functional>
+
+#include "model/datum.h"
+#include "model/model.h"
 
 namespace kiln::onnx {
 
@@ -10,26 +12,35 @@ struct NamedTensor {
   Tensor tensor;
 };
 
+/// Opens a file of external data, by its location.
+using WeightSource = std::function<Bytes(const std::string& location)>;
+
+/// The files in the folder of `model`.
+WeightSource files_beside(const Path& model);
+
 /// Reads the TensorProto messages of one file, and the external data that they name.
 class TensorReader {
  public:
-  explicit TensorReader(const Path& path);
+  TensorReader(Bytes file, WeightSource source)
+      : file_(std::move(file)), source_(std::move(source)) {}
 
-  std::string_view file_bytes() const { return file_->bytes(); }
-
-  /// `message` must lie within file_bytes(): raw data is not copied.
+  /// `message` must lie within the file: raw data is not copied.
   NamedTensor read(std::string_view message);
+  NamedTensor read_sparse(std::string_view message);
+
+  const std::map<std::string, Bytes>& weight_files() const { return weight_files_; }
 
  private:
   struct Proto;
-  Tensor external(const Proto& proto, DType dtype);
+  Bytes external(const Proto& proto, int64_t length);
 
-  std::shared_ptr<const MappedFile> file_;
-  Path folder_;
-  std::map<std::string, std::shared_ptr<const MappedFile>> weight_files_;
+  Bytes file_;
+  WeightSource source_;
+  std::map<std::string, Bytes> weight_files_;
 };
 
-Tensor read_tensor_proto(const Path& path);
-void write_tensor_proto(const Path& path, const std::string& name, const Tensor& tensor);
+/// A file with a TensorProto, a SequenceProto or an OptionalProto, whichever `declared` calls for.
+Datum read_datum(const Path& path, const ValueInfo& declared);
+void write_datum(const Path& path, const ValueInfo& declared, const Datum& datum);
 
 }  // namespace kiln::onnx

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <protozero/pbf_reader.hpp>
 #include <string_view>
 #include <vector>
@@ -60,6 +61,15 @@ class Fields {
   protozero::pbf_reader reader_;
   bool unread_ = false;
 };
+
+/// The bytes of the last field with this number.
+inline std::optional<std::string_view> field(std::string_view message, uint32_t number) {
+  std::optional<std::string_view> found;
+  for (Fields fields(message); fields.next();) {
+    if (fields.number() == number) found = fields.bytes();
+  }
+  return found;
+}
 
 /// Calls `parse`, and turns protozero's exceptions into an account of why the bytes are no `what`.
 template <class Parse>

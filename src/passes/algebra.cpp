@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "passes/match.h"
@@ -35,16 +36,26 @@ Value skip_exact_cast(Rewriter& b, Value node) {
   if (!node->applies(Cast) || !node->inputs[0]->applies(Cast)) return nullptr;
   const Value x = node->inputs[0]->inputs[0];
   const DType from = x->dtype(), through = node->inputs[0]->dtype();
-  const bool widens_float = is_float(from) && is_float(through) && size_of(from) < size_of(through);
+  const bool widens_float =
+      is_float(from) && is_float(through) && std::max(size_of(from), 2) < size_of(through);
   const bool is_exact =
       from == DType::Bool || widens_float || (from == DType::I32 && through == DType::I64);
   return is_exact ? b.cast(x, node->dtype()) : nullptr;
 }
 
+/// Whether a float was made from an integer a few steps ago, as sizes and coordinates are.
+bool is_counted(Value x, int steps = 4) {
+  if (!is_float(x->dtype())) return is_integer(x->dtype());
+  const auto is_operand_counted = [&](Value operand) { return is_counted(operand, steps - 1); };
+  return steps > 0 && (x->is_view() || x->is<op::Elementwise>()) &&
+         std::ranges::any_of(x->inputs, is_operand_counted);
+}
+
 Value join_factors(Rewriter& b, Value node) {
   const auto outer = match_scaling(node);
   const auto inner = outer ? match_scaling(outer->value) : std::nullopt;
-  if (!inner) return nullptr;
+  // Whole numbers divide exactly, and a Floor or a Round further on may count on that.
+  if (!inner || is_counted(inner->value)) return nullptr;
   const double factor = outer->number * inner->number;
   const bool fits_any_float = std::fabs(factor) >= 0x1p-14 && std::fabs(factor) <= 0x1p15;
   return fits_any_float ? b.apply(Mul, {inner->value, factor}) : nullptr;

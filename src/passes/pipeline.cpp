@@ -46,6 +46,11 @@ void PassSet::disable(std::string_view name) {
   disabled_.insert(static_cast<Pass>(found - names.begin()));
 }
 
+std::vector<std::string> PassSet::disabled() const {
+  return mapped(disabled_,
+                [](Pass pass) { return std::string(pass_names()[static_cast<size_t>(pass)]); });
+}
+
 Graph simplify(const Graph& graph, const PassSet& passes) { return run_stage(graph, passes, {}); }
 
 Graph optimise(const Graph& graph, const PassSet& passes, std::optional<DType> narrow) {

@@ -34,6 +34,7 @@ class PassSet {
   /// Refuses an unknown name, listing the known ones.
   void disable(std::string_view name);
   bool has(Pass pass) const { return !disabled_.contains(pass); }
+  std::vector<std::string> disabled() const;
   Builder::Options builder_options() const {
     return {has(Pass::FoldConstants), has(Pass::MergeDuplicates)};
   }

@@ -18,7 +18,7 @@ class Narrowing {
     const bool narrows = old->dtype() == DType::F32 && wants_narrow(b, old);
     if (old->dtype() == DType::F32 && !narrows) {
       needs_range_[old->id] =
-          old->is<op::Reduce>() || (!old->is<op::Softmax>() && reads_wide_range(old));
+          old->is<op::Reduce, op::Scan>() || (!old->is<op::Softmax>() && reads_wide_range(old));
     }
     Values operands;
     for (const Value operand : old->inputs) {
@@ -35,7 +35,8 @@ class Narrowing {
  private:
   bool wants_narrow(Rewriter& b, Value old) const {
     constexpr int64_t kLargeTable = 1 << 16;
-    if (old->inputs.empty() || old->is<op::Reduce>() || old->applies(ScalarOp::Cast)) return false;
+    if (old->inputs.empty() || old->is<op::Reduce, op::Scan>() || old->applies(ScalarOp::Cast))
+      return false;
     const Value first = old->inputs[0];
     // An outer product gains nothing, and is how rotary embeddings get their angles.
     if (old->is<op::MatMul>()) return first->dtype() == DType::F32 && first->dim(-1) != 1;
@@ -81,22 +82,30 @@ class Narrowing {
 
 }  // namespace
 
+void restore_output_types(Graph& graph, const Graph& original) {
+  Builder b(graph);
+  for (size_t i = 0; i < graph.outputs.size(); ++i) {
+    b.origins = graph.outputs[i]->origins;
+    graph.outputs[i] = b.cast(graph.outputs[i], original.outputs[i]->dtype());
+  }
+}
+
 Graph narrow_floats(const Graph& graph, DType narrow, Builder::Options options) {
   Narrowing narrowing(graph, narrow);
   Graph result = Rewriter::rebuild(
       graph, options, [&](Rewriter& b, Value old) { return narrowing.translate(b, old); });
-  Builder b(result);
-  for (size_t i = 0; i < graph.outputs.size(); ++i) {
-    b.origins = result.outputs[i]->origins;
-    result.outputs[i] = b.cast(result.outputs[i], graph.outputs[i]->dtype());
-  }
+  restore_output_types(result, graph);
   return result;
 }
 
 Graph widen_floats(const Graph& graph) {
   return Rewriter::rebuild(graph, {}, [](Rewriter& b, Value old) {
-    const DType dtype = is_float(old->dtype()) ? DType::F64 : old->dtype();
+    const DType dtype =
+        is_float(old->dtype()) && !is_tiny(old->dtype()) ? DType::F64 : old->dtype();
     if (old->inputs.empty()) return b.cast(b.copy(old), dtype);
+    if (old->applies(ScalarOp::Bitcast))
+      return b.cast(b.bitcast(b.cast(b[old->inputs[0]], old->inputs[0]->dtype()), old->dtype()),
+                    dtype);
     return b.add(old->op, mapped(old->inputs, [&](Value operand) { return b[operand]; }),
                  {dtype, old->shape()});
   });

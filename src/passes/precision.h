@@ -12,4 +12,6 @@ Graph narrow_floats(const Graph& graph, DType narrow, Builder::Options options);
 /// Stores every float but the inputs as float64.
 Graph widen_floats(const Graph& graph);
 
+void restore_output_types(Graph& graph, const Graph& original);
+
 }  // namespace kiln

@@ -4,6 +4,7 @@
 
 #include "support/algorithm.h"
 #include "support/error.h"
+#include "support/progress.h"
 
 namespace kiln {
 namespace {
@@ -36,6 +37,7 @@ Rewriter::Rewriter(const Graph& old, Graph& fresh, Options options, const Transl
       translated_(old.size()) {}
 
 Graph Rewriter::rebuild(const Graph& graph, Options options, const Translate& translate) {
+  report_progress("Optimising");
   Graph result = graph.empty_like();
   Rewriter rewriter(graph, result, options, translate);
   for (const Value node : joined(graph.inputs, graph.nodes())) rewriter[node];

@@ -65,10 +65,6 @@ void place_temporaries(const Plan& plan, Binding& binding) {
 
 }  // namespace
 
-Dim forbid_excess(const Dim& needed, const Dim& available) {
-  return indicate_less(available, needed) * (int64_t{1} << 50);
-}
-
 Binding bind(const Plan& plan, SizeValues sizes) {
   Binding binding{.sizes = {sizes.begin(), sizes.end()}, .offsets = Extents(plan.buffers.size())};
   binding.bytes =

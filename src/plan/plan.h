@@ -37,7 +37,10 @@ struct FaultRecords {
   int first = 0;
 };
 
-using Argument = std::variant<Address, Dim, TensorMap, FaultRecords>;
+/// The number of a launch among those of its call, from zero.
+struct Round {};
+
+using Argument = std::variant<Address, Dim, TensorMap, FaultRecords, Round>;
 
 struct KernelCall {
   int module = 0;
@@ -46,6 +49,7 @@ struct KernelCall {
   int threads = 0;
   int shared_bytes = 0;
   std::vector<Argument> arguments;
+  Dim rounds = 1;  ///< Launches, one after another. There are none where there are no blocks.
 };
 
 struct Matrix {
@@ -74,6 +78,9 @@ struct ClearCall {
 
 using Call = std::variant<KernelCall, MatMulCall, CopyCall, ClearCall>;
 
+/// Those that it reads or writes.
+std::vector<int> buffers_of(const Call& call);
+
 /// One way to do a step. Binding takes the cheapest, and the first among equals.
 struct Variant {
   Dim cost;
@@ -89,9 +96,10 @@ struct Step {
   std::vector<int> reads, writes;    ///< Buffers. A step that writes nothing is skipped.
   std::vector<int> scratch;
   std::vector<Variant> variants;
-  Dim flops;          ///< Of matrix products alone.
-  int flop_cost = 1;  ///< How much longer than one of 16 bits each takes, at best.
-  Dim bytes;          ///< The least that it must read and write.
+  bool finds_faults = false;  ///< Whether it can be the first step to meet a bad index.
+  Dim flops;                  ///< Of matrix products alone.
+  int flop_cost = 1;          ///< How much longer than one of 16 bits each takes, at best.
+  Dim bytes;                  ///< The least that it must read and write.
 };
 
 /// A place where an index can be out of range.

@@ -1,20 +1,53 @@
 #include "program/options.h"
 
+#include <algorithm>
+#include <array>
+
 #include "support/error.h"
+#include "support/text.h"
 #include "targets/cuda/runtime/device.h"
 
 namespace kiln {
+namespace {
 
-std::string_view name_of(Target target) { return target == Target::Gpu ? "gpu" : "ref"; }
+// In the order of their enums. Double has no name: it is only for checking.
+constexpr std::array<std::string_view, 2> kTargets = {"ref", "gpu"};
+constexpr std::array<std::string_view, 4> kPrecisions = {"fp32", "tf32", "fp16", "bf16"};
 
-TargetChoice choose_target(std::optional<Target> wanted) {
+size_t position_of(std::string_view name, std::span<const std::string_view> names,
+                   std::string_view what) {
+  const size_t position = std::ranges::find(names, name) - names.begin();
+  if (position == names.size())
+    reject("the {} must be one of {}, found '{}'", what, bracketed(names), name);
+  return position;
+}
+
+}  // namespace
+
+std::string_view name_of(Target target) { return kTargets.at(static_cast<size_t>(target)); }
+std::string_view name_of(Precision precision) {
+  return kPrecisions.at(static_cast<size_t>(precision));
+}
+
+Target target_named(std::string_view name) {
+  if (name == "cpu")
+    reject("this release has no cpu target; the target ref runs on the CPU, slowly");
+  return static_cast<Target>(position_of(name, kTargets, "target"));
+}
+
+Precision precision_named(std::string_view name) {
+  return static_cast<Precision>(position_of(name, kPrecisions, "precision"));
+}
+
+TargetChoice choose_target(std::optional<Target> wanted, int device) {
+  if (device < 0) reject("the number of a GPU must be at least zero, found {}", device);
   if (wanted == Target::Ref) return {Target::Ref, "as asked"};
   try {
-    const cuda::DeviceInfo info = cuda::open_device()->info();
+    const cuda::DeviceInfo info = cuda::open_device(device)->info();
     return {Target::Gpu, fmt::format("{}, {}, {}", info.name, info.architecture(),
                                      wanted ? "as asked" : "the default where a GPU is usable")};
   } catch (const SystemError& error) {
-    if (wanted) fail("no GPU is usable: {}", error.what());
+    if (wanted || device > 0) fail("no GPU is usable: {}", error.what());
     return {Target::Ref, fmt::format("no GPU is usable: {}", error.what())};
   }
 }

@@ -9,6 +9,8 @@ namespace kiln {
 enum class Target : uint8_t { Ref, Gpu };
 
 std::string_view name_of(Target target);
+/// Refuses an unknown name, listing the known ones.
+Target target_named(std::string_view name);
 
 enum class Precision : uint8_t {
   AsWritten,
@@ -18,11 +20,20 @@ enum class Precision : uint8_t {
   Double,  ///< For checking: every float but the inputs, outputs included, is float64.
 };
 
+std::string_view name_of(Precision precision);
+Precision precision_named(std::string_view name);
+
+/// For each axis of some inputs, the least and the greatest size that it is expected to have.
+using InputRanges = std::map<std::string, std::vector<std::pair<int64_t, int64_t>>>;
+
 struct CompileOptions {
   Target target = Target::Ref;
   Precision precision = Precision::AsWritten;
   PassSet passes;
   std::map<std::string, int64_t> fixed_dims;  ///< By label.
+  InputRanges input_ranges;  ///< An axis is open if its range differs from the size that is stated.
+  int device = 0;            ///< Among the visible GPUs.
+  std::optional<int64_t> memory_limit;  ///< In bytes, on the GPU.
 };
 
 struct TargetChoice {
@@ -32,6 +43,6 @@ struct TargetChoice {
 
 /// The target that was asked for, or else the best usable one. Starts CUDA if it may be needed, and
 /// throws SystemError if a GPU was asked for and none is usable.
-TargetChoice choose_target(std::optional<Target> wanted);
+TargetChoice choose_target(std::optional<Target> wanted, int device = 0);
 
 }  // namespace kiln

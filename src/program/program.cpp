@@ -1,114 +1,135 @@
 #include "program/program.h"
 
-#include "program/signature.h"
-#include "passes/precision.h"
-#include "passes/rewriter.h"
+#include "program/host_operators.h"
 #include "support/algorithm.h"
-#include "support/error.h"
-#include "support/log.h"
-#include "support/stopwatch.h"
 #include "support/text.h"
-#include "targets/cuda/runtime/executor.h"
+#include "targets/cuda/runtime/backend.h"
 #include "targets/ref/interpreter.h"
 
 namespace kiln {
 namespace {
 
-/// Each holds its own copy of the weights.
-constexpr size_t kMostSpecialCases = 8;
+std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& kernels) {
+  if (options.memory_limit && *options.memory_limit <= 0)
+    reject("the memory limit must be positive, found {}", *options.memory_limit);
+  if (options.target == Target::Ref) return ref::make_backend();
+  return cuda::make_backend(cuda::open_device(options.device),
+                            {options.passes, options.precision == Precision::Tf32},
+                            options.memory_limit, kernels);
+}
 
-/// The sizes to fix so that a graph can be built without this broken assumption, if the model
-/// allows one.
-Shape dims_to_fix(const Check& check, SizeValues sizes) {
-  if (check.kind == Check::LikelyAtMost) return {check.left, check.right};
-  Shape dims;
-  for (const Dim& side : {check.left, check.right}) {
-    if (check.kind == Check::Broadcast && side.evaluate(sizes) == 1) dims.push_back(side);
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto start = [](const Tensor& x) { return reinterpret_cast<uintptr_t>(x.bytes().data()); };
+  return a.device() == b.device() &&
+         std::max(start(a), start(b)) <
+             std::min(start(a) + a.bytes().size(), start(b) + b.bytes().size());
+}
+
+/// Finds each output its place, once.
+class Delivery {
+ public:
+  Delivery(const onnx::Model& model, const RunOptions& options, const Workspace& inputs)
+      : model_(model), options_(options), session_(inputs.session) {
+    for (const auto& [name, buffer] : options.outputs) {
+      if (!is_output(name))
+        reject("there is no output '{}'; the outputs are {}", name,
+               bracketed(names_of(model.outputs)));
+      if (!buffer.is_on_host() && buffer.device() != session_.device())
+        reject("the buffer for the output '{}' is on GPU {}, where the program does not run", name,
+               buffer.device());
+      for (const auto& [other, datum] : inputs.data) require_apart(name, other, tensors_in(datum));
+      for (const auto& [other, tensor] : options.outputs) {
+        if (other != name) require_apart(name, other, {&tensor, 1});
+      }
+    }
   }
-  return dims;
-}
 
-std::string describe_shapes(const Signature& signature, const std::vector<Tensor>& inputs) {
-  return join(mapped(sequence(0, static_cast<int>(inputs.size())), [&](int i) {
-    return fmt::format("{} {}", signature.inputs[i].name, bracketed(inputs[i].shape()));
-  }));
-}
+  std::optional<Tensor> place(const std::string& name, DType dtype, const Extents& shape) {
+    if (!is_output(name)) return std::nullopt;
+    placed_.insert(name);
+    const auto given = options_.outputs.find(name);
+    if (given == options_.outputs.end()) return allocate(dtype, shape);
+    if (given->second.dtype() != dtype || given->second.shape() != shape)
+      reject("the buffer for the output '{}' must be {} {}, found {}", name, dtype,
+             bracketed(shape), given->second.describe());
+    return given->second;
+  }
+
+  /// Copies an output that no graph has put in its place.
+  void deliver(const std::string& name, Datum& datum) {
+    if (placed_.contains(name)) return;
+    if (auto* tensor = std::get_if<Tensor>(&datum)) {
+      *tensor = session_.filled(place(name, tensor->dtype(), tensor->shape()).value(), *tensor);
+    } else if (options_.outputs.contains(name)) {
+      reject("the output '{}' is {}, and cannot go into a buffer", name, describe(datum));
+    } else if (auto* sequence = std::get_if<Sequence>(&datum)) {
+      for (Tensor& item : *sequence)
+        item = session_.filled(allocate(item.dtype(), item.shape()), item);
+    }
+  }
+
+ private:
+  bool is_output(const std::string& name) const {
+    return std::ranges::find(model_.outputs, name, &onnx::ValueInfo::name) != model_.outputs.end();
+  }
+
+  Tensor allocate(DType dtype, const Extents& shape) const {
+    return options_.allocate ? options_.allocate(dtype, shape) : Tensor(dtype, shape);
+  }
+
+  void require_apart(const std::string& name, const std::string& other,
+                     std::span<const Tensor> tensors) const {
+    for (const Tensor& tensor : tensors) {
+      if (overlap(options_.outputs.at(name), tensor))
+        reject("the buffer for the output '{}' overlaps '{}'", name, other);
+    }
+  }
+
+  const onnx::Model& model_;
+  const RunOptions& options_;
+  Session& session_;
+  std::set<std::string> placed_;
+};
 
 }  // namespace
 
-Graph prepare_graph(const Graph& imported, const CompileOptions& options) {
-  if (options.precision == Precision::Double) return widen_floats(imported);
-  std::optional<DType> narrow;
-  if (options.precision == Precision::Fp16) narrow = DType::F16;
-  if (options.precision == Precision::Bf16) narrow = DType::BF16;
-  if (options.target != Target::Ref) return optimise(imported, options.passes, narrow);
-  return narrow ? narrow_floats(imported, *narrow, {})
-                : Rewriter::rebuild(imported, {}, &Rewriter::copy);
+Program::Program(std::shared_ptr<const onnx::Model> model, CompileOptions options,
+                 BlobStore::Blobs kernels)
+    : model_(std::move(model)),
+      options_(std::move(options)),
+      kernels_(std::move(kernels)),
+      backend_(backend_for(options_, kernels_)),
+      toolchain_(within(model_->source, [&] { return Toolchain(*model_, options_, *backend_); })),
+      routine_(within(model_->source, [&] {
+        return std::make_unique<Routine>(toolchain_, work_of(*model_),
+                                         signature_of(*model_, options_));
+      })) {}
+
+std::vector<Datum> Program::run(NamedData inputs, const RunOptions& options,
+                                std::optional<void*> stream) const {
+  const std::unique_ptr<Session> session = backend_->open(stream);
+  std::vector<Datum> outputs = run(*session, std::move(inputs), options);
+  within(model_->source, [&] { session->finish(); });
+  return outputs;
 }
 
-Program::Program(std::shared_ptr<const onnx::Model> model, CompileOptions options)
-    : model_(std::move(model)), options_(std::move(options)), special_(kMostSpecialCases) {
-  within(model_->source, [&] {
-    signature_ = signature_of(*model_, options_.fixed_dims);
-    general_ = compile(signature_);
+std::vector<Datum> Program::run(Session& session, NamedData inputs,
+                                const RunOptions& options) const {
+  return within(model_->source, [&] {
+    Workspace values{std::move(inputs), session};
+    admit_inputs(signature(), values);
+    Delivery delivery(*model_, options, values);
+    routine_->run(values, [&](const auto&... request) { return delivery.place(request...); });
+    return mapped(model_->outputs, [&](const onnx::ValueInfo& output) {
+      Datum& datum = values.data.at(output.name);
+      delivery.deliver(output.name, datum);
+      return datum;
+    });
   });
 }
 
-std::shared_ptr<const Program::Case> Program::compile(const Signature& signature) const {
-  const Stopwatch stopwatch;
-  auto result = std::make_shared<Case>(Case{import_model(*model_, signature), nullptr});
-  const Graph* imported = std::get_if<Graph>(&result->imported);
-  if (!imported) return result;
-  const Graph graph = prepare_graph(*imported, options_);
-  result->executable =
-      options_.target == Target::Ref
-          ? ref::compile(graph)
-          : cuda::compile(graph, cuda::open_device(),
-                          {options_.passes, options_.precision == Precision::Tf32});
-  kernels_compiled_ += result->executable->kernels_compiled();
-  log(LogLevel::Debug, "built a program for {} in {:.3f} s, compiling {} kernels",
-      name_of(options_.target), stopwatch.seconds(), result->executable->kernels_compiled());
-  return result;
-}
-
-std::shared_ptr<const Program::Case> Program::special_case(const Signature& signature) const {
-  const std::scoped_lock lock(mutex_);
-  return special_.get(key_of(signature), [&] { return compile(signature); });
-}
-
-Program::Staged Program::stage_arranged(std::vector<Tensor> inputs) const {
-  Signature signature = signature_;
-  for (std::shared_ptr<const Case> current = general_;; current = special_case(signature)) {
-    if (const auto* unknowns = std::get_if<Unknowns>(&current->imported)) {
-      const Signature narrower = fix_unknowns(signature, *unknowns, inputs);
-      if (key_of(narrower) == key_of(signature))
-        reject("a shape or axis that is computed from data is not supported");
-      signature = narrower;
-      continue;
-    }
-    const Symbols& symbols = *std::get<Graph>(current->imported).symbols;
-    const Extents sizes = sizes_of(signature, symbols, inputs);
-    const Check* broken = symbols.first_broken(sizes);
-    if (!broken)
-      return {current->executable, std::move(inputs), current->executable->prepare(sizes)};
-    const Shape dims = dims_to_fix(*broken, sizes);
-    if (dims.empty())
-      reject("{} (the inputs are {})", broken->explain(sizes), describe_shapes(signature, inputs));
-    signature = fix_symbols(signature, symbols, dims, inputs);
-  }
-}
-
-Program::Staged Program::stage(const NamedTensors& inputs) const {
-  Staged staged =
-      within(model_->source, [&] { return stage_arranged(arrange_inputs(signature_, inputs)); });
-  staged.run->upload(staged.inputs);
-  return staged;
-}
-
-std::vector<Tensor> Program::run(const NamedTensors& inputs) const {
-  const Staged staged = stage(inputs);
-  within(model_->source, [&] { staged.run->execute(); });
-  return staged.run->download();
+std::variant<Segment, Unknowns> import_model(const onnx::Model& model, const Signature& signature) {
+  return Translator(model, is_host_operator).translate(work_of(model), signature);
 }
 
 }  // namespace kiln

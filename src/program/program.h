@@ -1,62 +1,57 @@
 #pragma once
 
-#include <atomic>
-#include <mutex>
-
-#include "program/options.h"
-#include "import/importer.h"
-#include "support/lru_cache.h"
-#include "targets/executable.h"
+#include "program/routine.h"
+#include "support/blob_store.h"
 
 namespace kiln {
 
-/// The graph that `options` would have a target run.
-Graph prepare_graph(const Graph& imported, const CompileOptions& options);
+struct RunOptions {
+  /// Where these outputs must go. They must have the right types and shapes.
+  NamedTensors outputs;
+  /// Makes the tensors for the others. By default they are on the host.
+  std::function<Tensor(DType, const Extents&)> allocate;
+};
 
 /// A model that is compiled for every size of its inputs. Threads may share it.
-///
-/// One graph serves almost every model. A special case is compiled when it is first met, where an
-/// input's value decides a rank or an axis, or two open sizes differ because one is broadcast.
 class Program {
  public:
-  Program(std::shared_ptr<const onnx::Model> model, CompileOptions options);
+  /// `kernels` are those of a saved program.
+  Program(std::shared_ptr<const onnx::Model> model, CompileOptions options,
+          BlobStore::Blobs kernels = {});
 
-  /// A run whose inputs are on the device.
-  struct Staged {
-    std::shared_ptr<const Executable> executable;
-    std::vector<Tensor> inputs;
-    std::unique_ptr<Run> run;
-  };
-
-  /// The outputs, in the model's order.
-  std::vector<Tensor> run(const NamedTensors& inputs) const;
-  Staged stage(const NamedTensors& inputs) const;
+  /// The outputs, in the model's order. With a `stream` on a GPU, the work is queued there, and
+  /// outputs on the device may not be ready yet.
+  std::vector<Datum> run(NamedData inputs, const RunOptions& options = {},
+                         std::optional<void*> stream = {}) const;
+  /// The same in an open session, which the caller must finish.
+  std::vector<Datum> run(Session& session, NamedData inputs, const RunOptions& options) const;
 
   const onnx::Model& model() const { return *model_; }
   const std::shared_ptr<const onnx::Model>& shared_model() const { return model_; }
   const CompileOptions& options() const { return options_; }
-  const Signature& signature() const { return signature_; }
-  /// The general case as it was imported, or null if every case is special.
-  const Graph* graph() const { return std::get_if<Graph>(&general_->imported); }
-  int kernels_compiled() const { return kernels_compiled_; }
+  Backend& backend() const { return *backend_; }
+  const BlobStore& kernels() const { return kernels_; }
+  std::vector<std::string> unfused() const { return toolchain_.unfused(); }
+
+  const Signature& signature() const { return routine_->signature(); }
+  /// With their shapes in terms of the inputs', where those decide them.
+  std::vector<onnx::ValueInfo> outputs() const {
+    return describe_outputs(*model_, signature(), routine_->segment());
+  }
+  /// The first graph of the general case as it was imported, or null if every case is special.
+  const Graph* graph() const { return routine_->segment() ? &routine_->segment()->graph : nullptr; }
+  bool is_one_graph() const { return routine_->segment() && routine_->segment()->is_whole(); }
 
  private:
-  struct Case {
-    std::variant<Graph, Unknowns> imported;
-    std::shared_ptr<const Executable> executable;
-  };
-
-  std::shared_ptr<const Case> compile(const Signature& signature) const;
-  std::shared_ptr<const Case> special_case(const Signature& signature) const;
-  Staged stage_arranged(std::vector<Tensor> inputs) const;
-
   std::shared_ptr<const onnx::Model> model_;
   CompileOptions options_;
-  Signature signature_;
-  mutable std::atomic<int> kernels_compiled_ = 0;
-  std::shared_ptr<const Case> general_;
-  mutable std::mutex mutex_;
-  mutable LruCache<std::string, std::shared_ptr<const Case>> special_;
+  BlobStore kernels_;
+  std::unique_ptr<Backend> backend_;
+  mutable Toolchain toolchain_;
+  std::unique_ptr<Routine> routine_;
 };
+
+/// The first graph of a model, with nothing compiled.
+std::variant<Segment, Unknowns> import_model(const onnx::Model& model, const Signature& signature);
 
 }  // namespace kiln

@@ -7,13 +7,21 @@
 namespace kiln {
 namespace {
 
-Tensor with_declared_type(const onnx::Input& input, const Tensor& tensor) {
+using onnx::ValueInfo;
+
+Tensor admit(const ValueInfo& input, const Tensor& tensor, Session& session) {
+  if (!tensor.is_on_host() && tensor.device() != session.device()) {
+    reject("the input '{}' is on GPU {}, and the program runs on {}", input.name, tensor.device(),
+           session.device() == kHost ? "the host" : fmt::format("GPU {}", session.device()));
+  }
+  // What is stated of the shapes in a sequence is often that of its first tensor alone.
+  if (input.kind == ValueInfo::Tensor) require_shape(input, tensor.shape());
   if (tensor.dtype() == input.dtype) return tensor;
   const auto is_index = [](DType dtype) { return dtype == DType::I32 || dtype == DType::I64; };
   if (!is_index(tensor.dtype()) || !is_index(input.dtype)) {
     reject("the input '{}' must be {}, found {}", input.name, input.describe(), tensor.describe());
   }
-  const Extents values = tensor.values<int64_t>();
+  const Extents values = session.on_host(tensor).values<int64_t>();
   for (const int64_t value : values) {
     if (value != static_cast<int32_t>(value))
       reject("the input '{}' must be int32, and {} does not fit", input.name, value);
@@ -23,27 +31,47 @@ Tensor with_declared_type(const onnx::Input& input, const Tensor& tensor) {
 
 /// Calls `visit(axis, size)` for each open axis, in the order of their symbols.
 template <class Inputs, class Visit>
-void for_each_symbol(Inputs& declared, const std::vector<Tensor>& inputs, const Visit& visit) {
-  for (size_t i = 0; i < declared.size(); ++i) {
-    for (int axis = 0; declared[i].shape && axis < inputs[i].rank(); ++axis) {
-      if (!(*declared[i].shape)[axis].size)
-        visit((*declared[i].shape)[axis], inputs[i].shape()[axis]);
+void for_each_symbol(Inputs& declared, const Workspace& inputs, const Visit& visit) {
+  for (auto& input : declared) {
+    if (input.kind != ValueInfo::Tensor) continue;
+    const Extents& shape = inputs.tensor(input.name).shape();
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (!(*input.shape)[axis].size) visit((*input.shape)[axis], shape[axis]);
     }
   }
 }
 
-const Tensor& tensor_named(const Signature& signature, const std::vector<Tensor>& inputs,
-                           const std::string& name) {
-  return inputs[&input_named(signature.inputs, name) - signature.inputs.data()];
+void settle(ValueInfo& input, const Datum& datum) {
+  const auto* tensor = std::get_if<Tensor>(&datum);
+  input.is_optional = false;
+  input.kind = tensor ? ValueInfo::Tensor : ValueInfo::Sequence;
+  if (!tensor) return;
+  input.dtype = tensor->dtype();
+  // The rank may be all that is needed. A 1 is kept, as it is often there to be broadcast.
+  if (!input.shape)
+    input.shape = mapped(tensor->shape(),
+                         [](int64_t size) { return size == 1 ? onnx::Axis{1} : onnx::Axis{}; });
 }
 
 }  // namespace
 
-Signature signature_of(const onnx::Model& model, const std::map<std::string, int64_t>& fixed_dims) {
+Signature signature_of(const onnx::Model& model, const CompileOptions& options) {
   Signature signature{model.inputs, {}};
-  for (const auto& [label, size] : fixed_dims) {
+  for (const auto& [name, ranges] : options.input_ranges) {
+    ValueInfo& input = signature.inputs[&input_named(model.inputs, name) - model.inputs.data()];
+    if (!input.shape) input.shape.emplace(ranges.size());
+    if (input.shape->size() != ranges.size())
+      reject("the input '{}' is {}, and cannot have {} axes", name, input.describe(),
+             ranges.size());
+    for (size_t axis = 0; axis < ranges.size(); ++axis) {
+      std::optional<int64_t>& size = (*input.shape)[axis].size;
+      if (size != ranges[axis].first || size != ranges[axis].second) size.reset();
+    }
+  }
+  for (const auto& [label, size] : options.fixed_dims) {
+    if (size < 0) reject("the size of '{}' must be at least zero, found {}", label, size);
     require_label(model.inputs, label);
-    for (onnx::Input& input : signature.inputs) {
+    for (onnx::ValueInfo& input : signature.inputs) {
       if (!input.shape) continue;
       for (onnx::Axis& axis : *input.shape) {
         if (!axis.size && axis.label == label) axis.size = size;
@@ -53,16 +81,17 @@ Signature signature_of(const onnx::Model& model, const std::map<std::string, int
   return signature;
 }
 
-const onnx::Input& input_named(const std::vector<onnx::Input>& inputs, const std::string& name) {
-  const auto found = std::ranges::find(inputs, name, &onnx::Input::name);
+const onnx::ValueInfo& input_named(const std::vector<onnx::ValueInfo>& inputs,
+                                   const std::string& name) {
+  const auto found = std::ranges::find(inputs, name, &onnx::ValueInfo::name);
   if (found != inputs.end()) return *found;
   reject("there is no input '{}'; the inputs are {}", name,
-         bracketed(mapped(inputs, [](const onnx::Input& input) { return input.name; })));
+         bracketed(mapped(inputs, [](const onnx::ValueInfo& input) { return input.name; })));
 }
 
-void require_label(const std::vector<onnx::Input>& inputs, const std::string& label) {
+void require_label(const std::vector<onnx::ValueInfo>& inputs, const std::string& label) {
   std::vector<std::string> labels;
-  for (const onnx::Input& input : inputs) {
+  for (const onnx::ValueInfo& input : inputs) {
     for (const onnx::Axis& axis : input.shape.value_or(std::vector<onnx::Axis>())) {
       if (!axis.size && !axis.label.empty()) find_or_append(labels, axis.label);
     }
@@ -71,7 +100,7 @@ void require_label(const std::vector<onnx::Input>& inputs, const std::string& la
     reject("no open dimension is named '{}'; the names are {}", label, bracketed(labels));
 }
 
-void require_shape(const onnx::Input& input, const Extents& shape) {
+void require_shape(const onnx::ValueInfo& input, const Extents& shape) {
   const auto fits = [](const onnx::Axis& axis, int64_t size) {
     return axis.size.value_or(size) == size;
   };
@@ -81,47 +110,79 @@ void require_shape(const onnx::Input& input, const Extents& shape) {
   }
 }
 
-std::vector<Tensor> arrange_inputs(const Signature& signature, const NamedTensors& given) {
-  for (const auto& [name, tensor] : given) input_named(signature.inputs, name);
-  return mapped(signature.inputs, [&](const onnx::Input& input) {
-    const auto found = given.find(input.name);
-    if (found == given.end())
-      reject("the input '{}', {}, is missing", input.name, input.describe());
-    require_shape(input, found->second.shape());
-    return with_declared_type(input, found->second);
+std::vector<ValueInfo> describe_outputs(const onnx::Model& model, const Signature& signature,
+                                        const Segment* first) {
+  if (!first) return model.outputs;
+  std::vector<std::string> labels;
+  for (const ValueInfo& input : signature.inputs) {
+    for (size_t axis = 0; input.kind == ValueInfo::Tensor && axis < input.shape->size(); ++axis) {
+      const auto& [size, label] = (*input.shape)[axis];
+      if (!size)
+        labels.push_back(label.empty() ? fmt::format("{}.shape[{}]", input.name, axis) : label);
+    }
+  }
+  labels = joined(labels, first->graph.symbols->counts);
+  return mapped(model.outputs, [&](const ValueInfo& stated) {
+    const size_t position = std::ranges::find(first->results, stated.name) - first->results.begin();
+    if (position == first->results.size()) return stated;
+    const Type& type = first->graph.outputs[position]->type;
+    return ValueInfo{stated.name, ValueInfo::Tensor, stated.is_optional, type.dtype,
+                     mapped(type.shape, [&](const Dim& dim) {
+                       return onnx::Axis{dim.constant(),
+                                         dim.is_constant() ? "" : dim.to_string(labels)};
+                     })};
   });
 }
 
-Extents sizes_of(const Signature& signature, const Symbols& symbols,
-                 const std::vector<Tensor>& inputs) {
+void admit_inputs(const Signature& signature, Workspace& inputs) {
+  for (const auto& [name, datum] : inputs.data) input_named(signature.inputs, name);
+  for (const ValueInfo& input : signature.inputs) {
+    Datum& datum = inputs.data[input.name];
+    auto* tensor = std::get_if<Tensor>(&datum);
+    auto* sequence = std::get_if<Sequence>(&datum);
+    if (tensor && input.kind == ValueInfo::Tensor) {
+      *tensor = admit(input, *tensor, inputs.session);
+    } else if (sequence && input.kind == ValueInfo::Sequence) {
+      for (Tensor& item : *sequence) item = admit(input, item, inputs.session);
+    } else if (tensor || sequence) {
+      reject("the input '{}' must be {}, found {}", input.name, input.describe(), describe(datum));
+    } else if (!input.is_optional) {
+      reject("the input '{}', {}, is missing", input.name, input.describe());
+    }
+  }
+}
+
+Extents sizes_of(const Signature& signature, const Symbols& symbols, const Workspace& inputs) {
   Extents sizes;
   for_each_symbol(signature.inputs, inputs,
                   [&](const onnx::Axis&, int64_t size) { sizes.push_back(size); });
-  for (const std::string& name : symbols.counts) {
-    sizes.push_back(tensor_named(signature, inputs, name).values<int64_t>()[0]);
-    if (sizes.back() < 0)
-      reject("the input '{}' is a length, and must be at least zero, found {}", name, sizes.back());
+  for (size_t i = 0; i < symbols.counts.size();) {
+    const std::string& name = symbols.counts[i];
+    for (const int64_t size : inputs.on_host(name).values<int64_t>()) {
+      if (size < 0 && !signature.is_inner)
+        reject("the input '{}' is a length, and must be at least zero, found {}", name, size);
+      sizes.push_back(size), ++i;
+    }
   }
   return sizes;
 }
 
-Signature fix_unknowns(Signature signature, const Unknowns& unknowns,
-                       const std::vector<Tensor>& inputs) {
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    onnx::Input& input = signature.inputs[i];
+Signature fix_unknowns(Signature signature, const Unknowns& unknowns, const Workspace& inputs) {
+  for (ValueInfo& input : signature.inputs) {
     const bool fixes_value = unknowns.values.contains(input.name);
-    if (fixes_value) signature.values[input.name] = inputs[i].cloned();
-    if (!input.shape) {
-      input.shape.emplace(inputs[i].rank());  // The rank may be all that is needed.
+    if (fixes_value) signature.values[input.name] = inputs.on_host(input.name).cloned();
+    if (!is_settled(input)) {
+      settle(input, inputs.data.at(input.name));
     } else if (fixes_value || unknowns.shapes.contains(input.name)) {
-      input.shape = mapped(inputs[i].shape(), [](int64_t size) { return onnx::Axis{size, ""}; });
+      input.shape =
+          mapped(inputs.tensor(input.name).shape(), [](int64_t size) { return onnx::Axis{size}; });
     }
   }
   return signature;
 }
 
 Signature fix_symbols(Signature signature, const Symbols& symbols, const Shape& dims,
-                      const std::vector<Tensor>& inputs) {
+                      const Workspace& inputs) {
   int symbol = 0;
   const auto is_next_mentioned = [&] {
     const Dim next = Dim::size(symbol++);
@@ -131,17 +192,15 @@ Signature fix_symbols(Signature signature, const Symbols& symbols, const Shape& 
     if (is_next_mentioned()) axis.size = size;
   });
   for (const std::string& name : symbols.counts) {
-    if (is_next_mentioned())
-      signature.values[name] = tensor_named(signature, inputs, name).cloned();
+    if (is_next_mentioned()) signature.values[name] = inputs.on_host(name).cloned();
   }
   return signature;
 }
 
 std::string key_of(const Signature& signature) {
   std::string key;
-  for (const onnx::Input& input : signature.inputs) {
-    const auto size_or_open = [](const onnx::Axis& axis) { return axis.size.value_or(-1); };
-    key += input.shape ? bracketed(mapped(*input.shape, size_or_open)) : "?";
+  for (const ValueInfo& input : signature.inputs) {
+    key += input.describe();
     if (const auto value = signature.values.find(input.name); value != signature.values.end())
       key += fmt::format("={}", value->second.bytes());
   }

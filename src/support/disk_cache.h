@@ -18,6 +18,8 @@ class DiskCache {
 
   std::optional<std::string> find(std::string_view key) const;
   void store(std::string_view key, std::string_view value) const;
+  /// Removes the entries used longest ago, down to GRAPHKILN_CACHE_MB.
+  void shrink_to_limit() const;
 
  private:
   Path folder_;

@@ -3,20 +3,13 @@
 #include <fmt/core.h>
 
 #include <source_location>
-#include <stdexcept>
 #include <string_view>
+
+#include "graphkiln/error.hpp"
 
 namespace kiln {
 
-/// The caller's usage, model or input is wrong.
-struct InputError : std::runtime_error {
-  using runtime_error::runtime_error;
-};
-
-/// The device or the system failed.
-struct SystemError : std::runtime_error {
-  using runtime_error::runtime_error;
-};
+using graphkiln::InputError, graphkiln::SystemError;
 
 template <class... Args>
 [[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) {

@@ -31,35 +31,47 @@ bool write_all(int file, std::string_view bytes) {
   return true;
 }
 
+void write_and_rename(const Path& path, const std::vector<std::string_view>& pieces, bool syncs) {
+  static std::atomic<int> serial;
+  const std::string draft = fmt::format("{}.{}-{}.part", path.string(), getpid(), serial++);
+  const Descriptor file{open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)};
+  bool written = file.number >= 0;
+  for (const std::string_view piece : pieces) written = written && write_all(file.number, piece);
+  written = written && (!syncs || fsync(file.number) == 0);
+  if (written && std::rename(draft.c_str(), path.c_str()) == 0) return;
+  const std::string cause = last_error();
+  unlink(draft.c_str());
+  fail("cannot write {}: {}", path.string(), cause);
+}
+
 }  // namespace
 
-MappedFile::MappedFile(const Path& path) {
+Bytes Bytes::of(std::string text) {
+  const auto owner = std::make_shared<std::string>(std::move(text));
+  return {*owner, owner};
+}
+
+Bytes map_file(const Path& path) {
   // Without O_NONBLOCK, opening a pipe would wait for a writer.
   const Descriptor file{open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
   struct stat status = {};
   if (file.number < 0 || fstat(file.number, &status) != 0) reject("{}", last_error());
   if (S_ISDIR(status.st_mode)) reject("it is a folder, not a file");
   if (!S_ISREG(status.st_mode)) reject("it is not a regular file");
-  if (status.st_size == 0) return;
-  address_ = mmap(nullptr, status.st_size, PROT_READ, MAP_PRIVATE, file.number, 0);
-  if (address_ == MAP_FAILED) fail("cannot map {}: {}", path.string(), last_error());
-  size_ = status.st_size;
+  const size_t size = status.st_size;
+  if (size == 0) return {};
+  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number, 0);
+  if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), last_error());
+  return {{static_cast<const char*>(address), size},
+          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
 }
 
-MappedFile::~MappedFile() {
-  if (size_ > 0) munmap(address_, size_);
+void write_file(const Path& path, const std::vector<std::string_view>& pieces) {
+  write_and_rename(path, pieces, false);
 }
 
-void write_file(const Path& path, std::initializer_list<std::string_view> pieces) {
-  static std::atomic<int> serial;
-  const std::string draft = fmt::format("{}.{}-{}.part", path.string(), getpid(), serial++);
-  const Descriptor file{open(draft.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)};
-  bool written = file.number >= 0;
-  for (const std::string_view piece : pieces) written = written && write_all(file.number, piece);
-  if (written && std::rename(draft.c_str(), path.c_str()) == 0) return;
-  const std::string cause = last_error();
-  unlink(draft.c_str());
-  fail("cannot write {}: {}", path.string(), cause);
+void write_file_durably(const Path& path, const std::vector<std::string_view>& pieces) {
+  write_and_rename(path, pieces, true);
 }
 
 }  // namespace kiln

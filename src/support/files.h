@@ -1,31 +1,31 @@
 #pragma once
 
 #include <filesystem>
-#include <initializer_list>
 #include <memory>
+#include <string>
 #include <string_view>
+#include <vector>
 
 namespace kiln {
 
 using Path = std::filesystem::path;
 
-/// A file's bytes, read-only and paged in on demand. Tensors that point into it share it.
-class MappedFile {
- public:
-  /// Throws InputError with the bare cause: the caller knows what the file was for.
-  explicit MappedFile(const Path& path);
-  ~MappedFile();
-  MappedFile(const MappedFile&) = delete;
-  MappedFile& operator=(const MappedFile&) = delete;
+/// Read-only bytes, and whatever keeps them alive.
+struct Bytes {
+  std::string_view view;
+  std::shared_ptr<const void> owner;
 
-  std::string_view bytes() const { return {static_cast<const char*>(address_), size_}; }
-
- private:
-  void* address_ = nullptr;
-  size_t size_ = 0;
+  static Bytes of(std::string text);
+  Bytes part(size_t offset, size_t length) const { return {view.substr(offset, length), owner}; }
 };
 
+/// Paged in on demand. Throws InputError with the bare cause: the caller knows what the file was
+/// for.
+Bytes map_file(const Path& path);
+
 /// Writes the pieces beside `path` and renames, so that no reader sees half a file.
-void write_file(const Path& path, std::initializer_list<std::string_view> pieces);
+void write_file(const Path& path, const std::vector<std::string_view>& pieces);
+/// The same, and the file outlives a loss of power.
+void write_file_durably(const Path& path, const std::vector<std::string_view>& pieces);
 
 }  // namespace kiln

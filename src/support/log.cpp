@@ -1,21 +1,27 @@
 #include "support/log.h"
 
+#include <memory>
+#include <mutex>
+
 namespace kiln {
 namespace {
 
-auto& current_sink() {
-  static std::function<void(LogLevel, std::string_view)> sink;
-  return sink;
-}
+std::mutex mutex;
+std::shared_ptr<const LogSink> current_sink;
 
 }  // namespace
 
-void set_log_sink(std::function<void(LogLevel, std::string_view)> sink) {
-  current_sink() = std::move(sink);
+void set_log_sink(LogSink sink) {
+  auto other = sink ? std::make_shared<const LogSink>(std::move(sink)) : nullptr;
+  const std::scoped_lock lock(mutex);
+  current_sink.swap(other);
 }
 
 void log_text(LogLevel level, std::string_view message) {
-  if (current_sink()) current_sink()(level, message);
+  std::unique_lock lock(mutex);
+  const std::shared_ptr<const LogSink> sink = current_sink;
+  lock.unlock();
+  if (sink) (*sink)(level, message);
 }
 
 }  // namespace kiln

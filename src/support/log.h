@@ -9,8 +9,10 @@ namespace kiln {
 
 enum class LogLevel { Error, Warning, Info, Debug };
 
-/// The engine prints nothing itself; messages go to this sink. Set it before any other call.
-void set_log_sink(std::function<void(LogLevel, std::string_view)> sink);
+using LogSink = std::function<void(LogLevel, std::string_view)>;
+
+/// The engine prints nothing itself; messages go to this sink, from any thread.
+void set_log_sink(LogSink sink);
 
 void log_text(LogLevel level, std::string_view message);
 

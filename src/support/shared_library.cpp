@@ -8,15 +8,14 @@
 namespace kiln {
 
 SharedLibrary::SharedLibrary(const std::string& name, const std::vector<std::string>& folders)
-    : handle_(dlopen(name.c_str(), RTLD_NOW)) {
-  if (!handle_) {
-    const std::string cause = dlerror();
-    for (const std::string& folder : folders) {
-      handle_ = dlopen(fmt::format("{}/{}", folder, name).c_str(), RTLD_NOW);
-      if (handle_) break;
-    }
-    if (!handle_) fail("{}", cause);
+    : handle_(dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD)) {
+  std::string cause;
+  for (const std::string& folder : folders) {
+    if (handle_) break;
+    handle_ = dlopen((folder.empty() ? name : folder + "/" + name).c_str(), RTLD_NOW);
+    if (!handle_ && (folder.empty() || cause.empty())) cause = dlerror();
   }
+  if (!handle_) fail("{}", cause);
   link_map* map = nullptr;
   path_ = dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : name;
 }

@@ -14,8 +14,9 @@ namespace kiln {
 /// A library opened at run time. It stays loaded: NVIDIA's do not survive being closed.
 class SharedLibrary {
  public:
-  /// Tries the loader's own search, then each of `folders`. Throws SystemError if all fail.
-  explicit SharedLibrary(const std::string& name, const std::vector<std::string>& folders = {});
+  /// Takes a copy that is loaded already, or else tries each folder. An empty one stands for the
+  /// loader's own search. Throws SystemError if all fail.
+  explicit SharedLibrary(const std::string& name, const std::vector<std::string>& folders = {""});
 
   template <class Function>
   Function* function(const char* name) const {

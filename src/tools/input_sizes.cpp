@@ -1,7 +1,8 @@
 #include "tools/input_sizes.h"
 
-#include "program/signature.h"
 #include "ir/evaluate.h"
+#include "passes/match.h"
+#include "program/signature.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 
@@ -17,7 +18,8 @@ struct OpenAxis {
 /// In the order of their symbols.
 std::vector<OpenAxis> open_axes(const Signature& signature, const InputRequest& request) {
   std::vector<OpenAxis> axes;
-  for (const onnx::Input& input : signature.inputs) {
+  for (const onnx::ValueInfo& input : signature.inputs) {
+    if (input.kind != onnx::ValueInfo::Tensor) continue;
     const auto shape = request.shape_of(input.name);
     if (shape) require_shape(input, *shape);
     for (size_t i = 0; input.shape && i < input.shape->size(); ++i) {
@@ -31,30 +33,18 @@ std::vector<OpenAxis> open_axes(const Signature& signature, const InputRequest& 
   return axes;
 }
 
-/// The elements of an integer value that follows from sizes alone.
-std::optional<Tensor> value_from_sizes(Value node, SizeValues sizes,
-                                       std::map<Value, std::optional<Tensor>>& known) {
-  if (known.contains(node)) return known[node];
-  if (node->is<op::Input>() || is_float(node->dtype())) return std::nullopt;
-  std::vector<Tensor> operands;
-  for (const Value input : node->inputs) {
-    const auto operand = value_from_sizes(input, sizes, known);
-    if (!operand) return known[node] = std::nullopt;
-    operands.push_back(*operand);
-  }
-  return known[node] = evaluate(*node, operands, sizes);
-}
-
 /// Exporters read a mask by gathering at a range, which is all that says how long it must be.
 bool gathers_stay_in_range(const Graph& graph, SizeValues sizes) {
-  std::map<Value, std::optional<Tensor>> known;
+  const std::vector<bool> is_unknown =
+      graph.depends_on([](Value node) { return node->is<op::Input>() || is_float(node->dtype()); });
+  std::map<Value, Tensor> known;
   for (const Value node : graph.nodes()) {
     for (const auto& [index, extent] : lookups_of(node)) {
-      const auto indices = value_from_sizes(index, sizes, known);
-      const int64_t limit = extent.evaluate(sizes);
-      if (indices &&
-          std::ranges::any_of(indices->values<int64_t>(), [&](int64_t i) { return i >= limit; }))
-        return false;
+      if (is_unknown[index->id]) continue;
+      // What is broadcast has no other values, and may be far smaller.
+      const Extents indices =
+          evaluate_from_sizes(without<op::Broadcast>(index), sizes, known).values<int64_t>();
+      if (!indices.empty() && std::ranges::max(indices) >= extent.evaluate(sizes)) return false;
     }
   }
   return true;
@@ -111,9 +101,8 @@ Extents choose_sizes(const Signature& signature, const Graph* graph, const Input
   for (const std::string& name : graph ? graph->symbols->counts : std::vector<std::string>()) {
     axes.push_back({"", false, std::nullopt});
     if (request.fills.contains(name)) axes.back().requested = request.fills.at(name);
-    if (request.given.contains(name) && request.given.at(name).count() == 1) {
-      axes.back().requested = std::max<int64_t>(request.given.at(name).values<int64_t>()[0], 0);
-    }
+    if (const Tensor* given = request.tensor_of(name); given && given->count() == 1)
+      axes.back().requested = std::max<int64_t>(given->values<int64_t>()[0], 0);
   }
   const Axes all = sequence(0, static_cast<int>(axes.size()));
   if (std::ranges::all_of(axes, [](const OpenAxis& axis) { return axis.requested.has_value(); }))

@@ -52,7 +52,7 @@ Tensor random_tensor(DType dtype, const Extents& shape, std::optional<int64_t> i
   });
 }
 
-NamedTensors complete(const Signature& signature, const Graph* graph, const InputRequest& request) {
+NamedData complete(const Signature& signature, const Graph* graph, const InputRequest& request) {
   for (const auto& [name, shape] : request.shapes) input_named(signature.inputs, name);
   for (const auto& [name, value] : request.fills) input_named(signature.inputs, name);
   for (const auto& [label, size] : request.labels) require_label(signature.inputs, label);
@@ -63,10 +63,14 @@ NamedTensors complete(const Signature& signature, const Graph* graph, const Inpu
   for (int i = 0; graph && i < std::ssize(graph->symbols->counts); ++i) {
     fills[graph->symbols->counts[i]] = sizes[graph->symbols->open_axes + i];
   }
-  NamedTensors inputs = request.given;
+  NamedData inputs = request.given;
   std::mt19937_64 random(request.seed);
   auto next_size = sizes.begin();
-  for (const onnx::Input& input : signature.inputs) {
+  for (const onnx::ValueInfo& input : signature.inputs) {
+    if (input.kind != onnx::ValueInfo::Tensor) {
+      if (inputs.contains(input.name) || input.is_optional) continue;
+      reject("the input '{}' is a sequence, which cannot be made up: give it", input.name);
+    }
     std::optional<Extents> shape = request.shape_of(input.name);
     if (input.shape)
       shape = mapped(*input.shape,
@@ -83,22 +87,36 @@ NamedTensors complete(const Signature& signature, const Graph* graph, const Inpu
             : random_tensor(input.dtype, *shape,
                             limit == limits.end() ? std::nullopt : std::optional(limit->second),
                             random);
-    log(LogLevel::Info, "Generated {}: {}", input.name, inputs[input.name].describe());
+    log(LogLevel::Info, "Generated {}: {}", input.name, describe(inputs[input.name]));
   }
   return inputs;
 }
 
 }  // namespace
 
+const Tensor* InputRequest::tensor_of(const std::string& name) const {
+  return given.contains(name) ? std::get_if<Tensor>(&given.at(name)) : nullptr;
+}
+
 std::optional<Extents> InputRequest::shape_of(const std::string& name) const {
-  if (const auto tensor = given.find(name); tensor != given.end()) return tensor->second.shape();
+  if (const Tensor* tensor = tensor_of(name)) return tensor->shape();
   if (const auto shape = shapes.find(name); shape != shapes.end()) return shape->second;
   return std::nullopt;
 }
 
-NamedTensors complete_inputs(const Program& program, const InputRequest& request) {
+NamedData complete_inputs(const Program& program, const InputRequest& request) {
   return within(program.model().source,
                 [&] { return complete(program.signature(), program.graph(), request); });
+}
+
+void warm_up(const Program& program, const std::map<std::string, int64_t>& sizes,
+             const std::map<std::string, Extents>& shapes) {
+  for (const auto& [label, size] : sizes) {
+    if (size < 0) reject("the size of '{}' must be at least zero, found {}", label, size);
+  }
+  const NamedData inputs = complete_inputs(program, {.labels = sizes, .shapes = shapes});
+  program.run(inputs), program.run(inputs);  // The second run records the graph.
+  program.backend().keep_largest_size();
 }
 
 }  // namespace kiln

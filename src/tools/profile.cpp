@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/fold.h"
+#include "support/algorithm.h"
+#include "support/error.h"
 #include "support/stopwatch.h"
 
 namespace kiln {
@@ -25,45 +28,93 @@ double Timings::percentile(double share) const {
   return sorted_[below] + (position - below) * (sorted_[above] - sorted_[below]);
 }
 
-Timings time_runs(const Program::Staged& staged, const TimingOptions& options) {
+Rehearsal::Rehearsal(const Program& program, const NamedData& inputs)
+    : program_(program), on_host_(inputs), session_(program.backend().open({})) {
+  Workspace admitted{inputs, *session_};
+  within(program.model().source, [&] { admit_inputs(program.signature(), admitted); });
+  on_device_ = std::move(admitted.data);
+  Backend& backend = program.backend();
+  for (auto& [name, datum] : on_device_) {
+    auto* tensor = std::get_if<Tensor>(&datum);
+    // The host reads a small input that is a size, so it would only have to be fetched back.
+    const bool is_size = !program.graph() || contains(program.graph()->symbols->counts, name);
+    if (!tensor ||
+        (is_size && !is_float(tensor->dtype()) && tensor->count() <= kMostFoldedElements))
+      continue;
+    *tensor = session_->filled(backend.allocate(tensor->dtype(), tensor->shape()), *tensor);
+  }
+  options_.allocate = [&](DType dtype, const Extents& shape) {
+    return backend.allocate(dtype, shape);
+  };
+  const std::vector<Datum> outputs = program.run(*session_, on_device_, options_);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto* tensor = std::get_if<Tensor>(&outputs[i]);
+    if (!tensor) continue;
+    session_->on_host(*tensor);
+    if (program.is_one_graph()) options_.outputs[program.model().outputs[i].name] = *tensor;
+  }
+  options_.allocate = [this](DType dtype, const Extents& shape) {
+    return session_->allocate(dtype, shape);
+  };
+  finish();
+}
+
+void Rehearsal::enqueue() { program_.run(*session_, on_device_, options_); }
+
+void Rehearsal::finish() {
+  within(program_.model().source, [&] { session_->finish(); });
+}
+
+Timings Rehearsal::time_runs(const TimingOptions& options) {
   constexpr double kPatience = 3, kWarmUp = 0.05;
-  Run& run = *staged.run;
+  const auto run = [&] {
+    if (!options.includes_copies) return execute();
+    program_.run(*session_, on_host_, {}), finish();
+  };
   // The second run is the one that builds the graph, and clocks take a moment to rise.
-  for (const Stopwatch warming; warming.seconds() < kWarmUp;) run.execute();
+  for (const Stopwatch warming; warming.seconds() < kWarmUp;) run();
   std::vector<double> samples;
   for (const Stopwatch total; std::ssize(samples) < options.iterations.value_or(100);) {
     const Stopwatch stopwatch;
-    if (options.includes_copies) run.upload(staged.inputs);
-    run.execute();
-    if (options.includes_copies) run.download();
+    run();
     samples.push_back(stopwatch.milliseconds());
     if (!options.iterations && total.seconds() > kPatience) break;
   }
   return Timings(samples);
 }
 
-std::optional<double> time_replays(Run& run) {
+std::optional<double> Rehearsal::time_replays() {
   constexpr int kReplays = 10;
   constexpr double kSeconds = 0.5;
   std::vector<double> samples;
   for (const Stopwatch total; samples.empty() || total.seconds() < kSeconds;) {
-    const auto sample = run.time_replays(kReplays);
+    const auto sample = session_->time([&] {
+      for (int i = 0; i < kReplays; ++i) enqueue();
+    });
     if (!sample) return std::nullopt;
-    samples.push_back(*sample);
+    samples.push_back(*sample / kReplays);
   }
   return Timings(samples).percentile(0.5);
+}
+
+std::vector<StepTime> Rehearsal::time_steps(int repeats) {
+  std::vector<StepTime> steps;
+  std::map<const void*, size_t> positions;
+  const Profile profile{repeats, [&](const void* step, const StepTime& time) {
+                          const auto [position, is_new] = positions.try_emplace(step, steps.size());
+                          is_new ? steps.push_back(time) : steps[position->second].add(time);
+                        }};
+  session_->profile = &profile;
+  execute();
+  session_->profile = nullptr;
+  return steps;
 }
 
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps) {
   std::vector<StepTime> groups;
   for (const StepTime& step : steps) {
     const auto group = std::ranges::find(groups, step.name, &StepTime::name);
-    if (group == groups.end()) {
-      groups.push_back(step);
-      continue;
-    }
-    group->launches += step.launches, group->milliseconds += step.milliseconds;
-    group->flops += step.flops, group->bytes += step.bytes;
+    group == groups.end() ? groups.push_back(step) : group->add(step);
   }
   std::ranges::sort(groups, std::greater(), &StepTime::milliseconds);
   return groups;

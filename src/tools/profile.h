@@ -26,11 +26,29 @@ class Timings {
   std::vector<double> sorted_;
 };
 
-/// The run must have been executed once already.
-Timings time_runs(const Program::Staged& staged, const TimingOptions& options);
+/// A program with its inputs, and room for its outputs, on the device.
+class Rehearsal {
+ public:
+  /// Runs once, with copies.
+  Rehearsal(const Program& program, const NamedData& inputs);
 
-/// The median milliseconds to a run, of runs queued back to back, where the device has a clock.
-std::optional<double> time_replays(Run& run);
+  Timings time_runs(const TimingOptions& options);
+  /// The median milliseconds to a run, of runs queued back to back, where the device has a clock.
+  std::optional<double> time_replays();
+  /// The mean of this many runs.
+  std::vector<StepTime> time_steps(int repeats);
+
+ private:
+  void enqueue();
+  void finish();
+  void execute() { enqueue(), finish(); }
+
+  const Program& program_;
+  const NamedData& on_host_;
+  std::unique_ptr<Session> session_;
+  NamedData on_device_;
+  RunOptions options_;
+};
 
 /// Adds up the steps that share a name, and puts the longest first.
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps);

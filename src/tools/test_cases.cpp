@@ -40,8 +40,7 @@ Tolerance tolerance_of(const Path& folder, const CaseOptions& options) {
   const Path path = folder / "data.json";
   if (fs::exists(path)) {
     try {
-      const MappedFile file(path);
-      const auto data = nlohmann::json::parse(file.bytes());
+      const auto data = nlohmann::json::parse(map_file(path).view);
       tolerance = {data.value("rtol", tolerance.rtol), data.value("atol", tolerance.atol)};
     } catch (const nlohmann::json::exception& error) {
       reject("{}: {}", path.string(), error.what());
@@ -50,33 +49,42 @@ Tolerance tolerance_of(const Path& folder, const CaseOptions& options) {
   return {options.rtol.value_or(tolerance.rtol), options.atol.value_or(tolerance.atol)};
 }
 
+void check_output(const Datum& got, const Datum& want, Tolerance tolerance) {
+  const auto found = tensors_in(got), expected = tensors_in(want);
+  if (describe(got) != describe(want))
+    reject("expected {}, found {}", describe(want), describe(got));
+  for (size_t i = 0; i < found.size(); ++i) {
+    if (found[i].describe() != expected[i].describe())
+      reject("expected {}, found {}", expected[i].describe(), found[i].describe());
+    const Comparison comparison = compare(found[i], expected[i], tolerance);
+    if (comparison.outside > 0) reject("{}", comparison.describe_outliers());
+  }
+}
+
 void check_data_set(const Program& program, const Path& folder, Tolerance tolerance,
                     const Path& saved) {
   const onnx::Model& model = program.model();
-  const std::vector<Tensor> outputs = program.run(read_inputs(model, folder));
+  const std::vector<Datum> outputs = program.run(read_inputs(model, folder));
   if (!saved.empty()) write_outputs(model, outputs, saved / folder.filename());
   if (fs::exists(numbered(folder, "output", outputs.size())))
     reject("it has more outputs than the model's {}", outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const Tensor want = onnx::read_tensor_proto(numbered(folder, "output", i));
-    if (outputs[i].dtype() != want.dtype() || outputs[i].shape() != want.shape()) {
-      reject("output '{}': expected {}, found {}", model.outputs[i], want.describe(),
-             outputs[i].describe());
-    }
-    const Comparison comparison = compare(outputs[i], want, tolerance);
-    if (comparison.outside > 0)
-      reject("output '{}': {}", model.outputs[i], comparison.describe_outliers());
+    onnx::ValueInfo stated = model.outputs[i];
+    if (std::holds_alternative<Sequence>(outputs[i])) stated.kind = onnx::ValueInfo::Sequence;
+    const Datum want = onnx::read_datum(numbered(folder, "output", i), stated);
+    within(fmt::format("output '{}'", stated.name),
+           [&] { check_output(outputs[i], want, tolerance); });
   }
 }
 
 }  // namespace
 
-NamedTensors read_inputs(const onnx::Model& model, const Path& folder) {
+NamedData read_inputs(const onnx::Model& model, const Path& folder) {
   require_folder(folder);
-  NamedTensors inputs;
+  NamedData inputs;
   for (size_t i = 0; i < model.inputs.size(); ++i) {
     const Path path = numbered(folder, "input", i);
-    if (fs::exists(path)) inputs[model.inputs[i].name] = onnx::read_tensor_proto(path);
+    if (fs::exists(path)) inputs[model.inputs[i].name] = onnx::read_datum(path, model.inputs[i]);
   }
   const Path surplus = numbered(folder, "input", model.inputs.size());
   if (fs::exists(surplus))
@@ -84,13 +92,13 @@ NamedTensors read_inputs(const onnx::Model& model, const Path& folder) {
   return inputs;
 }
 
-void write_outputs(const onnx::Model& model, const std::vector<Tensor>& outputs,
+void write_outputs(const onnx::Model& model, const std::vector<Datum>& outputs,
                    const Path& folder) {
   std::error_code error;
   fs::create_directories(folder, error);
   if (error) fail("cannot create {}: {}", folder.string(), error.message());
   for (size_t i = 0; i < outputs.size(); ++i)
-    onnx::write_tensor_proto(numbered(folder, "output", i), model.outputs[i], outputs[i]);
+    onnx::write_datum(numbered(folder, "output", i), model.outputs[i], outputs[i]);
 }
 
 std::vector<Path> find_cases(const Path& folder) {

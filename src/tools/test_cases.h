@@ -7,11 +7,10 @@
 namespace kiln {
 
 /// The files input_K.pb that exist, where K counts the inputs that have no initializer.
-NamedTensors read_inputs(const onnx::Model& model, const Path& folder);
+NamedData read_inputs(const onnx::Model& model, const Path& folder);
 
 /// Creates the folder, and writes output_K.pb.
-void write_outputs(const onnx::Model& model, const std::vector<Tensor>& outputs,
-                   const Path& folder);
+void write_outputs(const onnx::Model& model, const std::vector<Datum>& outputs, const Path& folder);
 
 /// `folder` if it holds a model.onnx, and otherwise all such folders below it, sorted.
 std::vector<Path> find_cases(const Path& folder);

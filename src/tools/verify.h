@@ -15,10 +15,11 @@ struct Verdict {
   Comparison comparison;
   std::optional<double> rms_tolerance;  ///< If the relative error was judged.
   bool passed = false;
+  std::string mismatch;  ///< Of the shapes, which then leaves nothing to compare.
 };
 
 /// Compares each output of `program` with that of `ref`, by the rules of docs/driver.md.
-std::vector<Verdict> verify_program(const Program& program, const NamedTensors& inputs,
+std::vector<Verdict> verify_program(const Program& program, const NamedData& inputs,
                                     const VerifyOptions& options);
 
 }  // namespace kiln

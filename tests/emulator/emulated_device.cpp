@@ -45,8 +45,7 @@ std::string hash_of_headers() {
   for (const Path folder : {EMULATOR_FOLDER, KERNELS_FOLDER}) {
     std::vector<Path> files(fs::directory_iterator(folder), fs::directory_iterator{});
     std::ranges::sort(files);
-    for (const Path& file : files)
-      text += file.extension() == ".cpp" ? "" : MappedFile(file).bytes();
+    for (const Path& file : files) text += file.extension() == ".cpp" ? "" : map_file(file).view;
   }
   return content_hash(text);
 }
@@ -131,7 +130,7 @@ class EmulatedDevice final : public FakeDevice {
   // With few processors, small tensors reach the variants that are meant for large ones.
   EmulatedDevice() : FakeDevice({.name = "Emulated GPU", .processors = 2}) {}
 
-  LoadedModules load(const plan::Modules& sources) override {
+  LoadedModules load(const plan::Modules& sources, BlobStore&) override {
     std::vector<Path> paths(sources.size());
     parallel_for(std::ssize(sources), 1,
                  [&](int64_t i, int64_t) { paths[i] = compile_for_host(sources[i]); });
@@ -184,7 +183,7 @@ class EmulatedDevice final : public FakeDevice {
 
 }  // namespace
 
-std::shared_ptr<Device> open_device() {
+std::shared_ptr<Device> open_device(int) {
   static const auto device = std::make_shared<EmulatedDevice>();
   return device;
 }

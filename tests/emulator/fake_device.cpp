@@ -14,6 +14,7 @@ using Work = std::function<void()>;
 
 struct FakeRecording final : Recording {
   std::vector<Work> work;
+  std::vector<size_t> kernels;  ///< Their positions in the work.
 
   int launches() const override { return static_cast<int>(work.size()); }
 };
@@ -21,6 +22,11 @@ struct FakeRecording final : Recording {
 class FakeStream final : public Stream {
  public:
   explicit FakeStream(FakeDevice& device) : device_(device) {}
+
+  void acquire(std::optional<void*> callers) override { handle_ = callers.value_or(this); }
+  void release() override { handle_ = this; }
+  void* handle() const override { return handle_; }
+  void with_device(const Work& body) override { body(); }
 
   void upload(DevicePointer to, std::string_view bytes) override {
     device_.note("upload");
@@ -35,12 +41,22 @@ class FakeStream final : public Stream {
   }
 
   void copy(DevicePointer to, DevicePointer from, int64_t bytes) override {
-    enqueue("copy", {{}, {bytes, bytes}, {to, from}},
-            [=] { std::memcpy(on_host(to), on_host(from), bytes); });
+    copy_rows(to, bytes, from, bytes, bytes, 1);
+  }
+
+  void copy_rows(DevicePointer to, int64_t to_pitch, DevicePointer from, int64_t from_pitch,
+                 int64_t bytes, int64_t count) override {
+    enqueue(
+        "copy",
+        checked(
+            {{to, (count - 1) * to_pitch + bytes}, {from, (count - 1) * from_pitch + bytes}}, [=] {
+              for (int64_t row = 0; row < count; ++row)
+                std::memcpy(on_host(to + row * to_pitch), on_host(from + row * from_pitch), bytes);
+            }));
   }
 
   void clear(DevicePointer to, int64_t bytes) override {
-    enqueue("clear", {{}, {bytes}, {to}}, [=] { std::memset(on_host(to), 0, bytes); });
+    enqueue("clear", checked({{to, bytes}}, [=] { std::memset(on_host(to), 0, bytes); }));
   }
 
   void launch(const Module& module, const plan::KernelCall& call, const Frame& frame,
@@ -48,12 +64,20 @@ class FakeStream final : public Stream {
     ensure(frame(call.blocks) > 0, "a launch has no blocks");
     ensure(!overlaps || last_call_ == "launch" || last_call_ == "multiply",
            "a launch overlaps what is no kernel");
-    enqueue("launch", frame,
-            [this, &module, &call, frame] { device_.run_kernel(module, call, frame); });
+    if (recording_) recording_->kernels.push_back(recording_->work.size());
+    enqueue("launch", kernel(module, call, frame));
   }
 
   void multiply(const plan::MatMulCall& call, const Frame& frame) override {
-    enqueue("multiply", frame, [this, &call, frame] { device_.run_matmul(call, frame); });
+    enqueue("multiply", checked(ranges_of(call, frame),
+                                [this, &call, frame] { device_.run_matmul(call, frame); }));
+  }
+
+  void patch(Recording& recording, int launch, const Module& module, const plan::KernelCall& call,
+             const Frame& frame) override {
+    device_.note("patch");
+    auto& own = dynamic_cast<FakeRecording&>(recording);
+    own.work[own.kernels.at(launch)] = kernel(module, call, frame);
   }
 
   std::unique_ptr<Recording> record(const Work& enqueue_all) override {
@@ -75,32 +99,51 @@ class FakeStream final : public Stream {
   }
 
   void mark(int number) override {
-    enqueue("mark", {}, [this, number] { marks_[number] = clock_.milliseconds(); });
+    enqueue("mark", [this, number] { marks_[number] = clock_.milliseconds(); });
+  }
+
+  void await_mark(int number) override {
+    device_.note("await_mark");
+    ensure(marks_.contains(number), "a mark is awaited that was never set");
   }
 
   double milliseconds_between(int first_mark, int second_mark) override {
     return marks_.at(second_mark) - marks_.at(first_mark);
   }
   void synchronize() override { device_.note("synchronize"); }
-  int64_t workspace_bytes() const override { return 0; }
 
  private:
-  std::vector<int> owners_of(const Frame& frame) {
-    return mapped(sequence(0, static_cast<int>(frame.buffers.size())),
-                  [&](int i) { return device_.owner_of(frame.buffers[i], frame.bytes[i]); });
+  using Ranges = std::vector<std::pair<DevicePointer, int64_t>>;
+
+  static Ranges ranges_of(const plan::Call& call, const Frame& frame) {
+    return mapped(plan::buffers_of(call),
+                  [&](int i) { return std::pair(frame.buffers[i], frame.bytes[i]); });
   }
 
-  void enqueue(const std::string& call, const Frame& frame, const Work& work) {
-    device_.note(call);
-    last_call_ = call;
-    const Work checked = [this, frame, work, owners = owners_of(frame)] {
-      ensure(owners_of(frame) == owners, "recorded work uses memory that has since been freed");
+  Work checked(const Ranges& ranges, const Work& work) {
+    const auto owners = [this, ranges] {
+      return mapped(ranges,
+                    [&](const auto& range) { return device_.owner_of(range.first, range.second); });
+    };
+    return [work, owners, at_first = owners()] {
+      ensure(owners() == at_first, "recorded work uses memory that has since been freed");
       work();
     };
-    recording_ ? recording_->work.push_back(checked) : checked();
+  }
+
+  Work kernel(const Module& module, const plan::KernelCall& call, const Frame& frame) {
+    return checked(ranges_of(call, frame),
+                   [this, &module, &call, frame] { device_.run_kernel(module, call, frame); });
+  }
+
+  void enqueue(const std::string& call, const Work& work) {
+    device_.note(call);
+    last_call_ = call;
+    recording_ ? recording_->work.push_back(work) : work();
   }
 
   FakeDevice& device_;
+  void* handle_ = this;
   std::unique_ptr<FakeRecording> recording_;
   std::string last_call_;
   Stopwatch clock_;
@@ -117,7 +160,7 @@ std::shared_ptr<void> allocate_exactly(int64_t bytes) {
   return {memory, std::free};
 }
 
-LoadedModules FakeDevice::load(const plan::Modules& sources) {
+LoadedModules FakeDevice::load(const plan::Modules& sources, BlobStore&) {
   note("load");
   return {mapped(sources, [](const std::string&) { return std::make_unique<Module>(); }),
           static_cast<int>(sources.size())};
@@ -141,7 +184,7 @@ Allocation FakeDevice::allocate_on_host(int64_t bytes) {
   return allocation;
 }
 
-std::unique_ptr<Stream> FakeDevice::create_stream() {
+std::unique_ptr<Stream> FakeDevice::create_stream(Allocator) {
   note("create_stream");
   return std::make_unique<FakeStream>(*this);
 }

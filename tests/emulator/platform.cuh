@@ -21,11 +21,13 @@
 
 // clang-format off
 MATH(fabs) MATH(sqrt) MATH(exp) MATH(log) MATH(sin) MATH(cos) MATH(tanh) MATH(erf)
-MATH(floor) MATH(ceil) MATH(rint) MATH2(fmod) MATH2(pow)
+MATH(expm1) MATH(log1p) MATH(tan) MATH(asin) MATH(acos) MATH(atan) MATH(sinh) MATH(cosh)
+MATH(asinh) MATH(acosh) MATH(atanh) MATH(floor) MATH(ceil) MATH(rint) MATH2(fmod) MATH2(pow)
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 // clang-format on
 
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline int count_bits(unsigned word) { return __builtin_popcount(word); }
 inline float exp2_fast(float x) { return __builtin_exp2f(x); }
 inline float reciprocal_fast(float x) { return 1 / x; }
 

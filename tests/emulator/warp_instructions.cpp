@@ -64,7 +64,5 @@ void emulate_matrix_product(void* const* lanes) {
   }
 }
 
-void set_dynamic_shared_bytes(int bytes) {
-  shared_memory = kiln::cuda::allocate_exactly(bytes);
-}
+void set_dynamic_shared_bytes(int bytes) { shared_memory = kiln::cuda::allocate_exactly(bytes); }
 void* dynamic_shared_memory() { return shared_memory.get(); }

@@ -22,12 +22,13 @@ template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
 __device__ bool __any_sync(unsigned, bool), __all_sync(unsigned, bool);
 __device__ void __syncwarp();
 __device__ unsigned __ballot_sync(unsigned, bool);
-__device__ int __ffs(unsigned);
+__device__ int __ffs(unsigned), __popc(unsigned);
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ int min(int, int), max(int, int);
 __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float), sin(float),
     cos(float), tanh(float), erf(float), floor(float), ceil(float), rint(float), fmod(float, float),
-    pow(float, float), fmaxf(float, float), fmaf(float, float, float);
+    expm1(float), log1p(float), tan(float), asin(float), acos(float), atan(float), sinh(float),
+    cosh(float), asinh(float), acosh(float), atanh(float), pow(float, float), fmaxf(float, float), fmaf(float, float, float);
 // clang-format on
 #endif
 
@@ -66,3 +67,36 @@ namespace surveying {
 constexpr bool IS_RELATIVE = true;
 #include <survey.cuh>
 }  // namespace surveying
+
+using Number = float;
+DEVICE Number join(Number a, Number b) { return a + b; }
+DEVICE Number activate(int, Number x) { return x; }
+
+namespace opaque {
+constexpr int THREADS = 512, PART = 2048, NEUTRAL = 0, RUN = 2048, SHARE = 128;
+constexpr int GATES = 4, DIRECTIONS = 2, WIDTH = 650, TILE = 8;
+constexpr bool DESCENDING = true, IS_WIDE = true, REPLACES = false, REVERSES = true,
+               IS_VARIANT = false;
+constexpr Number CLIP = 0;
+#include <activations.cuh>
+
+namespace scanning {
+#include <scan.cuh>
+}
+
+namespace sorting {
+#include <sort.cuh>
+}
+
+namespace scattering {
+#include <scatter.cuh>
+}
+
+namespace suppressing {
+#include <suppress.cuh>
+}
+
+namespace recurring {
+#include <recurrent.cuh>
+}
+}  // namespace opaque

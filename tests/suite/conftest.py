@@ -1,12 +1,11 @@
 """One suite, written once and run on each target through the driver."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
-from harness import Engine
-
-ROOT = Path(__file__).parents[2]
+from harness import ROOT, Engine
 
 
 def pytest_addoption(parser):
@@ -19,6 +18,19 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow(*targets): needs --full, on these targets or on all")
     config.addinivalue_line("markers", "targets(*names): makes sense on these targets alone")
     os.environ.setdefault("GRAPHKILN_CACHE_DIR", str(ROOT / "build/cache"))
+    package = str(config.getoption("binaries").resolve() / "python")
+    sys.path.insert(0, package)
+    os.environ["PYTHONPATH"] = package
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A build with sanitizers has no Python package and no library to link."""
+    if (
+        collection_path.name == "interfaces"
+        and not (config.getoption("binaries") / "python").exists()
+    ):
+        return True
+    return None
 
 
 def pytest_generate_tests(metafunc):

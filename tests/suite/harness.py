@@ -10,17 +10,19 @@ import ml_dtypes
 import numpy as np
 import onnx
 import onnx.parser
+import onnx.printer
 import onnxruntime
 from onnx import numpy_helper
 
-CASES = Path(__file__).parents[1] / "cases"
+ROOT = Path(__file__).parents[2]
+CASES = ROOT / "tests/cases"
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = {"float": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
 
 
 def model(text, opset=20, **weights):
     """A model from the graph's part of ONNX's text form, less its name."""
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>'
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1, "example" : 1]>'
     result = onnx.parser.parse_model(f"{header} graph {text}")
     for name, value in weights.items():
         result.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
@@ -61,6 +63,15 @@ def read_tensors(folder, kind):
 def relative_error(got, want):
     want = np.asarray(want, np.float64)
     return np.linalg.norm(got.astype(np.float64) - want) / np.linalg.norm(want)
+
+
+def execute(*words, **options):
+    """Runs any command, which must succeed, and returns its standard output."""
+    result = subprocess.run(
+        [*map(str, words)], capture_output=True, text=True, timeout=1800, check=False, **options
+    )
+    assert result.returncode == 0, f"{words}\n{result.stdout[-4000:]}\n{result.stderr[-4000:]}"
+    return result.stdout
 
 
 class Engine:
@@ -124,6 +135,19 @@ class Engine:
     def check(self, proto, data_sets, *flags, rtol=1e-4, atol=1e-5):
         """Runs the data sets in turn through one compiled program."""
         self("test", self.case(proto, data_sets), "--rtol", rtol, "--atol", atol, *flags)
+
+    def check_all(self, cases, *flags, rtol=1e-4, atol=1e-5):
+        """The same for many models, by name, in one process."""
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        for name, (proto, data_sets) in cases.items():
+            self.case(proto, data_sets).rename(folder / name)
+        result = self("test", folder, "--rtol", rtol, "--atol", atol, *flags, status=None)
+        failed = [line for line in result.stdout.splitlines() if "FAILED" in line]
+        shown = [
+            onnx.printer.to_text(cases[Path(line.split(":")[0]).name][0].graph)[:700]
+            for line in failed
+        ]
+        assert result.returncode == 0, "\n".join([*failed, *shown, result.stderr[-3000:]])
 
     def check_with_onnxruntime(self, proto, *all_inputs, **options):
         self.check(proto, [(x, onnxruntime_outputs(proto, x)) for x in all_inputs], **options)

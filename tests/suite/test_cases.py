@@ -7,6 +7,9 @@ import pytest
 from harness import CASES
 
 MODELS = sorted(path.name for path in (CASES / "models").iterdir())
+TRANSFORMERS = [name for name in MODELS if name.startswith(("bert", "gpt2", "llama", "whisper"))]
+# Rounding changes which boxes a detector keeps.
+OTHERS = [name for name in MODELS if name not in TRANSFORMERS and not name.startswith("yolo")]
 PASSES = [
     "fold_constants",
     "merge_duplicates",
@@ -37,13 +40,26 @@ def first_inputs(name):
     )
 
 
-@pytest.mark.parametrize("group", ["models", "contrib", "regression"])
+@pytest.mark.parametrize("group", ["contrib", "regression"])
 def test_cases_pass(engine, group):
     count = len(list((CASES / group).iterdir()))
     assert engine("test", CASES / group).stdout.endswith(f"{count} passed, 0 failed\n")
 
 
-@pytest.mark.parametrize("name", MODELS)
+def slow_if_convolutional(name):
+    is_slow = name.startswith(("densenet", "mobilenet", "resnet", "unet", "yolo"))
+    return pytest.param(name, marks=[pytest.mark.slow("emulated")] * is_slow)
+
+
+@pytest.mark.parametrize("name", [slow_if_convolutional(name) for name in MODELS])
+def test_models_pass(engine, name):
+    assert engine("test", CASES / "models" / name).stdout.endswith("1 passed, 0 failed\n")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*TRANSFORMERS, *(pytest.param(name, marks=pytest.mark.slow("emulated")) for name in OTHERS)],
+)
 @pytest.mark.parametrize(
     "precision", ["--fp16", pytest.param("--bf16", marks=pytest.mark.slow("emulated"))]
 )
@@ -73,8 +89,20 @@ def test_results_do_not_depend_on_a_pass(engine, disabled):
 
 
 @pytest.mark.targets("gpu")
-@pytest.mark.parametrize("name", ["bert_dynamo", "gpt2_past_legacy"])
-@pytest.mark.parametrize("precision", [[], ["--fp16"]], ids=["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        *(
+            (name, flags)
+            for name in ("bert_dynamo", "gpt2_past_legacy")
+            for flags in ([], ["--fp16"])
+        ),
+        ("yolo_dynamo", []),
+        ("bigru_legacy", []),
+        ("lstm_legacy", ["--fp16"]),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_is_clean(engine, name, precision, tool):
     sanitizer = shutil.which("compute-sanitizer")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import model, normal
+from harness import model, normal, onnxruntime_outputs, relative_error
 
 
 @pytest.mark.parametrize(
@@ -26,8 +26,98 @@ def test_convolution_at_any_size(engine, attributes, weights):
 
 
 @pytest.mark.parametrize(("axis", "exclusive", "reverse"), [(1, 0, 0), (0, 1, 0), (-1, 1, 1)])
-def test_cumulative_sums_across_runs(engine, axis, exclusive, reverse):
+def test_cumulative_sums_across_parts(engine, axis, exclusive, reverse):
     node = f"CumSum <exclusive = {exclusive}, reverse = {reverse}> (x, axis)"
     proto = model(f"(int64[a, b] x) => (y) {{ y = {node} }}", axis=axis)
-    shapes = [(1, 1), (2, 32), (33, 2), (3, 100), (2, 0)]
+    shapes = [(1, 1), (2, 32), (33, 2), (3, 129), (2, 0), (2, 2048), (2, 4200)]
     engine.check_with_onnxruntime(proto, *([np.int64(100 * normal(*shape))] for shape in shapes))
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("int64", np.int64)])
+def test_sorts_are_stable_across_runs(engine, name, dtype):
+    proto = model(
+        f"({name}[a, b] x) => (y, order) {{ k = Shape <start = 1> (x) y, order = TopK (x, k) }}"
+    )
+    shapes = [(1, 1), (300, 3), (3, 1025), (1, 2048), (2, 2049), (1, 9000)]
+    shapes += [(3, 200_001)] * (engine.target != "emulated")
+    inputs = [np.round(20 * normal(*shape)).astype(dtype) for shape in shapes]
+    orders = [np.argsort(-x, 1, kind="stable") for x in inputs]
+    engine.check(
+        proto,
+        [([x], [np.take_along_axis(x, i, 1), i]) for x, i in zip(inputs, orders, strict=True)],
+    )
+
+
+def test_nan_is_the_greatest_and_zeros_are_equal(engine):
+    x = np.float32([0.0, -np.inf, np.nan, -0.0, np.inf, np.nan, -1])
+    body = "v, order = TopK <largest = 0> (x, k) top = ArgMax (x) z = Slice (x, i, j) zero = ArgMin (z)"
+    proto = model(f"(float[7] x) => (order, top, zero) {{ {body} }}", k=[7], i=[3], j=[5])
+    assert [list(y) for y in engine.run(proto, [x])] == [[1, 6, 0, 3, 4, 2, 5], [2], [0]]
+
+
+def test_suppression_across_chunks(engine):
+    node = "y = NonMaxSuppression (boxes, scores, most, overlap, least)"
+    proto = model(
+        f"(float[b, n, 4] boxes, float[b, c, n] scores, int64 most) => (y) {{ {node} }}",
+        overlap=np.float32(0.3),
+        least=np.float32(-1),
+    )
+
+    def draw(batch, classes, count, most):
+        corners = normal(batch, count, 2) * 4
+        boxes = np.concatenate([corners, corners + normal(batch, count, 2, seed=1)], 2)
+        scores = (
+            np.argsort(normal(batch, classes, count)).astype(np.float32) / np.float32(count + 1) * 3
+            - 1.5
+        )
+        return [boxes, scores, np.array(most)]
+
+    sizes = [(1, 1, 1, 5), (2, 3, 100, 7), (1, 2, 1400, 10**9), (1, 1, 9, 0), (1, 1, 0, 3)]
+    sizes += [(1, 1, 25_200, 10**9)] * (engine.target != "emulated")
+    engine.check_with_onnxruntime(proto, *(draw(*size) for size in sizes))
+
+
+def test_many_updates_of_one_place_add_up_in_order(engine):
+    node = 'y = ScatterElements <reduction = "add"> (x, indices, updates)'
+    proto = model(f"(float[3] x, int64[n] indices, float[n] updates) => (y) {{ {node} }}")
+    inputs = [normal(3), np.arange(3000) % 2, normal(3000)]
+    engine.check_with_onnxruntime(proto, inputs, atol=1e-4)
+    assert engine.run(proto, inputs)[0].tobytes() == engine.run(proto, inputs)[0].tobytes()
+
+
+@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_wide_recurrent_layers_in_float16(engine, op, gates):
+    width = 66 if engine.target == "emulated" else 810
+    weights = {
+        name: (normal(1, gates * width, n) / n**0.5).astype(np.float32)
+        for name, n in (("w", 16), ("r", width))
+    }
+    proto = model(
+        f"(float[t, b, 16] x) => (y) {{ y = {op} <hidden_size = {width}> (x, w, r) }}", **weights
+    )
+    for x in (normal(6, 1, 16), normal(3, 11, 16)):
+        assert (
+            relative_error(engine.run(proto, [x], "--fp16")[0], onnxruntime_outputs(proto, [x])[0])
+            < 3e-3
+        )
+
+
+def test_whole_numbers_stay_whole_through_a_product_and_a_quotient(engine):
+    body = "f = Cast <to = 1> (x) p = Mul (f, a) q = Div (p, b) y = Floor (q)"
+    proto = model(f"(int64[n] x) => (y) {{ {body} }}", a=np.float32(13), b=np.float32(41))
+    x = np.arange(0, 41 * 500, 41)
+    engine.check(proto, [([x], [np.float32(x // 41 * 13)])], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "equation", ["bij,bjk,bkl->lib", "...ii,i...->...", "ijk,ijk", "ijk,lmn->ni"]
+)
+def test_einsum(engine, equation):
+    count = equation.count(",") + 1
+    declared, names = (
+        ", ".join(f"{prefix}x{i}" for i in range(count)) for prefix in ("float[a, b, c] ", "")
+    )
+    proto = model(f'({declared}) => (y) {{ y = Einsum <equation = "{equation}"> ({names}) }}')
+    second = (4, 1, 4) if "..." in equation else (4, 4, 4)
+    inputs = [normal(4, 4, 4), normal(*second, seed=1), normal(4, 4, 4, seed=2)][:count]
+    engine.check(proto, [(inputs, [np.einsum(equation, *inputs)])], atol=1e-4)

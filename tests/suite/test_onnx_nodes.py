@@ -1,34 +1,50 @@
-"""ONNX's own node tests, for every operator that is listed as supported."""
+"""The tests that come with onnx 1.21. onnx_exceptions.txt lists those that fail, and why."""
 
-import re
+import os
 from pathlib import Path
 
 import onnx
 import pytest
 
-NODE_TESTS = Path(onnx.__file__).parent / "backend/test/data/node"
-SHARES = 8
+# Later releases of onnx have no such folder, so GRAPHKILN_ONNX_TESTS can name a copy.
+DATA = Path(
+    os.environ.get("GRAPHKILN_ONNX_TESTS", Path(onnx.__file__).parent / "backend/test/data")
+)
+SETS = ["node", "simple", "pytorch-converted", "pytorch-operator"]
+SHARES = 24
 
-# Forms of supported operators that are refused, by the words of the refusal.
-REFUSALS = re.compile(r"element type \w+ is not supported|only tensors are supported|training mode")
+
+def exceptions():
+    lines = Path(__file__).with_name("onnx_exceptions.txt").read_text().splitlines()
+    return {line.strip() for line in lines if line.startswith("  ")}
+
+
+def all_cases():
+    if not (DATA / "node").is_dir():
+        pytest.skip("this release of onnx ships no test data")
+    return [case for name in SETS for case in sorted((DATA / name).iterdir())]
 
 
 @pytest.mark.slow("emulated")
 @pytest.mark.parametrize("share", range(SHARES))
-def test_node_tests_pass_or_are_refused_by_name(engine, share):
-    if not NODE_TESTS.is_dir():
-        pytest.skip("this release of onnx ships no node tests")
-    supported = set(engine.command("onnx", "--list").stdout.split())
-    folders = sorted(NODE_TESTS.iterdir())[share::SHARES]
-    cases = [
-        f
-        for f in folders
-        if all(node.op_type in supported for node in onnx.load(f / "model.onnx").graph.node)
-    ]
+def test_exactly_the_listed_cases_fail(engine, share):
+    cases = all_cases()[share::SHARES]
+    if engine.target == "emulated":
+        cases = cases[::4]  # It takes a second to compile each.
     result = engine("test", *cases, status=None)
     assert result.stdout.endswith(" failed\n"), result.stderr
-    *lines, total = result.stdout.splitlines()
-    assert [
-        line for line in lines if not line.endswith(": passed") and not REFUSALS.search(line)
-    ] == []
-    assert int(total.split()[0]) >= 70
+    verdicts = {}
+    for line in result.stdout.splitlines():
+        if line.startswith(str(DATA)):
+            name, _, verdict = line.removeprefix(f"{DATA}/").partition(": ")
+            verdicts[name] = verdict
+    assert len(verdicts) == len(cases)
+    listed = exceptions()
+    assert {
+        name: text for name, text in verdicts.items() if (text == "passed") == (name in listed)
+    } == {}
+    assert "internal error" not in result.stdout
+
+
+def test_every_exception_is_a_case():
+    assert exceptions() <= {str(case.relative_to(DATA)) for case in all_cases()}

@@ -1,11 +1,11 @@
 """Seeded random graphs, each at awkward sizes, against `ref`."""
 
 import random
-import shutil
 
 import numpy as np
 import pytest
 from harness import model, normal
+from test_cases import PASSES
 
 SIZES = [(1, 1), (0, 3), (2, 0), (3, 31), (2, 33), (5, 128), (1, 129), (2, 257)]
 
@@ -32,6 +32,9 @@ class RandomGraph:
             self.gather,
             self.project,
             self.product,
+            self.accumulate,
+            self.pad,
+            self.sort,
         ]
         while len(self.shapes) < 16:
             self.random.choice(steps)(self.pick())
@@ -166,6 +169,28 @@ class RandomGraph:
                 f"Gather <axis = {axis}>", x, self.weight(indices), shape=self.resized(x, axis, 4)
             )
 
+    def accumulate(self, x):
+        node = f"CumSum <reverse = {self.random.randrange(2)}>"
+        self.node(
+            "Tanh",
+            self.node(node, self.node("Tanh", x), self.weight(self.axis(x))),
+            shape=self.shapes[x],
+        )
+
+    def pad(self, x):
+        axis, size = self.axis(x), None
+        if isinstance(self.shapes[x][axis], int):
+            size = self.shapes[x][axis] + 3
+        operands = self.weight([1, 2]), self.weight(np.float32(0.5)), self.weight([axis])
+        self.node("Pad", x, *operands, shape=self.resized(x, axis, size))
+
+    def sort(self, x):
+        axis = self.axis(x)
+        length = self.node(f"Shape <start = {axis}, end = {axis + 1}>", x)
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name}, {name}_order = TopK <axis = {axis}> ({x}, {length})\n")
+        self.shapes[name] = self.shapes[x]
+
     def project(self, x):
         *leading, last = self.shapes[x]
         if isinstance(last, int) and leading:
@@ -191,13 +216,17 @@ class RandomGraph:
     "first_seed",
     [0, 12, *(pytest.param(s, marks=pytest.mark.slow("emulated")) for s in range(24, 144, 12))],
 )
-def test_random_graphs_match_the_reference(engine, ref, first_seed):
-    cases = engine.folder / "cases"
-    for seed in range(first_seed, first_seed + 12):
+@pytest.mark.parametrize(
+    "optimises", [True, pytest.param(False, marks=pytest.mark.slow("emulated"))]
+)
+def test_random_graphs_match_the_reference(engine, ref, first_seed, optimises):
+    # Unfused, every node is a kernel for the emulator to compile.
+    count = 12 if optimises or engine.target == "gpu" else 2
+    cases = {}
+    for seed in range(first_seed, first_seed + count):
         graph = RandomGraph(seed)
         path = ref.save(graph.model)
         all_inputs = [[normal(b, s, graph.width, seed=i) for i in range(2)] for b, s in SIZES]
-        shutil.move(
-            engine.case(path, [(x, ref.run(path, x)) for x in all_inputs]), cases / f"seed{seed}"
-        )
-    engine("test", cases, "--rtol", 2e-4, "--atol", 2e-4)
+        cases[f"seed{seed}"] = graph.model, [(x, ref.run(path, x)) for x in all_inputs]
+    flags = [] if optimises else [f"--disable-pass={name}" for name in PASSES]
+    engine.check_all(cases, *flags, rtol=2e-4, atol=2e-4)

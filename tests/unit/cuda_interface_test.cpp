@@ -34,6 +34,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                  kStreamNonBlocking,
                                  kCaptureThreadLocal,
                                  kEventRecordExternal,
+                                 kEventDisableTiming,
+                                 kMemoryTypeDevice,
                                  kHostAllocDeviceMap,
                                  kProgrammaticStreamSerialization,
                                  kTensorMapFloat16,
@@ -51,6 +53,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                    CU_STREAM_NON_BLOCKING,
                                    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
                                    CU_EVENT_RECORD_EXTERNAL,
+                                   CU_EVENT_DISABLE_TIMING,
+                                   CU_MEMORYTYPE_DEVICE,
                                    CU_MEMHOSTALLOC_DEVICEMAP,
                                    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                    CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
@@ -64,6 +68,12 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
   EXPECT_EQ(sizeof(LaunchConfig), sizeof(CUlaunchConfig));
   EXPECT_EQ(offsetof(LaunchConfig, attribute_count), offsetof(CUlaunchConfig, numAttrs));
   EXPECT_EQ(sizeof(TensorMap), sizeof(CUtensorMap));
+  EXPECT_EQ(sizeof(KernelNodeParams), sizeof(CUDA_KERNEL_NODE_PARAMS));
+  EXPECT_EQ(offsetof(KernelNodeParams, arguments), offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams));
+  EXPECT_EQ(sizeof(Memcpy2D), sizeof(CUDA_MEMCPY2D));
+  EXPECT_EQ(offsetof(Memcpy2D, to.device), offsetof(CUDA_MEMCPY2D, dstDevice));
+  EXPECT_SAME_CALL(cuStreamGetCaptureInfo_v3);
+  EXPECT_SAME_CALL(cuGraphExecKernelNodeSetParams_v2);
   EXPECT_SAME_CALL(cuLaunchKernelEx);
   EXPECT_SAME_CALL(cuTensorMapEncodeTiled);
   EXPECT_SAME_CALL(cuMemsetD8Async);

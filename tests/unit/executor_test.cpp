@@ -1,9 +1,10 @@
-#include "targets/cuda/runtime/executor.h"
+#include "targets/cuda/runtime/backend.h"
 
 #include <thread>
 
 #include "emulator/fake_device.h"
 #include "ir/text_form.h"
+#include "support/algorithm.h"
 #include "unit/fixtures.h"
 
 namespace kiln::cuda {
@@ -18,23 +19,44 @@ constexpr std::string_view kGraph = R"(
     %y = tanh %a : float32[s0, 32]
     return %y, %x)";
 
+struct Built {
+  std::unique_ptr<Backend> backend;
+  std::shared_ptr<const Executable> executable;
+};
+
 class Executor : public testing::Test {
  protected:
-  std::unique_ptr<Executable> build(const PassSet& passes = {}) const {
-    return compile(parse_graph(kGraph), device, {passes});
+  std::unique_ptr<Built> build(const PassSet& passes = {}, std::optional<int64_t> limit = {},
+                               std::string_view graph = kGraph) {
+    auto built = std::make_unique<Built>(make_backend(device, {passes}, limit, store));
+    built->executable = built->backend->compile(parse_graph(graph));
+    return built;
   }
 
   /// Runs with that many rows, and checks the one output that the fake computes.
-  static void run(const Executable& executable, int64_t rows) {
+  static void run(const Built& built, int64_t rows) {
     const Tensor x = Tensor::of(DType::F32, {rows, 32},
                                 std::vector<double>(rows * 32, static_cast<double>(rows)));
-    const auto prepared = executable.prepare(Extents{rows});
-    prepared->upload({x});
-    prepared->execute();
-    EXPECT_EQ(prepared->download().at(1), x);
+    const std::vector<Tensor> outputs = {{DType::F32, x.shape()}, {DType::F32, x.shape()}};
+    const auto session = built.backend->open({});
+    session->run(built.executable, Extents{rows}, {x}, outputs);
+    session->finish();
+    EXPECT_EQ(outputs[1], x);
+  }
+
+  /// The same on the caller's stream, with buffers on the device that no other run has.
+  void run_in_place(const Built& built, int outputs) {
+    const auto fresh = [&](int) {
+      return kept.emplace_back(built.backend->allocate(DType::F32, {4, 32}));
+    };
+    const auto session = built.backend->open(nullptr);
+    session->run(built.executable, Extents{4}, {fresh(0)}, mapped(sequence(0, outputs), fresh));
+    session->finish();
   }
 
   std::shared_ptr<FakeDevice> device = std::make_shared<FakeDevice>();
+  BlobStore store;
+  std::vector<Tensor> kept;
 };
 
 TEST_F(Executor, ASizeBecomesAGraphWhenItRecurs) {
@@ -72,11 +94,11 @@ TEST_F(Executor, AGrownArenaDropsTheGraphsThatPointedIntoIt) {
 
 TEST_F(Executor, TheOldestGraphsAreForgotten) {
   const auto executable = build();
-  for (int64_t rows = 100; rows > 0; --rows) run(*executable, rows), run(*executable, rows);
+  for (int64_t rows = 300; rows > 0; --rows) run(*executable, rows), run(*executable, rows);
   run(*executable, 1);
-  EXPECT_EQ(device->count("record"), 100);
-  run(*executable, 100), run(*executable, 100);
-  EXPECT_EQ(device->count("record"), 101);
+  EXPECT_EQ(device->count("record"), 300);
+  run(*executable, 300), run(*executable, 300);
+  EXPECT_EQ(device->count("record"), 301);
 }
 
 TEST_F(Executor, ConcurrentRunsHaveTheirOwnContexts) {
@@ -93,10 +115,55 @@ TEST_F(Executor, ConcurrentRunsHaveTheirOwnContexts) {
   EXPECT_LE(device->count("create_stream"), streams + 4);
 }
 
+TEST_F(Executor, NewBuffersPatchTheGraphAndAreNeverCopied) {
+  const auto built = build({}, {}, R"(
+      %x = input name="x" : float32[s0, 32]
+      %y = softmax %x axes=[1] : float32[s0, 32]
+      return %y)");
+  for (int i = 0; i < 6; ++i) run_in_place(*built, 1);
+  EXPECT_EQ(device->count("record"), 1);
+  EXPECT_EQ(device->count("patch"), 4);
+  EXPECT_EQ(device->count("upload") + device->count("copy") + device->count("download"), 0);
+}
+
+TEST_F(Executor, LibraryCallsOnBuffersThatMoveLeaveTheGraph) {
+  const auto built = build();
+  for (int i = 0; i < 8; ++i) run_in_place(*built, 2);
+  EXPECT_EQ(device->count("record"), 2);
+  EXPECT_EQ(device->count("multiply"), 8);
+}
+
+TEST_F(Executor, TheMemoryLimitHoldsAndIsSurvived) {
+  const auto built = build({}, 1 << 20);
+  EXPECT_THAT([&] { run(*built, 100'000); }, throws_with<SystemError>("its limit is 1048576"));
+  run(*built, 100);
+  EXPECT_LE(built->backend->peak_bytes(), 1 << 20);
+}
+
+TEST_F(Executor, TrimmingLeavesOnlyTheWeights) {
+  const auto built = build();
+  const int64_t weights = device->live_bytes();
+  run(*built, 1000);
+  EXPECT_GT(device->live_bytes(), weights);
+  built->backend->trim();
+  EXPECT_EQ(device->live_bytes(), weights);
+  run(*built, 4);
+}
+
+TEST_F(Executor, AfterAWarmUpEachNewContextAllocatesOnce) {
+  const auto built = build();
+  run(*built, 1000);
+  built->backend->keep_largest_size();
+  const auto busy = built->backend->open({});
+  const int allocations = device->count("allocate");
+  for (const int64_t rows : {1, 10, 100, 1000}) run(*built, rows);
+  EXPECT_EQ(device->count("allocate"), allocations + 1);
+}
+
 TEST_F(Executor, AFailureAtAnyCallIsReportedLeaksNothingAndIsSurvived) {
   int failures = 0;
   for (bool failed = true; failed; ++failures) {
-    std::unique_ptr<Executable> executable;
+    std::unique_ptr<Built> executable;
     device->fail_after(failures);
     try {
       executable = build();

@@ -1,8 +1,9 @@
 #include "unit/fixtures.h"
 
-#include "program/signature.h"
 #include "model/onnx_reader.h"
+#include "program/signature.h"
 #include "support/algorithm.h"
+#include "targets/ref/interpreter.h"
 #include "tools/test_cases.h"
 
 namespace kiln {
@@ -17,17 +18,27 @@ std::vector<std::string> model_cases() {
                 [](const Path& path) { return path.filename().string(); });
 }
 
+std::vector<std::string> transformer_cases() {
+  std::vector<std::string> names = model_cases();
+  std::erase_if(names, [](const std::string& name) {
+    return !contains(std::array{"bert", "gpt2", "llama", "whisper"},
+                     name.substr(0, name.find('_')));
+  });
+  return names;
+}
+
 Graph import_case(const std::string& name) {
   const onnx::Model model = onnx::read_model(folder_of(name) / "model.onnx");
-  return std::get<Graph>(import_model(model, signature_of(model, {})));
+  return std::get<Segment>(import_model(model, signature_of(model, {}))).graph;
 }
 
 Extents sizes_of_case(const std::string& name) {
   const onnx::Model model = onnx::read_model(folder_of(name) / "model.onnx");
   const Signature signature = signature_of(model, {});
-  return sizes_of(
-      signature, *import_case(name).symbols,
-      arrange_inputs(signature, read_inputs(model, folder_of(name) / "test_data_set_0")));
+  const auto backend = ref::make_backend();
+  const auto session = backend->open({});
+  return sizes_of(signature, *import_case(name).symbols,
+                  {read_inputs(model, folder_of(name) / "test_data_set_0"), *session});
 }
 
 cuda::Blueprint lower_graph(const Graph& graph, std::optional<DType> narrow, int capability) {

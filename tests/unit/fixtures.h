@@ -10,6 +10,8 @@ namespace kiln {
 
 /// The names of the folders in tests/cases/models.
 std::vector<std::string> model_cases();
+/// Those that are made of attention.
+std::vector<std::string> transformer_cases();
 
 /// As imported, with every open size symbolic.
 Graph import_case(const std::string& name);

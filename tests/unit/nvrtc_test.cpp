@@ -44,7 +44,7 @@ class OnMainArchitectures : public testing::TestWithParam<int> {};
 
 TEST_P(OnMainArchitectures, EveryModelCompiles) {
   plan::Modules modules;
-  for (const std::string& name : model_cases()) {
+  for (const std::string& name : joined(transformer_cases(), {"bigru_legacy", "lstm_legacy"})) {
     for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
       for (const std::string& source : lower_graph(import_case(name), narrow, GetParam()).modules)
         find_or_append(modules, source);
@@ -65,6 +65,43 @@ TEST_P(OnMainArchitectures, EveryScheduleCompiles) {
                                                 shape));
     expect_clean(lower_graph(graph, {}, GetParam()).modules, GetParam());
   }
+}
+
+TEST_P(OnMainArchitectures, EveryOpaqueOperatorCompiles) {
+  for (const char* type : {"float16", "float64"}) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : {0}[s0, s1]
+        %keys = input name="keys" : {0}[s0, s1, s2]
+        %list = input name="list" : int64[s0]
+        %boxes = input name="boxes" : float32[s0, s1, 4]
+        %limit = input name="limit" : float32[]
+        %gates = input name="gates" : {0}[1, s1, s0, 2600]
+        %r = input name="r" : {0}[1, 2600, 650]
+        %p = input name="p" : {0}[1, 1950]
+        %first = input name="first" : {0}[2, 1, s0, 650]
+        %a = scan %x by=product : {0}[s0, s1]
+        %b = sort %keys descending=true : int64[s0, s1]
+        %c = scatter %x, %x, %list, %list replaces=false by=max : {0}[s0, s1]
+        %d = suppress %boxes, %list, %limit : bool[s0, s1]
+        %e = recurrent %gates, %r, %p, %first, %list gates=4 reverses=true is_variant=false clip=0 activations=[0, 1, 10] alphas=[0, 0, 0] betas=[0, 0, 0] : {0}[s1 + 2, 1, s0, 650]
+        %f = cast %x : float8_e5m2fnuz[s0, s1]
+        %g = cast %x : int4[s0, s1]
+        return %a, %b, %c, %d, %e, %f, %g)",
+                                                type));
+    expect_clean(lower_graph(graph, {}, GetParam()).modules, GetParam());
+  }
+}
+
+TEST(Nvrtc, TheFloatMatmulCompilesForWeightsThatLieEitherWay) {
+  const cuda::Blueprint blueprint = lower_graph(parse_graph(R"(
+      %x = input name="x" : float32[s0, 768]
+      %w = input name="w" : float32[768, 768]
+      %t = transpose %w order=[1, 0] : float32[768, 768]
+      %y = matmul %x, %w : float32[s0, 768]
+      %z = matmul %y, %t : float32[s0, 768]
+      return %z)"));
+  EXPECT_EQ(blueprint.modules.size(), 2);
+  expect_clean(blueprint.modules, 90);
 }
 
 INSTANTIATE_TEST_SUITE_P(Nvrtc, OnMainArchitectures, testing::Values(80, 90));

@@ -15,27 +15,16 @@ using testing::ElementsAre;
 
 std::set<int> buffers_of(const plan::Variant& variant) {
   std::set<int> buffers;
-  const Overloaded note_argument{
-      [&](const plan::Address& address) { buffers.insert(address.buffer); },
-      [&](const plan::TensorMap& map) { buffers.insert(map.address.buffer); }, [](const auto&) {}};
-  const Overloaded note_call{
-      [&](const plan::KernelCall& call) {
-        for (const plan::Argument& argument : call.arguments) std::visit(note_argument, argument);
-      },
-      [&](const plan::MatMulCall& call) {
-        buffers.insert({call.a.address.buffer, call.b.address.buffer, call.result.buffer,
-                        call.bias.value_or(call.result).buffer});
-      },
-      [&](const plan::CopyCall& call) { buffers.insert({call.source, call.target}); },
-      [&](const plan::ClearCall& call) { buffers.insert(call.target); }};
-  for (const plan::Call& call : variant.calls) std::visit(note_call, call);
+  for (const plan::Call& call : variant.calls) {
+    for (const int buffer : plan::buffers_of(call)) buffers.insert(buffer);
+  }
   return buffers;
 }
 
 void expect_launchable(const plan::Variant& variant, SizeValues sizes) {
   for (const plan::Call& call : variant.calls) {
     const auto* kernel = std::get_if<plan::KernelCall>(&call);
-    if (!kernel) continue;
+    if (!kernel || kernel->rounds.evaluate(sizes) == 0) continue;
     EXPECT_THAT(kernel->blocks.evaluate(sizes),
                 testing::AllOf(testing::Gt(0), testing::Le(INT_MAX)));
     EXPECT_LE(kernel->threads, 1024);
@@ -116,7 +105,7 @@ INSTANTIATE_TEST_SUITE_P(Plans, Bert,
                                          "bert_opset23", "bert_ortfused"));
 
 TEST(Plans, EveryAttentionOfEveryModelIsFused) {
-  for (const std::string& name : model_cases()) {
+  for (const std::string& name : transformer_cases()) {
     const Graph graph = import_case(name);
     const auto count = std::ranges::count_if(graph.nodes(), &Node::is<op::Softmax, op::Attention>);
     ASSERT_GE(count, 2);
@@ -132,7 +121,7 @@ TEST(Plans, EveryAttentionOfEveryModelIsFused) {
 }
 
 TEST(Plans, NoMaskOrScoreIsStoredForEveryPairOfTokens) {
-  for (const std::string& name : model_cases()) {
+  for (const std::string& name : transformer_cases()) {
     const plan::Plan plan = lower_graph(import_case(name), DType::F16).plan;
     const Extents sizes(sizes_of_case(name).size(), 1 << 14);
     // With every size this large, a value of batch * queries * keys bytes would dwarf the others.

@@ -1,102 +1,114 @@
 #include "targets/ref/interpreter.h"
 
+#include <atomic>
+
 #include "ir/decompose.h"
 #include "ir/evaluate.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 #include "support/error.h"
+#include "support/progress.h"
 #include "support/stopwatch.h"
 
 namespace kiln::ref {
 namespace {
 
-class Interpretation final : public Run {
+struct Interpreted final : Executable {
+  explicit Interpreted(Graph nodes) : graph(std::move(nodes)) {}
+  Graph graph;
+};
+
+class Interpreter final : public Session {
  public:
-  Interpretation(const Graph& graph, SizeValues sizes)
-      : graph_(graph), sizes_(sizes.begin(), sizes.end()), milliseconds_(graph.size()) {}
+  explicit Interpreter(std::atomic<int64_t>& peak_bytes) : peak_bytes_(peak_bytes) {}
 
-  void upload(const std::vector<Tensor>& inputs) override { inputs_ = inputs; }
-  std::vector<Tensor> download() override {
-    return mapped(outputs_, [](const Tensor& output) { return output.cloned(); });
-  }
-  int64_t peak_bytes() const override { return peak_bytes_; }
-
-  void execute() override {
-    std::vector<Tensor> values(graph_.size());
-    std::vector<int> uses_left = graph_.use_counts();
+  void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes,
+           const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
+    const Graph& graph = dynamic_cast<const Interpreted&>(*executable).graph;
+    const auto bytes_of = [&](Value value) { return value->type.bytes().evaluate(sizes); };
+    std::vector<Tensor> values(graph.size());
+    std::vector<int> uses_left = graph.use_counts();
     int64_t live_bytes = 0;
-    for (const Value source : graph_.nodes())
+    for (const Value source : graph.nodes())
       live_bytes += source->inputs.empty() ? bytes_of(source) : 0;
-    for (size_t i = 0; i < inputs_.size(); ++i) values[graph_.inputs[i]->id] = inputs_[i];
+    for (size_t i = 0; i < inputs.size(); ++i) values[graph.inputs[i]->id] = inputs[i];
 
-    for (const Value node : graph_.nodes()) {
+    for (const Value node : graph.nodes()) {
       if (node->is<op::Input>()) continue;
-      const Stopwatch stopwatch;
+      report_progress("Running");
       const auto operands =
           mapped(node->inputs, [&](Value operand) { return values[operand->id]; });
       values[node->id] =
-          within(graph_.origin_of(node), [&] { return evaluate(*node, operands, sizes_); });
-      milliseconds_[node->id] += stopwatch.milliseconds();
-      live_bytes += node->inputs.empty() ? 0 : bytes_of(node);
-      peak_bytes_ = std::max(peak_bytes_, live_bytes);
+          within(graph.origin_of(node), [&] { return evaluate(*node, operands, sizes); });
+      if (node->inputs.empty()) continue;
+      if (profile) time_node(graph, node, operands, sizes);
+      live_bytes += bytes_of(node);
+      if (live_bytes > peak_bytes_) peak_bytes_ = live_bytes;
       for (const Value operand : node->inputs) {
         if (--uses_left[operand->id] > 0 || operand->inputs.empty()) continue;
         values[operand->id] = {};
         live_bytes -= bytes_of(operand);
       }
     }
-    outputs_ = mapped(graph_.outputs, [&](Value output) { return values[output->id]; });
+    for (size_t i = 0; i < outputs.size(); ++i) copy(outputs[i], values[graph.outputs[i]->id]);
   }
 
-  std::vector<StepTime> time_steps(int count) override {
-    std::ranges::fill(milliseconds_, 0);
-    for (int i = 0; i < count; ++i) execute();
-    std::vector<StepTime> steps;
-    for (const Value node : graph_.nodes()) {
-      if (node->inputs.empty()) continue;
-      StepTime step{
-          std::string(node->name()), {graph_.origin_of(node)}, 1, milliseconds_[node->id] / count};
-      for (const Value value : joined(node->inputs, {node})) step.bytes += bytes_of(value);
-      if (node->is<op::MatMul>())
-        step.flops = (2 * node->type.count() * node->inputs[0]->dim(-1)).evaluate(sizes_);
-      steps.push_back(step);
+  Tensor allocate(DType dtype, const Extents& shape) override { return {dtype, shape}; }
+
+  void copy(const Tensor& to, const Tensor& from) override {
+    std::ranges::copy(from.bytes(), to.writable_bytes());
+  }
+
+  void copy_rows(const Rows& to, const Rows& from, int64_t bytes, int64_t count) override {
+    for (int64_t row = 0; row < count && bytes > 0; ++row) {
+      from.tensor.bytes().copy(to.tensor.writable_bytes() + to.offset + row * to.pitch, bytes,
+                               from.offset + row * from.pitch);
     }
-    return steps;
   }
 
  private:
-  int64_t bytes_of(Value value) const { return value->type.bytes().evaluate(sizes_); }
+  void time_node(const Graph& graph, Value node, const std::vector<Tensor>& operands,
+                 SizeValues sizes) const {
+    const Stopwatch stopwatch;
+    for (int i = 0; i < profile->repeats; ++i) evaluate(*node, operands, sizes);
+    StepTime step{std::string(node->name()),
+                  {graph.origin_of(node)},
+                  1,
+                  stopwatch.milliseconds() / profile->repeats};
+    for (const Value value : joined(node->inputs, {node}))
+      step.bytes += value->type.bytes().evaluate(sizes);
+    if (node->is<op::MatMul>())
+      step.flops = (2 * node->type.count() * node->inputs[0]->dim(-1)).evaluate(sizes);
+    profile->note(node, step);
+  }
 
-  const Graph& graph_;
-  Extents sizes_;
-  std::vector<Tensor> inputs_, outputs_;
-  std::vector<double> milliseconds_;
-  int64_t peak_bytes_ = 0;
+  std::atomic<int64_t>& peak_bytes_;
 };
 
-class Interpreter final : public Executable {
+class Reference final : public Backend {
  public:
-  explicit Interpreter(Graph graph) : graph_(std::move(graph)) {}
-
-  std::unique_ptr<Run> prepare(SizeValues sizes) const override {
-    return std::make_unique<Interpretation>(graph_, sizes);
+  std::shared_ptr<const Executable> compile(const Graph& graph) override {
+    return std::make_shared<Interpreted>(
+        Rewriter::rebuild(graph, {.fold_constants = false}, [](Rewriter& b, Value old) {
+          if (const auto* constant = old->as<op::Constant>())
+            return b.constant(constant->value.cloned());
+          const Value node = b.copy(old);
+          const auto* attention = node->as<op::Attention>();
+          return attention ? decompose_attention(b, *attention, node->inputs).result : node;
+        }));
   }
 
+  std::unique_ptr<Session> open(std::optional<void*>) override {
+    return std::make_unique<Interpreter>(peak_bytes_);
+  }
+  int64_t peak_bytes() const override { return peak_bytes_; }
+
  private:
-  Graph graph_;
+  std::atomic<int64_t> peak_bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Executable> compile(const Graph& graph) {
-  return std::make_unique<Interpreter>(
-      Rewriter::rebuild(graph, {.fold_constants = false}, [](Rewriter& b, Value old) {
-        if (const auto* constant = old->as<op::Constant>())
-          return b.constant(constant->value.cloned());
-        const Value node = b.copy(old);
-        const auto* attention = node->as<op::Attention>();
-        return attention ? decompose_attention(b, *attention, node->inputs).result : node;
-      }));
-}
+std::unique_ptr<Backend> make_backend() { return std::make_unique<Reference>(); }
 
 }  // namespace kiln::ref

@@ -1,11 +1,10 @@
 #pragma once
 
-#include "ir/graph.h"
-#include "targets/executable.h"
+#include "targets/backend.h"
 
 namespace kiln::ref {
 
 /// Evaluates each node in turn, on a copy of the weights.
-std::unique_ptr<Executable> compile(const Graph& graph);
+std::unique_ptr<Backend> make_backend();
 
 }  // namespace kiln::ref

@@ -99,6 +99,7 @@ class AttentionLowering {
         {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_});
     if (survey) problem += ", survey, " + spell_as_ints(sublist(survey->shape(), 0, 3));
     problem_and_bias_ = fmt::format("{{{}}}, {}", problem, bias_.instance);
+    if (survey) b.step.finds_faults = false;  // It has looked at the whole bias already.
     if (survey) common_.add("const u8*", "survey", b.read(group.operands[3].base));
     common_.add_sizes(problem);
   }

@@ -16,6 +16,7 @@ struct DeviceInfo {
   int64_t memory_bytes = 0;
   double bytes_per_second = 0;  ///< The memory's ceiling.
   double clock_hertz = 0;
+  int number = 0;  ///< Among the visible GPUs.
 
   bool has_wgmma() const { return capability == 90; }
   bool can_overlap_launches() const { return capability >= 90; }

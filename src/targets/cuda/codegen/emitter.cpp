@@ -92,9 +92,14 @@ std::string Emitter::expression(const Instruction& instruction, Level level) con
             return fmt::format("load(in{}, {}, {})", load.input, dim, guard(instruction, level));
           },
           [&](const Apply& apply) {
-            const std::string target = apply.function == ScalarOp::Cast
-                                           ? fmt::format("<{}>", storage_type(instruction.dtype))
-                                           : "";
+            std::string target;
+            if (apply.function == ScalarOp::Cast)
+              target = fmt::format("<{}>", storage_type(instruction.dtype));
+            if (apply.function == ScalarOp::Bitcast) {
+              target =
+                  fmt::format("<{}, {}>", storage_type(instruction.dtype),
+                              storage_type(kernel_.instructions[instruction.operands[0]].dtype));
+            }
             return fmt::format("op::{}{}({})", traits_of(apply.function).name, target,
                                join(operands));
           },

@@ -1,8 +1,6 @@
 // A generated kernel runs in phases. Each phase but the last feeds the reductions whose operands
 // are ready, and the last one stores.
 
-#include <array>
-
 #include "ir/evaluate.h"
 #include "support/algorithm.h"
 #include "support/text.h"
@@ -42,7 +40,6 @@ std::string declare_total(const Instruction& instruction, int value) {
   const auto* reduce = instruction.as<Reduce>();
   if (!reduce)
     return fmt::format("Moments<{}> total{}{{}};", register_type(instruction.dtype), value);
-  static constexpr std::array kFunctions = {"add", "add", "mul", "min", "max"};
   const Reducer reducer = reduce->reducer;
   const bool needs_room =
       reducer == Reducer::Mean && is_integer(instruction.dtype) && size_of(instruction.dtype) < 8;
@@ -51,7 +48,7 @@ std::string declare_total(const Instruction& instruction, int value) {
                            ? extreme_of(dtype, reducer == Reducer::Min)
                            : Tensor::of<int64_t>(dtype, {}, {reducer == Reducer::Product});
   return fmt::format("Fold<{0}, op::{1}<{0}>> total{2}{{{3}}};", register_type(dtype),
-                     kFunctions[static_cast<size_t>(reducer)], value, spell_number(start));
+                     traits_of(function_of(reducer)).name, value, spell_number(start));
 }
 
 std::string finish_total(const Instruction& instruction, int value, const std::string& count) {

@@ -102,6 +102,8 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     b.step.origins = origins_of(graph, group);
     if (group.root->is<op::MatMul>()) {
       lower_matmul(b, group, options);
+    } else if (group.root->is_opaque()) {
+      lower_opaque(b, group);
     } else if (group.root->is<op::Survey>()) {
       lower_survey(b, group.root, kernel::build_kernel(group, is_stored));
     } else if (group.root->is<op::Attention>()) {

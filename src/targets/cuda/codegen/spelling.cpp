@@ -9,8 +9,10 @@
 namespace kiln::cuda {
 
 std::string_view storage_type(DType dtype) {
-  static constexpr std::array kNames = {"bool", "i8",  "i16",  "i32",    "i64",   "u8",    "u16",
-                                        "u32",  "u64", "half", "bfloat", "float", "double"};
+  static constexpr std::array kNames = {"bool",     "i8",   "i16",      "i32",   "i64",    "u8",
+                                        "u16",      "u32",  "u64",      "i4",    "i2",     "u4",
+                                        "u2",       "half", "bfloat",   "float", "double", "e4m3fn",
+                                        "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0",  "e2m1"};
   return kNames[static_cast<size_t>(dtype)];
 }
 

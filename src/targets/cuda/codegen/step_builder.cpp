@@ -58,7 +58,8 @@ Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel) {
     parameters.add(fmt::format("const {}*", storage_type(input->dtype())),
                    fmt::format("in{}", parameters.names.size()), read(input));
   }
-  if (!kernel.faults.empty())
+  step.finds_faults = !kernel.faults.empty();
+  if (step.finds_faults)
     parameters.add("Fault*", "faults", plan::FaultRecords{static_cast<int>(plan_.faults.size())});
   for (const kernel::Fault& fault : kernel.faults)
     plan_.faults.push_back(

@@ -60,6 +60,8 @@ void lower_generated(StepBuilder& b, const kernel::Kernel& kernel);
 bool matmul_can_read(Value node, int operand, const Layout& layout);
 void lower_matmul(StepBuilder& b, const Group& group, const LoweringOptions& options);
 
+void lower_opaque(StepBuilder& b, const Group& group);
+
 void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias);
 
 /// Why no attention kernel can run `node`, if none can.

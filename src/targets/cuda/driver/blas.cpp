@@ -60,21 +60,20 @@ struct Operand {
 
 }  // namespace
 
-Blas::Blas(Device& device, void* stream)
-    : stream_(stream),
-      handle_(make(api().cublasLtCreate, api().cublasLtDestroy)),
-      workspace_(device.allocate(kWorkspaceBytes)),
+Blas::Blas(const Allocator& allocate)
+    : handle_(make(api().cublasLtCreate, api().cublasLtDestroy)),
+      workspace_(allocate(kWorkspaceBytes)),
       choices_(kRememberedChoices) {}
 
-void Blas::multiply(const plan::MatMulCall& call, const Frame& frame) {
+void Blas::multiply(const plan::MatMulCall& call, const Frame& frame, void* stream) {
   const int64_t batch = frame(call.batch);
   for (int64_t first = 0; first < batch; first += kLargestBatch)
-    multiply_batch(call, frame, first, std::min(batch - first, kLargestBatch));
+    multiply_batch(call, frame, first, std::min(batch - first, kLargestBatch), stream);
 }
 
 // A matrix stored by rows is its transpose stored by columns, so this computes result^T = b^T a^T.
 void Blas::multiply_batch(const plan::MatMulCall& call, const Frame& frame, int64_t first,
-                          int64_t count) {
+                          int64_t count, void* stream) {
   const auto transposed = [&](const plan::Matrix& matrix, DType dtype, const Dim& rows,
                               const Dim& columns) {
     const int64_t batch_stride = frame(matrix.batch_stride);
@@ -139,7 +138,7 @@ void Blas::multiply_batch(const plan::MatMulCall& call, const Frame& frame, int6
       handle_.get(), operation.get(), is_double ? static_cast<const void*>(&wide_one) : &one,
       left.address, left_layout.get(), right.address, right_layout.get(), &zero, result.address,
       result_layout.get(), result.address, result_layout.get(), &choice.algorithm,
-      workspace_.address, workspace_.bytes, stream_));
+      workspace_.address, workspace_.bytes, stream));
 }
 
 }  // namespace kiln::cuda

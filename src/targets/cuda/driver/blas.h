@@ -6,21 +6,19 @@
 
 namespace kiln::cuda {
 
-/// Matrix products through cuBLASLt, for one stream, whose context must be current.
+/// Matrix products through cuBLASLt, for one stream at a time, whose context must be current.
 class Blas {
  public:
-  Blas(Device& device, void* stream);
+  explicit Blas(const Allocator& allocate);
 
-  void multiply(const plan::MatMulCall& call, const Frame& frame);
-  int64_t workspace_bytes() const { return workspace_.bytes; }
+  void multiply(const plan::MatMulCall& call, const Frame& frame, void* stream);
 
   using Owned = std::unique_ptr<void, cublas::Status (*)(cublas::Handle)>;
 
  private:
   void multiply_batch(const plan::MatMulCall& call, const Frame& frame, int64_t first,
-                      int64_t count);
+                      int64_t count, void* stream);
 
-  void* stream_;
   Owned handle_;
   Allocation workspace_;
   LruCache<Extents, cublas::Heuristic> choices_;

@@ -42,7 +42,7 @@ DeviceInfo query(int device) {
 /// releases.
 class DriverDevice final : public Device {
  public:
-  DriverDevice() {
+  explicit DriverDevice(int number) {
     const int supported = driver::version(), needed = nvrtc_version();
     if (supported / 1000 < needed / 1000) {
       fail(
@@ -51,9 +51,13 @@ class DriverDevice final : public Device {
           spell_version(supported), spell_version(needed));
     }
     check(api().cuInit(0), "start CUDA");
-    int device = 0;
-    check(api().cuDeviceGet(&device, 0), "find a GPU");
+    int count = 0, device = 0;
+    check(api().cuDeviceGetCount(&count), "count the GPUs");
+    if (number >= count && count > 0)
+      reject("there is no GPU {}: the last that is visible is {}", number, count - 1);
+    check(api().cuDeviceGet(&device, number), "find a GPU");
     info_ = query(device);
+    info_.number = number;
     if (info_.capability < kOldestCapability)
       fail("{} is sm_{}, and the oldest supported is sm_{}", info_.name, info_.capability,
            kOldestCapability);
@@ -63,15 +67,10 @@ class DriverDevice final : public Device {
 
   const DeviceInfo& info() const override { return info_; }
 
-  LoadedModules load(const plan::Modules& sources) override {
-    const Current current(context_);
+  LoadedModules load(const plan::Modules& sources, BlobStore& store) override {
     LoadedModules loaded;
-    for (const Cubin& cubin : compile_modules(sources, info_.architecture())) {
-      driver::Module handle = nullptr;
-      check(api().cuModuleLoadData(&handle, cubin.image.data()), "load a kernel");
-      auto module = std::make_unique<DriverModule>();
-      module->handle = own(context_, handle, api().cuModuleUnload);
-      loaded.modules.push_back(std::move(module));
+    for (const Cubin& cubin : compile_modules(sources, info_.architecture(), &store)) {
+      loaded.modules.push_back(std::make_unique<DriverModule>(context_, cubin.image));
       loaded.compiled += cubin.was_cached ? 0 : 1;
     }
     return loaded;
@@ -99,7 +98,9 @@ class DriverDevice final : public Device {
     return allocation;
   }
 
-  std::unique_ptr<Stream> create_stream() override { return create_driver_stream(*this, context_); }
+  std::unique_ptr<Stream> create_stream(Allocator for_workspaces) override {
+    return create_driver_stream(context_, std::move(for_workspaces));
+  }
 
  private:
   DeviceInfo info_;
@@ -108,9 +109,31 @@ class DriverDevice final : public Device {
 
 }  // namespace
 
-std::shared_ptr<Device> open_device() {
-  static const auto device = std::make_shared<DriverDevice>();
-  return device;
+DriverModule::DriverModule(driver::Context context, const std::string& image) {
+  const Current current(context);
+  driver::Module handle = nullptr;
+  check(api().cuModuleLoadData(&handle, image.data()), "load a kernel");
+  handle_ = own(context, handle, api().cuModuleUnload);
+}
+
+driver::Function DriverModule::function(const plan::KernelCall& call) const {
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = functions_.find(call.entry); found != functions_.end())
+    return found->second;
+  driver::Function function = nullptr;
+  check(api().cuModuleGetFunction(&function, handle_.get(), call.entry.c_str()), "load a kernel");
+  if (call.shared_bytes > 0)
+    check(api().cuFuncSetAttribute(function, driver::kMaxDynamicSharedBytes, call.shared_bytes),
+          "reserve shared memory");
+  return functions_[call.entry] = function;
+}
+
+std::shared_ptr<Device> open_device(int number) {
+  static std::mutex mutex;
+  static std::map<int, std::shared_ptr<Device>> devices;
+  const std::scoped_lock lock(mutex);
+  if (!devices.contains(number)) devices.emplace(number, std::make_shared<DriverDevice>(number));
+  return devices.at(number);
 }
 
 std::vector<std::string> describe_libraries() {

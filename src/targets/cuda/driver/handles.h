@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 
 #include "targets/cuda/libraries/driver_api.h"
 #include "targets/cuda/runtime/device.h"
@@ -33,10 +34,19 @@ std::shared_ptr<Object> own(driver::Context context, Object* object,
           }};
 }
 
-struct DriverModule final : Module {
-  std::shared_ptr<driver::OpaqueModule> handle;
+class DriverModule final : public Module {
+ public:
+  DriverModule(driver::Context context, const std::string& image);
+
+  /// Ready to be launched as `call` asks. The context must be current.
+  driver::Function function(const plan::KernelCall& call) const;
+
+ private:
+  std::shared_ptr<driver::OpaqueModule> handle_;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, driver::Function> functions_;
 };
 
-std::unique_ptr<Stream> create_driver_stream(Device& device, driver::Context context);
+std::unique_ptr<Stream> create_driver_stream(driver::Context context, Allocator for_workspaces);
 
 }  // namespace kiln::cuda

@@ -1,4 +1,5 @@
 #include <climits>
+#include <utility>
 
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -28,8 +29,38 @@ driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
   return encoded;
 }
 
+/// A kernel's arguments and sizes as the driver takes them.
+struct Launch {
+  Launch(const Module& module, const plan::KernelCall& call, const Frame& frame)
+      : slots(mapped(call.arguments, [&](const plan::Argument& argument) {
+          return std::visit(
+              Overloaded{[&](const plan::TensorMap& map) { return encode(map, frame); },
+                         [&](const auto& word) {
+                           return driver::TensorMap{{static_cast<uint64_t>(frame(word))}};
+                         }},
+              argument);
+        })) {
+    const int64_t blocks = frame(call.blocks);
+    if (blocks > INT_MAX)
+      fail("{} would need {} blocks, more than a launch can have", call.entry, blocks);
+    arguments.reserve(slots.size());
+    for (driver::TensorMap& slot : slots) arguments.push_back(&slot);
+    node = {dynamic_cast<const DriverModule&>(module).function(call),
+            {static_cast<unsigned>(blocks), 1, 1},
+            {static_cast<unsigned>(call.threads), 1, 1},
+            static_cast<unsigned>(call.shared_bytes),
+            arguments.data()};
+  }
+
+  std::vector<driver::TensorMap> slots;  ///< Each is fit for the largest kind of argument.
+  std::vector<void*> arguments;
+  driver::KernelNodeParams node{};
+};
+
 struct DriverRecording final : Recording {
+  std::shared_ptr<driver::OpaqueGraph> graph;  ///< Its nodes name those of `handle`.
   std::shared_ptr<driver::OpaqueGraphExec> handle;
+  std::vector<driver::GraphNode> kernels;
   size_t nodes = 0;
 
   int launches() const override { return static_cast<int>(nodes); }
@@ -37,9 +68,11 @@ struct DriverRecording final : Recording {
 
 class DriverStream final : public Stream {
  public:
-  DriverStream(Device& device, driver::Context context) : device_(device), context_(context) {
+  DriverStream(driver::Context context, Allocator for_workspaces)
+      : allocate_(std::move(for_workspaces)), context_(context) {
     call("create a stream", api().cuStreamCreate, &stream_, driver::kStreamNonBlocking);
-    owner_ = own(context, stream_, api().cuStreamDestroy_v2);
+    own_ = own(context, stream_, api().cuStreamDestroy_v2);
+    released_ = create_event(driver::kEventDisableTiming);
   }
 
   DriverStream(const DriverStream&) = delete;
@@ -48,7 +81,29 @@ class DriverStream final : public Stream {
   ~DriverStream() override {
     const Current current(context_);
     api().cuStreamSynchronize(stream_);
+    api().cuEventSynchronize(released_.get());
     blas_.reset();
+  }
+
+  void acquire(std::optional<void*> callers) override {
+    stream_ = static_cast<driver::Stream>(callers.value_or(own_.get()));
+    if (was_lent_) call("order two streams", api().cuStreamWaitEvent, stream_, released_.get(), 0);
+    if (callers && !std::exchange(was_lent_, true))
+      call("finish the work on the GPU", api().cuStreamSynchronize, own_.get());
+  }
+
+  // The caller's stream may be gone by the time that this one is next used.
+  void release() override {
+    if (was_lent_)
+      call("record an event", api().cuEventRecordWithFlags, released_.get(), stream_, 0);
+    stream_ = own_.get();
+  }
+
+  void* handle() const override { return stream_; }
+
+  void with_device(const std::function<void()>& body) override {
+    const Current current(context_);
+    body();
   }
 
   // From memory that is not pinned, the driver has taken its copy by the time it returns.
@@ -66,6 +121,22 @@ class DriverStream final : public Stream {
     call("copy on the GPU", api().cuMemcpyDtoDAsync_v2, to, from, bytes, stream_);
   }
 
+  void copy_rows(DevicePointer to, int64_t to_pitch, DevicePointer from, int64_t from_pitch,
+                 int64_t bytes, int64_t count) override {
+    if (std::max(to_pitch, from_pitch) > INT_MAX) {  // The driver's limit. Such rows are few.
+      for (int64_t row = 0; row < count; ++row)
+        copy(to + row * to_pitch, from + row * from_pitch, bytes);
+      return;
+    }
+    const auto side = [](DevicePointer address, size_t pitch) {
+      return driver::Memcpy2D::Side{
+          .memory_type = driver::kMemoryTypeDevice, .device = address, .pitch = pitch};
+    };
+    const driver::Memcpy2D rows{side(from, from_pitch), side(to, to_pitch),
+                                static_cast<size_t>(bytes), static_cast<size_t>(count)};
+    call("copy on the GPU", api().cuMemcpy2DAsync_v2, &rows, stream_);
+  }
+
   void clear(DevicePointer to, int64_t bytes) override {
     call("clear GPU memory", api().cuMemsetD8Async, to, 0, bytes, stream_);
   }
@@ -73,64 +144,52 @@ class DriverStream final : public Stream {
   void launch(const Module& module, const plan::KernelCall& kernel, const Frame& frame,
               bool overlaps) override {
     const Current current(context_);
-    driver::Function function = nullptr;
-    check(
-        api().cuModuleGetFunction(&function, dynamic_cast<const DriverModule&>(module).handle.get(),
-                                  kernel.entry.c_str()),
-        "load a kernel");
-    if (kernel.shared_bytes > 0)
-      check(api().cuFuncSetAttribute(function, driver::kMaxDynamicSharedBytes, kernel.shared_bytes),
-            "reserve shared memory");
-
-    // Each argument has a slot that is fit for the largest kind.
-    auto slots = mapped(kernel.arguments, [&](const plan::Argument& argument) {
-      return std::visit(Overloaded{[&](const plan::TensorMap& map) { return encode(map, frame); },
-                                   [&](const auto& word) {
-                                     return driver::TensorMap{{static_cast<uint64_t>(frame(word))}};
-                                   }},
-                        argument);
-    });
-    std::vector<void*> arguments;
-    arguments.reserve(slots.size());
-    for (driver::TensorMap& slot : slots) arguments.push_back(&slot);
-
-    const int64_t blocks = frame(kernel.blocks);
-    if (blocks > INT_MAX)
-      fail("{} would need {} blocks, more than a launch can have", kernel.entry, blocks);
+    const Launch launch(module, kernel, frame);
+    const driver::KernelNodeParams& node = launch.node;
     const driver::LaunchAttribute overlap{driver::kProgrammaticStreamSerialization, {1}};
-    const driver::LaunchConfig config{{static_cast<unsigned>(blocks), 1, 1},
-                                      {static_cast<unsigned>(kernel.threads), 1, 1},
-                                      static_cast<unsigned>(kernel.shared_bytes),
-                                      stream_,
-                                      &overlap,
-                                      overlaps ? 1U : 0U};
-    check(api().cuLaunchKernelEx(&config, function, arguments.data(), nullptr),
+    const driver::LaunchConfig config{node.grid, node.block, node.shared_bytes,
+                                      stream_,   &overlap,   overlaps ? 1U : 0U};
+    check(api().cuLaunchKernelEx(&config, node.function, node.arguments, nullptr),
           "launch " + kernel.entry);
+    if (recording_) recording_->kernels.push_back(last_recorded_node());
   }
 
   void multiply(const plan::MatMulCall& matmul, const Frame& frame) override {
     const Current current(context_);
-    if (!blas_) blas_ = std::make_unique<Blas>(device_, stream_);
-    blas_->multiply(matmul, frame);
+    if (!blas_) blas_ = std::make_unique<Blas>(allocate_);
+    blas_->multiply(matmul, frame, stream_);
   }
 
+  // On the own stream, as the default one cannot be captured.
   std::unique_ptr<Recording> record(const std::function<void()>& enqueue) override {
-    call("begin a graph", api().cuStreamBeginCapture_v2, stream_, driver::kCaptureThreadLocal);
-    is_recording_ = true;
+    auto recording = std::make_unique<DriverRecording>();
+    call("begin a graph", api().cuStreamBeginCapture_v2, own_.get(), driver::kCaptureThreadLocal);
+    const driver::Stream outer = std::exchange(stream_, own_.get());
+    recording_ = recording.get();
     try {
       enqueue();
     } catch (...) {
-      end_capture();
+      end_capture(outer);
       throw;
     }
-    const auto graph = end_capture();
+    recording->graph = end_capture(outer);
+    const driver::Graph graph = recording->graph.get();
     if (!graph) fail("cannot capture a CUDA graph");
-    auto recording = std::make_unique<DriverRecording>();
     driver::GraphExec executable = nullptr;
-    call("inspect a graph", api().cuGraphGetNodes, graph.get(), nullptr, &recording->nodes);
-    call("instantiate a graph", api().cuGraphInstantiateWithFlags, &executable, graph.get(), 0);
+    call("inspect a graph", api().cuGraphGetNodes, graph, nullptr, &recording->nodes);
+    call("instantiate a graph", api().cuGraphInstantiateWithFlags, &executable, graph, 0);
     recording->handle = own(context_, executable, api().cuGraphExecDestroy);
     return recording;
+  }
+
+  void patch(Recording& recording, int number, const Module& module, const plan::KernelCall& kernel,
+             const Frame& frame) override {
+    const Current current(context_);
+    const auto& graph = dynamic_cast<DriverRecording&>(recording);
+    const Launch launch(module, kernel, frame);
+    check(api().cuGraphExecKernelNodeSetParams_v2(graph.handle.get(), graph.kernels[number],
+                                                  &launch.node),
+          "patch a graph");
   }
 
   void replay(const Recording& recording) override {
@@ -139,13 +198,13 @@ class DriverStream final : public Stream {
   }
 
   void mark(int number) override {
-    while (std::ssize(events_) <= number) {
-      driver::Event event = nullptr;
-      call("create an event", api().cuEventCreate, &event, 0);
-      events_.push_back(own(context_, event, api().cuEventDestroy_v2));
-    }
+    while (std::ssize(events_) <= number) events_.push_back(create_event(0));
     call("record an event", api().cuEventRecordWithFlags, events_[number].get(), stream_,
-         is_recording_ ? driver::kEventRecordExternal : 0);
+         recording_ ? driver::kEventRecordExternal : 0);
+  }
+
+  void await_mark(int number) override {
+    call("wait for the GPU", api().cuEventSynchronize, events_[number].get());
   }
 
   double milliseconds_between(int first_mark, int second_mark) override {
@@ -158,7 +217,6 @@ class DriverStream final : public Stream {
   void synchronize() override {
     call("finish the work on the GPU", api().cuStreamSynchronize, stream_);
   }
-  int64_t workspace_bytes() const override { return blas_ ? blas_->workspace_bytes() : 0; }
 
  private:
   template <class... Parameters>
@@ -168,29 +226,48 @@ class DriverStream final : public Stream {
     check(function(arguments...), action);
   }
 
+  std::shared_ptr<driver::OpaqueEvent> create_event(unsigned flags) const {
+    driver::Event event = nullptr;
+    call("create an event", api().cuEventCreate, &event, flags);
+    return own(context_, event, api().cuEventDestroy_v2);
+  }
+
+  driver::GraphNode last_recorded_node() const {
+    int status = 0;
+    const driver::GraphNode* nodes = nullptr;
+    const void* edges = nullptr;
+    size_t count = 0;
+    call("inspect a graph", api().cuStreamGetCaptureInfo_v3, stream_, &status, nullptr, nullptr,
+         &nodes, &edges, &count);
+    if (count != 1) fail("cannot capture a CUDA graph");
+    return nodes[0];
+  }
+
   /// Null if the capture failed.
-  std::shared_ptr<driver::OpaqueGraph> end_capture() {
+  std::shared_ptr<driver::OpaqueGraph> end_capture(driver::Stream outer) {
     const Current current(context_);
-    is_recording_ = false;
+    recording_ = nullptr, stream_ = outer;
     driver::Graph graph = nullptr;
-    return api().cuStreamEndCapture(stream_, &graph) == 0
+    return api().cuStreamEndCapture(own_.get(), &graph) == 0
                ? own(context_, graph, api().cuGraphDestroy)
                : nullptr;
   }
 
-  Device& device_;
+  Allocator allocate_;
   driver::Context context_;
-  driver::Stream stream_ = nullptr;
-  std::shared_ptr<driver::OpaqueStream> owner_;
+  driver::Stream stream_ = nullptr;  ///< The own one, or the caller's.
+  std::shared_ptr<driver::OpaqueStream> own_;
+  std::shared_ptr<driver::OpaqueEvent> released_;
+  bool was_lent_ = false;  ///< Until then, all work has been on one stream and needs no event.
   std::vector<std::shared_ptr<driver::OpaqueEvent>> events_;
   std::unique_ptr<Blas> blas_;
-  bool is_recording_ = false;
+  DriverRecording* recording_ = nullptr;
 };
 
 }  // namespace
 
-std::unique_ptr<Stream> create_driver_stream(Device& device, driver::Context context) {
-  return std::make_unique<DriverStream>(device, context);
+std::unique_ptr<Stream> create_driver_stream(driver::Context context, Allocator for_workspaces) {
+  return std::make_unique<DriverStream>(context, std::move(for_workspaces));
 }
 
 }  // namespace kiln::cuda

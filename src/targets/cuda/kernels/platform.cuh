@@ -17,6 +17,8 @@ DEVICE unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
   return __shfl_xor_sync(lanes, word, distance);
 }
 
+DEVICE int count_bits(unsigned word) { return __popc(word); }
+
 // A kernel may start while the one before it still runs, and must call this before it touches
 // memory or returns. It then lets the next one start in turn.
 DEVICE void await_previous_kernel() {

@@ -41,7 +41,7 @@ DEVICE void store(Element* to, i64 offset, T value, bool guard) {
 
 template <class Element, class T, int V>
 DEVICE void store(Element* to, i64 offset, const T (&values)[V], bool guard) {
-  if constexpr (V * sizeof(Element) >= 4) {
+  if constexpr (V * sizeof(Element) >= 4 && !is_tiny<Element>) {
     Words<Element, V> words;
     if constexpr (is_narrow<Element>) {
       EACH(i, V / 2) words.elements[i] = Element::pack(values[2 * i], values[2 * i + 1]);
@@ -66,6 +66,18 @@ DEVICE i64 lookup(i64 index, i64 extent, Fault& fault, bool guard) {
 }
 
 // ---- Teams -------------------------------------------------------------------------------------
+
+// The value of the lane whose number differs from this one's by the bits of `distance`.
+template <class T>
+DEVICE T shuffled(const T& own, int distance, u32 lanes = ~0U) {
+  constexpr int WORDS = (sizeof(T) + 3) / 4;
+  u32 words[WORDS] = {};
+  memcpy(words, &own, sizeof(own));
+  EACH(i, WORDS) words[i] = shuffle_xor(lanes, words[i], distance);
+  T other;
+  memcpy(&other, words, sizeof(other));
+  return other;
+}
 
 // Which vectors of a row a thread holds. Neighbouring lanes hold neighbouring vectors.
 template <int LANES>
@@ -102,16 +114,10 @@ struct Team {
   // Gives every lane the same total, in a fixed order.
   template <class Total>
   DEVICE void combine(Total& total) const {
-    constexpr int WIDTH = LANES < 32 ? LANES : 32, WORDS = (sizeof(Total) + 3) / 4;
+    constexpr int WIDTH = LANES < 32 ? LANES : 32;
     const u32 lanes = ~0U >> (32 - WIDTH) << (thread_index() % 32 / WIDTH * WIDTH);
-    UNROLL for (int distance = WIDTH / 2; distance > 0; distance /= 2) {
-      u32 words[WORDS] = {};
-      memcpy(words, &total, sizeof(total));
-      EACH(i, WORDS) words[i] = shuffle_xor(lanes, words[i], distance);
-      Total other;
-      memcpy(&other, words, sizeof(other));
-      total.merge(other);
-    }
+    UNROLL for (int distance = WIDTH / 2; distance > 0; distance /= 2)
+        total.merge(shuffled(total, distance, lanes));
     if constexpr (LANES > 32) {
       BLOCK_SHARED Total of_warp[LANES / 32];
       if (lane % 32 == 0) of_warp[lane / 32] = total;

@@ -45,16 +45,25 @@ struct bfloat {
 template <class T>
 constexpr bool is_narrow = is_same<T, half> || is_same<T, bfloat>;
 
+#include <tiny.cuh>
+
 namespace op {
 
 template <class To, class T>
 DEVICE To cast(T x) {
   if constexpr (is_narrow<To>)
     return {u16(To::pack(float(x), 0))};
+  else if constexpr (is_tiny<To>)
+    return To::from(x);
   else if constexpr (is_real<T> && sizeof(To) < 4 && !is_same<To, bool>)
     return To(i32(x));
   else
     return To(x);
+}
+
+template <class To, class From, class T>
+DEVICE To bitcast(T x) {
+  return bit_cast<To>(cast<From>(x));
 }
 
 // One function to a line reads as the table that this is.
@@ -80,12 +89,29 @@ template <class T> DEVICE T sign(T x) { return x > 0 ? T(1) : is_negative(x) ? T
 template <class T> DEVICE T min(T a, T b) { return a < b || is_nan(a) ? a : b; }
 template <class T> DEVICE T max(T a, T b) { return a > b || is_nan(a) ? a : b; }
 
+template <class T> DEVICE T bit_and(T a, T b) { return a & b; }
+template <class T> DEVICE T bit_or(T a, T b) { return a | b; }
+template <class T> DEVICE T bit_xor(T a, T b) { return a ^ b; }
+template <class T> DEVICE T shift_left(T a, T b) { return u64(b) < 64 ? T(u64(a) << b) : T(0); }
+template <class T> DEVICE T shift_right(T a, T b) { return u64(b) < 64 ? T((a + 0LL) >> b) : T(0); }
+
 template <class T> DEVICE T sqrt(T x) { return ::sqrt(x); }
 template <class T> DEVICE T rsqrt(T x) { return ::rsqrt(x); }
 template <class T> DEVICE T exp(T x) { return ::exp(x); }
 template <class T> DEVICE T log(T x) { return ::log(x); }
 template <class T> DEVICE T sin(T x) { return ::sin(x); }
 template <class T> DEVICE T cos(T x) { return ::cos(x); }
+template <class T> DEVICE T expm1(T x) { return ::expm1(x); }
+template <class T> DEVICE T log1p(T x) { return ::log1p(x); }
+template <class T> DEVICE T tan(T x) { return ::tan(x); }
+template <class T> DEVICE T asin(T x) { return ::asin(x); }
+template <class T> DEVICE T acos(T x) { return ::acos(x); }
+template <class T> DEVICE T atan(T x) { return ::atan(x); }
+template <class T> DEVICE T sinh(T x) { return ::sinh(x); }
+template <class T> DEVICE T cosh(T x) { return ::cosh(x); }
+template <class T> DEVICE T asinh(T x) { return ::asinh(x); }
+template <class T> DEVICE T acosh(T x) { return ::acosh(x); }
+template <class T> DEVICE T atanh(T x) { return ::atanh(x); }
 template <class T> DEVICE T tanh(T x) { return ::tanh(x); }
 template <class T> DEVICE T erf(T x) { return ::erf(x); }
 template <class T> DEVICE T floor(T x) { return ::floor(x); }

@@ -69,10 +69,6 @@ DEVICE void add_bias(float (&s)[N], const Bias& bias, const Problem& problem, co
                     bias_at(bias, problem, work, query + 8 * row_of(i), key + i / 4 * 8 + i % 2));
 }
 
-DEVICE float shuffled(float x, int distance) {
-  return bit_cast<float>(shuffle_xor(~0U, bit_cast<u32>(x), distance));
-}
-
 DEVICE float quad_sum(float x) {
   x += shuffled(x, 1);
   return x + shuffled(x, 2);

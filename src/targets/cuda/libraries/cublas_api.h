@@ -30,10 +30,7 @@ struct Heuristic {
 struct Api {
   using Setter = Status(Handle, int, const void*, size_t);
 
-  SharedLibrary library =
-      open_toolkit_library("libcublasLt.so.13",
-                           "install the CUDA 13 toolkit, or NVIDIA's nvidia-cublas wheel and set "
-                           "CUDA_HOME to its folder");
+  SharedLibrary library = open_toolkit_library("libcublasLt.so.13");
   LIBRARY_FUNCTION(cublasLtGetVersion, size_t());
   LIBRARY_FUNCTION(cublasLtGetStatusString, const char*(Status));
   LIBRARY_FUNCTION(cublasLtCreate, Status(Handle*));

@@ -17,13 +17,14 @@ using Function = struct OpaqueFunction*;
 using Stream = struct OpaqueStream*;
 using Event = struct OpaqueEvent*;
 using Graph = struct OpaqueGraph*;
+using GraphNode = struct OpaqueGraphNode*;
 using GraphExec = struct OpaqueGraphExec*;
 
 constexpr int kClockRate = 13, kProcessorCount = 16, kMemoryClockRate = 36, kMemoryBusWidth = 37;
 constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kEventRecordExternal = 1;
-constexpr int kHostAllocDeviceMap = 2;
+constexpr int kEventDisableTiming = 2, kHostAllocDeviceMap = 2, kMemoryTypeDevice = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
 constexpr int kTensorMapFloat16 = 6, kTensorMapFloat32 = 7, kTensorMapBFloat16 = 9;
 constexpr int kSwizzle128 = 3, kL2Promotion128 = 2;
@@ -41,6 +42,29 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct KernelNodeParams {
+  Function function;
+  std::array<unsigned, 3> grid, block;
+  unsigned shared_bytes;
+  void **arguments, **extra;
+  void* kernel;
+  Context context;
+};
+
+struct Memcpy2D {
+  struct Side {
+    size_t x, y;
+    int memory_type;
+    void* host;
+    Pointer device;
+    void* array;
+    size_t pitch;
+  };
+
+  Side from, to;
+  size_t bytes, count;
+};
+
 struct alignas(128) TensorMap {
   std::array<uint64_t, 16> opaque;
 };
@@ -50,6 +74,7 @@ struct Api {
   LIBRARY_FUNCTION(cuGetErrorName, Result(Result, const char**));
   LIBRARY_FUNCTION(cuGetErrorString, Result(Result, const char**));
   LIBRARY_FUNCTION(cuInit, Result(unsigned));
+  LIBRARY_FUNCTION(cuDeviceGetCount, Result(int*));
   LIBRARY_FUNCTION(cuDeviceGet, Result(int*, int));
   LIBRARY_FUNCTION(cuDeviceGetName, Result(char*, int, int));
   LIBRARY_FUNCTION(cuDeviceGetAttribute, Result(int*, int, int));
@@ -66,6 +91,7 @@ struct Api {
   LIBRARY_FUNCTION(cuMemcpyHtoDAsync_v2, Result(Pointer, const void*, size_t, Stream));
   LIBRARY_FUNCTION(cuMemcpyDtoHAsync_v2, Result(void*, Pointer, size_t, Stream));
   LIBRARY_FUNCTION(cuMemcpyDtoDAsync_v2, Result(Pointer, Pointer, size_t, Stream));
+  LIBRARY_FUNCTION(cuMemcpy2DAsync_v2, Result(const Memcpy2D*, Stream));
   LIBRARY_FUNCTION(cuMemsetD8Async, Result(Pointer, unsigned char, size_t, Stream));
 
   LIBRARY_FUNCTION(cuModuleLoadData, Result(Module*, const void*));
@@ -80,6 +106,8 @@ struct Api {
   LIBRARY_FUNCTION(cuStreamCreate, Result(Stream*, unsigned));
   LIBRARY_FUNCTION(cuStreamDestroy_v2, Result(Stream));
   LIBRARY_FUNCTION(cuStreamSynchronize, Result(Stream));
+  LIBRARY_FUNCTION(cuStreamWaitEvent, Result(Stream, Event, unsigned));
+  LIBRARY_FUNCTION(cuEventSynchronize, Result(Event));
   LIBRARY_FUNCTION(cuEventCreate, Result(Event*, unsigned));
   LIBRARY_FUNCTION(cuEventDestroy_v2, Result(Event));
   LIBRARY_FUNCTION(cuEventRecordWithFlags, Result(Event, Stream, unsigned));
@@ -87,6 +115,10 @@ struct Api {
 
   LIBRARY_FUNCTION(cuStreamBeginCapture_v2, Result(Stream, int));
   LIBRARY_FUNCTION(cuStreamEndCapture, Result(Stream, Graph*));
+  LIBRARY_FUNCTION(cuStreamGetCaptureInfo_v3, Result(Stream, int*, uint64_t*, Graph*,
+                                                     const GraphNode**, const void**, size_t*));
+  LIBRARY_FUNCTION(cuGraphExecKernelNodeSetParams_v2,
+                   Result(GraphExec, GraphNode, const KernelNodeParams*));
   LIBRARY_FUNCTION(cuGraphGetNodes, Result(Graph, void**, size_t*));
   LIBRARY_FUNCTION(cuGraphDestroy, Result(Graph));
   LIBRARY_FUNCTION(cuGraphInstantiateWithFlags, Result(GraphExec*, Graph, uint64_t));

@@ -1,10 +1,14 @@
 #include "targets/cuda/libraries/nvrtc.h"
 
+#include <atomic>
+
 #include "support/algorithm.h"
 #include "support/disk_cache.h"
 #include "support/error.h"
+#include "support/hash.h"
 #include "support/log.h"
 #include "support/parallel.h"
+#include "support/progress.h"
 #include "support/text.h"
 #include "targets/cuda/libraries/search.h"
 
@@ -15,10 +19,7 @@ struct Nvrtc {
   using Program = struct OpaqueProgram*;
   using Names = const char* const*;
 
-  SharedLibrary library =
-      open_toolkit_library("libnvrtc.so.13",
-                           "install the CUDA 13 toolkit, or NVIDIA's nvidia-cuda-nvrtc wheel and "
-                           "set CUDA_HOME to its folder");
+  SharedLibrary library = open_toolkit_library("libnvrtc.so.13");
   LIBRARY_FUNCTION(nvrtcVersion, int(int*, int*));
   LIBRARY_FUNCTION(nvrtcGetErrorString, const char*(int));
   LIBRARY_FUNCTION(nvrtcCreateProgram, int(Program*, const char*, const char*, int, Names, Names));
@@ -34,7 +35,7 @@ struct Nvrtc {
     check(nvrtcVersion(&major, &minor));
     // NVRTC opens this by name alone, which fails outside the loader's path unless it is loaded.
     SharedLibrary(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor),
-                  {Path(library.path()).parent_path()});
+                  {Path(library.path()).parent_path(), ""});
   }
 
   void check(int status) const {
@@ -79,7 +80,7 @@ int nvrtc_version() { return 1000 * nvrtc().major + 10 * nvrtc().minor; }
 const std::string& nvrtc_path() { return nvrtc().library.path(); }
 
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
-                                   const std::string& architecture) {
+                                   const std::string& architecture, BlobStore* store) {
   const std::vector<std::string> options = {"--gpu-architecture=" + architecture, "--std=c++17",
                                             "--ptxas-options=-v", "--no-cache",
                                             "--diag-suppress=177,550"};
@@ -88,17 +89,24 @@ std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
 
   const DiskCache cache("kernels");
   std::vector<Cubin> cubins(sources.size());
+  std::atomic<int> done = 0;
   parallel_for(std::ssize(sources), 1, [&](int64_t i, int64_t) {
-    const std::string key = setting + sources[i];
-    if (const auto entry = cache.find(key)) {
+    report_progress("Compiling kernels", done, std::ssize(sources));
+    const std::string key = setting + sources[i], name = content_hash(key);
+    if (const auto image = store ? store->find(name) : std::nullopt) {
+      cubins[i] = {std::string(image->view), "", true};
+    } else if (const auto entry = cache.find(key)) {
       const size_t end_of_log = entry->find('\0');
       cubins[i] = {entry->substr(end_of_log + 1), entry->substr(0, end_of_log), true};
-      return;
+    } else {
+      cubins[i] = nvrtc().compile(sources[i], options);
+      log(LogLevel::Debug, "compiled for {}:\n{}{}", architecture, sources[i], cubins[i].log);
+      cache.store(key, cubins[i].log + '\0' + cubins[i].image);
     }
-    cubins[i] = nvrtc().compile(sources[i], options);
-    log(LogLevel::Debug, "compiled for {}:\n{}{}", architecture, sources[i], cubins[i].log);
-    cache.store(key, cubins[i].log + '\0' + cubins[i].image);
+    if (store) store->add(name, Bytes::of(cubins[i].image));
+    ++done;
   });
+  if (!std::ranges::all_of(cubins, &Cubin::was_cached)) cache.shrink_to_limit();
   return cubins;
 }
 

@@ -4,6 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "support/blob_store.h"
+
 namespace kiln::cuda {
 
 struct Cubin {
@@ -22,8 +24,9 @@ std::span<const Header> kernel_headers();
 int nvrtc_version();
 const std::string& nvrtc_path();
 
-/// Compiles on all cores whatever the disk cache lacks.
+/// Compiles on all cores whatever `store` and the disk cache lack, and leaves each image in
+/// `store`.
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
-                                   const std::string& architecture);
+                                   const std::string& architecture, BlobStore* store = nullptr);
 
 }  // namespace kiln::cuda

@@ -6,8 +6,18 @@
 
 namespace kiln::cuda {
 
-SharedLibrary open_toolkit_library(const std::string& name, std::string_view remedy) {
-  std::vector<std::string> folders;
+namespace {
+
+std::vector<std::string> wheel_folders;
+
+}  // namespace
+
+void set_wheel_folders(const std::vector<std::string>& folders) { wheel_folders = folders; }
+
+SharedLibrary open_toolkit_library(const std::string& name) {
+  // The wheels come first: PyTorch may load their other libraries later, which need these versions.
+  std::vector<std::string> folders = wheel_folders;
+  folders.emplace_back();
   const std::initializer_list<const char*> roots = {
       std::getenv("CUDA_HOME"), std::getenv("CUDA_PATH"), "/usr/local/cuda", GRAPHKILN_CUDA_ROOT};
   for (const char* root : roots) {
@@ -19,7 +29,8 @@ SharedLibrary open_toolkit_library(const std::string& name, std::string_view rem
   try {
     return SharedLibrary(name, folders);
   } catch (const SystemError& error) {
-    fail("{}; {}", error.what(), remedy);
+    fail("{}; install graphkiln[cuda] with pip, or the CUDA 13 toolkit, or set CUDA_HOME",
+         error.what());
   }
 }
 

@@ -4,8 +4,11 @@
 
 namespace kiln::cuda {
 
-/// Opens one of the CUDA toolkit's libraries. After the loader's own search it tries CUDA_HOME,
-/// CUDA_PATH, /usr/local/cuda, and the folder named when building. `remedy` ends the error.
-SharedLibrary open_toolkit_library(const std::string& name, std::string_view remedy);
+/// Names the folders of NVIDIA's wheels, before any library is opened.
+void set_wheel_folders(const std::vector<std::string>& folders);
+
+/// Opens one of the CUDA toolkit's libraries. It tries the wheels, the loader's own search,
+/// CUDA_HOME, CUDA_PATH, /usr/local/cuda, and the folder named when building.
+SharedLibrary open_toolkit_library(const std::string& name);
 
 }  // namespace kiln::cuda

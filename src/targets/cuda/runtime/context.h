@@ -1,57 +1,38 @@
 #pragma once
 
-#include "plan/binding.h"
 #include "support/lru_cache.h"
-#include "targets/cuda/runtime/device.h"
+#include "targets/cuda/runtime/bound_plan.h"
+#include "targets/cuda/runtime/memory.h"
 
 namespace kiln::cuda {
-
-/// What all the plans of a program share.
-struct Resources {
-  std::shared_ptr<Device> device;
-  LoadedModules kernels;
-  bool overlaps_launches = true, records_graphs = true;
-};
-
-/// A plan bound to sizes and addresses.
-struct BoundPlan {
-  const plan::Plan* plan = nullptr;
-  plan::Binding binding;
-  Frame frame;
-  int runs = 0;
-  std::unique_ptr<Recording> recording;
-};
-
-/// Addresses of buffers that live outside the arena, by their kind and position. Zero for others.
-using Placement = std::function<DevicePointer(const plan::Buffer&)>;
 
 /// A stream and an arena: all that one run at a time needs to itself.
 class Context {
  public:
-  explicit Context(const Resources& resources);
+  Context(Device& device, const Allocator& allocate);
 
-  const DeviceInfo& device_info() const { return resources_.device->info(); }
   Stream& stream() { return *stream_; }
-  int64_t bytes() const { return arena_.bytes + stream_->workspace_bytes(); }
+  Recycler& recycler() { return recycler_; }
+  int64_t arena_bytes() const { return arena_.bytes; }
 
-  /// The result holds until the next call of either. Growing the arena forgets all recordings.
-  BoundPlan bind(const plan::Plan& plan, SizeValues sizes, const Placement& placement);
-  /// The same for one plan and placement, remembering recent sizes.
-  BoundPlan& bind_cached(const plan::Plan& plan, SizeValues sizes, const Placement& placement);
+  /// Growing the arena forgets all bindings, as their graphs point into it.
+  void reserve_arena(int64_t bytes);
+  /// Gives a plan its place in the arena, until the next call of any of these three.
+  void place(BoundPlan& bound);
+  /// The same for the plan that `bind` makes, which is remembered under `key`.
+  BoundPlan& find_or_bind(const Extents& key, const std::function<BoundPlan()>& bind);
 
-  /// Queues a whole run: as launches at first, and as one graph once its sizes recur.
-  void enqueue(BoundPlan& bound);
-  void enqueue_step(const BoundPlan& bound, size_t step, bool follows_kernel);
-
-  /// Waits for the stream, and throws InputError if a kernel met a bad index.
-  void finish(const BoundPlan& bound);
+  /// Throws InputError if a kernel of `bound` has met a bad index by now, and forgets it.
+  void check_faults(const BoundPlan& bound);
 
  private:
-  void reserve(Allocation& allocation, int64_t bytes, Allocation (Device::*allocate)(int64_t));
+  void reserve(Allocation& allocation, int64_t bytes, const Allocator& allocate);
 
-  const Resources& resources_;
+  Device& device_;
+  Allocator allocate_;
   Allocation arena_, faults_;
-  std::unique_ptr<Stream> stream_;
+  Recycler recycler_;
+  std::unique_ptr<Stream> stream_;  // It waits for its work when it ends, before the memory goes.
   LruCache<Extents, BoundPlan> recent_;
 };
 

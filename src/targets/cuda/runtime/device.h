@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "plan/plan.h"
+#include "support/blob_store.h"
 #include "targets/cuda/codegen/device_info.h"
 
 /// What the executor asks of a GPU. Every failure throws SystemError.
@@ -17,6 +18,8 @@ struct Allocation {
   std::shared_ptr<void> owner;  ///< For memory on the host, its address there.
 };
 
+using Allocator = std::function<Allocation(int64_t bytes)>;
+
 /// A kernel writes one when it meets a bad index.
 struct FaultRecord {
   int64_t is_raised, index;
@@ -27,11 +30,13 @@ struct Frame {
   Extents sizes, bytes;
   std::vector<DevicePointer> buffers;
   DevicePointer faults = 0;
+  int64_t round = 0;
 
   int64_t operator()(const Dim& dim) const { return dim.evaluate(sizes); }
   DevicePointer operator()(const plan::Address& address) const {
     return buffers[address.buffer] + (*this)(address.offset);
   }
+  int64_t operator()(plan::Round) const { return round; }
   DevicePointer operator()(const plan::FaultRecords& records) const {
     return faults + records.first * sizeof(FaultRecord);
   }
@@ -55,11 +60,21 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
+  /// Until release(), work goes to the caller's stream if one is given. It runs after all that came
+  /// before the last release, wherever that went.
+  virtual void acquire(std::optional<void*> callers) = 0;
+  virtual void release() = 0;
+  virtual void* handle() const = 0;
+  /// Calls `body` with the GPU made current for this thread.
+  virtual void with_device(const std::function<void()>& body) = 0;
+
   /// These two are done with the host's memory when they return.
   virtual void upload(DevicePointer to, std::string_view bytes) = 0;
   virtual void download(char* to, DevicePointer from, int64_t bytes) = 0;
 
   virtual void copy(DevicePointer to, DevicePointer from, int64_t bytes) = 0;
+  virtual void copy_rows(DevicePointer to, int64_t to_pitch, DevicePointer from, int64_t from_pitch,
+                         int64_t bytes, int64_t count) = 0;
   virtual void clear(DevicePointer to, int64_t bytes) = 0;
   /// If `overlaps`, the kernel may start before the last one has ended.
   virtual void launch(const Module& module, const plan::KernelCall& call, const Frame& frame,
@@ -68,19 +83,22 @@ class Stream {
 
   /// Captures what `enqueue` queues, without running it.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
+  /// Gives new arguments, from the next replay on, to the launch() with this number in a recording.
+  virtual void patch(Recording& recording, int launch, const Module& module,
+                     const plan::KernelCall& call, const Frame& frame) = 0;
   virtual void replay(const Recording& recording) = 0;
 
   /// Notes the time at which the work before it ends.
   virtual void mark(int number) = 0;
+  virtual void await_mark(int number) = 0;
   virtual double milliseconds_between(int first_mark, int second_mark) = 0;
 
   virtual void synchronize() = 0;
-  virtual int64_t workspace_bytes() const = 0;
 };
 
 struct LoadedModules {
   std::vector<std::unique_ptr<Module>> modules;
-  int compiled = 0;  ///< Those that were not found in the cache.
+  int compiled = 0;  ///< Those that were neither in the store nor in the cache.
 };
 
 class Device {
@@ -88,15 +106,16 @@ class Device {
   virtual ~Device() = default;
 
   virtual const DeviceInfo& info() const = 0;
-  virtual LoadedModules load(const plan::Modules& sources) = 0;
+  /// Takes what it can from `store`, and adds the rest to it.
+  virtual LoadedModules load(const plan::Modules& sources, BlobStore& store) = 0;
   virtual Allocation allocate(int64_t bytes) = 0;
   /// Zeros on the host that kernels can write.
   virtual Allocation allocate_on_host(int64_t bytes) = 0;
-  virtual std::unique_ptr<Stream> create_stream() = 0;
+  virtual std::unique_ptr<Stream> create_stream(Allocator for_workspaces) = 0;
 };
 
-/// The first visible GPU. If none is usable, the SystemError says what is missing.
-std::shared_ptr<Device> open_device();
+/// A visible GPU. If it is not usable, the SystemError says what is missing.
+std::shared_ptr<Device> open_device(int number = 0);
 
 /// One line for each library: its version and path, or why it was not found.
 std::vector<std::string> describe_libraries();

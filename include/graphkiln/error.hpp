@@ -1,0 +1,17 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace graphkiln {
+
+/// The caller's usage, model or input is wrong. A program that throws this stays usable.
+struct __attribute__((visibility("default"))) InputError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+/// The device or the system failed.
+struct __attribute__((visibility("default"))) SystemError : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+}  // namespace graphkiln

@@ -1,0 +1,214 @@
+// Graphkiln for C++17 and later. Every function throws InputError or SystemError when it fails.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "graphkiln/error.hpp"
+
+#pragma GCC visibility push(default)
+
+namespace graphkiln {
+
+/// The numbers are ONNX's. An element of fewer than 8 bits lies in the low bits of its own byte.
+enum class DType : std::uint8_t {
+  Float32 = 1,
+  UInt8 = 2,
+  Int8 = 3,
+  UInt16 = 4,
+  Int16 = 5,
+  Int32 = 6,
+  Int64 = 7,
+  Bool = 9,
+  Float16 = 10,
+  Float64 = 11,
+  UInt32 = 12,
+  UInt64 = 13,
+  BFloat16 = 16,
+  Float8E4M3FN = 17,
+  Float8E4M3FNUZ = 18,
+  Float8E5M2 = 19,
+  Float8E5M2FNUZ = 20,
+  UInt4 = 21,
+  Int4 = 22,
+  Float4E2M1 = 23,
+  Float8E8M0 = 24,
+  UInt2 = 25,
+  Int2 = 26,
+};
+
+using Shape = std::vector<std::int64_t>;
+
+/// The device of a tensor that is on no GPU.
+constexpr int kHost = -1;
+
+/// A dense row-major array. Copies share their elements.
+class Tensor {
+ public:
+  Tensor() = default;
+  /// On the host, and uninitialised.
+  Tensor(DType dtype, Shape shape);
+  /// A view of the caller's memory, on the host or on a GPU. It keeps `owner` alive.
+  Tensor(DType dtype, Shape shape, const void* data, int device = kHost,
+         const std::shared_ptr<const void>& owner = {});
+
+  /// Takes over the elements of a vector.
+  template <class T>
+  static Tensor of(Shape shape, std::vector<T> elements) {
+    const auto owner = std::make_shared<std::vector<T>>(std::move(elements));
+    Tensor tensor(dtype_of<T>(), std::move(shape), owner->data(), kHost, owner);
+    tensor.require(dtype_of<T>(), owner->size());
+    return tensor;
+  }
+
+  DType dtype() const { return dtype_; }
+  const Shape& shape() const { return shape_; }
+  int device() const { return device_; }
+  /// The number of elements.
+  std::size_t size() const;
+
+  void* data() const { return const_cast<void*>(data_.get()); }
+  /// Refuses a T that is not the type of the elements.
+  template <class T>
+  T* data() const {
+    require(dtype_of<std::remove_const_t<T>>(), size());
+    return static_cast<T*>(data());
+  }
+
+ private:
+  template <class T>
+  static constexpr DType dtype_of() {
+    static_assert(std::is_arithmetic_v<T> && sizeof(T) <= 8);
+    constexpr bool kSigned = std::is_signed_v<T>;
+    if (std::is_same_v<T, bool>) return DType::Bool;
+    if (std::is_floating_point_v<T>) return sizeof(T) == 4 ? DType::Float32 : DType::Float64;
+    if (sizeof(T) == 1) return kSigned ? DType::Int8 : DType::UInt8;
+    if (sizeof(T) == 2) return kSigned ? DType::Int16 : DType::UInt16;
+    if (sizeof(T) == 4) return kSigned ? DType::Int32 : DType::UInt32;
+    return kSigned ? DType::Int64 : DType::UInt64;
+  }
+
+  void require(DType dtype, std::size_t count) const;
+
+  DType dtype_ = DType::Float32;
+  Shape shape_ = {0};
+  int device_ = kHost;
+  std::shared_ptr<const void> data_;
+};
+
+using Tensors = std::map<std::string, Tensor>;
+
+/// What is known of an input or an output before a run.
+struct TensorInfo {
+  struct Dimension {
+    std::int64_t size;  ///< -1 if it is open.
+    std::string label;  ///< Of an open one, such as "batch" or "past + sequence". It may be empty.
+  };
+
+  std::string name;
+  std::optional<DType> dtype;
+  std::optional<std::vector<Dimension>> shape;
+};
+
+struct Options {
+  /// "gpu" or "ref". By default the one that was saved, or else the best that is usable.
+  std::string target;
+  /// "fp32", "tf32", "fp16" or "bf16". Inputs and outputs keep their types.
+  std::string precision;
+  /// Compiles for only this size of the dimensions with each label.
+  std::map<std::string, std::int64_t> fixed_dims;
+  /// Which of the visible GPUs.
+  int device = 0;
+  /// The most bytes that the program may hold on the GPU.
+  std::optional<std::int64_t> memory_limit;
+  /// Called often while compiling, on the caller's thread. What it throws ends the work. `total` is
+  /// zero where it is not known.
+  std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)> progress;
+};
+
+struct RunOptions {
+  /// Buffers for any of the outputs, of their exact types and shapes.
+  Tensors outputs;
+  /// A cudaStream_t. Where any tensor is on the GPU, the work is queued on it.
+  void* stream = nullptr;
+};
+
+/// A model that is compiled for every size of its inputs. Copies share it, and any number of
+/// threads may run it at once.
+class Program {
+ public:
+  /// If any input is on the GPU, so are the outputs that have no buffer, and they are ready in the
+  /// order of the stream. Outputs on the host are ready on return.
+  Tensors run(const Tensors& inputs, const RunOptions& options = {}) const;
+
+  /// In the model's order.
+  const std::vector<TensorInfo>& inputs() const;
+  const std::vector<TensorInfo>& outputs() const;
+  std::string target() const;
+
+  /// Takes the memory that these sizes need, by their labels, ahead of traffic.
+  void warm_up(const std::map<std::string, std::int64_t>& sizes) const;
+  /// Gives back the memory that no run is using, but for the weights.
+  void trim() const;
+
+  void save(const std::string& path) const;
+
+ private:
+  struct State;
+  friend struct ProgramFactory;
+  explicit Program(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<const State> state_;
+};
+
+Program compile(const std::string& path, const Options& options = {});
+/// From an ONNX model in memory, which is copied.
+Program compile_bytes(std::string_view model, const Options& options = {});
+/// Opens what Program::save() wrote.
+Program load(const std::string& path, const Options& options = {});
+
+using Attribute = std::variant<std::int64_t, float, std::string, Tensor, std::vector<std::int64_t>,
+                               std::vector<float>, std::vector<std::string>>;
+using Attributes = std::map<std::string, Attribute>;
+
+struct TensorType {
+  DType dtype;
+  Shape shape;
+};
+
+/// One run of a custom operator. It must fill the outputs, and keep none of this.
+struct OperatorCall {
+  std::vector<Tensor> inputs, outputs;
+  Attributes attributes;
+  void* stream;  ///< The cudaStream_t on which a device implementation must queue its work.
+};
+
+/// Any thread may call these. It needs `shapes`, and `host` or `device` or both.
+struct CustomOperator {
+  std::function<std::vector<TensorType>(const std::vector<TensorType>& inputs, const Attributes&)>
+      shapes;
+  std::function<void(const OperatorCall&)> host, device;
+};
+
+/// For every program in the process, in place of any earlier one with these names.
+void register_operator(const std::string& domain, const std::string& name,
+                       const CustomOperator& definition);
+
+enum class LogLevel : std::uint8_t { Error, Warning, Info, Debug };
+
+/// Graphkiln prints nothing. Any thread may call the callback; an empty one drops the messages.
+void set_log_callback(const std::function<void(LogLevel, std::string_view message)>& callback);
+
+/// Such as "1.2.3".
+const char* version();
+
+}  // namespace graphkiln
+
+#pragma GCC visibility pop

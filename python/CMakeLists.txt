@@ -1,0 +1,22 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN graphkiln ${sources})
+target_include_directories(_core PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(_core PRIVATE graphkiln_cli graphkiln_gpu graphkiln_dlpack)
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION graphkiln)
+else()
+  # The package can be imported from bin/python.
+  set(package ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/python/graphkiln)
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  file(MAKE_DIRECTORY ${package})
+  file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/graphkiln graphkiln/*.py)
+  foreach(module IN LISTS modules)
+    file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/graphkiln/${module} ${package}/${module} SYMBOLIC)
+  endforeach()
+endif()

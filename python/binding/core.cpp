@@ -1,0 +1,254 @@
+// The module graphkiln._core. The package's Python files make an interface of it.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding/tensors.h"
+#include "cli/arguments.h"
+#include "program/custom_operators.h"
+#include "program/saving.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/log.h"
+#include "support/progress.h"
+#include "support/stopwatch.h"
+#include "support/version.h"
+#include "targets/cuda/libraries/search.h"
+#include "tools/inputs.h"
+
+namespace kiln::python {
+namespace {
+
+using namespace nb::literals;
+
+/// Names and messages come from files, which need not hold UTF-8.
+nb::object to_text(std::string_view bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
+}
+
+/// Calls `body` without the GIL. Now and then, it lets Ctrl-C end it, and calls `meter` if given.
+template <class Body>
+auto interruptibly(const Body& body, nb::handle meter = {}) {
+  constexpr double kInterval = 0.05;
+  Stopwatch since_last;
+  const ProgressListener listener([&](std::string_view stage, int64_t done, int64_t total) {
+    if (since_last.seconds() < kInterval) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    if (meter && !meter.is_none()) meter(stage, done, total);
+    since_last = {};
+  });
+  const nb::gil_scoped_release released;
+  return body();
+}
+
+/// (name, type or None, shape or None, whether it is a sequence)
+nb::list describe_values(const std::vector<onnx::ValueInfo>& values) {
+  nb::list all;
+  for (const onnx::ValueInfo& value : values) {
+    nb::list shape;
+    for (const onnx::Axis& axis : value.shape.value_or(std::vector<onnx::Axis>()))
+      shape.append(axis.size            ? nb::cast(*axis.size)
+                   : axis.label.empty() ? nb::none()
+                                        : to_text(axis.label));
+    all.append(nb::make_tuple(
+        to_text(value.name),
+        value.kind == onnx::ValueInfo::Unknown ? nb::none() : to_text(name_of(value.dtype)),
+        value.shape ? nb::object(nb::tuple(shape)) : nb::none(),
+        value.kind == onnx::ValueInfo::Sequence));
+  }
+  return all;
+}
+
+/// The outputs for inputs of these shapes, with nothing compiled.
+nb::list outputs_at(const Source& source, const std::map<std::string, Extents>& shapes) {
+  Signature signature{source.model->inputs};
+  for (onnx::ValueInfo& input : signature.inputs) {
+    if (shapes.contains(input.name))
+      input.shape = mapped(shapes.at(input.name), [](int64_t size) { return onnx::Axis{size}; });
+  }
+  const auto first = interruptibly([&] { return import_model(*source.model, signature); });
+  return describe_values(describe_outputs(*source.model, signature, std::get_if<Segment>(&first)));
+}
+
+nb::list run(const Program& program, const nb::dict& inputs, NamedTensors buffers,
+             std::optional<uintptr_t> stream, nb::handle allocate) {
+  NamedData data;
+  for (const auto [name, value] : inputs) {
+    Datum& datum = data[nb::cast<std::string>(name)];
+    if (nb::isinstance<Tensor>(value)) {
+      datum = nb::cast<Tensor>(value);
+    } else if (!value.is_none()) {
+      datum = nb::cast<Sequence>(value);
+    }
+  }
+  const RunOptions options{std::move(buffers), [&](DType dtype, const Extents& shape) {
+                             if (allocate.is_none())
+                               return program.backend().allocate(dtype, shape);
+                             const nb::gil_scoped_acquire gil;
+                             return nb::cast<Tensor>(allocate(name_of(dtype), shape));
+                           }};
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto handle = stream ? std::optional(reinterpret_cast<void*>(*stream)) : std::nullopt;
+  nb::list outputs;
+  for (const Datum& output :
+       interruptibly([&] { return program.run(std::move(data), options, handle); })) {
+    outputs.append(std::visit(
+        Overloaded{[](Nothing) -> nb::object { return nb::none(); },
+                   [](const Tensor& x) { return to_python(x); },
+                   [](const Sequence& items) { return nb::cast(mapped(items, to_python)); }},
+        output));
+  }
+  return outputs;
+}
+
+nb::dict to_dict(const onnx::Attributes& attributes) {
+  nb::dict all;
+  for (const auto& [name, attribute] : attributes) {
+    const auto convert = [&key = name]<class T>(const T& value) -> nb::object {
+      if constexpr (std::is_same_v<T, onnx::Opaque> || std::is_same_v<T, onnx::Subgraph> ||
+                    std::is_same_v<T, onnx::Reference>) {
+        reject("the attribute '{}' is of a kind that a custom operator cannot take", key);
+      } else {
+        return nb::cast(value);
+      }
+    };
+    all[to_text(name)] = std::visit(convert, attribute);
+  }
+  return all;
+}
+
+using NamedTypes = std::vector<std::pair<std::string, Extents>>;
+using Shapes = std::function<NamedTypes(const NamedTypes&, nb::dict)>;
+using Kernel = std::function<void(Sequence, Sequence, nb::dict, uintptr_t)>;
+
+CustomOperator::Kernel with_gil(const std::optional<Kernel>& kernel) {
+  if (!kernel) return {};
+  return [call = *kernel](const Sequence& inputs, const Sequence& outputs,
+                          const onnx::Attributes& attributes, void* stream) {
+    const nb::gil_scoped_acquire gil;
+    call(inputs, outputs, to_dict(attributes), reinterpret_cast<uintptr_t>(stream));
+  };
+}
+
+void register_operator(const std::string& domain, const std::string& name, const Shapes& shapes,
+                       const std::optional<Kernel>& host, const std::optional<Kernel>& device) {
+  const auto output_types = [shapes](const std::vector<TensorType>& inputs,
+                                     const onnx::Attributes& attributes) {
+    const NamedTypes given = mapped(inputs, [](const TensorType& x) {
+      return std::pair(std::string(name_of(x.dtype)), x.shape);
+    });
+    const nb::gil_scoped_acquire gil;
+    return mapped(shapes(given, to_dict(attributes)),
+                  [](const auto& x) { return TensorType{dtype_from_name(x.first), x.second}; });
+  };
+  register_custom_operator(domain, name, {output_types, with_gil(host), with_gil(device)});
+}
+
+template <class Error>
+void bind_error(nb::module_& module, const char* name, PyObject* base, const char* help) {
+  const nb::object type = nb::steal(
+      PyErr_NewExceptionWithDoc(fmt::format("graphkiln.{}", name).c_str(), help, base, nullptr));
+  module.attr(name) = type;
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* python_type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Error& error) {
+          PyErr_SetObject(static_cast<PyObject*>(python_type), to_text(error.what()).ptr());
+        }
+      },
+      type.ptr());
+}
+
+void bind_programs(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  nb::class_<Request>(module, "Request")
+      .def(nb::init())
+      .def("set_target", [](Request& x, std::string_view name) { x.target = target_named(name); })
+      .def("set_precision",
+           [](Request& x, std::string_view name) { x.precision = precision_named(name); })
+      .def_rw("fixed_dims", &Request::fixed_dims)
+      .def_rw("input_ranges", &Request::input_ranges)
+      .def_rw("device", &Request::device)
+      .def_rw("memory_limit", &Request::memory_limit, "limit"_a.none());
+
+  nb::class_<Source>(module, "Source")
+      .def_static("read",
+                  [](const Path& path) { return interruptibly([&] { return read_source(path); }); })
+      .def_static("read_saved",
+                  [](const Path& path) { return interruptibly([&] { return read_saved(path); }); })
+      .def_static(
+          "from_bytes",
+          [](const nb::bytes& model) { return source_from_bytes({model.c_str(), model.size()}); })
+      .def_prop_ro("has_target", [](const Source& x) { return x.saved && x.saved->target; })
+      .def_prop_ro("input_ranges",
+                   [](const Source& x) { return x.saved ? x.saved->input_ranges : InputRanges(); })
+      .def("inputs",
+           [](const Source& x, const Request& request) {
+             return describe_values(signature_of(*x.model, options_for(x, request)).inputs);
+           })
+      .def("outputs_at", outputs_at)
+      .def("save", save_uncompiled, without_gil)
+      .def(
+          "compile",
+          [](const Source& x, const Request& request, nb::handle meter) {
+            return interruptibly([&] { return compile(x, request); }, meter);
+          },
+          "request"_a, "meter"_a.none());
+
+  nb::class_<Program>(module, "Program")
+      .def_prop_ro("target", [](const Program& x) { return name_of(x.options().target); })
+      .def_prop_ro("inputs", [](const Program& x) { return describe_values(x.signature().inputs); })
+      .def_prop_ro("outputs", [](const Program& x) { return describe_values(x.outputs()); })
+      .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none())
+      .def("save", save, without_gil)
+      .def(
+          "trim", [](const Program& x) { x.backend().trim(); }, without_gil)
+      .def("warm_up", [](const Program& x, const std::map<std::string, int64_t>& sizes,
+                         const std::map<std::string, Extents>& shapes) {
+        interruptibly([&] { warm_up(x, sizes, shapes); });
+      });
+}
+
+void send_logs_to(const std::function<void(int, nb::object)>& sink) {
+  set_log_sink([sink](LogLevel level, std::string_view message) {
+    const nb::gil_scoped_acquire gil;
+    sink(static_cast<int>(level), to_text(message));
+  });
+}
+
+}  // namespace
+}  // namespace kiln::python
+
+NB_MODULE(_core, module) {  // NOLINT
+  using namespace kiln;
+  using namespace kiln::python;
+  // Programs and tensors in a daemon thread, or in another library's cache, may outlive the module.
+  nb::set_leak_warnings(false);
+  bind_error<InputError>(module, "InputError", PyExc_ValueError,
+                         "The usage, the model or an input is wrong. The program stays usable.");
+  bind_error<SystemError>(module, "SystemFailure", PyExc_RuntimeError,
+                          "The device or the system failed.");
+  bind_tensors(module);
+  bind_programs(module);
+  module.attr("version") = version();
+  module.def("register_operator", register_operator, "domain"_a, "name"_a, "shapes"_a,
+             "host"_a.none(), "device"_a.none());
+  module.def("send_logs_to", send_logs_to);
+  module.def("forget_callbacks", [] { set_log_sink({}), forget_custom_operators(); });
+  module.def("set_wheel_folders", cuda::set_wheel_folders);
+  module.def("run_driver", [](const std::vector<nb::bytes>& words) {
+    const auto own =
+        mapped(words, [](const nb::bytes& word) { return std::string(word.c_str(), word.size()); });
+    const nb::gil_scoped_release released;
+    return static_cast<int>(cli::run_driver(own));
+  });
+}

@@ -1,0 +1,50 @@
+"""Compiles an ONNX model once, and runs it at any batch size and length.
+
+program = graphkiln.compile("model.onnx", precision="fp16")
+outputs = program.run({"input_ids": ids, "attention_mask": mask})
+"""
+
+import atexit
+import importlib
+import importlib.util
+import logging
+from pathlib import Path
+from types import ModuleType
+
+from graphkiln import _core
+from graphkiln._core import InputError, SystemFailure
+from graphkiln._operators import register_operator
+from graphkiln._program import Program, TensorInfo, compile, load
+
+__all__ = [
+    "InputError",
+    "Program",
+    "SystemFailure",
+    "TensorInfo",
+    "compile",
+    "load",
+    "register_operator",
+]
+__version__ = _core.version
+
+
+def __getattr__(name: str) -> ModuleType:
+    # The backend needs onnx, which the rest does not.
+    if name not in ("backend", "migraphx"):
+        raise AttributeError(f"module 'graphkiln' has no attribute '{name}'")
+    return importlib.import_module(f"graphkiln.{name}")
+
+
+def _start() -> None:
+    logger = logging.getLogger("graphkiln")
+    logger.addHandler(logging.NullHandler())
+    levels = (logging.ERROR, logging.WARNING, logging.INFO, logging.DEBUG)
+    _core.send_logs_to(lambda level, message: logger.log(levels[level], "%s", message))
+    atexit.register(_core.forget_callbacks)
+
+    wheels = importlib.util.find_spec("nvidia")
+    roots = (wheels and wheels.submodule_search_locations) or []
+    _core.set_wheel_folders([str(Path(root) / "cu13/lib") for root in roots])
+
+
+_start()

@@ -1,0 +1,18 @@
+"""The graphkiln command."""
+
+import os
+import signal
+import sys
+
+from graphkiln import _core
+
+
+def main() -> int:
+    # The driver never returns to Python, where these handlers would run.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    return _core.run_driver([os.fsencode(word) for word in sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,56 @@
+"""Prints docs/operators.md from the driver's own list: operator_table.py build/bin/graphkiln"""
+
+import subprocess
+import sys
+
+from onnx import defs
+
+INTRODUCTION = """\
+# Operators
+
+Every operator of ONNX 1.21 that takes and gives numbers runs on every target, in each of its versions
+from the one in force at opset 6. So do model-local functions and sparse initializers. Strings, complex
+numbers, image decoding, training and `ai.onnx.ml` are refused by name. An attribute that is not
+implemented is an error, and so is an index out of range.
+
+The types are those of an operator's first input. *Small floats* are the 8-bit and 4-bit ones, and
+*small integers* the 4-bit and 2-bit ones; they are moved and converted, and have no arithmetic.
+
+Random operators hash their seed, the number of the run and each position. A new program therefore
+repeats its numbers, on every target, and each of its runs draws new ones.
+
+`scripts/operator_table.py` writes this page from `graphkiln onnx --list --detailed`.
+
+| Operator | Opsets | Types | Limits |
+|---|---|---|---|"""
+
+KINDS = {
+    "floats": {"float16", "bfloat16", "float", "double"},
+    "integers": {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "bool": {"bool"},
+    "small floats": {"float8e4m3fn", "float8e5m2", "float8e8m0", "float4e2m1"},
+    "small integers": {"int4", "uint4", "int2", "uint2"},
+}
+
+
+def types_of(name: str) -> str:
+    if name.endswith(("ATen", "ConstantFill")) or not defs.has(name):
+        return "floats"
+    schema = defs.get_schema(name)
+    first = (schema.inputs or schema.outputs)[0]
+    elements = {text.split("(")[-1].rstrip(")") for text in first.types}
+    return ", ".join(kind for kind, members in KINDS.items() if members & elements)
+
+
+def main(driver: str) -> None:
+    print(INTRODUCTION)
+    listing = subprocess.check_output([driver, "onnx", "--list", "--detailed"], text=True)
+    for line in listing.splitlines():
+        name, first, last, limits = line.split("\t")
+        print(
+            f"| {name} | {first if first == last else f'{first} to {last}'} | {types_of(name)} | {limits} |"
+        )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

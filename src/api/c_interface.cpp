@@ -1,0 +1,253 @@
+// The C interface, in terms of the C++ one. No exception leaves it.
+
+#include <array>
+#include <cstdio>
+
+#include "graphkiln/graphkiln.h"
+#include "graphkiln/graphkiln.hpp"
+#include "support/error.h"
+
+// NOLINTBEGIN(readability-identifier-naming)
+struct graphkiln_tensor : graphkiln::Tensor {};
+struct graphkiln_options : graphkiln::Options {};
+struct graphkiln_program : graphkiln::Program {};
+// NOLINTEND(readability-identifier-naming)
+
+namespace {
+
+using graphkiln::TensorInfo;
+
+// Of a fixed size, so that reporting an error can never be another.
+thread_local std::array<char, 4096> last_error;
+
+template <class Body>
+graphkiln_status guarded(const Body& body) {
+  const auto report = [](graphkiln_status status, const char* message) {
+    std::snprintf(last_error.data(), last_error.size(), "%s", message);
+    return status;
+  };
+  try {
+    body();
+    return GRAPHKILN_OK;
+  } catch (const graphkiln::InputError& error) {
+    return report(GRAPHKILN_INPUT_ERROR, error.what());
+  } catch (const std::exception& error) {
+    return report(GRAPHKILN_SYSTEM_ERROR, error.what());
+  } catch (...) {
+    return report(GRAPHKILN_SYSTEM_ERROR, "a callback threw what is no std::exception");
+  }
+}
+
+template <class T>
+T* present(T* pointer, const char* name) {
+  if (!pointer) kiln::reject("the argument '{}' is NULL", name);
+  return pointer;
+}
+
+template <class Make>
+graphkiln_status make_program(const graphkiln_options* options, graphkiln_program** program,
+                              const Make& make) {
+  return guarded([&] {
+    *present(program, "program") = nullptr;
+    *program =
+        new graphkiln_program{make(options ? graphkiln::Options(*options) : graphkiln::Options())};
+  });
+}
+
+const graphkiln_info* handle_of(const std::vector<TensorInfo>& infos, size_t index) {
+  return index < infos.size() ? reinterpret_cast<const graphkiln_info*>(&infos[index]) : nullptr;
+}
+
+// What only reads a handle answers NULL as it would an empty one.
+const TensorInfo& info_of(const graphkiln_info* handle) {
+  static const TensorInfo kEmpty;
+  return handle ? *reinterpret_cast<const TensorInfo*>(handle) : kEmpty;
+}
+
+const TensorInfo::Dimension* dimension_of(const graphkiln_info* handle, size_t axis) {
+  const auto& shape = info_of(handle).shape;
+  return shape && axis < shape->size() ? &(*shape)[axis] : nullptr;
+}
+
+void run(const graphkiln::Program& program, graphkiln_tensor* const* inputs, size_t input_count,
+         graphkiln_tensor** outputs, size_t output_count, void* stream) {
+  if (input_count != program.inputs().size() || output_count != program.outputs().size()) {
+    kiln::reject("the program has {} inputs and {} outputs, found {} and {}",
+                 program.inputs().size(), program.outputs().size(), input_count, output_count);
+  }
+  graphkiln::Tensors given;
+  graphkiln::RunOptions options{{}, stream};
+  for (size_t i = 0; i < input_count; ++i) {
+    if (present(inputs, "inputs")[i]) given[program.inputs()[i].name] = *inputs[i];
+  }
+  for (size_t i = 0; i < output_count; ++i) {
+    if (present(outputs, "outputs")[i]) options.outputs[program.outputs()[i].name] = *outputs[i];
+  }
+  const graphkiln::Tensors results = program.run(given, options);
+  std::vector<std::unique_ptr<graphkiln_tensor>> made(output_count);
+  for (size_t i = 0; i < output_count; ++i) {
+    const auto result = results.find(program.outputs()[i].name);
+    if (!outputs[i] && result != results.end())
+      made[i] = std::make_unique<graphkiln_tensor>(result->second);
+  }
+  for (size_t i = 0; i < output_count; ++i) {
+    if (made[i]) outputs[i] = made[i].release();
+  }
+}
+
+}  // namespace
+
+const char* graphkiln_last_error() { return last_error.data(); }
+const char* graphkiln_version() { return graphkiln::version(); }
+
+graphkiln_status graphkiln_set_log_callback(graphkiln_log_callback callback, void* context) {
+  return guarded([&] {
+    if (!callback) return graphkiln::set_log_callback({});
+    graphkiln::set_log_callback([=](graphkiln::LogLevel level, std::string_view message) {
+      callback(static_cast<int>(level), std::string(message).c_str(), context);
+    });
+  });
+}
+
+graphkiln_status graphkiln_tensor_view(int dtype, const int64_t* shape, size_t rank,
+                                       const void* data, int device, graphkiln_tensor** tensor) {
+  return guarded([&] {
+    *present(tensor, "tensor") = nullptr;
+    if (rank > 0) present(shape, "shape");
+    if (dtype != static_cast<uint8_t>(dtype)) kiln::reject("{} is not an ONNX element type", dtype);
+    *tensor = new graphkiln_tensor{
+        {static_cast<graphkiln::DType>(dtype), {shape, shape + rank}, data, device}};
+  });
+}
+
+void graphkiln_tensor_destroy(graphkiln_tensor* tensor) { delete tensor; }
+
+int graphkiln_tensor_dtype(const graphkiln_tensor* tensor) {
+  return tensor ? static_cast<int>(tensor->dtype()) : 0;
+}
+size_t graphkiln_tensor_rank(const graphkiln_tensor* tensor) {
+  return tensor ? tensor->shape().size() : 0;
+}
+const int64_t* graphkiln_tensor_shape(const graphkiln_tensor* tensor) {
+  return tensor ? tensor->shape().data() : nullptr;
+}
+int graphkiln_tensor_device(const graphkiln_tensor* tensor) {
+  return tensor ? tensor->device() : GRAPHKILN_HOST;
+}
+void* graphkiln_tensor_data(const graphkiln_tensor* tensor) {
+  return tensor ? tensor->data() : nullptr;
+}
+
+graphkiln_status graphkiln_options_create(graphkiln_options** options) {
+  return guarded([&] { present(options, "options"), *options = new graphkiln_options; });
+}
+
+void graphkiln_options_destroy(graphkiln_options* options) { delete options; }
+
+graphkiln_status graphkiln_options_set_target(graphkiln_options* options, const char* target) {
+  return guarded([&] { present(options, "options")->target = present(target, "target"); });
+}
+
+graphkiln_status graphkiln_options_set_precision(graphkiln_options* options,
+                                                 const char* precision) {
+  return guarded([&] { present(options, "options")->precision = present(precision, "precision"); });
+}
+
+graphkiln_status graphkiln_options_set_device(graphkiln_options* options, int device) {
+  return guarded([&] { present(options, "options")->device = device; });
+}
+
+graphkiln_status graphkiln_options_set_memory_limit(graphkiln_options* options, int64_t bytes) {
+  return guarded([&] { present(options, "options")->memory_limit = bytes; });
+}
+
+graphkiln_status graphkiln_options_fix_dim(graphkiln_options* options, const char* label,
+                                           int64_t size) {
+  return guarded([&] { present(options, "options")->fixed_dims[present(label, "label")] = size; });
+}
+
+graphkiln_status graphkiln_compile(const char* path, const graphkiln_options* options,
+                                   graphkiln_program** program) {
+  return make_program(options, program, [&](const auto& own) {
+    return graphkiln::compile(present(path, "path"), own);
+  });
+}
+
+graphkiln_status graphkiln_compile_bytes(const void* model, size_t size,
+                                         const graphkiln_options* options,
+                                         graphkiln_program** program) {
+  return make_program(options, program, [&](const auto& own) {
+    return graphkiln::compile_bytes({static_cast<const char*>(present(model, "model")), size}, own);
+  });
+}
+
+graphkiln_status graphkiln_load(const char* path, const graphkiln_options* options,
+                                graphkiln_program** program) {
+  return make_program(options, program,
+                      [&](const auto& own) { return graphkiln::load(present(path, "path"), own); });
+}
+
+graphkiln_status graphkiln_save(const graphkiln_program* program, const char* path) {
+  return guarded([&] { present(program, "program")->save(present(path, "path")); });
+}
+
+void graphkiln_program_destroy(graphkiln_program* program) { delete program; }
+
+graphkiln_status graphkiln_run(const graphkiln_program* program, graphkiln_tensor* const* inputs,
+                               size_t input_count, graphkiln_tensor** outputs, size_t output_count,
+                               void* stream) {
+  return guarded([&] {
+    run(*present(program, "program"), inputs, input_count, outputs, output_count, stream);
+  });
+}
+
+graphkiln_status graphkiln_warm_up(const graphkiln_program* program, const char* const* labels,
+                                   const int64_t* sizes, size_t count) {
+  return guarded([&] {
+    std::map<std::string, int64_t> by_label;
+    for (size_t i = 0; i < count; ++i)
+      by_label[present(present(labels, "labels")[i], "labels")] = present(sizes, "sizes")[i];
+    present(program, "program")->warm_up(by_label);
+  });
+}
+
+graphkiln_status graphkiln_trim(const graphkiln_program* program) {
+  return guarded([&] { present(program, "program")->trim(); });
+}
+
+size_t graphkiln_input_count(const graphkiln_program* program) {
+  return program ? program->inputs().size() : 0;
+}
+size_t graphkiln_output_count(const graphkiln_program* program) {
+  return program ? program->outputs().size() : 0;
+}
+
+const graphkiln_info* graphkiln_input(const graphkiln_program* program, size_t index) {
+  return program ? handle_of(program->inputs(), index) : nullptr;
+}
+
+const graphkiln_info* graphkiln_output(const graphkiln_program* program, size_t index) {
+  return program ? handle_of(program->outputs(), index) : nullptr;
+}
+
+const char* graphkiln_info_name(const graphkiln_info* info) { return info_of(info).name.c_str(); }
+
+int graphkiln_info_dtype(const graphkiln_info* info) {
+  const auto& dtype = info_of(info).dtype;
+  return dtype ? static_cast<int>(*dtype) : 0;
+}
+
+int graphkiln_info_rank(const graphkiln_info* info) {
+  const auto& shape = info_of(info).shape;
+  return shape ? static_cast<int>(shape->size()) : -1;
+}
+
+int64_t graphkiln_info_size(const graphkiln_info* info, size_t axis) {
+  const auto* dimension = dimension_of(info, axis);
+  return dimension ? dimension->size : -1;
+}
+
+const char* graphkiln_info_label(const graphkiln_info* info, size_t axis) {
+  const auto* dimension = dimension_of(info, axis);
+  return dimension ? dimension->label.c_str() : "";
+}

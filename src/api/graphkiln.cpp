@@ -1,0 +1,193 @@
+// The C++ interface, in terms of the engine's own types.
+
+#include "graphkiln/graphkiln.hpp"
+
+#include "program/custom_operators.h"
+#include "program/saving.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/log.h"
+#include "support/progress.h"
+#include "support/text.h"
+#include "support/version.h"
+#include "tools/inputs.h"
+
+namespace graphkiln {
+namespace {
+
+using kiln::mapped, kiln::reject;
+
+kiln::DType inward(DType dtype) { return kiln::dtype_from_onnx(static_cast<int>(dtype)); }
+DType outward(kiln::DType dtype) { return static_cast<DType>(kiln::onnx_code(dtype)); }
+
+kiln::Tensor inward(const Tensor& tensor) {
+  return kiln::Tensor::at(tensor.data(), tensor.device(), inward(tensor.dtype()), tensor.shape(),
+                          std::make_shared<Tensor>(tensor));
+}
+
+Tensor outward(const kiln::Tensor& tensor) {
+  return {outward(tensor.dtype()), tensor.shape(), tensor.bytes().data(), tensor.device(),
+          tensor.owner()};
+}
+
+TensorInfo outward(const kiln::onnx::ValueInfo& value) {
+  TensorInfo info{value.name};
+  if (value.kind != kiln::onnx::ValueInfo::Tensor) return info;
+  info.dtype = outward(value.dtype);
+  if (value.shape)
+    info.shape = mapped(*value.shape, [](const kiln::onnx::Axis& axis) {
+      return TensorInfo::Dimension{axis.size.value_or(-1), axis.size ? "" : axis.label};
+    });
+  return info;
+}
+
+Attributes outward(const kiln::onnx::Attributes& attributes) {
+  Attributes result;
+  for (const auto& [name, attribute] : attributes) {
+    const auto convert = [&, &key = name]<class T>(const T& value) -> Attribute {
+      if constexpr (std::is_same_v<T, kiln::Tensor>) {
+        return outward(value.cloned());
+      } else if constexpr (std::is_constructible_v<Attribute, T>) {
+        return value;
+      } else {
+        reject("the attribute '{}' is of a kind that a custom operator cannot take", key);
+      }
+    };
+    result[name] = std::visit(convert, attribute);
+  }
+  return result;
+}
+
+template <class Range>
+auto all_outward(const Range& items) {
+  return mapped(items, [](const auto& item) { return outward(item); });
+}
+
+kiln::CustomOperator::Kernel inward(const std::function<void(const OperatorCall&)>& kernel) {
+  if (!kernel) return {};
+  return [kernel](const kiln::Sequence& inputs, const kiln::Sequence& outputs,
+                  const kiln::onnx::Attributes& attributes, void* stream) {
+    kernel({all_outward(inputs), all_outward(outputs), outward(attributes), stream});
+  };
+}
+
+}  // namespace
+
+Tensor::Tensor(DType dtype, Shape shape)
+    : Tensor(outward(kiln::Tensor(inward(dtype), std::move(shape)))) {}
+
+Tensor::Tensor(DType dtype, Shape shape, const void* data, int device,
+               const std::shared_ptr<const void>& owner)
+    : dtype_(outward(inward(dtype))),
+      shape_(std::move(shape)),
+      device_(device),
+      data_(owner, data) {
+  if (size() > 0 && !data)
+    reject("a tensor of the shape {} needs data, found null", kiln::bracketed(shape_));
+  if (device < kHost) reject("{} is not a device", device);
+}
+
+std::size_t Tensor::size() const { return kiln::count_of(shape_); }
+
+void Tensor::require(DType dtype, std::size_t count) const {
+  if (dtype != dtype_) reject("the elements are {}, not {}", inward(dtype_), inward(dtype));
+  if (count != size())
+    reject("the shape {} needs {} elements, found {}", kiln::bracketed(shape_), size(), count);
+}
+
+struct Program::State {
+  std::unique_ptr<const kiln::Program> program;
+  std::vector<TensorInfo> inputs = all_outward(program->signature().inputs),
+                          outputs = all_outward(program->outputs());
+};
+
+struct __attribute__((visibility("hidden"))) ProgramFactory {
+  static Program make(const std::function<kiln::Source()>& read, const Options& options) {
+    kiln::Request request{.fixed_dims = options.fixed_dims,
+                          .device = options.device,
+                          .memory_limit = options.memory_limit};
+    if (!options.target.empty()) request.target = kiln::target_named(options.target);
+    if (!options.precision.empty()) request.precision = kiln::precision_named(options.precision);
+    const kiln::ProgressListener listener(options.progress);
+    return Program(std::make_shared<Program::State>(kiln::compile(read(), request)));
+  }
+};
+
+Tensors Program::run(const Tensors& inputs, const RunOptions& options) const {
+  const kiln::Program& program = *state_->program;
+  kiln::NamedData data;
+  kiln::RunOptions placing;
+  std::optional<void*> stream;
+  for (const auto& [name, tensor] : inputs) {
+    data[name] = inward(tensor);
+    if (tensor.device() == kHost) continue;
+    stream = options.stream;
+    placing.allocate = [&](kiln::DType dtype, const Shape& shape) {
+      return program.backend().allocate(dtype, shape);
+    };
+  }
+  for (const auto& [name, tensor] : options.outputs) {
+    placing.outputs[name] = inward(tensor);
+    if (tensor.device() != kHost) stream = options.stream;
+  }
+  const std::vector<kiln::Datum> results = program.run(std::move(data), placing, stream);
+  Tensors outputs;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const std::string& name = state_->outputs[i].name;
+    if (std::holds_alternative<kiln::Sequence>(results[i]))
+      reject("the output '{}' is a sequence, which only Python and the driver can return", name);
+    if (const auto* tensor = std::get_if<kiln::Tensor>(&results[i]))
+      outputs[name] = outward(*tensor);
+  }
+  return outputs;
+}
+
+const std::vector<TensorInfo>& Program::inputs() const { return state_->inputs; }
+const std::vector<TensorInfo>& Program::outputs() const { return state_->outputs; }
+std::string Program::target() const {
+  return std::string(name_of(state_->program->options().target));
+}
+
+void Program::warm_up(const std::map<std::string, std::int64_t>& sizes) const {
+  kiln::warm_up(*state_->program, sizes, {});
+}
+void Program::trim() const { state_->program->backend().trim(); }
+void Program::save(const std::string& path) const { kiln::save(*state_->program, path); }
+
+Program compile(const std::string& path, const Options& options) {
+  return ProgramFactory::make([&] { return kiln::read_source(path); }, options);
+}
+
+Program compile_bytes(std::string_view model, const Options& options) {
+  return ProgramFactory::make([&] { return kiln::source_from_bytes(model); }, options);
+}
+
+Program load(const std::string& path, const Options& options) {
+  return ProgramFactory::make([&] { return kiln::read_saved(path); }, options);
+}
+
+void register_operator(const std::string& domain, const std::string& name,
+                       const CustomOperator& definition) {
+  kiln::CustomOperator own{{}, inward(definition.host), inward(definition.device)};
+  if (definition.shapes) {
+    own.output_types = [shapes = definition.shapes](const std::vector<kiln::TensorType>& inputs,
+                                                    const kiln::onnx::Attributes& attributes) {
+      const auto given = mapped(
+          inputs, [](const kiln::TensorType& x) { return TensorType{outward(x.dtype), x.shape}; });
+      return mapped(shapes(given, outward(attributes)),
+                    [](const TensorType& x) { return kiln::TensorType{inward(x.dtype), x.shape}; });
+    };
+  }
+  kiln::register_custom_operator(domain, name, std::move(own));
+}
+
+void set_log_callback(const std::function<void(LogLevel, std::string_view)>& callback) {
+  if (!callback) return kiln::set_log_sink({});
+  kiln::set_log_sink([callback](kiln::LogLevel level, std::string_view message) {
+    callback(static_cast<LogLevel>(level), message);
+  });
+}
+
+const char* version() { return kiln::version(); }
+
+}  // namespace graphkiln

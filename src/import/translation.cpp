@@ -1,0 +1,313 @@
+#include "import/translation.h"
+
+#include <unordered_map>
+
+#include "import/registry.h"
+#include "ir/fold.h"
+#include "support/algorithm.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace kiln {
+namespace {
+
+using onnx::ValueInfo;
+
+Value beneath_reshapes(Value value) {
+  while (value->is<op::Reshape>()) value = value->inputs[0];
+  return value;
+}
+
+ValueInfo info_of(const std::string& name, const Type& type) {
+  return {name, ValueInfo::Tensor, false, type.dtype,
+          mapped(type.shape, [](const Dim& dim) { return onnx::Axis{dim.constant()}; })};
+}
+
+class Translation {
+ public:
+  Translation(const onnx::Model& model, const Signature& signature, Translator::IsHost is_host,
+              Graph graph)
+      : model_(model), signature_(signature), is_host_(is_host), segment_{std::move(graph)} {}
+
+  std::variant<Segment, Unknowns> run(const Work& work) && {
+    add_inputs();
+    std::vector<const onnx::Node*> stack(work.nodes.rbegin(), work.nodes.rend());
+    while (!stack.empty()) {
+      report_progress("Reading the graph");
+      const onnx::Node& node = *stack.back();
+      stack.pop_back();
+      if (const auto unknowns = within(node.describe(), [&] { return place(node, stack); }))
+        return *unknowns;
+    }
+    pass_on_to_rest(work);
+    return std::move(segment_);
+  }
+
+ private:
+  /// When a value comes to be.
+  enum class Time : uint8_t { InGraph, OnHost, Later };
+
+  void add_inputs() {
+    Symbols& symbols = *graph_.symbols;
+    for (const ValueInfo& input : signature_.inputs) {
+      if (input.kind != ValueInfo::Tensor) {
+        times_[input.name] = Time::OnHost, non_tensors_.insert(input.name);
+        continue;
+      }
+      const Shape shape = mapped(*input.shape, [&](const onnx::Axis& axis) {
+        if (axis.size) return Dim(*axis.size);
+        symbol_owners_.push_back(input.name);
+        return Dim::size(static_cast<int>(symbol_owners_.size()) - 1);
+      });
+      values_[input.name] = builder_.add(op::Input{input.name}, {}, {input.dtype, shape});
+    }
+    symbols.open_axes = static_cast<int>(symbol_owners_.size());
+    for (const auto& [name, tensor] : signature_.values) values_[name] = builder_.constant(tensor);
+
+    std::map<std::string, Shape> counts;
+    for (int i = 0; signature_.is_inner && i < std::ssize(symbols.counts); ++i)
+      counts[symbols.counts[i]].push_back(Dim::size(symbols.open_axes + i));
+    for (const auto& [name, elements] : counts) {
+      Value& value = values_[name];
+      value = builder_.cast(builder_.sizes(elements, value->shape()), value->dtype());
+    }
+  }
+
+  Time time_of(const std::string& name) const {
+    const auto found = times_.find(name);
+    return found == times_.end() ? Time::InGraph : found->second;
+  }
+
+  /// Gives a node to the graph, the host or the rest, or puts a branch on `stack` in its place.
+  std::optional<Unknowns> place(const onnx::Node& node, std::vector<const onnx::Node*>& stack) {
+    if (const onnx::Graph* branch = known_branch(node)) {
+      for (size_t i = branch->nodes.size(); i-- > 0;) stack.push_back(&branch->nodes[i]);
+      return std::nullopt;
+    }
+    Time time = Time::InGraph;
+    for (const std::string& name : node.reads()) time = std::max(time, time_of(name));
+    const bool passes_on =
+        node.domain.empty() && node.op_type == "Identity" && time == Time::OnHost;
+    if (time != Time::Later && (passes_on || is_host_(node)))
+      return defer(node, Time::OnHost), std::nullopt;
+    for (const std::string& name : is_host_(node) ? std::vector<std::string>() : node.inputs) {
+      if (non_tensors_.contains(name))
+        reject("the input '{}' must be a tensor, and is a sequence or is absent", name);
+    }
+    if (time != Time::InGraph) return defer(node, Time::Later), std::nullopt;
+    try {
+      add_node(node);
+      return std::nullopt;
+    } catch (const UnknownValue& unknown) {
+      return find_out(unknown.value, node);
+    }
+  }
+
+  const onnx::Graph* known_branch(const onnx::Node& node) {
+    if (!node.domain.empty() || node.op_type != "If" || node.inputs.size() != 1) return nullptr;
+    if (node.inputs[0].empty() || time_of(node.inputs[0]) != Time::InGraph) return nullptr;
+    const auto condition = known_tensor(value_of(node.inputs[0]));
+    if (!condition || condition->count() != 1) return nullptr;
+    return AttributeReader(node)
+        .get<onnx::Subgraph>(condition->values<double>()[0] != 0 ? "then_branch" : "else_branch")
+        .get();
+  }
+
+  void defer(const onnx::Node& node, Time time) {
+    (time == Time::OnHost ? segment_.host_nodes : segment_.rest.nodes).push_back(&node);
+    for (const std::string& name : node.outputs) times_[name] = time;
+  }
+
+  void add_node(const onnx::Node& node) {
+    const Values inputs = mapped(node.inputs, [&](const std::string& name) {
+      return name.empty() ? nullptr : value_of(name);
+    });
+    NodeContext context(graph_, node, inputs);
+    Values results;
+    try {
+      results = (*importer_of(node))(context).values;
+    } catch (const InputError& error) {
+      const auto describe = [](Value input) { return input ? input->type.to_string() : "none"; };
+      reject("{} (its inputs are {})", error.what(),
+             inputs.empty() ? "none" : join(mapped(inputs, describe)));
+    }
+    context.reject_leftovers();
+    for (int i = 0; i < std::min(std::ssize(results), std::ssize(node.outputs)); ++i) {
+      const std::string& name = node.outputs[i];
+      if (!results[i] || name.empty()) continue;
+      const auto length = context.lengths().find(i);
+      if (length == context.lengths().end()) {
+        values_[name] = results[i];
+        continue;
+      }
+      const Truncation& cut = segment_.truncations.emplace_back(
+          Truncation{name, name + ", padded", name + ", its length", length->second.axis});
+      values_[cut.padded] = results[i], values_[cut.length] = length->second.value;
+      times_[name] = Time::OnHost;
+    }
+    if (context.lengths().empty()) added_.push_back(&node);
+  }
+
+  Value value_of(const std::string& name) {
+    if (const auto found = values_.find(name); found != values_.end()) return found->second;
+    const auto initializer = model_.initializers.find(name);
+    if (initializer != model_.initializers.end())
+      return values_[name] = builder_.constant(initializer->second);
+    for (const onnx::Node* node : all_nodes(model_)) {
+      if (contains(node->outputs, name))
+        reject("the output '{}' of {} is not supported", name, node->describe());
+    }
+    reject("nothing defines the value '{}'", name);
+  }
+
+  /// `node` needs the elements of `value`. In order of preference: inputs become sizes, inputs
+  /// become constants, or the node waits until this graph has computed them.
+  std::optional<Unknowns> find_out(Value value, const onnx::Node& node) {
+    const auto [sources, is_foldable] = sources_of(value);
+    std::vector<std::string>& counts = graph_.symbols->counts;
+    for (const std::string& name : sources.values) {
+      const Value input = values_.contains(name) ? values_.at(name) : nullptr;
+      if (!signature_.is_inner || !is_foldable || !input || !is_integer(input->dtype()) ||
+          contains(counts, name))
+        continue;
+      const auto elements = input->type.count().constant();
+      if (elements == 0) continue;
+      if (elements) counts.insert(counts.end(), *elements, name);
+      return Unknowns{.shapes = {name}};
+    }
+    const Value source = beneath_reshapes(value);
+    const auto operand = std::ranges::find_if(node.inputs, [&](const std::string& name) {
+      return !name.empty() && beneath_reshapes(value_of(name)) == source;
+    });
+    const bool can_wait = operand != node.inputs.end() && !source->is<op::Input, op::Constant>() &&
+                          !known_dims(source);
+    const bool can_fix = is_foldable && !sources.values.contains(std::string(kDrawInput)) &&
+                         !(sources.shapes.empty() && sources.values.empty());
+    if (can_fix && (!can_wait || (!signature_.is_inner && sources.shapes.empty()))) return sources;
+    if (!can_wait)
+      reject("a list of more than {} sizes or axes is not supported", kMostFoldedElements);
+    must_be_computed_.insert(*operand);
+    defer(node, Time::Later);
+    return std::nullopt;
+  }
+
+  /// The inputs that `value` depends on, and whether fixing them would make it a constant.
+  std::pair<Unknowns, bool> sources_of(Value value) const {
+    const Symbols& symbols = *graph_.symbols;
+    Unknowns unknowns;
+    std::vector<bool> needed(graph_.size());
+    needed[value->id] = true;
+    bool is_foldable = true;
+    for (int id = value->id; id >= 0; --id) {
+      if (!needed[id]) continue;
+      const Value node = graph_.nodes()[id];
+      for (const Value operand : node->inputs) needed[operand->id] = true;
+      if (const auto* input = node->as<op::Input>()) unknowns.values.insert(input->name);
+      const auto* sizes = node->as<op::Sizes>();
+      for (const Dim& dim : sizes ? sizes->values : node->shape()) {
+        dim.mentions([&](const Atom& atom) {
+          if (atom.kind != Atom::Size) return false;
+          atom.id < symbols.open_axes
+              ? unknowns.shapes.insert(symbol_owners_[atom.id])
+              : unknowns.values.insert(symbols.counts[atom.id - symbols.open_axes]);
+          return false;
+        });
+      }
+      // An open size may be any size, unless it is the length of the list itself.
+      is_foldable &= is_small(*node) || (!node->type.count().is_constant() &&
+                                         node->type.count() == value->type.count());
+    }
+    return {unknowns, is_foldable};
+  }
+
+  /// Has the rest repeat the nodes that follow from sizes and constants alone, so that it knows
+  /// their values as well as this graph does. Returns what else it reads.
+  std::set<std::string> repeat_cheap_nodes() {
+    std::vector<const onnx::Node*>& rest = segment_.rest.nodes;
+    const std::vector<bool> reads_data = graph_.depends_on(&Node::is<op::Input>);
+    const auto is_repeatable = [&](const std::string& name) {
+      return !must_be_computed_.contains(name) &&
+             (!values_.contains(name) || !reads_data[values_.at(name)->id]);
+    };
+    std::set<std::string> needed;
+    const auto add_needs = [&](const onnx::Node& node) {
+      for (const std::string& name : node.outputs) needed.erase(name);
+      for (const std::string& name : node.reads()) {
+        if (!model_.initializers.contains(name)) needed.insert(name);
+      }
+    };
+    std::ranges::reverse(rest);
+    for (const onnx::Node* node : rest) add_needs(*node);
+    for (size_t i = added_.size(); i-- > 0;) {
+      const std::vector<std::string>& outputs = added_[i]->outputs;
+      if (std::ranges::none_of(outputs,
+                               [&](const std::string& name) { return needed.contains(name); }))
+        continue;
+      if (std::ranges::all_of(outputs, is_repeatable))
+        rest.push_back(added_[i]), add_needs(*added_[i]);
+    }
+    std::ranges::reverse(rest);
+    return needed;
+  }
+
+  void add_result(const std::string& name) {
+    const bool is_given = std::ranges::count(signature_.inputs, name, &ValueInfo::name) > 0;
+    if (is_given || time_of(name) != Time::InGraph || contains(segment_.results, name)) return;
+    segment_.results.push_back(name);
+    graph_.outputs.push_back(value_of(name));
+  }
+
+  ValueInfo describe_for_rest(const std::string& name) {
+    const auto given = std::ranges::find(signature_.inputs, name, &ValueInfo::name);
+    if (given != signature_.inputs.end()) return *given;
+    if (time_of(name) == Time::InGraph) return info_of(name, value_of(name)->type);
+    const auto cut = std::ranges::find(segment_.truncations, name, &Truncation::name);
+    if (cut == segment_.truncations.end()) return {name};
+    ValueInfo info = info_of(name, value_of(cut->padded)->type);
+    (*info.shape)[cut->axis].size.reset();
+    return info;
+  }
+
+  void pass_on_to_rest(const Work& work) {
+    for (const std::string& name : work.outputs) {
+      add_result(name);
+      if (time_of(name) == Time::Later) segment_.rest.outputs.push_back(name);
+    }
+    for (const Truncation& cut : segment_.truncations)
+      add_result(cut.padded), add_result(cut.length);
+    for (const onnx::Node* node : segment_.host_nodes) {
+      for (const std::string& name : node->reads()) {
+        if (contains(node->inputs, name) || !model_.initializers.contains(name)) add_result(name);
+      }
+    }
+    Signature& next = segment_.rest_signature;
+    next.is_inner = true;
+    for (const std::string& name : repeat_cheap_nodes()) {
+      add_result(name);
+      next.inputs.push_back(describe_for_rest(name));
+      if (signature_.values.contains(name)) next.values[name] = signature_.values.at(name);
+    }
+  }
+
+  const onnx::Model& model_;
+  const Signature& signature_;
+  Translator::IsHost is_host_;
+  Segment segment_;
+  Graph& graph_ = segment_.graph;
+  Builder builder_{graph_};
+  std::unordered_map<std::string, Value> values_;
+  std::unordered_map<std::string, Time> times_;
+  std::vector<std::string> symbol_owners_;
+  std::vector<const onnx::Node*> added_;
+  std::set<std::string> non_tensors_, must_be_computed_;
+};
+
+}  // namespace
+
+std::variant<Segment, Unknowns> walk_nodes(const onnx::Model& model, const Work& work,
+                                           const Signature& signature, Translator::IsHost is_host,
+                                           Graph graph) {
+  return Translation(model, signature, is_host, std::move(graph)).run(work);
+}
+
+}  // namespace kiln

@@ -1,0 +1,100 @@
+#include "import/windows.h"
+
+#include "support/algorithm.h"
+#include "support/text.h"
+
+namespace kiln {
+namespace {
+
+Shape taps_of(const Windows& windows) {
+  return mapped(windows, [](const Window& window) { return window.taps; });
+}
+
+}  // namespace
+
+Shape sizes_of_image(Value x) { return sublist(x->shape(), 2, x->rank()); }
+
+Extents per_axis(NodeContext& n, std::string_view name, size_t count, int64_t least) {
+  Extents values = n.find<Extents>(name).value_or(Extents(count, least));
+  const auto is_fit = [&](int64_t value) { return value >= least && value <= INT32_MAX; };
+  if (values.size() != count || !std::ranges::all_of(values, is_fit))
+    reject("'{}' must hold {} values of at least {}, found {}", name, count, least,
+           bracketed(values));
+  return values;
+}
+
+Windows stated_windows(NodeContext& n, const Shape& taps) {
+  const int count = static_cast<int>(taps.size());
+  const Extents strides = per_axis(n, "strides", count, 1),
+                dilations = per_axis(n, "dilations", count, 1),
+                pads = per_axis(n, "pads", 2 * count, 0);
+  return mapped(sequence(0, count), [&](int i) {
+    n.require(Check::AtMost, 1, taps[i], "a kernel's size must be positive");
+    return Window{taps[i], pads[i], pads[i + count], strides[i], dilations[i]};
+  });
+}
+
+std::string padding_mode(NodeContext& n) {
+  // Some converters write an empty word for the default.
+  const std::string mode =
+      n.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""});
+  return mode.empty() ? "NOTSET" : mode;
+}
+
+Windows windows_over(NodeContext& n, const Shape& sizes, const Shape& taps, bool rounds_up) {
+  const std::string mode = padding_mode(n);
+  Windows windows = stated_windows(n, taps);
+  for (size_t i = 0; i < windows.size(); ++i) {
+    Window& w = windows[i];
+    if (mode.starts_with("SAME")) {
+      w.positions = ceil_div(sizes[i], w.stride);
+      const Dim total = maximum((w.positions - 1) * w.stride + w.span() - sizes[i], 0);
+      w.before = mode == "SAME_UPPER" ? floor_div(total, 2) : ceil_div(total, 2);
+      w.after = total - w.before;
+      continue;
+    }
+    if (mode == "VALID") w.before = w.after = 0;
+    const Dim padded = w.before + sizes[i] + w.after, overhang = rounds_up ? w.stride - 1 : 0;
+    n.require(Check::AtMost, w.span(), padded + overhang,
+              "the kernel must fit in the padded input");
+    w.positions = maximum(floor_div(padded + overhang - w.span(), w.stride) + 1, 0);
+    // A window may hang over the padding, but must not start in it.
+    if (rounds_up) w.positions = minimum(w.positions, ceil_div(w.before + sizes[i], w.stride));
+  }
+  return windows;
+}
+
+Formula unfold(NodeContext& n, Value x, const Windows& windows, Value filler) {
+  const int count = static_cast<int>(windows.size());
+  const Shape shape = joined(joined({x->dim(0), x->dim(1)}, taps_of(windows)),
+                             mapped(windows, [](const Window& w) { return w.positions; }));
+  Values coordinates;
+  for (int i = 0; i < count; ++i) {
+    const Window& w = windows[i];
+    const Dim reach = (w.positions - 1) * w.stride + w.span();
+    x = n.surround(x, i + 2, w.before, maximum(reach - w.before - x->dim(i + 2), 0), filler);
+    coordinates.push_back(n.along(shape, 2 + i) * w.dilation +
+                          n.along(shape, 2 + count + i) * w.stride);
+  }
+  return n(n.gather(x, joined({0, 1}, Axes(count, op::Gather::kIndexed)), coordinates, shape));
+}
+
+Formula fold_back(NodeContext& n, Value patches, const Windows& windows, const Shape& sizes) {
+  const int count = static_cast<int>(windows.size());
+  const Shape shape = joined(sublist(patches->shape(), 0, 2 + count), sizes);
+  Values positions;
+  Formula is_hit = n(n.scalar(DType::Bool, 1));
+  for (int i = 0; i < count; ++i) {
+    const Window& w = windows[i];
+    const Formula start =
+        n.along(shape, 2 + count + i) + w.before - n.along(shape, 2 + i) * w.dilation;
+    is_hit =
+        is_hit & (start >= 0) & (start < w.positions * w.stride) & (start % w.stride).equals(0);
+    positions.push_back((start.max(0) / w.stride).min(w.positions - 1));
+  }
+  const Value terms = n.gather(
+      patches, joined(sequence(0, 2 + count), Axes(count, op::Gather::kIndexed)), positions, shape);
+  return is_hit.choose(terms, 0).sum(sequence(2, 2 + count));
+}
+
+}  // namespace kiln

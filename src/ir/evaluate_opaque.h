@@ -1,0 +1,14 @@
+#pragma once
+
+#include "ir/ops.h"
+
+/// The meaning of the opaque operators. Each fills `out`, which is not empty.
+namespace kiln {
+
+void evaluate_into(Tensor& out, const op::Scan& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Suppress& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tensor>& in);
+
+}  // namespace kiln

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <variant>
+
+#include "model/tensor.h"
+
+namespace kiln {
+
+using Sequence = std::vector<Tensor>;
+/// An optional value that is absent. One that is present is just its value.
+struct Nothing {};
+
+/// Any value of a running model.
+using Datum = std::variant<Nothing, Tensor, Sequence>;
+using NamedData = std::map<std::string, Datum>;
+
+/// "float32 [2, 3]", "a sequence of 3" or "nothing"
+std::string describe(const Datum& datum);
+
+/// The none, one or many tensors that it holds.
+std::span<const Tensor> tensors_in(const Datum& datum);
+
+}  // namespace kiln

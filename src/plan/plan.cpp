@@ -1,0 +1,32 @@
+#include "plan/plan.h"
+
+#include "support/algorithm.h"
+
+namespace kiln::plan {
+
+std::vector<int> buffers_of(const Call& call) {
+  const auto of_kernel = [](const KernelCall& kernel) {
+    std::vector<int> buffers;
+    for (const Argument& argument : kernel.arguments) {
+      if (const auto* address = std::get_if<Address>(&argument)) buffers.push_back(address->buffer);
+      if (const auto* map = std::get_if<TensorMap>(&argument))
+        buffers.push_back(map->address.buffer);
+    }
+    return buffers;
+  };
+  return std::visit(Overloaded{of_kernel,
+                               [](const MatMulCall& x) {
+                                 return std::vector{x.a.address.buffer, x.b.address.buffer,
+                                                    x.result.buffer,
+                                                    x.bias.value_or(x.result).buffer};
+                               },
+                               [](const CopyCall& x) { return std::vector{x.source, x.target}; },
+                               [](const ClearCall& x) { return std::vector{x.target}; }},
+                    call);
+}
+
+Dim forbid_excess(const Dim& needed, const Dim& available) {
+  return indicate_less(available, needed) * (int64_t{1} << 50);
+}
+
+}  // namespace kiln::plan

@@ -1,0 +1,199 @@
+#include "program/host_operators.h"
+#include "support/algorithm.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace kiln {
+namespace {
+
+using Data = std::vector<Datum>;
+
+Data inputs_between(const HostCall& n, int first, int last) {
+  return mapped(sequence(first, last), [&](int index) { return n.input(index); });
+}
+
+/// The outputs of a body from `first` on, which are kept from every round.
+class Collector {
+ public:
+  Collector(const onnx::Graph& body, int first) : body_(body), first_(first) {
+    if (std::ssize(body.outputs) < first)
+      reject("its body must have at least {} outputs, found {}", first, body.outputs.size());
+    lists_.resize(body.outputs.size() - first);
+  }
+
+  /// Takes those outputs, and leaves the others.
+  void take_from(Data& results) {
+    for (size_t i = 0; i < lists_.size(); ++i)
+      lists_[i].push_back(as_tensor(results[first_ + i], "an output that is collected"));
+    results.resize(first_);
+  }
+
+  std::vector<Sequence>& lists() { return lists_; }
+
+  /// With no rounds, only the body's own statement tells what they would have been.
+  Tensor stacked(Session& session, int list, int64_t axis = 0) const {
+    if (!lists_[list].empty()) return concatenate(session, lists_[list], axis, true);
+    const onnx::ValueInfo& stated = body_.outputs[first_ + list];
+    Extents shape = mapped(stated.shape.value_or(std::vector<onnx::Axis>()),
+                           [](const onnx::Axis& x) { return x.size.value_or(0); });
+    shape.insert(
+        shape.begin() + (stated.shape ? to_axis(axis, static_cast<int>(shape.size()) + 1) : 0), 0);
+    return {stated.dtype, shape};
+  }
+
+ private:
+  const onnx::Graph& body_;
+  int first_;
+  std::vector<Sequence> lists_;
+};
+
+Data branch(HostCall& n) {
+  const auto then = n.get<onnx::Subgraph>("then_branch"),
+             otherwise = n.get<onnx::Subgraph>("else_branch");
+  return n.call(n.number_in(n.input(0), "the condition") != 0 ? *then : *otherwise, {});
+}
+
+Data loop(HostCall& n) {
+  const auto body = n.get<onnx::Subgraph>("body");
+  const int64_t rounds = n.has_input(0) ? n.number_in(n.input(0), "the trip count") : INT64_MAX;
+  // The condition comes first, and then the values that are carried.
+  Data state = joined({n.has_input(1) ? n.input(1) : Tensor::of<int64_t>(DType::Bool, {}, {1})},
+                      inputs_between(n, 2, n.input_count()));
+  Collector collected(*body, static_cast<int>(state.size()));
+  n.settle_captures();
+  for (int64_t round = 0; round < rounds && n.number_in(state[0], "the condition") != 0; ++round) {
+    report_progress("Running");
+    state = n.call(*body, joined({Tensor::of<int64_t>(DType::I64, {}, {round})}, state));
+    collected.take_from(state);
+  }
+  state.erase(state.begin());
+  for (int i = 0; i < std::ssize(collected.lists()); ++i)
+    state.emplace_back(collected.stacked(n.session, i));
+  return state;
+}
+
+Extents one_for_each(HostCall& n, std::string_view name, int64_t count) {
+  Extents values = n.find<Extents>(name).value_or(Extents(count));
+  if (std::ssize(values) != count)
+    reject("'{}' must hold {} values, found {}", name, count, bracketed(values));
+  return values;
+}
+
+Data scan_inputs(HostCall& n, const Data& inputs, const Extents& axes, const Extents& directions) {
+  const auto body = n.get<onnx::Subgraph>("body");
+  const int states = static_cast<int>(inputs.size() - axes.size());
+  const Sequence scanned = mapped(sublist(inputs, states, inputs.size()), [&](const Datum& x) {
+    return n.session.on_device(as_tensor(x, "an input"));
+  });
+  const auto axis_of = [&](size_t i) { return to_axis(axes[i], scanned[i].rank()); };
+  const int64_t length = scanned[0].shape()[axis_of(0)];
+  for (size_t i = 0; i < scanned.size(); ++i) {
+    if (scanned[i].shape()[axis_of(i)] != length)
+      reject("the scanned inputs must have one length, found {} and {}", length,
+             scanned[i].shape()[axis_of(i)]);
+  }
+  Data state = sublist(inputs, 0, states);
+  Collector collected(*body, states);
+  n.settle_captures();
+  for (int64_t round = 0; round < length; ++round) {
+    report_progress("Running");
+    for (size_t i = 0; i < scanned.size(); ++i)
+      state.emplace_back(element_of(n.session, scanned[i], axis_of(i),
+                                    directions[i] ? length - 1 - round : round));
+    state = n.call(*body, state);
+    collected.take_from(state);
+  }
+  const int count = static_cast<int>(collected.lists().size());
+  const Extents output_axes = one_for_each(n, "scan_output_axes", count),
+                reversed = one_for_each(n, "scan_output_directions", count);
+  for (int i = 0; i < count; ++i) {
+    if (reversed[i]) std::ranges::reverse(collected.lists()[i]);
+    state.emplace_back(collected.stacked(n.session, i, output_axes[i]));
+  }
+  return state;
+}
+
+/// In opset 8, everything has a batch axis first, and each of the batch may have its own length.
+Data scan_batches(HostCall& n, int64_t scanned) {
+  const int states = n.input_count() - 1 - static_cast<int>(scanned);
+  const Extents directions = one_for_each(n, "directions", scanned),
+                shape = n.tensor(1 + states).shape();
+  const Extents lengths =
+      n.has_input(0) ? n.session.on_host(n.tensor(0)).values<int64_t>() : Extents();
+  for (int i = 0; i < states + scanned; ++i) {
+    const Extents& own = n.tensor(1 + i).shape();
+    const size_t shared = i < states ? 1 : 2;
+    if (shape.size() < 2 || own.size() < shared ||
+        sublist(own, 0, shared) != sublist(shape, 0, shared))
+      reject("the inputs must share their batch and length, found {} and {}", bracketed(shape),
+             bracketed(own));
+  }
+  if (n.has_input(0) &&
+      (std::ssize(lengths) != shape[0] ||
+       std::ranges::any_of(lengths, [&](int64_t x) { return x < 1 || x > shape[1]; })))
+    reject("there must be {} lengths from 1 to {}, found {}", shape[0], shape[1],
+           bracketed(lengths));
+
+  std::vector<Sequence> outputs(n.node().outputs.size());
+  for (int64_t item = 0; item < shape[0]; ++item) {
+    const int64_t length = lengths.empty() ? shape[1] : lengths[item];
+    const Data inputs = mapped(sequence(0, n.input_count() - 1), [&](int i) -> Datum {
+      const Tensor own = element_of(n.session, n.tensor(1 + i), 0, item);
+      return i < states ? own : slice_of(n.session, own, 0, 0, length);
+    });
+    const Data results = scan_inputs(n, inputs, Extents(scanned), directions);
+    for (size_t i = 0; i < std::min(outputs.size(), results.size()); ++i) {
+      Tensor result = as_tensor(results[i], "an output");
+      if (i >= states) {
+        const Extents rest = joined({shape[1] - length}, sublist(result.shape(), 1, result.rank()));
+        result = concatenate(n.session,
+                             {result, Tensor::of(result.dtype(), rest, Extents(count_of(rest)))}, 0,
+                             false);
+      }
+      outputs[i].push_back(result);
+    }
+  }
+  return mapped(outputs, [&](const Sequence& items) -> Datum {
+    return concatenate(n.session, items, 0, true);
+  });
+}
+
+Data scan(HostCall& n) {
+  const int64_t scanned = n.positive("num_scan_inputs");
+  if (scanned > n.input_count() - (n.opset() < 9 ? 1 : 0))
+    reject("there are too few inputs to scan {}", scanned);
+  if (n.opset() < 9) return scan_batches(n, scanned);
+  return scan_inputs(n, inputs_between(n, 0, n.input_count()),
+                     one_for_each(n, "scan_input_axes", scanned),
+                     one_for_each(n, "scan_input_directions", scanned));
+}
+
+Data map_sequence(HostCall& n) {
+  const auto body = n.get<onnx::Subgraph>("body");
+  const size_t length = n.sequence(0).size();
+  Collector collected(*body, 0);
+  n.settle_captures();
+  for (size_t item = 0; item < length; ++item) {
+    report_progress("Running");
+    Data results = n.call(
+        *body, mapped(inputs_between(n, 0, n.input_count()), [&](const Datum& input) -> Datum {
+          const auto* items = std::get_if<Sequence>(&input);
+          if (items && items->size() != length)
+            reject("the sequences must have one length, found {} and {}", length, items->size());
+          return items ? (*items)[item] : input;
+        }));
+    collected.take_from(results);
+  }
+  return {collected.lists().begin(), collected.lists().end()};
+}
+
+}  // namespace
+
+void add_control_flow_operators(HostOperators& operators) {
+  operators["If"] = {1, branch};
+  operators["Loop"] = {1, loop};
+  operators["Scan"] = {8, scan};
+  operators["SequenceMap"] = {17, map_sequence};
+}
+
+}  // namespace kiln

@@ -1,0 +1,243 @@
+#include "program/routine.h"
+
+#include <utility>
+
+#include "ir/evaluate.h"
+#include "ir/fold.h"
+#include "passes/precision.h"
+#include "passes/rewriter.h"
+#include "program/host_operators.h"
+#include "support/algorithm.h"
+#include "support/log.h"
+#include "support/stopwatch.h"
+#include "support/text.h"
+
+namespace kiln {
+namespace {
+
+/// Each special case holds its own copy of the weights. An import holds none.
+constexpr size_t kMostSpecialCases = 8, kMostImports = 64;
+
+/// The sizes to fix so that a graph can be built that suits `sizes`. There are none if this one
+/// does, or if none can.
+Shape dims_to_fix(const Signature& signature, const Symbols& symbols, const Check* broken,
+                  const Extents& sizes) {
+  Shape dims;
+  // An element that was taken for a size may be a -1, or a 0 with a meaning of its own.
+  for (int i = symbols.open_axes; signature.is_inner && i < std::ssize(sizes); ++i) {
+    if (sizes[i] < (broken ? 1 : 0)) dims.push_back(Dim::size(i));
+  }
+  if (!broken || !dims.empty()) return dims;
+  if (broken->kind == Check::LikelyAtMost) return {broken->left, broken->right};
+  for (const Dim& side : {broken->left, broken->right}) {
+    if (broken->kind == Check::Broadcast && side.evaluate(sizes) == 1) dims.push_back(side);
+  }
+  return dims;
+}
+
+std::string describe_shapes(const Signature& signature, const Workspace& values) {
+  return join(mapped(signature.inputs, [&](const onnx::ValueInfo& input) {
+    const auto* tensor = std::get_if<Tensor>(&values.data.at(input.name));
+    return tensor ? fmt::format("{} {}", input.name, bracketed(tensor->shape())) : input.name;
+  }));
+}
+
+}  // namespace
+
+Graph prepare_graph(const Graph& imported, const CompileOptions& options) {
+  if (options.precision == Precision::Double) return widen_floats(imported);
+  std::optional<DType> narrow;
+  if (options.precision == Precision::Fp16) narrow = DType::F16;
+  if (options.precision == Precision::Bf16) narrow = DType::BF16;
+  if (options.target != Target::Ref) return optimise(imported, options.passes, narrow);
+  return narrow ? narrow_floats(imported, *narrow, {})
+                : Rewriter::rebuild(imported, {}, &Rewriter::copy);
+}
+
+Toolchain::Toolchain(const onnx::Model& model, const CompileOptions& options, Backend& backend)
+    : model_(model), options_(options), backend_(backend), translator_(model, is_host_operator) {}
+
+Toolchain::~Toolchain() = default;
+
+std::shared_ptr<const Executable> Toolchain::compile(const Graph& graph) {
+  std::shared_ptr<const Executable> executable = backend_.compile(graph);
+  const std::scoped_lock lock(mutex_);
+  for (const std::string& line : executable->unfused()) find_or_append(unfused_, line);
+  return executable;
+}
+
+std::vector<std::string> Toolchain::unfused() const {
+  const std::scoped_lock lock(mutex_);
+  return unfused_;
+}
+
+// What a subgraph is given shows only when it runs, so that is when it is compiled.
+const Routine& Toolchain::routine_of(const onnx::Node& owner, const onnx::Graph& body) {
+  std::unique_lock lock(mutex_);
+  if (const auto found = subgraphs_.find(&body); found != subgraphs_.end()) return *found->second;
+  lock.unlock();
+  Signature signature{.is_inner = true};
+  for (const std::string& name : joined(names_of(body.inputs), owner.captures)) {
+    if (!model_.initializers.contains(name)) signature.inputs.push_back({name});
+  }
+  auto routine = std::make_unique<Routine>(*this, work_of(body), signature);
+  lock.lock();
+  return *subgraphs_.try_emplace(&body, std::move(routine)).first->second;
+}
+
+std::vector<Datum> Toolchain::call(const onnx::Node& owner, const onnx::Graph& body,
+                                   std::vector<Datum> arguments, const Workspace& outer) {
+  if (arguments.size() != body.inputs.size())
+    reject("its subgraph must have {} inputs, found {}", arguments.size(), body.inputs.size());
+  Workspace values{{}, outer.session};
+  for (size_t i = 0; i < arguments.size(); ++i)
+    values.data[body.inputs[i].name] = std::move(arguments[i]);
+  for (const std::string& name : owner.captures) {
+    if (!model_.initializers.contains(name)) values.data[name] = outer.data.at(name);
+  }
+  routine_of(owner, body).run(values);
+  return mapped(body.outputs,
+                [&](const onnx::ValueInfo& output) { return values.data.at(output.name); });
+}
+
+struct Routine::Compiled {
+  struct Result {
+    std::string name;
+    Value node;
+    DType dtype;
+  };
+
+  std::shared_ptr<const Import> import;
+  const Segment& segment = std::get<Segment>(*import);
+  std::vector<Result> on_target;
+  std::vector<Result> on_host;  ///< Inputs under another name, and small functions of sizes.
+  std::shared_ptr<const Executable> executable;
+  std::unique_ptr<Routine> rest;
+};
+
+Routine::Routine(Toolchain& toolchain, Work work, Signature signature)
+    : toolchain_(toolchain),
+      work_(std::move(work)),
+      signature_(std::move(signature)),
+      general_(std::make_shared<Import>(toolchain.translator_.translate(work_, signature_))),
+      compiled_(segment() ? compile(general_) : nullptr),
+      special_imports_(kMostImports),
+      special_cases_(kMostSpecialCases) {}
+
+Routine::~Routine() = default;
+
+const Routine* Routine::rest() const { return compiled_ ? compiled_->rest.get() : nullptr; }
+
+std::shared_ptr<const Routine::Compiled> Routine::compile(
+    const std::shared_ptr<const Import>& import) const {
+  const Stopwatch stopwatch;
+  const auto compiled = std::make_shared<Compiled>(import);
+  const Segment& segment = compiled->segment;
+  const bool is_whole_model = segment.is_whole() && !signature_.is_inner;
+  const std::vector<bool> needs_target = segment.graph.depends_on(
+      [](Value node) { return node->is<op::Input>() || !is_small(*node); });
+  Graph wanted = Rewriter::rebuild(segment.graph, {}, &Rewriter::copy);
+  const Values outputs = std::exchange(wanted.outputs, {});
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Value node = segment.graph.outputs[i];
+    const bool is_on_host = !is_whole_model && (node->is<op::Input>() || !needs_target[node->id]);
+    (is_on_host ? compiled->on_host : compiled->on_target)
+        .push_back({segment.results[i], node, node->dtype()});
+    if (!is_on_host) wanted.outputs.push_back(outputs[i]);
+  }
+  if (!wanted.outputs.empty()) {
+    const int before = toolchain_.backend_.kernels_compiled();
+    Graph graph = prepare_graph(wanted, toolchain_.options_);
+    if (!is_whole_model) restore_output_types(graph, wanted);
+    for (size_t i = 0; i < graph.outputs.size(); ++i)
+      compiled->on_target[i].dtype = graph.outputs[i]->dtype();
+    compiled->executable = toolchain_.compile(graph);
+    log(LogLevel::Debug, "built a program for {} in {:.3f} s, compiling {} kernels",
+        name_of(toolchain_.options_.target), stopwatch.seconds(),
+        toolchain_.backend_.kernels_compiled() - before);
+  }
+  if (!segment.rest.nodes.empty())
+    compiled->rest = std::make_unique<Routine>(toolchain_, segment.rest, segment.rest_signature);
+  return compiled;
+}
+
+std::pair<std::shared_ptr<const Routine::Compiled>, Extents> Routine::choose(
+    const Workspace& values) const {
+  std::optional<Signature> special;
+  std::string key;
+  for (std::shared_ptr<const Import> import = general_;;) {
+    const Signature& signature = special ? *special : signature_;
+    if (const auto* unknowns = std::get_if<Unknowns>(import.get())) {
+      special = fix_unknowns(signature, *unknowns, values);
+    } else {
+      const Symbols& symbols = *std::get<Segment>(*import).graph.symbols;
+      Extents sizes = sizes_of(signature, symbols, values);
+      const Check* broken = symbols.first_broken(sizes);
+      const Shape dims = dims_to_fix(signature, symbols, broken, sizes);
+      if (dims.empty() && broken)
+        reject("{} (the inputs are {})", broken->explain(sizes),
+               describe_shapes(signature, values));
+      if (dims.empty() && !special) return {compiled_, std::move(sizes)};
+      if (dims.empty()) {
+        const std::scoped_lock lock(mutex_);
+        return {special_cases_.get(key, [&] { return compile(import); }), std::move(sizes)};
+      }
+      special = fix_symbols(signature, symbols, dims, values);
+    }
+    const std::string wider = std::exchange(key, key_of(*special));
+    if (key == wider) reject("a rank or an axis depends on data in a way that is not supported");
+    const std::scoped_lock lock(mutex_);
+    import = special_imports_.get(key, [&] {
+      return std::make_shared<Import>(toolchain_.translator_.translate(work_, *special));
+    });
+  }
+}
+
+void Routine::run_graph(const Compiled& compiled, const Extents& sizes, Workspace& values,
+                        const Destinations& destinations) const {
+  std::map<Value, Tensor> known;
+  for (const auto& [name, node, dtype] : compiled.on_host) {
+    const auto* input = node->as<op::Input>();
+    values.data[name] =
+        input ? values.tensor(input->name) : evaluate_from_sizes(node, sizes, known);
+  }
+  if (!compiled.executable) return;
+  const auto inputs = mapped(compiled.segment.graph.inputs, [&](Value input) {
+    const std::string& name = input->as<op::Input>()->name;
+    return name == kDrawInput ? Tensor::of<int64_t>(DType::I64, {}, {toolchain_.draws_++})
+                              : values.tensor(name);
+  });
+  const auto outputs = mapped(compiled.on_target, [&](const Compiled::Result& result) {
+    const Extents shape = evaluate(result.node->shape(), sizes);
+    const auto given = destinations ? destinations(result.name, result.dtype, shape) : std::nullopt;
+    return given ? *given : values.session.allocate(result.dtype, shape);
+  });
+  values.session.run(compiled.executable, sizes, inputs, outputs);
+  for (size_t i = 0; i < outputs.size(); ++i) values.data[compiled.on_target[i].name] = outputs[i];
+}
+
+void Routine::run(Workspace& values, const Destinations& destinations) const {
+  const auto [compiled, sizes] = choose(values);
+  run_graph(*compiled, sizes, values, destinations);
+  for (const Truncation& cut : compiled->segment.truncations) {
+    const int64_t length = values.on_host(cut.length).values<int64_t>()[0];
+    values.data[cut.name] =
+        slice_of(values.session, values.tensor(cut.padded), cut.axis, 0, length);
+    values.data.erase(cut.padded);
+  }
+  for (const onnx::Node* node : compiled->segment.host_nodes)
+    run_on_host(*node, values, toolchain_);
+  if (!compiled->rest) return;
+
+  // The rest takes only what it reads, so that the others' memory can be used again.
+  Workspace rest{{}, values.session};
+  for (const onnx::ValueInfo& input : compiled->rest->signature_.inputs)
+    rest.data[input.name] = values.data.at(input.name);
+  std::erase_if(values.data,
+                [&](const auto& entry) { return !contains(work_.outputs, entry.first); });
+  compiled->rest->run(rest, destinations);
+  for (const std::string& name : compiled->rest->work_.outputs)
+    values.data[name] = rest.data.at(name);
+}
+
+}  // namespace kiln

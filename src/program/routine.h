@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "program/options.h"
+#include "program/signature.h"
+#include "support/lru_cache.h"
+
+namespace kiln {
+
+class Routine;
+
+/// The graph that `options` would have a target run.
+Graph prepare_graph(const Graph& imported, const CompileOptions& options);
+
+/// What the routines of one program share.
+class Toolchain {
+ public:
+  Toolchain(const onnx::Model& model, const CompileOptions& options, Backend& backend);
+  ~Toolchain();
+
+  /// Runs a subgraph of `owner`. `outer` holds what it captures.
+  std::vector<Datum> call(const onnx::Node& owner, const onnx::Graph& body,
+                          std::vector<Datum> arguments, const Workspace& outer);
+
+  /// Of all the graphs compiled so far: see Executable.
+  std::vector<std::string> unfused() const;
+
+ private:
+  friend class Routine;
+
+  std::shared_ptr<const Executable> compile(const Graph& graph);
+  const Routine& routine_of(const onnx::Node& owner, const onnx::Graph& body);
+
+  const onnx::Model& model_;
+  const CompileOptions& options_;
+  Backend& backend_;
+  Translator translator_;
+  std::atomic<int64_t> draws_ = 0;
+  mutable std::mutex mutex_;
+  std::vector<std::string> unfused_;
+  std::map<const onnx::Graph*, std::unique_ptr<Routine>> subgraphs_;
+};
+
+/// Gives the tensor into which the value with this name must go, if it is the caller's.
+using Destinations =
+    std::function<std::optional<Tensor>(const std::string& name, DType, const Extents&)>;
+
+/// Some nodes, compiled for every size of their inputs. Threads may share it.
+///
+/// They run as a graph on the target. Where the host must step in, to branch or to read a size, it
+/// does so after that graph, and another routine does the rest.
+///
+/// One graph serves almost every routine. A special case is compiled when it is first met, where a
+/// rank or an axis depends on an input, or two open sizes differ because one is broadcast.
+class Routine {
+ public:
+  Routine(Toolchain& toolchain, Work work, Signature signature);
+  ~Routine();
+
+  /// Adds the outputs to `values`.
+  void run(Workspace& values, const Destinations& destinations = {}) const;
+
+  const Signature& signature() const { return signature_; }
+  /// The general case, or null if every case is special.
+  const Segment* segment() const { return std::get_if<Segment>(general_.get()); }
+  /// What follows the general case, if anything does.
+  const Routine* rest() const;
+
+ private:
+  using Import = std::variant<Segment, Unknowns>;
+  struct Compiled;
+
+  std::shared_ptr<const Compiled> compile(const std::shared_ptr<const Import>& import) const;
+  /// The case that fits these values, and its sizes.
+  std::pair<std::shared_ptr<const Compiled>, Extents> choose(const Workspace& values) const;
+  void run_graph(const Compiled& compiled, const Extents& sizes, Workspace& values,
+                 const Destinations& destinations) const;
+
+  Toolchain& toolchain_;
+  Work work_;
+  Signature signature_;
+  std::shared_ptr<const Import> general_;
+  std::shared_ptr<const Compiled> compiled_;
+  mutable std::mutex mutex_;
+  mutable LruCache<std::string, std::shared_ptr<const Import>> special_imports_;
+  mutable LruCache<std::string, std::shared_ptr<const Compiled>> special_cases_;
+};
+
+}  // namespace kiln

@@ -1,0 +1,156 @@
+#include "program/saving.h"
+
+#include <nlohmann/json.hpp>
+
+#include "model/container.h"
+#include "model/onnx_reader.h"
+#include "program/custom_operators.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/log.h"
+#include "support/stopwatch.h"
+#include "support/text.h"
+
+namespace kiln {
+namespace {
+
+using Json = nlohmann::json;
+using Names = std::vector<std::string>;
+
+constexpr std::string_view kWeightsPrefix = "weights/", kKernelPrefix = "kernels/";
+
+const Bytes& section(const Sections& sections, const std::string& name) {
+  const auto found = sections.find(name);
+  if (found == sections.end()) reject("the file has no section '{}'", name);
+  return found->second;
+}
+
+void read_options(std::string_view text, Source& source) {
+  try {
+    const Json json = Json::parse(text);
+    Request& saved = source.saved.emplace();
+    if (!json.at("target").is_null())
+      saved.target = target_named(json.at("target").get<std::string>());
+    saved.precision = precision_named(json.at("precision").get<std::string>());
+    json.at("fixed_dims").get_to(saved.fixed_dims);
+    json.at("input_ranges").get_to(saved.input_ranges);
+    json.at("disabled_passes").get_to(saved.disabled_passes);
+    json.at("custom_operators").get_to(source.custom_operators);
+    // A pass that is no more is as good as disabled.
+    std::erase_if(saved.disabled_passes,
+                  [](const std::string& name) { return !contains(pass_names(), name); });
+  } catch (const Json::exception& error) {
+    reject("its options cannot be read: {}", error.what());
+  }
+}
+
+void write_saved(const onnx::Model& model, std::optional<Target> target,
+                 const CompileOptions& options, const BlobStore::Blobs& kernels, const Path& path) {
+  Json ranges = Json::object();
+  for (const auto& [name, axes] : options.input_ranges) ranges[name] = axes;
+  const Json json = {{"target", target ? Json(name_of(*target)) : Json()},
+                     {"precision", name_of(options.precision)},
+                     {"fixed_dims", options.fixed_dims},
+                     {"input_ranges", ranges},
+                     {"disabled_passes", options.passes.disabled()},
+                     {"custom_operators", custom_operators_of(model)}};
+  Sections sections = {{"options", Bytes::of(json.dump(1))}, {"model", model.proto}};
+  for (const auto& [location, bytes] : model.weight_files)
+    sections[std::string(kWeightsPrefix) + location] = bytes;
+  for (const auto& [name, image] : kernels) sections[std::string(kKernelPrefix) + name] = image;
+  write_container(path, sections);
+}
+
+Source parse_saved(const Bytes& file, const Path& path) {
+  Source source;
+  const Sections sections = within(path.string(), [&] {
+    Sections all = read_container(file);
+    read_options(section(all, "options").view, source);
+    section(all, "model");
+    return all;
+  });
+  const auto weights = [&](const std::string& location) {
+    return section(sections, std::string(kWeightsPrefix) + location);
+  };
+  source.model =
+      std::make_shared<onnx::Model>(onnx::parse_model(sections.at("model"), weights, path));
+  for (const auto& [name, bytes] : sections) {
+    if (name.starts_with(kKernelPrefix)) source.kernels[name.substr(kKernelPrefix.size())] = bytes;
+  }
+  return source;
+}
+
+}  // namespace
+
+Source read_source(const Path& path) {
+  const Bytes file = within(path.string(), [&] { return map_file(path); });
+  if (is_container(file.view) || (path.extension() == ".kiln" && !file.view.empty()))
+    return parse_saved(file, path);
+  return {std::make_shared<onnx::Model>(onnx::parse_model(file, onnx::files_beside(path), path))};
+}
+
+Source read_saved(const Path& path) {
+  return parse_saved(within(path.string(), [&] { return map_file(path); }), path);
+}
+
+Source source_from_bytes(std::string_view bytes) {
+  return {std::make_shared<onnx::Model>(onnx::model_from_bytes(bytes))};
+}
+
+CompileOptions options_for(const Source& source, const Request& request) {
+  const Request& first = source.saved ? *source.saved : request;
+  CompileOptions options{.precision = first.precision.value_or(Precision::AsWritten),
+                         .fixed_dims = first.fixed_dims,
+                         .input_ranges = first.input_ranges,
+                         .device = request.device,
+                         .memory_limit = request.memory_limit};
+  if (source.saved && (request.precision || !request.fixed_dims.empty())) {
+    reject(
+        "{}: a saved program keeps its precision, which is {}, and its fixed sizes; compile the "
+        "model again to change them",
+        source.model->source, name_of(options.precision));
+  }
+  for (const std::string& name : joined(first.disabled_passes, request.disabled_passes))
+    options.passes.disable(name);
+  return options;
+}
+
+Target announce_target(const Source& source, const Request& request) {
+  const bool is_as_saved = source.saved && source.saved->target && !request.target;
+  try {
+    const TargetChoice choice =
+        choose_target(is_as_saved ? source.saved->target : request.target, request.device);
+    log(LogLevel::Info, "Target: {} ({})", name_of(choice.target),
+        is_as_saved ? "as saved" : choice.reason);
+    return choice.target;
+  } catch (const SystemError& error) {
+    if (!is_as_saved) throw;
+    fail("{} was saved for gpu, and {}; name another target to run it here", source.model->source,
+         error.what());
+  }
+}
+
+std::unique_ptr<Program> compile(const Source& source, const Request& request,
+                                 double* startup_seconds) {
+  CompileOptions options = options_for(source, request);
+  Names missing = source.custom_operators;
+  for (const std::string& name : custom_operators_of(*source.model)) std::erase(missing, name);
+  if (!missing.empty())
+    reject("{}: the program needs custom operators that are not registered: {}",
+           source.model->source, join(missing));
+  const Stopwatch starting;
+  options.target = announce_target(source, request);
+  if (startup_seconds) *startup_seconds = starting.seconds();
+  return std::make_unique<Program>(source.model, options, source.kernels);
+}
+
+void save(const Program& program, const Path& path) {
+  write_saved(program.model(), program.options().target, program.options(), program.kernels().all(),
+              path);
+}
+
+void save_uncompiled(const Source& source, const Request& request, const Path& path) {
+  write_saved(*source.model, {}, options_for(source, request), source.kernels, path);
+}
+
+}  // namespace kiln

@@ -1,0 +1,118 @@
+// Sequences and optionals, which are lists on the host of tensors on the device.
+
+#include "program/host_operators.h"
+#include "support/algorithm.h"
+#include "support/text.h"
+
+namespace kiln {
+namespace {
+
+using Data = std::vector<Datum>;
+
+/// The position in input `index`, which may count from the end, of one of `places`. By default it
+/// is the last.
+int64_t position(const HostCall& n, int index, int64_t places) {
+  const int64_t length = std::ssize(n.sequence(0));
+  const int64_t given =
+      n.has_input(index) ? n.number_in(n.input(index), "the position") : places - 1;
+  if (given < -length || given >= places)
+    reject("the position {} is out of range for a sequence of {}", given, length);
+  return given < 0 ? given + length : given;
+}
+
+Sequence of_one_type(Sequence items) {
+  for (const Tensor& item : items) {
+    if (item.dtype() != items[0].dtype())
+      reject("a sequence must have one type, found {} and {}", items[0].dtype(), item.dtype());
+  }
+  return items;
+}
+
+Data construct(HostCall& n) {
+  return {of_one_type(
+      mapped(sequence(0, n.input_count()), [&](int index) { return n.tensor(index); }))};
+}
+
+Data insert(HostCall& n) {
+  Sequence items = n.sequence(0);
+  items.insert(items.begin() + position(n, 2, std::ssize(items) + 1), n.tensor(1));
+  return {of_one_type(std::move(items))};
+}
+
+Data erase(HostCall& n) {
+  Sequence items = n.sequence(0);
+  items.erase(items.begin() + position(n, 1, std::ssize(items)));
+  return {items};
+}
+
+Data item_at(HostCall& n) {
+  n.tensor(1);
+  return {n.sequence(0)[position(n, 1, std::ssize(n.sequence(0)))]};
+}
+
+Extents part_lengths(const HostCall& n, int64_t total) {
+  Extents lengths = {1};
+  if (n.has_input(1)) lengths = n.session.on_host(n.tensor(1)).values<int64_t>();
+  if (!n.has_input(1) || n.tensor(1).rank() == 0) {
+    const int64_t each = lengths[0];
+    if (each < 1) reject("a part's length must be positive, found {}", each);
+    lengths.assign(total / each, each);
+    if (total % each != 0) lengths.push_back(total % each);
+  }
+  const auto fits = [&](int64_t length) { return length >= 0 && length <= total; };
+  if (!std::ranges::all_of(lengths, fits) ||
+      std::accumulate(lengths.begin(), lengths.end(), int64_t{0}) != total)
+    reject("the parts must add up to the axis of {}, found {}", total, bracketed(lengths));
+  return lengths;
+}
+
+Data split_into_sequence(HostCall& n) {
+  const Tensor x = n.session.on_device(n.tensor(0));
+  const int axis = to_axis(n.integer("axis", 0), x.rank());
+  const bool keeps_axis = n.flag("keepdims", true) || n.has_input(1);
+  Sequence parts;
+  int64_t start = 0;
+  for (const int64_t length : part_lengths(n, x.shape()[axis])) {
+    parts.push_back(keeps_axis ? slice_of(n.session, x, axis, start, length)
+                               : element_of(n.session, x, axis, start));
+    start += length;
+  }
+  return {parts};
+}
+
+Data join_sequence(HostCall& n) {
+  return {concatenate(n.session, n.sequence(0), n.get<int64_t>("axis"), n.flag("new_axis"))};
+}
+
+bool is_present(const HostCall& n) {
+  return n.has_input(0) && !std::holds_alternative<Nothing>(n.input(0));
+}
+
+Data number(DType dtype, int64_t value) { return {Tensor::of<int64_t>(dtype, {}, {value})}; }
+
+}  // namespace
+
+void add_sequence_operators(HostOperators& operators) {
+  operators["SequenceEmpty"] = {11,
+                                [](HostCall& n) { return n.ignore("dtype"), Data{Sequence()}; }};
+  operators["SequenceConstruct"] = {11, construct};
+  operators["SequenceInsert"] = {11, insert};
+  operators["SequenceErase"] = {11, erase};
+  operators["SequenceAt"] = {11, item_at};
+  operators["SequenceLength"] = {
+      11, [](HostCall& n) { return number(DType::I64, std::ssize(n.sequence(0))); }};
+  operators["SplitToSequence"] = {11, split_into_sequence};
+  operators["ConcatFromSequence"] = {11, join_sequence};
+
+  operators["Optional"] = {15, [](HostCall& n) {
+                             return n.ignore("type"), Data{n.has_input(0) ? n.input(0) : Nothing{}};
+                           }};
+  operators["OptionalHasElement"] = {
+      15, [](HostCall& n) { return number(DType::Bool, is_present(n)); }};
+  operators["OptionalGetElement"] = {15, [](HostCall& n) {
+                                       if (!is_present(n)) reject("the optional value is absent");
+                                       return Data{n.input(0)};
+                                     }};
+}
+
+}  // namespace kiln

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "ir/graph.h"
+
+/// What a program asks of a target.
+namespace kiln {
+
+/// One step of a run, as a profile shows it.
+struct StepTime {
+  std::string name;
+  std::vector<std::string> origins;
+  int launches = 1;
+  double milliseconds = 0;
+  int64_t flops = 0, bytes = 0;
+  /// The device's most flops in a second or, for a step with none, its most bytes. Zero if unknown.
+  double ceiling = 0;
+
+  void add(const StepTime& more) {
+    launches += more.launches, milliseconds += more.milliseconds;
+    flops += more.flops, bytes += more.bytes;
+  }
+};
+
+/// Asks a session to time each step of each graph that it runs.
+struct Profile {
+  int repeats = 1;  ///< A time is the mean of this many.
+  /// `step` is the same whenever a loop comes round to that step again.
+  std::function<void(const void* step, const StepTime&)> note;
+};
+
+/// A graph that a backend has compiled. Threads may share it.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  /// Each softmax between two matmuls that a fusing target has left as it is, and why.
+  virtual std::vector<std::string> unfused() const { return {}; }
+};
+
+/// Equally spaced runs of a tensor's bytes.
+struct Rows {
+  const Tensor& tensor;
+  int64_t offset, pitch;
+};
+
+/// A queue of work, and the memory that it needs. It serves one thread. Its tensors may lie on the
+/// host or on its device; those on the host are done with when a call returns.
+class Session {
+ public:
+  virtual ~Session() = default;
+
+  /// Fills `outputs`, which have the types of the graph's at these sizes.
+  virtual void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes,
+                   const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) = 0;
+
+  /// On the device, for use within this session.
+  virtual Tensor allocate(DType dtype, const Extents& shape) = 0;
+  virtual void copy(const Tensor& to, const Tensor& from) = 0;
+  /// Both must be on the device.
+  virtual void copy_rows(const Rows& to, const Rows& from, int64_t bytes, int64_t count) = 0;
+
+  /// Throws if a bad index was met. Waits for all the work, unless the stream is the caller's.
+  virtual void finish() {}
+
+  /// A GPU's number, or kHost.
+  virtual int device() const { return kHost; }
+  /// The GPU's stream, for the work of others.
+  virtual void* stream() { return nullptr; }
+  /// Calls `body` with the device made current for this thread.
+  virtual void with_device(const std::function<void()>& body) { body(); }
+  /// The milliseconds that the work of `enqueue` takes by the device's clock, if it has one.
+  virtual std::optional<double> time(const std::function<void()>& /*enqueue*/) { return {}; }
+
+  Tensor on_host(const Tensor& tensor) {
+    return tensor.is_on_host() ? tensor : filled(Tensor(tensor.dtype(), tensor.shape()), tensor);
+  }
+  Tensor on_device(const Tensor& tensor) {
+    if (tensor.device() == device()) return tensor;
+    return filled(allocate(tensor.dtype(), tensor.shape()), tensor);
+  }
+  Tensor filled(const Tensor& to, const Tensor& from) { return copy(to, from), to; }
+
+  const Profile* profile = nullptr;
+};
+
+/// One program's hold on a target. Threads may share it; it must outlive its sessions.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::shared_ptr<const Executable> compile(const Graph& graph) = 0;
+  /// With a `stream`, the session queues its work there.
+  virtual std::unique_ptr<Session> open(std::optional<void*> stream) = 0;
+  /// On the device, for the caller to keep.
+  virtual Tensor allocate(DType dtype, const Extents& shape) { return {dtype, shape}; }
+
+  /// From now on, a new session starts with as much memory as any has needed so far.
+  virtual void keep_largest_size() {}
+  /// Frees what no open session holds, and forgets that size.
+  virtual void trim() {}
+
+  /// Those that were neither saved nor in the cache.
+  virtual int kernels_compiled() const { return 0; }
+  /// Of weights, activations and workspaces.
+  virtual int64_t peak_bytes() const = 0;
+};
+
+}  // namespace kiln

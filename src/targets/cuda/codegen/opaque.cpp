@@ -1,0 +1,187 @@
+// Scans, sorts, scatters, suppression and recurrent layers. Each has a header of kernels.
+
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "targets/cuda/codegen/spelling.h"
+#include "targets/cuda/codegen/step_builder.h"
+
+namespace kiln::cuda {
+namespace {
+
+/// A header's kernels all take one struct, Problem, whose members are the operands, the result, and
+/// then whatever is added here.
+class Kernels {
+ public:
+  Kernels(StepBuilder& b, const Group& group, int threads) : b_(b), threads_(threads) {
+    for (const Layout& operand : group.operands)
+      add(fmt::format("const {}*", storage_type(operand.base->dtype())), b.read(operand.base));
+    add(fmt::format("{}*", storage_type(group.root->dtype())), b.write(group.root));
+  }
+
+  void add_scratch(const Dim& bytes) { add("void*", b_.scratch(bytes)); }
+
+  void add_numbers(const std::vector<plan::Argument>& numbers) {
+    for (const plan::Argument& number : numbers) add("i64", number);
+  }
+
+  struct Launch {
+    std::string_view function;
+    Dim blocks, rounds = 1;
+  };
+
+  std::vector<plan::Call> calls(const std::string& definitions, std::string_view header,
+                                const std::vector<Launch>& launches) const {
+    std::string source = fmt::format(
+        "#include <prelude.cuh>\n\nconstexpr int THREADS = {};\n{}\n#include <{}.cuh>\n", threads_,
+        definitions, header);
+    for (const Launch& launch : launches) {
+      source +=
+          fmt::format("\nENTRY(THREADS) {0}_kernel({1}) {{\n  {0}({{{2}}});\n}}\n", launch.function,
+                      join(parameters_.declarations), join(parameters_.names));
+    }
+    return mapped(launches,
+                  [&, module = b_.add_module(source)](const Launch& launch) -> plan::Call {
+                    return plan::KernelCall{module,
+                                            fmt::format("{}_kernel", launch.function),
+                                            launch.blocks,
+                                            threads_,
+                                            0,
+                                            parameters_.arguments,
+                                            launch.rounds};
+                  });
+  }
+
+ private:
+  void add(std::string_view type, const plan::Argument& argument) {
+    parameters_.add(type, fmt::format("p{}", parameters_.names.size()), argument);
+  }
+
+  StepBuilder& b_;
+  int threads_;
+  Parameters parameters_;
+};
+
+std::string element_types(DType dtype) {
+  return fmt::format("using Element = {};\nusing Number = {};\n", storage_type(dtype),
+                     register_type(dtype));
+}
+
+std::string joining(Reducer reducer) {
+  return fmt::format("DEVICE Number join(Number a, Number b) {{ return op::{}(a, b); }}\n",
+                     traits_of(function_of(reducer)).name);
+}
+
+void lower_scan(StepBuilder& b, const Group& group, const op::Scan& scan) {
+  constexpr int kWarps = 4, kPart = 2048;
+  const Dim rows = group.root->dim(0), length = group.root->dim(1), parts = ceil_div(length, kPart);
+  const Dim has_parts = indicate_less(kPart, length), blocks = ceil_div(rows * parts, kWarps);
+  Kernels kernels(b, group, 32 * kWarps);
+  kernels.add_scratch(has_parts * rows * parts * sizeof(double));
+  kernels.add_numbers({rows, length});
+  const std::string definitions =
+      fmt::format("{}{}constexpr int PART = {}, NEUTRAL = {};", element_types(group.root->dtype()),
+                  joining(scan.reducer), kPart, scan.reducer == Reducer::Product ? 1 : 0);
+  b.step.variants.push_back(
+      {0, kernels.calls(definitions, "scan",
+                        {{"total_parts", blocks, has_parts}, {"scan_parts", blocks}})});
+}
+
+void lower_sort(StepBuilder& b, const Group& group, const op::Sort& sort) {
+  constexpr int kThreads = 512, kRun = 2048, kItemBytes = 16;
+  const Value keys = group.root->inputs[0];
+  const Dim rows = keys->dim(0), length = keys->dim(1);
+  // A short row is padded to a power of two, which is less than twice its length.
+  const Dim runs_per_block = maximum(floor_div(kRun / 2, maximum(length, 1)), 1);
+  Dim merges = 0;
+  for (int64_t run = kRun; run <= INT32_MAX; run *= 2) merges += indicate_less(run, length);
+  Kernels kernels(b, group, kThreads);
+  kernels.add_scratch(indicate_less(kRun, length) * 2 * rows * length * kItemBytes);
+  kernels.add_numbers({rows, length, keys->dim(2), runs_per_block, plan::Round{}});
+  const std::string definitions =
+      fmt::format("{}constexpr int RUN = {};\nconstexpr bool DESCENDING = {}, IS_WIDE = {};",
+                  element_types(keys->dtype()), kRun, sort.descending, keys->dim(2) != 1);
+  b.step.variants.push_back(
+      {0, kernels.calls(definitions, "sort",
+                        {{"sort_runs", ceil_div(rows * ceil_div(length, kRun), runs_per_block)},
+                         {"merge_runs", ceil_div(rows * length, kThreads), merges}})});
+}
+
+void lower_scatter(StepBuilder& b, const Group& group, const op::Scatter& scatter) {
+  constexpr int kThreads = 128;
+  const Value node = group.root, updates = node->inputs[1];
+  Kernels kernels(b, group, kThreads);
+  kernels.add_numbers({node->dim(0), node->dim(1), updates->dim(0)});
+  const std::string definitions =
+      fmt::format("{}{}constexpr bool REPLACES = {};", element_types(node->dtype()),
+                  joining(scatter.reducer), scatter.replaces);
+  const plan::Call copy =
+      plan::CopyCall{b.read(group.operands[0].base).buffer, b.write(node).buffer};
+  b.step.variants.push_back(
+      {0, joined({copy}, kernels.calls(definitions, "scatter",
+                                       {{"scatter", ceil_div(updates->type.count(), kThreads)}}))});
+}
+
+void lower_suppress(StepBuilder& b, const Group& group) {
+  constexpr int kChunk = 512, kShare = 128;
+  const Dim groups = group.root->dim(0), boxes = group.root->dim(1),
+            chunks = ceil_div(boxes, kChunk);
+  Kernels kernels(b, group, kChunk);
+  kernels.add_scratch(groups * chunks * (kChunk * kChunk / 8));
+  kernels.add_scratch(groups * boxes);
+  kernels.add_numbers({boxes, plan::Round{}});
+  b.step.variants.push_back(
+      {0, kernels.calls(fmt::format("constexpr int SHARE = {};", kShare), "suppress",
+                        {{"find_overlaps", groups * chunks},
+                         {"settle_chunk", groups * ceil_div(boxes, kShare), chunks}})});
+}
+
+void lower_recurrent(StepBuilder& b, const Group& group, const op::Recurrent& cell) {
+  constexpr int kWarps = 5;
+  const Value node = group.root;
+  const Dim steps = node->dim(0) - cell.states(), directions = node->dim(1), batch = node->dim(2),
+            width = node->dim(3);
+  const bool has_two_phases = cell.gates == 3 && !cell.is_variant;
+  Kernels kernels(b, group, 32 * kWarps);
+  kernels.add_scratch(4 * directions * batch * width * size_of(widened(node->dtype())));
+  kernels.add_numbers({steps, batch, plan::Round{}});
+
+  std::string definitions =
+      element_types(node->dtype()) +
+      fmt::format(
+          "constexpr int GATES = {}, DIRECTIONS = {}, WIDTH = {};\nconstexpr bool REVERSES = {}, "
+          "IS_VARIANT = {};\nconstexpr Number CLIP = {};\n"
+          "#include <activations.cuh>\nDEVICE Number activate(int number, Number x) {{\n",
+          cell.gates, directions, width, cell.reverses, cell.is_variant,
+          spell_number(node->dtype(), cell.clip));
+  for (size_t i = 0; i < cell.activations.size(); ++i) {
+    definitions += fmt::format("  if (number == {}) return activation<{}>(x, {}, {});\n", i,
+                               cell.activations[i], spell_number(node->dtype(), cell.alphas[i]),
+                               spell_number(node->dtype(), cell.betas[i]));
+  }
+  definitions += "  return x;\n}\n";
+  for (const int tile : {1, size_of(node->dtype()) == 8 ? 4 : 8}) {
+    const Dim blocks = directions * ceil_div(batch, tile) * ceil_div(width, kWarps);
+    b.step.variants.push_back(
+        {tile == 1 ? plan::forbid_excess(batch, 2) : 1,
+         kernels.calls(fmt::format("{}constexpr int TILE = {};", definitions, tile), "recurrent",
+                       {{"start_states", ceil_div(directions * batch * width, 32 * kWarps)},
+                        {"take_step", blocks, steps * (has_two_phases ? 2 : 1)}})});
+  }
+  b.step.flops = 2 * node->inputs[0]->type.count() * width;
+  b.step.flop_cost = 16;
+}
+
+}  // namespace
+
+void lower_opaque(StepBuilder& b, const Group& group) {
+  std::visit(Overloaded{[&](const op::Scan& scan) { lower_scan(b, group, scan); },
+                        [&](const op::Sort& sort) { lower_sort(b, group, sort); },
+                        [&](const op::Scatter& scatter) { lower_scatter(b, group, scatter); },
+                        [&](const op::Suppress&) { lower_suppress(b, group); },
+                        [&](const op::Recurrent& cell) { lower_recurrent(b, group, cell); },
+                        [](const auto&) { internal_error("an operator is not opaque"); }},
+             group.root->op);
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,107 @@
+#include "targets/cuda/runtime/backend.h"
+
+#include <atomic>
+
+#include "support/arithmetic.h"
+#include "targets/cuda/runtime/executable.h"
+#include "targets/cuda/runtime/session.h"
+
+namespace kiln::cuda {
+namespace {
+
+class GpuBackend final : public Backend {
+ public:
+  GpuBackend(const std::shared_ptr<Device>& device, LoweringOptions options,
+             std::optional<int64_t> memory_limit, BlobStore& store)
+      : device_(device),
+        options_(std::move(options)),
+        store_(store),
+        budget_(device, memory_limit) {}
+
+  std::shared_ptr<const Executable> compile(const Graph& graph) override {
+    const DeviceInfo& info = device_->info();
+    const LaunchOptions launching{
+        info.can_overlap_launches() && options_.passes.has(Pass::OverlapLaunches),
+        options_.passes.has(Pass::CudaGraphs)};
+    auto executable = std::make_shared<GpuExecutable>(lower(graph, info, options_), *device_,
+                                                      allocator_, store_, launching);
+    kernels_compiled_ += executable->kernels.compiled;
+    return executable;
+  }
+
+  std::unique_ptr<Session> open(std::optional<void*> stream) override {
+    return open_session(device_->info(), take_context(), stream,
+                        [this](std::unique_ptr<Context> context) {
+                          const std::scoped_lock lock(mutex_);
+                          largest_arena_ = std::max(largest_arena_, context->arena_bytes());
+                          idle_.push_back(std::move(context));
+                        });
+  }
+
+  Tensor allocate(DType dtype, const Extents& shape) override {
+    return tensor_in(allocator_(checked_multiply(count_of(shape), size_of(dtype))), device_->info(),
+                     dtype, shape);
+  }
+
+  void keep_largest_size() override {
+    const std::scoped_lock lock(mutex_);
+    first_arena_ = largest_arena_;
+  }
+
+  void trim() override {
+    drop_idle_contexts();
+    const std::scoped_lock lock(mutex_);
+    first_arena_ = largest_arena_ = 0;
+  }
+
+  int kernels_compiled() const override { return kernels_compiled_; }
+  int64_t peak_bytes() const override { return budget_.peak_bytes(); }
+
+ private:
+  std::unique_ptr<Context> take_context() {
+    std::unique_lock lock(mutex_);
+    std::unique_ptr<Context> context;
+    if (!idle_.empty()) context = std::move(idle_.back()), idle_.pop_back();
+    const int64_t arena_bytes = first_arena_;
+    lock.unlock();
+    if (!context) context = std::make_unique<Context>(*device_, allocator_);
+    if (context->arena_bytes() == 0) context->reserve_arena(arena_bytes);
+    return context;
+  }
+
+  bool drop_idle_contexts() {
+    std::vector<std::unique_ptr<Context>> dropped;
+    const std::scoped_lock lock(mutex_);
+    dropped.swap(idle_);
+    return !dropped.empty();
+  }
+
+  Allocation allocate_or_reclaim(int64_t bytes) {
+    try {
+      return budget_.allocate(bytes);
+    } catch (const SystemError&) {
+      if (!drop_idle_contexts()) throw;
+      return budget_.allocate(bytes);
+    }
+  }
+
+  std::shared_ptr<Device> device_;
+  LoweringOptions options_;
+  BlobStore& store_;
+  Budget budget_;
+  Allocator allocator_ = [this](int64_t bytes) { return allocate_or_reclaim(bytes); };
+  std::atomic<int> kernels_compiled_ = 0;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Context>> idle_;
+  int64_t largest_arena_ = 0, first_arena_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const std::shared_ptr<Device>& device,
+                                      const LoweringOptions& options,
+                                      std::optional<int64_t> memory_limit, BlobStore& store) {
+  return std::make_unique<GpuBackend>(device, options, memory_limit, store);
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,125 @@
+#include "targets/cuda/runtime/bound_plan.h"
+
+#include <utility>
+
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+
+namespace kiln::cuda {
+
+BoundPlan::BoundPlan(const plan::Plan& plan, const LoadedModules& kernels, SizeValues sizes,
+                     const std::vector<bool>& outside, LaunchOptions options)
+    : plan_(&plan), kernels_(&kernels), options_(options), outside_(outside) {
+  const plan::Binding binding = plan::bind(plan, sizes);
+  frame = {binding.sizes, binding.bytes, std::vector<DevicePointer>(plan.buffers.size())};
+  offsets_ = binding.offsets;
+  arena_bytes_ = binding.arena_bytes;
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    if (plan.buffers[i].kind == plan::Buffer::Temporary || outside[i]) continue;
+    offsets_[i] = arena_bytes_;
+    arena_bytes_ = checked_add(arena_bytes_, round_up(binding.bytes[i], plan::kAlignment));
+  }
+
+  int64_t until_faults_are_known = 0;
+  for (int step = 0; step < std::ssize(plan.steps); ++step) {
+    if (!binding.variants[step]) continue;
+    for (const plan::Call& call : binding.variants[step]->calls) add_launches(step, call);
+    if (plan.steps[step].finds_faults) until_faults_are_known = std::ssize(launches_);
+  }
+  if (options.marks_faults && !plan.faults.empty())
+    launches_.insert(launches_.begin() + until_faults_are_known, {nullptr, -1});
+}
+
+void BoundPlan::add_launches(int step, const plan::Call& call) {
+  Launch launch{&call, step, 0, plan::buffers_of(call)};
+  std::erase_if(launch.outside, [&](int buffer) { return !outside_[buffer]; });
+  const plan::KernelCall* kernel = launch.kernel();
+  const int64_t rounds = !kernel ? 1 : frame(kernel->blocks) > 0 ? frame(kernel->rounds) : 0;
+  for (; launch.round < rounds; ++launch.round) launches_.push_back(launch);
+}
+
+void BoundPlan::place(DevicePointer arena, DevicePointer faults) {
+  frame.faults = faults;
+  for (size_t i = 0; i < offsets_.size(); ++i)
+    frame.buffers[i] = outside_[i] ? 0 : arena + offsets_[i];
+}
+
+void BoundPlan::enqueue(Stream& stream) {
+  if (!std::exchange(has_run_, true) || !options_.records) return launch_all(stream, launches_);
+  if (!pieces_.empty() && frame.buffers != recorded_buffers_) follow_moved_buffers(stream);
+  if (pieces_.empty()) pieces_ = record(stream);
+  recorded_buffers_ = frame.buffers;
+  for (const Piece& piece : pieces_)
+    piece.recording ? stream.replay(*piece.recording) : launch_all(stream, piece.launches);
+}
+
+void BoundPlan::enqueue_step(Stream& stream, int step) {
+  const auto first = std::ranges::find(launches_, step, &Launch::step);
+  const auto is_own = [&](const Launch& launch) { return launch.step == step; };
+  launch_all(stream, {first, std::find_if_not(first, launches_.end(), is_own)});
+}
+
+void BoundPlan::launch_all(Stream& stream, std::span<const Launch> launches) {
+  bool overlaps = false;
+  const Overloaded launch_one{
+      [&](const plan::KernelCall& kernel) {
+        stream.launch(*kernels_->modules[kernel.module], kernel, frame, overlaps);
+      },
+      [&](const plan::MatMulCall& matmul) { stream.multiply(matmul, frame); },
+      [&](const plan::CopyCall& copy) {
+        stream.copy(frame.buffers[copy.target], frame.buffers[copy.source],
+                    frame.bytes[copy.target]);
+      },
+      [&](const plan::ClearCall& clear) {
+        stream.clear(frame.buffers[clear.target], frame.bytes[clear.target]);
+      }};
+  for (const Launch& launch : launches) {
+    frame.round = launch.round;
+    launch.call ? std::visit(launch_one, *launch.call) : stream.mark(kFaultMark);
+    overlaps = options_.overlaps && (launch.kernel() || std::get_if<plan::MatMulCall>(launch.call));
+  }
+}
+
+std::vector<BoundPlan::Piece> BoundPlan::record(Stream& stream) {
+  std::vector<Piece> pieces;
+  for (auto first = launches_.begin(); first != launches_.end();) {
+    const auto last = first->is_loose
+                          ? first + 1
+                          : std::ranges::find(first, launches_.end(), true, &Launch::is_loose);
+    Piece& piece = pieces.emplace_back(Piece{{first, last}});
+    if (!first->is_loose)
+      piece.recording = stream.record([&] { launch_all(stream, piece.launches); });
+    first = last;
+  }
+  return pieces;
+}
+
+// Our own kernels are patched. The arguments of a library's are its secret, so such a launch is
+// left out of the graphs from now on.
+void BoundPlan::follow_moved_buffers(Stream& stream) {
+  const auto has_moved = [&](const Launch& launch) {
+    return std::ranges::any_of(launch.outside,
+                               [&](int i) { return frame.buffers[i] != recorded_buffers_[i]; });
+  };
+  std::vector<Piece> pieces = std::exchange(pieces_, {});  // Half patched, they must not be kept.
+  bool can_patch = true;
+  for (Launch& launch : launches_) {
+    if (!launch.kernel() && !launch.is_loose && has_moved(launch))
+      launch.is_loose = true, can_patch = false;
+  }
+  if (!can_patch) return;
+  for (const Piece& piece : pieces) {
+    int number = 0;
+    for (const Launch& launch : piece.launches) {
+      const plan::KernelCall* kernel = launch.kernel();
+      if (!kernel) continue;
+      frame.round = launch.round;
+      if (has_moved(launch))
+        stream.patch(*piece.recording, number, *kernels_->modules[kernel->module], *kernel, frame);
+      ++number;
+    }
+  }
+  pieces_ = std::move(pieces);
+}
+
+}  // namespace kiln::cuda

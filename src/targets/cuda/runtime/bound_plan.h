@@ -1,0 +1,68 @@
+#pragma once
+
+#include "plan/binding.h"
+#include "targets/cuda/runtime/device.h"
+
+namespace kiln::cuda {
+
+struct LaunchOptions {
+  bool overlaps = true, records = true;
+  /// Whether to set kFaultMark as soon as any bad index has been met.
+  bool marks_faults = false;
+};
+
+constexpr int kFaultMark = 0, kFirstFreeMark = 1;
+
+/// A plan at one set of sizes, as a list of launches.
+class BoundPlan {
+ public:
+  /// The inputs and outputs that are not `outside` get a place in the arena.
+  BoundPlan(const plan::Plan& plan, const LoadedModules& kernels, SizeValues sizes,
+            const std::vector<bool>& outside, LaunchOptions options);
+
+  const plan::Plan& plan() const { return *plan_; }
+  int64_t arena_bytes() const { return arena_bytes_; }
+  void place(DevicePointer arena, DevicePointer faults);
+
+  /// The addresses of outside buffers are set here, and may change from run to run.
+  Frame frame;
+
+  /// Queues a whole run: as launches at first, and as a graph from the second time on.
+  void enqueue(Stream& stream);
+  /// Queues one step, unless it has nothing to do.
+  void enqueue_step(Stream& stream, int step);
+
+ private:
+  struct Launch {
+    const plan::Call* call;  ///< Null for the fault mark.
+    int step;
+    int64_t round = 0;
+    std::vector<int> outside;  ///< The buffers that it touches there.
+    bool is_loose = false;     ///< Whether it stays out of graphs.
+
+    const plan::KernelCall* kernel() const { return std::get_if<plan::KernelCall>(call); }
+  };
+
+  struct Piece {
+    std::span<const Launch> launches;
+    std::unique_ptr<Recording> recording;  ///< Null for a loose launch.
+  };
+
+  void add_launches(int step, const plan::Call& call);
+  void launch_all(Stream& stream, std::span<const Launch> launches);
+  std::vector<Piece> record(Stream& stream);
+  void follow_moved_buffers(Stream& stream);
+
+  const plan::Plan* plan_;
+  const LoadedModules* kernels_;
+  LaunchOptions options_;
+  std::vector<bool> outside_;
+  Extents offsets_;
+  int64_t arena_bytes_;
+  std::vector<Launch> launches_;
+  bool has_run_ = false;
+  std::vector<Piece> pieces_;
+  std::vector<DevicePointer> recorded_buffers_;
+};
+
+}  // namespace kiln::cuda

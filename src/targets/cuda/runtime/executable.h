@@ -1,0 +1,27 @@
+#pragma once
+
+#include "targets/backend.h"
+#include "targets/cuda/codegen/lower.h"
+#include "targets/cuda/runtime/context.h"
+
+namespace kiln::cuda {
+
+/// A plan whose kernels are loaded and whose weights are on the device.
+struct GpuExecutable final : Executable {
+  GpuExecutable(Blueprint blueprint, Device& device, const Allocator& allocate, BlobStore& store,
+                LaunchOptions launching);
+
+  std::vector<std::string> unfused() const override { return unfused_attentions; }
+
+  int64_t serial;  ///< No other has it, before or after.
+  LaunchOptions options;
+  plan::Plan plan;
+  std::vector<std::string> unfused_attentions;
+  std::vector<int> inputs, outputs;  ///< Buffers, in the order of the graph's.
+  std::vector<bool> is_read;         ///< For each buffer.
+  LoadedModules kernels;
+  Allocation weights;
+  std::vector<std::pair<int, DevicePointer>> weight_buffers;
+};
+
+}  // namespace kiln::cuda

@@ -1,0 +1,196 @@
+"""Branches, loops, functions, and shapes that the data decides."""
+
+import numpy as np
+import onnx
+import pytest
+from harness import model, normal, onnxruntime_outputs
+from onnx import helper, numpy_helper
+
+
+def programs_built(engine, proto, all_inputs):
+    case = engine.case(proto, [(x, onnxruntime_outputs(proto, x)) for x in all_inputs])
+    return engine("test", case, "--atol", 1e-5, "--log-level", "debug").stderr.count(
+        "built a program"
+    )
+
+
+def test_branches_may_differ_in_rank(engine):
+    proto = model(
+        """(float[a, b] x) => (y) {
+        size = Shape <start = 1> (x)
+        is_one = Equal (size, one)
+        z = If <then_branch = then () => (t) { t = Squeeze (x, one) },
+                else_branch = otherwise () => (t) { t = Neg (x) }> (is_one)
+        y = Tanh (z) }""",
+        one=[1],
+    )
+    engine.check_with_onnxruntime(
+        proto, [normal(3, 1)], [normal(3, 4)], [normal(2, 1)], [normal(0, 2)]
+    )
+
+
+def test_a_known_branch_costs_nothing_and_the_other_is_never_built(engine):
+    proto = model(
+        """(float[a, 4] x) => (y) {
+        y = If <then_branch = then () => (t) { t = Tanh (x) },
+                else_branch = otherwise () => (t) { t = Reshape (x, bad) }> (yes) }""",
+        yes=True,
+        bad=[-1, -1],
+    )
+    assert "The host" not in engine("read", engine.save(proto)).stdout
+    engine.check(proto, [([normal(2, 4)], [np.tanh(normal(2, 4))])])
+
+
+def test_a_loop_has_no_cap_and_ends_on_its_condition(engine):
+    proto = model(
+        """(float limit) => (count, steps) {
+        count, steps = Loop <body = body (int64 i, bool go, float n) => (bool more, float m, float step) {
+            m = Add (n, one)
+            more = Less (m, limit)
+            step = Mul (m, m) }> ("", yes, zero) }""",
+        yes=True,
+        zero=np.float32(0),
+        one=np.float32(1),
+    )
+    limit = np.float32(40 if engine.target == "emulated" else 3000)
+    engine.check_with_onnxruntime(proto, [np.array(limit)], [np.array(np.float32(1))])
+
+
+def test_nested_loops_capture_values_and_grow_what_they_carry(engine):
+    proto = model(
+        """(float[n] x, int64 rounds) => (y) {
+        twice = Add (x, x)
+        y = Loop <body = outer (int64 i, bool go, float[?] list) => (bool again, float[?] longer) {
+            again = Identity (go)
+            part = Loop <body = inner (int64 j, bool go2, float[?] sum) => (bool again2, float[?] more) {
+                again2 = Identity (go2)
+                more = Add (sum, twice) }> (i, yes, x)
+            longer = Concat <axis = 0> (list, part) }> (rounds, yes, x) }""",
+        yes=True,
+    )
+    all_inputs = [[normal(n), np.array(rounds)] for n, rounds in [(3, 4), (5, 0), (2, 9), (7, 6)]]
+    assert programs_built(engine, proto, all_inputs) <= 3
+
+
+def test_a_loop_of_no_rounds_gives_empty_outputs(engine):
+    proto = model("""(float[2] x, int64 rounds) => (rows) {
+        rows = Loop <body = body (int64 i, bool go) => (bool again, float[2] row) {
+            again = Identity (go)
+            row = Neg (x) }> (rounds, "") }""")
+    assert engine.run(proto, [normal(2), np.array(0)])[0].shape == (0, 2)
+
+
+def test_scan_takes_any_axes_and_directions(engine):
+    proto = model("""(float[2] first, float[2, t] x, float[t, 2] z) => (last, y) {
+        last, y = Scan <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
+                        scan_output_axes = [1], scan_output_directions = [1],
+            body = body (float[2] s, float[2] a, float[2] b) => (float[2] next, float[2] out) {
+                next = Sum (s, a, b)
+                out = Mul (next, a) }> (first, x, z) }""")
+    engine.check_with_onnxruntime(
+        proto, *([normal(2), normal(2, t), normal(t, 2, seed=1)] for t in (1, 5))
+    )
+
+
+def test_a_size_from_the_data_compiles_nothing_new(engine):
+    proto = model(
+        """(float[n] x) => (y, z) {
+        positive = Greater (x, zero)
+        places = NonZero (positive)
+        y = Gather (x, places)
+        count = Cast <to = 7> (positive)
+        length = ReduceSum <keepdims = 0> (count)
+        z = Range (none, length, one) }""",
+        zero=np.float32(0),
+        none=0,
+        one=1,
+    )
+    assert programs_built(engine, proto, [[normal(n)] for n in (5, 40, 0, 300, 17, 2100)]) == 2
+
+
+def test_a_computed_shape_may_hold_minus_one_and_zero(engine):
+    proto = model(
+        """(float[2, 6] x, float[m, 2] rows) => (y) {
+        least = ReduceMin <keepdims = 0> (rows, first)
+        shape = Cast <to = 7> (least)
+        y = Reshape (x, shape) }""",
+        first=[0],
+    )
+    shapes = [[3, 4], [-1, 2], [0, 6], [12, 1]]
+    engine.check_with_onnxruntime(
+        proto, *([normal(2, 6), np.float32([shape, [99, 99]])] for shape in shapes)
+    )
+
+
+def test_sequences_split_and_join_on_any_axis(engine):
+    proto = model(
+        """(float[a, b] x) => (y, count) {
+        parts = SplitToSequence <axis = 1> (x, two)
+        first = SequenceAt (parts, zero)
+        rest = SequenceErase (parts, zero)
+        turned = SequenceInsert (rest, first)
+        y = ConcatFromSequence <axis = -1> (turned)
+        count = SequenceLength (turned) }""",
+        two=2,
+        zero=0,
+    )
+    engine.check_with_onnxruntime(proto, [normal(3, 7)], [normal(1, 2)], [normal(4, 4)])
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (
+            "s = SequenceConstruct (x) y = SequenceAt (s, far)",
+            "the position 5 is out of range for a sequence of 1",
+        ),
+        ("s = SequenceConstruct (x) y = Neg (s)", "must be a tensor"),
+        ("s = SequenceConstruct (x, far) y = SequenceAt (s, far)", "one type"),
+        (
+            "s = SequenceConstruct <colour = 1> (x) y = SequenceLength (s)",
+            "the attribute 'colour' is not supported",
+        ),
+        (
+            "y = If <then_branch = a () => (t) { t = Neg (x) }, else_branch = b () => (t) { t = Abs (x) }> (x)",
+            "the condition must be one",
+        ),
+        (
+            "y = If <then_branch = a () => (t) { t = Unheard (x) }, else_branch = b () => (t) { t = Abs (x) }> (x)",
+            "Unheard",
+        ),
+    ],
+)
+def test_mistakes_name_their_node(engine, body, words):
+    message = engine.refusal(model(f"(float[2] x) => (y) {{ {body} }}", far=5), [normal(2)])
+    assert words in message
+    assert "node" in message
+
+
+def test_functions_nest_and_take_attributes(engine):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20, "local" : 1]>
+        graph (float[n] x) => (float[n] y) { t = local.Twice <slope = 0.5> (x) y = local.Leak (t) }
+        <domain: "local", opset_import: ["" : 20]>
+        Leak <slope: float = 0.25> (x) => (y) { t = LeakyRelu <alpha: float = @slope> (x) y = Add (t, t) }
+        <domain: "local", opset_import: ["local" : 1]>
+        Twice <slope> (x) => (y) { t = local.Leak <slope: float = @slope> (x) y = local.Leak <slope: float = @slope> (t) }""")
+    x = normal(9)
+    engine.check(proto, [([x], [np.where(x < 0, x / 2, x * 8)])])
+
+
+def test_a_function_that_calls_itself_is_refused(ref):
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 20, "local" : 1]>
+        graph (float[n] x) => (float[n] y) { y = local.Again (x) }
+        <domain: "local", opset_import: ["local" : 1]> Again (x) => (y) { y = local.Again (x) }""")
+    assert "more than 64 deep" in ref.refusal(proto, [normal(2)])
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_sparse_initializers(engine, indices):
+    proto = model("(float[2, 3] x) => (y) { y = Add (x, w) }")
+    values = numpy_helper.from_array(np.float32([7, 9]), "w")
+    proto.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(values, numpy_helper.from_array(np.int64(indices)), [2, 3])
+    )
+    engine.check(proto, [([normal(2, 3)], [normal(2, 3) + np.float32([[0, 7, 0], [0, 0, 9]])])])
