@@ -4,10 +4,11 @@ import warnings
 from pathlib import Path
 
 import onnx
+import onnx.parser
 import torch
 from onnx import helper, numpy_helper
 from torch import nn
-from workloads import BareAttention, Inputs, PackedAttention
+from workloads import BareAttention, Inputs, PackedAttention, Recurrent, Suppression
 
 OPSET = 17
 
@@ -56,12 +57,31 @@ def as_standard_operator(model: BareAttention, inputs: Inputs) -> onnx.ModelProt
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)])
 
 
+def as_suppression(model: Suppression) -> onnx.ModelProto:
+    return onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : {OPSET}]>
+        suppression (float[1, count, 4] input0, float[1, 1, count] input1) => (int64[?] output)
+        <int64 most = {{{2**31}}}, float threshold = {{{model.threshold}}}, int64 column = {{2}}> {{
+            selected = NonMaxSuppression(input0, input1, most, threshold)
+            output = Gather<axis = 1>(selected, column)
+        }}""")
+
+
 def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
     if isinstance(model, PackedAttention):
         onnx.save(as_contrib_operator(model, inputs), path)
         return
     if isinstance(model, BareAttention):
         onnx.save(as_standard_operator(model, inputs), path)
+        return
+    if isinstance(model, Suppression):
+        onnx.save(as_suppression(model), path)
+        return
+    if isinstance(model, Recurrent):
+        # The newer exporter fixes the length.
+        with warnings.catch_warnings(action="ignore"):
+            axes = {"input0": {0: "length", 1: "batch"}}
+            torch.onnx.export(model, inputs, path, input_names=list(axes), dynamic_axes=axes, dynamo=False)
         return
     # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
     sample = tuple(torch.cat([x[:1, :16]] * 2) for x in inputs)

@@ -35,6 +35,17 @@ def replay_ms(call: Callable[[], object]) -> float:
     return statistics.median(samples)
 
 
+def call_ms(call: Callable[[], object]) -> float:
+    """The median of half a second of calls that are each waited for, by the host's clock."""
+    samples: list[float] = []
+    while len(samples) < 5 or sum(samples) < 500:
+        start = time.perf_counter()
+        call()
+        torch.cuda.synchronize()
+        samples.append(1000 * (time.perf_counter() - start))
+    return statistics.median(samples)
+
+
 def compiled(model: nn.Module, inputs: Inputs) -> Callable[[], object]:
     """Through torch.compile, with frozen weights and fixed shapes."""
     torch.compiler.reset()

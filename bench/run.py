@@ -59,18 +59,20 @@ class Driver:
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
+    if not want.is_floating_point():
+        return float(not torch.equal(got, want))
     return float((got.float() - want).norm(dtype=torch.float64) / want.norm(dtype=torch.float64))
 
 
 def check_answers(driver: Driver, workload: Workload, model: nn.Module, inputs: Inputs) -> Row:
     """Ours may be twice as far from float32 as PyTorch's, and another input's must be further."""
     own = model(*inputs)
-    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     want = copy.deepcopy(model).float()(*cast_floats(inputs, torch.float32))
-    torch.backends.cuda.matmul.allow_tf32 = workload.tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = workload.tf32
     limit = max(2 * relative_error(own, want), 1e-5)
     error = relative_error(driver.output(), want)
-    driver.feed((inputs[0].roll(1, 1), *inputs[1:]))
+    driver.feed((inputs[0].roll(1, int(inputs[0].shape[1] > 1)), *inputs[1:]))
     other_error = relative_error(driver.output(), want)
     return {"error": error, "error_limit": limit, "correct": error <= limit < other_error}
 
@@ -88,6 +90,7 @@ def measure(name: str, arguments: argparse.Namespace, folder: Path) -> Row:
     peers = {"eager_ms": lambda: model(*inputs)}
     if workload.compiles and not arguments.eager_only:
         peers["compiled_ms"] = peer.compiled(model, inputs)
+    ours, clock = ("replay_ms", peer.replay_ms) if workload.replays else ("median_ms", peer.call_ms)
     # The card slows as it warms, so the contenders take turns, each after a rest.
     reports: list[Row] = []
     times: dict[str, list[float]] = {key: [] for key in peers}
@@ -95,13 +98,13 @@ def measure(name: str, arguments: argparse.Namespace, folder: Path) -> Row:
         reports.append(driver.perf())
         for key, call in peers.items():
             time.sleep(0.5)
-            times[key].append(peer.replay_ms(call))
-    warm = sorted(reports, key=lambda report: report["replay_ms"])[len(reports) // 2]
+            times[key].append(clock(call))
+    warm = sorted(reports, key=lambda report: report[ours])[len(reports) // 2]
     medians = {key: statistics.median_high(samples) for key, samples in times.items()}
     return {
         "workload": name,
-        "ratio": min(medians.values()) / warm["replay_ms"],
-        "graphkiln_ms": warm["replay_ms"],
+        "ratio": min(medians.values()) / warm[ours],
+        "graphkiln_ms": warm[ours],
         **medians,
         "cold_s": cold["compile_s"] + cold["first_run_s"],
         "warm_s": warm["compile_s"] + warm["first_run_s"],

@@ -22,6 +22,7 @@ class Workload:
     dtype: torch.dtype = torch.float16
     tf32: bool = False
     compiles: bool = True  # Whether torch.compile could change anything.
+    replays: bool = True  # Whether a CUDA graph can hold it: no shape depends on the data.
 
 
 class PackedAttention(nn.Module):
@@ -63,6 +64,28 @@ class FirstOutput(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(**dict(zip(self.names, inputs, strict=True)), **self.fixed)[0]
+
+
+class Recurrent(nn.Module):
+    """Two layers on [length, batch, width], from a state of zeros."""
+
+    def __init__(self, kind: type[nn.RNNBase], width: int) -> None:
+        super().__init__()
+        self.layers = kind(width, width, num_layers=2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)[0]
+
+
+class Suppression(nn.Module):
+    """torchvision's non-maximum suppression, for one image and one class."""
+
+    threshold = 0.45
+
+    def forward(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        from torchvision.ops import nms
+
+        return nms(boxes[0], scores[0, 0], self.threshold)
 
 
 def key_mask(batch: int, length: int) -> Tensor:
@@ -109,6 +132,17 @@ def distilgpt2(batch: int, length: int) -> Built:
     return model, (torch.randint(50257, (batch, length)),)
 
 
+def recurrent(kind: type[nn.RNNBase], batch: int) -> Workload:
+    return Workload(lambda: (Recurrent(kind, 650), (torch.randn(35, batch, 650),)), compiles=False)
+
+
+def suppression(count: int) -> Built:
+    """Boxes of 8 to 256 pixels on an image of 640, all of them candidates."""
+    centres, sizes = 640 * torch.rand(1, count, 2), 2 ** (3 + 5 * torch.rand(1, count, 2))
+    boxes = torch.cat([centres - sizes / 2, centres + sizes / 2], 2)
+    return Suppression(), (boxes, torch.randperm(count)[None, None] / count)
+
+
 WORKLOADS = {
     "attention-fp16": Workload(attention),
     "attention-fp32": Workload(attention, torch.float32),
@@ -119,11 +153,17 @@ WORKLOADS = {
     "kernel-4096-causal": kernel(4, 16, 4096, 128, causal=True),
     "layernorm-long": Workload(lambda: layer_norm(1, 32, 8388608)),
     "layernorm-rows": Workload(lambda: layer_norm(128, 512, 1024)),
+    "layernorm-tiny": Workload(lambda: layer_norm(2, 16, 256)),
     "bert-base-b1": Workload(lambda: bert(12, 768, 1, 128)),
     "bert-base-b64": Workload(lambda: bert(12, 768, 64, 384)),
     "bert-large-b1": Workload(lambda: bert(24, 1024, 1, 384)),
     "bert-large-b32": Workload(lambda: bert(24, 1024, 32, 384)),
     "distilgpt2-b16": Workload(lambda: distilgpt2(16, 384)),
+    "lstm-b1": recurrent(nn.LSTM, 1),
+    "lstm-b20": recurrent(nn.LSTM, 20),
+    "gru-b1": recurrent(nn.GRU, 1),
+    "gru-b20": recurrent(nn.GRU, 20),
+    "nms-25200": Workload(lambda: suppression(25200), torch.float32, compiles=False, replays=False),
 }
 
 
@@ -136,7 +176,7 @@ def instantiate(workload: Workload, device: str) -> Built:
     # As initialised, biases are zero and norm scales one, which would hide wrong answers.
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
-            parameter.normal_(0.0 if name.endswith("bias") else 1.0, 0.1)
+            parameter.normal_(0.0 if "bias" in name else 1.0, 0.1)
     return model.to(workload.dtype), cast_floats(inputs, workload.dtype)
 
 

@@ -33,6 +33,21 @@ def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
 
 
+def token_inputs(batch, length):
+    """For the small BERTs among the cases."""
+    ids = np.random.default_rng([batch, length]).integers(128, size=(batch, length))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
+
+
+def minilm_path():
+    """all-MiniLM-L6-v2. It is downloaded, unless GRAPHKILN_MINILM names a copy."""
+    if "GRAPHKILN_MINILM" in os.environ:
+        return Path(os.environ["GRAPHKILN_MINILM"])
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+
+
 def onnxruntime_session(proto, threads=1):
     """A function from a list of inputs to a list of outputs, with nothing optimised."""
     options = onnxruntime.SessionOptions()

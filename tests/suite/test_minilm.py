@@ -7,17 +7,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from harness import onnxruntime_session, read_tensors, relative_error
+from harness import minilm_path, onnxruntime_session, read_tensors, relative_error
 
 
 @pytest.fixture(scope="module")
 def minilm():
-    """Downloaded, unless GRAPHKILN_MINILM names a copy."""
-    if "GRAPHKILN_MINILM" in os.environ:
-        return onnx.load(Path(os.environ["GRAPHKILN_MINILM"]))
-    from huggingface_hub import hf_hub_download
-
-    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    return onnx.load(minilm_path())
 
 
 def sentences(batch, length, *, padded):

@@ -85,7 +85,9 @@ class Draw(random.Random):
         if is_recent and "pads" in attributes:
             attributes["ceil_mode"] = self.randrange(2)
         if op == "AveragePool":
-            attributes["count_include_pad"] = self.randrange(2)
+            # ONNX Runtime miscounts padding that differs between the two sides.
+            counts = {"count_include_pad": 1, "oracle": "reference"}
+            attributes |= self.choice([{}, counts] if opset >= 19 else [{}])
         if op == "LpPool":
             attributes["p"] = self.randint(1, 3)
         outputs = self.randint(1, 2) if op == "MaxPool" else 1
@@ -217,7 +219,7 @@ class Draw(random.Random):
         indices = np.stack([self.indices(n, *leading) for n in x.shape[:depth]], -1)
         updates = self.data(*leading, *x.shape[depth:], dtype=x.dtype)
         return self.node(
-            "ScatterND", opset, [x, indices, updates], oracle="reference", **attributes
+            "ScatterND", opset, [x, indices, updates], **attributes
         )
 
     def reduction(self):
@@ -285,12 +287,13 @@ class Draw(random.Random):
                 ["Tanh", "Sigmoid", "Softsign", "HardSigmoid", "LeakyRelu"],
                 k=count * max(gates - 1, 1),
             )
-            attributes["activations"] = names
+            # ONNX Runtime's RNN reads one alpha and beta for each direction, used or not.
+            attributes["activations"] = names = names[:1] * count if op == "RNN" else names
             for key, takers in (
                 ("alpha", ("HardSigmoid", "LeakyRelu")),
                 ("beta", ("HardSigmoid",)),
             ):
-                if values := [self.uniform(0.1, 0.5) for name in names if name in takers]:
+                if values := [self.uniform(0.1, 0.5) for name in names if name in takers or op == "RNN"]:
                     attributes[f"activation_{key}"] = values
         optional = [
             self.data(count, 2 * gates * width),
@@ -322,7 +325,8 @@ class Draw(random.Random):
                 op,
                 20,
                 [x, self.data(2, 3, 4, 2)],
-                oracle="reference",
+                # The reference clamps a cubic's centre to the border, and no engine does.
+                oracle="onnxruntime" if (mode, padding) == ("cubic", "border") else "reference",
                 mode=mode,
                 padding_mode=padding,
                 align_corners=self.randrange(2),

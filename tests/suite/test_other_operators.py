@@ -71,7 +71,7 @@ def test_fused_gemm(engine):
     )
 
 
-@pytest.mark.parametrize(("mode", "reduce"), enumerate([np.sum, np.mean, np.max]))
+@pytest.mark.parametrize(("mode", "reduce"), list(enumerate([np.sum, np.mean, np.max])))
 def test_embedding_bag(engine, mode, reduce):
     table, indices = normal(9, 4), np.int64([3, 1, 1, 8, 0, 5])
     node = f'y = ATen <operator = "embedding_bag", mode = {mode}> (table, indices, offsets)'

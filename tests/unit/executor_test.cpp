@@ -101,18 +101,25 @@ TEST_F(Executor, TheOldestGraphsAreForgotten) {
   EXPECT_EQ(device->count("record"), 301);
 }
 
-TEST_F(Executor, ConcurrentRunsHaveTheirOwnContexts) {
-  const auto executable = build();
-  const int streams = device->count("create_stream");
-  {
-    std::vector<std::jthread> threads;
-    for (int64_t rows = 1; rows <= 4; ++rows) {
-      threads.emplace_back([&, rows] {
-        for (int i = 0; i < 200; ++i) run(*executable, rows + i % 3 * 4);
+using ThreadsOnADevice = Executor;
+
+TEST_F(ThreadsOnADevice, HaveTheirOwnContextsWhileOthersAreTrimmed) {
+  const auto built = build();
+  const auto run_on_eight_threads = [&](bool trims) {
+    std::array<std::jthread, 8> threads;
+    for (int64_t rows = 0; rows < 8; ++rows) {
+      threads[rows] = std::jthread([&, rows] {
+        for (int i = 0; i < 125; ++i) {
+          run(*built, rows + i % 3 * 8);
+          if (trims && i % 20 == rows) built->backend->trim();
+        }
       });
     }
-  }
-  EXPECT_LE(device->count("create_stream"), streams + 4);
+  };
+  const int streams = device->count("create_stream");
+  run_on_eight_threads(false);
+  EXPECT_LE(device->count("create_stream"), streams + 8);
+  run_on_eight_threads(true);
 }
 
 TEST_F(Executor, NewBuffersPatchTheGraphAndAreNeverCopied) {

@@ -73,7 +73,8 @@ TEST(Plans, AreSoundAtEverySize) {
     SCOPED_TRACE(name);
     for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
       const plan::Plan plan = lower_graph(import_case(name), narrow).plan;
-      for (const int64_t scale : {0, 1, 3, 200}) {
+      // An image has three open sizes, and would outgrow any card.
+      for (const int64_t scale : {0, 1, 3, contains(transformer_cases(), name) ? 200 : 20}) {
         expect_sound(plan, mapped(sizes_of_case(name), [&](int64_t size) { return size * scale; }));
       }
     }

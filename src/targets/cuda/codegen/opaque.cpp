@@ -37,7 +37,7 @@ class Kernels {
         definitions, header);
     for (const Launch& launch : launches) {
       source +=
-          fmt::format("\nENTRY(THREADS) {0}_kernel({1}) {{\n  {0}({{{2}}});\n}}\n", launch.function,
+          fmt::format("\nENTRY(THREADS, 1) {0}_kernel({1}) {{\n  {0}({{{2}}});\n}}\n", launch.function,
                       join(parameters_.declarations), join(parameters_.names));
     }
     return mapped(launches,

@@ -1,0 +1,90 @@
+"""Scripts as MIGraphX's users write them."""
+
+import numpy as np
+import pytest
+from harness import model, normal, relative_error
+
+import graphkiln
+import graphkiln.migraphx as migraphx
+
+WEIGHTS = normal(4, 3)
+LINEAR = model("(float[batch, 4] x) => (float[batch, 3] y) { y = MatMul(x, w) }", w=WEIGHTS).SerializeToString()
+
+
+def test_an_everyday_script(target, bert_path, bert_data, tmp_path):
+    inputs, expected = bert_data
+    sizes = {name: list(x.shape) for name, x in inputs.items()}
+    program = migraphx.parse_onnx(str(bert_path), map_input_dims=sizes)
+    assert not program.is_compiled()
+    program.compile(migraphx.get_target(target), offload_copy=True, fast_math=False)
+    assert program.get_parameter_names() == list(inputs)
+    shape = program.get_parameter_shapes()["input_ids"]
+    assert (shape.lens(), shape.type_string()) == (sizes["input_ids"], "int64_type")
+    assert [s.lens() for s in program.get_output_shapes()] == [list(y.shape) for y in expected]
+
+    result = program.run({name: migraphx.argument(x) for name, x in inputs.items()})
+    np.testing.assert_allclose(np.array(result[0]), expected[0], atol=1e-4)
+    assert result[1].get_shape() == program.get_output_shapes()[1]
+    assert result[1].tolist() == pytest.approx(expected[1].ravel(), abs=1e-4)
+
+    migraphx.save(program, str(tmp_path / "bert.mxr"))
+    loaded = migraphx.load(str(tmp_path / "bert.mxr"))
+    assert loaded.is_compiled()
+    assert loaded.get_parameter_shapes() == program.get_parameter_shapes()
+    assert bytes(loaded.run(inputs)[0]) == bytes(result[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [
+        ({}, 1, 1),
+        ({"default_dim_value": 5}, 5, 5),
+        ({"dim_params": {"batch": migraphx.shape.dynamic_dimension(2, 6)}}, 2, 6),
+        ({"default_dyn_dim_value": migraphx.shape.dynamic_dimension(1, 7, {2})}, 1, 7),
+        ({"map_dyn_input_dims": {"x": [migraphx.shape.dynamic_dimension(n, 4) for n in (3, 4)]}}, 3, 4),
+    ],
+)
+def test_the_sizes_given_are_reported(options, least, most):
+    program = migraphx.parse_onnx_buffer(LINEAR, **options)
+    for shape in (program.get_parameter_shapes()["x"], program.get_output_shapes()[0]):
+        assert (shape.dyn_dims()[0].min, shape.dyn_dims()[0].max) == (least, most)
+        assert shape.dynamic() == (least != most)
+
+
+def test_a_program_is_saved_before_it_is_compiled(target, tmp_path):
+    program = migraphx.parse_onnx_buffer(LINEAR, default_dim_value=2)
+    migraphx.quantize_bf16(program)
+    migraphx.save(program, tmp_path / "linear.mxr")
+    program = migraphx.load(tmp_path / "linear.mxr")
+    x = migraphx.generate_argument(program.get_parameter_shapes()["x"], seed=3)
+    with pytest.raises(graphkiln.InputError, match="compiled"):
+        program.run({"x": x})
+    program.compile(migraphx.get_target(target))
+    assert 1e-4 < relative_error(np.array(program.run({"x": x})[0]), np.array(x) @ WEIGHTS) < 2e-2
+
+
+def test_shapes_and_arguments():
+    shape = migraphx.shape(type="half_type", lens=[2, 3])
+    assert (shape.strides(), shape.elements(), shape.bytes()) == ([3, 1], 6, 12)
+    filled = migraphx.fill_argument(shape, 2)
+    assert (filled.tolist(), memoryview(filled).format, filled.get_shape()) == ([2] * 6, "e", shape)
+    with pytest.raises(graphkiln.InputError, match="'z'"):
+        migraphx.parse_onnx_buffer(LINEAR, map_input_dims={"z": [1, 4]})
+
+
+@pytest.mark.targets("gpu")
+def test_buffers_on_the_device(target):
+    import torch
+
+    program, x = migraphx.parse_onnx_buffer(LINEAR, default_dim_value=2), normal(2, 4)
+    program.compile(migraphx.get_target(target), offload_copy=False)
+    shapes = program.get_parameter_shapes()
+    params = {name: migraphx.to_gpu(migraphx.generate_argument(s)) for name, s in shapes.items()}
+    result = program.run(params | {"x": migraphx.to_gpu(migraphx.argument(x))})
+    np.testing.assert_allclose(migraphx.from_gpu(result[0]), x @ WEIGHTS, atol=1e-5)
+
+    tensors = {"x": torch.tensor(-x).cuda(), "main:#output_0": torch.empty(2, 3).cuda()}
+    params = {name: migraphx.argument_from_pointer(shapes[name], t.data_ptr()) for name, t in tensors.items()}
+    program.run_async(params, torch.cuda.Stream().cuda_stream, "ihipStream_t")
+    migraphx.gpu_sync()
+    np.testing.assert_allclose(tensors["main:#output_0"].cpu(), -x @ WEIGHTS, atol=1e-5)

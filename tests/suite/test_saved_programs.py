@@ -1,0 +1,118 @@
+""".kiln files, through the driver."""
+
+import json
+import resource
+import shutil
+import struct
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from harness import CASES, ROOT, model, normal, read_tensors, token_inputs
+
+BERT = CASES / "models/bert_dynamo/model.onnx"
+INPUTS = list(token_inputs(2, 5).values())
+
+
+def sections_of(data):
+    """Reads a file as docs/file-format.md describes it."""
+    xxhash = pytest.importorskip("xxhash")
+    magic, version, size, table_size, digest = struct.unpack_from("<8sQQQ32s", data)
+    table, sections, start = data[64 : 64 + table_size], {}, 64 + table_size
+    assert (magic, version, size) == (b"\x89KILN\r\n\x1a", 1, len(data))
+    assert xxhash.xxh3_128_hexdigest(table) == digest.decode()
+    while table:
+        layout = struct.Struct(f"<Q{struct.unpack_from('<Q', table)[0]}sQ32s")
+        (_, name, size, digest), table = layout.unpack_from(table), table[layout.size :]
+        start += -start % 64
+        sections[name.decode()] = data[start : start + size]
+        assert xxhash.xxh3_128_hexdigest(sections[name.decode()]) == digest.decode()
+        start += size
+    return sections
+
+
+@pytest.fixture
+def saved(ref):
+    ref("compile", BERT, "-o", ref.folder / "bert.kiln")
+    return ref.folder / "bert.kiln"
+
+
+@pytest.mark.parametrize("flags", [[], ["--fp16"]])
+def test_a_saved_program_gives_the_same_bits(engine, flags):
+    path = engine.folder / "bert.kiln"
+    engine("compile", BERT, "-o", path, *flags)
+    for got, want in zip(engine.run(path, INPUTS), engine.run(BERT, INPUTS, *flags), strict=True):
+        assert got.tobytes() == want.tobytes()
+    options = json.loads(sections_of(path.read_bytes())["options"])
+    assert (options["target"], options["precision"]) == (engine.flag[2:], "fp16" if flags else "fp32")
+
+
+@pytest.mark.targets("gpu")
+def test_loading_compiles_no_kernel(engine):
+    path, empty = engine.folder / "bert.kiln", {"GRAPHKILN_CACHE_DIR": str(engine.folder / "cache")}
+    engine("compile", BERT, "-o", path, "--fp16")
+    report = json.loads(engine.command("perf", path, "--json", "-n", 1, env=empty).stdout)
+    assert (report["target"], report["kernels_compiled"]) == ("gpu", 0)
+
+
+def test_every_command_takes_one(ref, saved):
+    for command in ("run", "time", "perf", "verify", "read", "params"):
+        assert ref.command(command, saved).stdout
+    ref.command("compile", saved, "-o", saved)
+    assert sections_of(saved.read_bytes())["model"] == BERT.read_bytes()
+    assert "precision" in ref.command("run", saved, "--fp16", status=2).stderr
+
+
+def test_external_weights_are_inside(ref):
+    weights, folder = normal(40, 40), ref.folder / "source"
+    proto = model("(float[n, 40] x) => (float[n, 40] y) { y = MatMul(x, w) }", w=weights)
+    folder.mkdir()
+    onnx.save(proto, folder / "model.onnx", save_as_external_data=True, location="weights.bin")
+    ref("compile", folder / "model.onnx", "-o", ref.folder / "a.kiln")
+    shutil.rmtree(folder)
+    np.testing.assert_array_equal(ref.run(ref.folder / "a.kiln", [np.eye(40, dtype=np.float32)])[0], weights)
+
+
+def test_a_cut_or_altered_or_newer_file_is_refused(ref, saved):
+    data = saved.read_bytes()
+
+    def refusal(contents):
+        saved.write_bytes(contents)
+        message = ref("params", saved, status=2).stderr
+        assert saved.name in message
+        return message
+
+    for length in (3, 8, 20, 63, 100, len(data) // 2, len(data) - 1):
+        assert "cut short" in refusal(data[:length])
+    assert "empty" in refusal(b"")
+    assert "altered" in refusal(data + b"\0")
+    assert "newer" in refusal(data[:8] + b"\2" + data[9:])
+    assert "not a saved program" in refusal(b"PK" + data[2:])
+    for at in (*range(24, 260, 7), len(data) // 2, len(data) - 1):
+        assert "altered" in refusal(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
+
+
+def test_an_interrupted_save_leaves_the_earlier_file(ref, saved):
+    before = saved.read_bytes()
+    # The system ends a process whose file outgrows this limit.
+    result = subprocess.run(
+        [ref.binary, "compile", BERT, "--ref", "--fp16", "-o", saved],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2),
+        capture_output=True, cwd=ref.folder, check=False,
+    )
+    assert result.returncode != 0
+    assert saved.read_bytes() == before
+    assert "missing" in ref("compile", BERT, "-o", ref.folder / "missing/a.kiln", status=3).stderr
+
+
+def test_a_file_of_version_1_opens(engine):
+    """It was saved for gpu on an H100, with --fp16 and --fix-dim width=8."""
+    folder = ROOT / "tests/saved/version-1"
+    path, inputs = folder / "program.kiln", read_tensors(folder, "input")
+    assert any(name.startswith("kernels/") for name in sections_of(path.read_bytes()))
+    np.testing.assert_allclose(engine.run(path, inputs)[0], read_tensors(folder, "output")[0], atol=2e-3)
+    assert engine.command("params", path).stdout == "x: float32 [batch, 8]\n"
+    hidden = {"CUDA_VISIBLE_DEVICES": ""}
+    if engine.target != "emulated":
+        assert "saved for gpu" in engine.command("run", path, status=3, env=hidden).stderr

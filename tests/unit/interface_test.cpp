@@ -1,0 +1,104 @@
+// The public C++ and C interfaces. The suite named Threads also runs under ThreadSanitizer.
+
+#include <random>
+#include <thread>
+
+#include "graphkiln/graphkiln.h"
+#include "graphkiln/graphkiln.hpp"
+#include "unit/fixtures.h"
+
+namespace graphkiln {
+namespace {
+
+using kiln::throws_with, testing::ElementsAre, testing::HasSubstr;
+
+constexpr const char* kBert = CASES_FOLDER "/models/bert_dynamo/model.onnx";
+
+Program on_ref() { return compile(kBert, {.target = "ref"}); }
+
+Tensors tokens(int64_t batch, int64_t length) {
+  std::vector<int64_t> ids(batch * length);
+  for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int64_t>(i * 37 % 128);
+  const Tensor ones = Tensor::of({batch, length}, std::vector<int64_t>(ids.size(), 1));
+  return {{"input_ids", Tensor::of({batch, length}, ids)}, {"attention_mask", ones}, {"token_type_ids", ones}};
+}
+
+std::vector<float> elements(const Tensor& x) { return {x.data<float>(), x.data<float>() + x.size()}; }
+
+TEST(Threads, EightGetTheAnswersOfOne) {
+  const Program program = on_ref();
+  const auto answer = [&](int size) {
+    return elements(program.run(tokens(1 + size / 4, 1 + size % 4)).at("pooler_output"));
+  };
+  std::array<std::vector<float>, 8> alone;
+  for (int size = 0; size < 8; ++size) alone[size] = answer(size);
+  std::array<std::jthread, 8> threads;
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    threads[seed] = std::jthread([&, seed] {
+      std::minstd_rand random(seed + 1);
+      for (int call = 0; call < 125; ++call) {
+        const int size = static_cast<int>(random() % 8);
+        EXPECT_EQ(answer(size), alone[size]);
+      }
+    });
+  }
+}
+
+TEST(CppInterface, TensorsCheckTheirTypesAndSizes) {
+  EXPECT_THAT([] { Tensor::of<float>({2, 2}, {1, 2, 3}); }, throws_with<InputError>("3"));
+  EXPECT_THAT([] { Tensor(DType::Int32, {2}).data<float>(); }, throws_with<InputError>("int32"));
+  EXPECT_THROW(Tensor(DType::Int32, {-2}), InputError);
+  EXPECT_THROW(Tensor(DType::Int32, {2}, nullptr), InputError);
+}
+
+TEST(CppInterface, OutputsGoIntoBuffers) {
+  const Program program = on_ref();
+  const Tensor want = program.run(tokens(2, 3)).at("pooler_output"), buffer(DType::Float32, want.shape());
+  EXPECT_EQ(program.run(tokens(2, 3), {{{"pooler_output", buffer}}}).at("pooler_output").data(), buffer.data());
+  EXPECT_EQ(elements(buffer), elements(want));
+  EXPECT_THAT([&] { program.run(tokens(3, 3), {{{"pooler_output", buffer}}}); }, throws_with<InputError>("pooler_output"));
+}
+
+TEST(CppInterface, WhatProgressThrowsEndsTheWork) {
+  struct Enough {};
+  EXPECT_THROW(compile(kBert, {.target = "ref", .progress = [](auto...) { throw Enough(); }}), Enough);
+}
+
+TEST(CInterface, DescribesInputsAndOutputs) {
+  graphkiln_options* options = nullptr;
+  graphkiln_program* program = nullptr;
+  ASSERT_EQ(graphkiln_options_create(&options), GRAPHKILN_OK);
+  ASSERT_EQ(graphkiln_options_set_target(options, "ref"), GRAPHKILN_OK);
+  ASSERT_EQ(graphkiln_options_fix_dim(options, "batch", 2), GRAPHKILN_OK);
+  ASSERT_EQ(graphkiln_compile(kBert, options, &program), GRAPHKILN_OK);
+  const graphkiln_info* input = graphkiln_input(program, 0);
+  EXPECT_STREQ(graphkiln_info_name(input), "input_ids");
+  EXPECT_EQ(graphkiln_info_dtype(input), GRAPHKILN_INT64);
+  EXPECT_THAT((std::array{graphkiln_info_size(input, 0), graphkiln_info_size(input, 1)}), ElementsAre(2, -1));
+  EXPECT_STREQ(graphkiln_info_label(input, 1), "sequence");
+  EXPECT_EQ(graphkiln_output(program, graphkiln_output_count(program)), nullptr);
+
+  std::array<graphkiln_tensor*, 3> absent{};
+  EXPECT_EQ(graphkiln_run(program, absent.data(), 1, absent.data(), 2, nullptr), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_run(program, absent.data(), 3, absent.data(), 2, nullptr), GRAPHKILN_INPUT_ERROR);
+  EXPECT_THAT(graphkiln_last_error(), HasSubstr("input_ids"));
+  EXPECT_EQ(graphkiln_save(program, "/no/such/folder/a.kiln"), GRAPHKILN_SYSTEM_ERROR);
+  graphkiln_program_destroy(program);
+  graphkiln_options_destroy(options);
+}
+
+TEST(CInterface, FailuresAreStatusesWithAMessageForEachThread) {
+  graphkiln_program* program = nullptr;
+  graphkiln_tensor* tensor = nullptr;
+  EXPECT_EQ(graphkiln_compile(nullptr, nullptr, &program), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_compile_bytes("junk", 4, nullptr, &program), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_tensor_view(99, nullptr, 0, "", GRAPHKILN_HOST, &tensor), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_trim(nullptr), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_load("first.kiln", nullptr, &program), GRAPHKILN_INPUT_ERROR);
+  std::jthread([&] { graphkiln_load("second.kiln", nullptr, &program); }).join();
+  EXPECT_THAT(graphkiln_last_error(), HasSubstr("first.kiln"));
+  EXPECT_EQ(program, nullptr);
+}
+
+}  // namespace
+}  // namespace graphkiln
