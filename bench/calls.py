@@ -1,4 +1,4 @@
-"""What the Python package adds: loading a saved program, and each call beyond its graph's replay."""
+"""Times calls from Python beside their graph's replay, and the loading of a saved program."""
 
 import argparse
 import itertools
@@ -12,13 +12,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import graphkiln
 import numpy as np
 import torch
 from exporting import export, input_names
 from run import Driver
 from workloads import WORKLOADS, instantiate
-
-import graphkiln
 
 # In a process of its own, with an empty kernel cache. A first, empty model starts CUDA.
 LOAD = """
@@ -50,15 +49,24 @@ def measure(name: str, binary: Path, folder: Path) -> None:
     export(model, inputs, driver.model)
     driver.feed(inputs)
     report = driver.perf()
-    print(name, f"replay_us={1000 * report['replay_ms']:.1f} waited_for_us={1000 * report['median_ms']:.1f}")
+    print(
+        name,
+        f"replay_us={1000 * report['replay_ms']:.1f}",
+        f"waited_for_us={1000 * report['median_ms']:.1f}",
+    )
 
     program = graphkiln.compile(driver.model, target="gpu")
-        feeds = [{key: x.clone() for key, x in zip(names, inputs, strict=True)} for _ in range(7)]
+    feeds = [{key: x.clone() for key, x in zip(names, inputs, strict=True)} for _ in range(7)]
     calls = [partial(program.run, feed, outputs=program.run(feed)) for feed in feeds]
     turns = itertools.cycle(calls)
     for label, call in (("same buffers", calls[0]), ("changing buffers", lambda: next(turns)())):
-        print(f"  {label}: call_us={microseconds(call, 50):.1f} waited_for_us={microseconds(call, 1):.1f}")
-print(f"  new outputs: call_us={microseconds(lambda: program.run(feeds[0]), 50):.1f}", flush=True)
+        print(
+            f"  {label}: call_us={microseconds(call, 50):.1f}",
+            f"waited_for_us={microseconds(call, 1):.1f}",
+        )
+    print(
+        f"  new outputs: call_us={microseconds(lambda: program.run(feeds[0]), 50):.1f}", flush=True
+    )
 
     program.save(folder / "model.kiln")
     np.savez(folder / "inputs.npz", **{key: x.cpu().numpy() for key, x in feeds[0].items()})
@@ -69,7 +77,9 @@ print(f"  new outputs: call_us={microseconds(lambda: program.run(feeds[0]), 50):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["bert-base-b1"], metavar="WORKLOAD")
-    parser.add_argument("--driver", type=Path, default=Path(__file__).parents[1] / "build/bin/graphkiln")
+    parser.add_argument(
+        "--driver", type=Path, default=Path(__file__).parents[1] / "build/bin/graphkiln"
+    )
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     for workload in arguments.names:

@@ -81,7 +81,9 @@ def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
         # The newer exporter fixes the length.
         with warnings.catch_warnings(action="ignore"):
             axes = {"input0": {0: "length", 1: "batch"}}
-            torch.onnx.export(model, inputs, path, input_names=list(axes), dynamic_axes=axes, dynamo=False)
+            torch.onnx.export(
+                model, inputs, path, input_names=list(axes), dynamic_axes=axes, dynamo=False
+            )
         return
     # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
     sample = tuple(torch.cat([x[:1, :16]] * 2) for x in inputs)

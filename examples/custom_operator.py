@@ -6,11 +6,10 @@ python custom_operator.py
 
 from typing import Any
 
+import graphkiln
 import numpy as np
 import onnx.parser
 from numpy.typing import NDArray
-
-import graphkiln
 
 MODEL = """
 <ir_version: 10, opset_import: ["" : 20, "example" : 1]>
@@ -29,7 +28,9 @@ def shapes(inputs: list[Type], attributes: dict[str, Any]) -> list[Type]:
     return [(dtype, (*leading, length - attributes["window"] + 1))]
 
 
-def moving_median(inputs: list[NDArray[Any]], outputs: list[NDArray[Any]], attributes: dict[str, Any]) -> None:
+def moving_median(
+    inputs: list[NDArray[Any]], outputs: list[NDArray[Any]], attributes: dict[str, Any]
+) -> None:
     windows = np.lib.stride_tricks.sliding_window_view(inputs[0], attributes["window"], axis=-1)
     np.median(windows, axis=-1, out=outputs[0])
 

@@ -39,7 +39,8 @@ int main(int argc, char** argv) try {
   // "A cat is asleep on the sofa." and "The kitten naps on the couch."
   const auto cat = embed(program, {101, 1037, 4937, 2003, 6680, 2006, 1996, 10682, 1012, 102});
   const auto kitten = embed(program, {101, 1996, 18401, 18996, 2015, 2006, 1996, 6411, 1012, 102});
-  std::cout << "Cosine similarity: " << dot(cat, kitten) / std::sqrt(dot(cat, cat) * dot(kitten, kitten)) << '\n';
+  std::cout << "Cosine similarity: "
+            << dot(cat, kitten) / std::sqrt(dot(cat, cat) * dot(kitten, kitten)) << '\n';
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -1,17 +1,16 @@
 """Embeds sentences with all-MiniLM-L6-v2, and shows how alike they are.
 
-    pip install huggingface_hub tokenizers
-    python embeddings.py "One sentence." "Another."
+pip install huggingface_hub tokenizers
+python embeddings.py "One sentence." "Another."
 """
 
 import sys
 
+import graphkiln
 import numpy as np
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
-
-import graphkiln
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 SENTENCES = [

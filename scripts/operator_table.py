@@ -48,7 +48,8 @@ def main(driver: str) -> None:
     for line in listing.splitlines():
         name, first, last, limits = line.split("\t")
         print(
-            f"| {name} | {first if first == last else f'{first} to {last}'} | {types_of(name)} | {limits} |"
+            f"| {name} | {first if first == last else f'{first} to {last}'} "
+            f"| {types_of(name)} | {limits} |"
         )
 
 

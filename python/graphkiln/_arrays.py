@@ -174,8 +174,13 @@ class PyTorch(DLPack):
 NUMPY = Library()
 
 
+def library_of(value: object) -> Library:
+    kind: type = type(value)
+    return _library_of_type(kind)
+
+
 @cache
-def library_of(kind: type) -> Library:
+def _library_of_type(kind: type) -> Library:
     packages = {ancestor.__module__.partition(".")[0] for ancestor in kind.__mro__}
     if "numpy" in packages or not hasattr(kind, "__dlpack__"):
         return NUMPY
@@ -184,18 +189,18 @@ def library_of(kind: type) -> Library:
 
 def take(value: Any, dtype: np.dtype[Any] | None, stream: int | None) -> Tensor:
     """A view of `value`, or else of a dense copy."""
-    library = library_of(type(value))
+    library = library_of(value)
     tensor = library.view(value, stream)
     if tensor is None:
         dense = library.densify(value, dtype)
-        tensor = library_of(type(dense)).view(dense, stream)
+        tensor = library_of(dense).view(dense, stream)
     if tensor is None:
         raise InputError("it could not be made contiguous")
     return tensor
 
 
 def take_buffer(value: Any, stream: int | None) -> Tensor:
-    library = library_of(type(value))
+    library = library_of(value)
     tensor = library.view(value, stream)
     if tensor is None or not library.is_writable(value):
         raise InputError("it must be a contiguous, writable array")
@@ -203,10 +208,10 @@ def take_buffer(value: Any, stream: int | None) -> Tensor:
 
 
 def find_leader(values: Sequence[Any]) -> tuple[Library, Any, int]:
-    """The library that outputs are in, a value of it, and its device: a GPU if any value has one."""
+    """The outputs' library, a value of it, and its device: a GPU if any value is on one."""
     leader: tuple[Library, Any, int] = (NUMPY, None, HOST)
     for value in values:
-        library = library_of(type(value))
+        library = library_of(value)
         if library is not NUMPY:
             leader = (library, value, library.device_of(value))
             if leader[2] != HOST:

@@ -51,7 +51,8 @@ def register_operator(
             return [(np.dtype(dtype).name, [int(n) for n in shape]) for dtype, shape in outputs]
         except (TypeError, ValueError):
             raise InputError(
-                f"the shape function of {domain}.{name} must return a list of (dtype, shape), found {outputs!r}"
+                f"the shape function of {domain}.{name} must return a list of (dtype, shape), "
+                f"found {outputs!r}"
             ) from None
 
     def on_host(

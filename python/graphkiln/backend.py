@@ -60,7 +60,9 @@ class Backend(base.Backend):
             for name, x in arrays.items()
         ]
         results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        opset = kwargs.pop("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())
+        is_known = onnx.defs.has(node.op_type, node.domain)
+        newest = onnx.defs.get_schema(node.op_type, node.domain).since_version if is_known else 1
+        opset = kwargs.pop("opset_version", newest)
         model = onnx.helper.make_model(
             onnx.helper.make_graph([node], "node", declared, results),
             opset_imports=[onnx.helper.make_opsetid(node.domain, opset)],

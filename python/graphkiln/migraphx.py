@@ -130,7 +130,7 @@ class argument(np.ndarray[Any, Any]):
     def data_ptr(self) -> int:
         return int(self.ctypes.data)
 
-    def tolist(self) -> list[Any]:  # type: ignore[override]
+    def tolist(self) -> list[Any]:
         """All the elements, in one flat list."""
         return list(np.asarray(self).reshape(-1).tolist())
 
@@ -168,7 +168,7 @@ class program:
         fast_math: bool = True,
         exhaustive_tune: bool = False,
     ) -> None:
-        """Graphkiln takes no liberties with arithmetic, and has nothing to tune, so two of these change nothing."""
+        """`fast_math` and `exhaustive_tune` change nothing."""
         self._request.set_target(t.name)
         self._compiled = build(self._source, self._request)
         self._offloads = offload_copy or t.name != "gpu"
@@ -220,12 +220,9 @@ class program:
         inputs = {key: value for key, value in values.items() if "#output_" not in key}
         # MIGraphX has no rank 0: its scalars have the lengths [1].
         for info in self._inputs:
-            if (
-                info.shape == ()
-                and isinstance(inputs.get(info.name), np.ndarray)
-                and inputs[info.name].size == 1
-            ):
-                inputs[info.name] = inputs[info.name].reshape(())
+            value = inputs.get(info.name)
+            if info.shape == () and isinstance(value, np.ndarray) and value.size == 1:
+                inputs[info.name] = value.reshape(())
         results = self._compiled.run(inputs, outputs=buffers, stream=stream)
         return [_wrap(results[name]) for name in names]
 
@@ -283,7 +280,7 @@ def _parse(
 
 
 def parse_onnx(filename: Path, *arguments: Any, **options: Any) -> program:
-    """Takes default_dim_value, default_dyn_dim_value, dim_params, map_input_dims and map_dyn_input_dims."""
+    """Takes MIGraphX's arguments for sizes, such as default_dim_value and map_input_dims."""
     return _parse(_core.Source.read(filename), *arguments, **options)
 
 

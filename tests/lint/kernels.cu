@@ -32,6 +32,7 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 // clang-format on
 #endif
 
+#include <ampere.cuh>
 #include <prelude.cuh>
 
 using Element = half;
@@ -96,7 +97,11 @@ namespace suppressing {
 #include <suppress.cuh>
 }
 
-namespace recurring {
-#include <recurrent.cuh>
+namespace on_lanes {
+#include <recurrent_lanes.cuh>
+}
+
+namespace on_tensor_cores {
+#include <recurrent_mma.cuh>
 }
 }  // namespace opaque

@@ -47,11 +47,13 @@ def test_a_missing_or_short_weights_file(ref, tmp_path):
 def test_unsupported_operators_are_listed_together(ref):
     proto = model(
         """(float[1] x) => (y) {
-        [first] a = StringNormalizer(x) [second] b = StringNormalizer(a) [third] y = com.microsoft.Unheard(b) }"""
+        [first] a = StringNormalizer(x) [second] b = StringNormalizer(a)
+        [third] y = com.microsoft.Unheard(b) }"""
     )
     lines = ref("run", ref.save(proto), status=2).stderr.splitlines()[-2:]
     assert lines == [
-        "  StringNormalizer (domain ai.onnx, opset 20; strings are not supported), used by StringNormalizer node 'first'",
+        "  StringNormalizer (domain ai.onnx, opset 20; strings are not supported), "
+        "used by StringNormalizer node 'first'",
         "  Unheard (domain com.microsoft, opset 1), used by Unheard node 'third'",
     ]
 

@@ -50,7 +50,8 @@ def test_sorts_are_stable_across_runs(engine, name, dtype):
 
 def test_nan_is_the_greatest_and_zeros_are_equal(engine):
     x = np.float32([0.0, -np.inf, np.nan, -0.0, np.inf, np.nan, -1])
-    body = "v, order = TopK <largest = 0> (x, k) top = ArgMax (x) z = Slice (x, i, j) zero = ArgMin (z)"
+    body = """v, order = TopK <largest = 0> (x, k) top = ArgMax (x)
+        z = Slice (x, i, j) zero = ArgMin (z)"""
     proto = model(f"(float[7] x) => (order, top, zero) {{ {body} }}", k=[7], i=[3], j=[5])
     assert [list(y) for y in engine.run(proto, [x])] == [[1, 6, 0, 3, 4, 2, 5], [2], [0]]
 
@@ -85,21 +86,32 @@ def test_many_updates_of_one_place_add_up_in_order(engine):
     assert engine.run(proto, inputs)[0].tobytes() == engine.run(proto, inputs)[0].tobytes()
 
 
-@pytest.mark.parametrize(("op", "gates"), [("LSTM", 4), ("GRU", 3)])
-def test_wide_recurrent_layers_in_float16(engine, op, gates):
-    width = 66 if engine.target == "emulated" else 810
+@pytest.mark.parametrize(
+    ("op", "gates", "width", "precision"),
+    [("LSTM", 4, 650, "--fp16"), ("GRU", 3, 1101, "--fp16"), ("RNN", 1, 7, "--bf16")],
+)
+def test_recurrent_layers_in_16_bits(engine, op, gates, width, precision):
+    width = min(width, 37) if engine.target == "emulated" else width
     weights = {
-        name: (normal(1, gates * width, n) / n**0.5).astype(np.float32)
+        name: (normal(2, gates * width, n) / n**0.5).astype(np.float32)
         for name, n in (("w", 16), ("r", width))
     }
+    node = f'{op} <hidden_size = {width}, direction = "bidirectional"> (x, w, r, , lengths, first)'
     proto = model(
-        f"(float[t, b, 16] x) => (y) {{ y = {op} <hidden_size = {width}> (x, w, r) }}", **weights
+        f"(float[t, b, 16] x, int32[b] lengths, float[2, b, {width}] first) "
+        f"=> (y, last) {{ y, last = {node} }}",
+        **weights,
     )
-    for x in (normal(6, 1, 16), normal(3, 11, 16)):
-        assert (
-            relative_error(engine.run(proto, [x], "--fp16")[0], onnxruntime_outputs(proto, [x])[0])
-            < 3e-3
-        )
+    for batch in (1, 11, 33):
+        inputs = [
+            normal(4, batch, 16),
+            4 - np.arange(batch, dtype=np.int32) % 3,
+            normal(2, batch, width),
+        ]
+        for got, want in zip(
+            engine.run(proto, inputs, precision), onnxruntime_outputs(proto, inputs), strict=True
+        ):
+            assert relative_error(got, want) < (3e-3 if precision == "--fp16" else 2e-2)
 
 
 def test_whole_numbers_stay_whole_through_a_product_and_a_quotient(engine):

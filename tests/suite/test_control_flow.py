@@ -44,7 +44,8 @@ def test_a_known_branch_costs_nothing_and_the_other_is_never_built(engine):
 def test_a_loop_has_no_cap_and_ends_on_its_condition(engine):
     proto = model(
         """(float limit) => (count, steps) {
-        count, steps = Loop <body = body (int64 i, bool go, float n) => (bool more, float m, float step) {
+        count, steps = Loop <body = body (int64 i, bool go, float n)
+                => (bool more, float m, float step) {
             m = Add (n, one)
             more = Less (m, limit)
             step = Mul (m, m) }> ("", yes, zero) }""",
@@ -62,7 +63,8 @@ def test_nested_loops_capture_values_and_grow_what_they_carry(engine):
         twice = Add (x, x)
         y = Loop <body = outer (int64 i, bool go, float[?] list) => (bool again, float[?] longer) {
             again = Identity (go)
-            part = Loop <body = inner (int64 j, bool go2, float[?] sum) => (bool again2, float[?] more) {
+            part = Loop <body = inner (int64 j, bool go2, float[?] sum)
+                    => (bool again2, float[?] more) {
                 again2 = Identity (go2)
                 more = Add (sum, twice) }> (i, yes, x)
             longer = Concat <axis = 0> (list, part) }> (rounds, yes, x) }""",
@@ -82,7 +84,8 @@ def test_a_loop_of_no_rounds_gives_empty_outputs(engine):
 
 def test_scan_takes_any_axes_and_directions(engine):
     proto = model("""(float[2] first, float[2, t] x, float[t, 2] z) => (last, y) {
-        last, y = Scan <num_scan_inputs = 2, scan_input_axes = [-1, 0], scan_input_directions = [1, 0],
+        last, y = Scan <num_scan_inputs = 2, scan_input_axes = [-1, 0],
+            scan_input_directions = [1, 0],
                         scan_output_axes = [1], scan_output_directions = [1],
             body = body (float[2] s, float[2] a, float[2] b) => (float[2] next, float[2] out) {
                 next = Sum (s, a, b)
@@ -151,11 +154,13 @@ def test_sequences_split_and_join_on_any_axis(engine):
             "the attribute 'colour' is not supported",
         ),
         (
-            "y = If <then_branch = a () => (t) { t = Neg (x) }, else_branch = b () => (t) { t = Abs (x) }> (x)",
+            "y = If <then_branch = a () => (t) { t = Neg (x) }, "
+            "else_branch = b () => (t) { t = Abs (x) }> (x)",
             "the condition must be one",
         ),
         (
-            "y = If <then_branch = a () => (t) { t = Unheard (x) }, else_branch = b () => (t) { t = Abs (x) }> (x)",
+            "y = If <then_branch = a () => (t) { t = Unheard (x) }, "
+            "else_branch = b () => (t) { t = Abs (x) }> (x)",
             "Unheard",
         ),
     ],
@@ -171,9 +176,12 @@ def test_functions_nest_and_take_attributes(engine):
         <ir_version: 10, opset_import: ["" : 20, "local" : 1]>
         graph (float[n] x) => (float[n] y) { t = local.Twice <slope = 0.5> (x) y = local.Leak (t) }
         <domain: "local", opset_import: ["" : 20]>
-        Leak <slope: float = 0.25> (x) => (y) { t = LeakyRelu <alpha: float = @slope> (x) y = Add (t, t) }
+        Leak <slope: float = 0.25> (x) => (y) {
+            t = LeakyRelu <alpha: float = @slope> (x) y = Add (t, t) }
         <domain: "local", opset_import: ["local" : 1]>
-        Twice <slope> (x) => (y) { t = local.Leak <slope: float = @slope> (x) y = local.Leak <slope: float = @slope> (t) }""")
+        Twice <slope> (x) => (y) {
+            t = local.Leak <slope: float = @slope> (x)
+            y = local.Leak <slope: float = @slope> (t) }""")
     x = normal(9)
     engine.check(proto, [([x], [np.where(x < 0, x / 2, x * 8)])])
 

@@ -1,8 +1,6 @@
 """A published model, with its real weights, against ONNX Runtime."""
 
-import os
 import random
-from pathlib import Path
 
 import numpy as np
 import onnx

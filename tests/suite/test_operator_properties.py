@@ -218,9 +218,7 @@ class Draw(random.Random):
         depth, leading = self.randint(1, rank), self.ints(self.randint(1, 2), 0, 4)
         indices = np.stack([self.indices(n, *leading) for n in x.shape[:depth]], -1)
         updates = self.data(*leading, *x.shape[depth:], dtype=x.dtype)
-        return self.node(
-            "ScatterND", opset, [x, indices, updates], **attributes
-        )
+        return self.node("ScatterND", opset, [x, indices, updates], **attributes)
 
     def reduction(self):
         kinds = [
@@ -293,7 +291,9 @@ class Draw(random.Random):
                 ("alpha", ("HardSigmoid", "LeakyRelu")),
                 ("beta", ("HardSigmoid",)),
             ):
-                if values := [self.uniform(0.1, 0.5) for name in names if name in takers or op == "RNN"]:
+                if values := [
+                    self.uniform(0.1, 0.5) for name in names if name in takers or op == "RNN"
+                ]:
                     attributes[f"activation_{key}"] = values
         optional = [
             self.data(count, 2 * gates * width),

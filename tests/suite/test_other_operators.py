@@ -65,7 +65,8 @@ def test_fused_convolution(engine, activation):
 
 
 def test_fused_gemm(engine):
-    node = 'y = com.microsoft.FusedGemm <transB = 1, activation = "LeakyRelu", activation_alpha = 0.2> (x, w, b)'
+    node = """y = com.microsoft.FusedGemm
+        <transB = 1, activation = "LeakyRelu", activation_alpha = 0.2> (x, w, b)"""
     engine.check_with_onnxruntime(
         model(f"(float[n, 5] x) => (y) {{ {node} }}", w=normal(3, 5), b=normal(3)), [normal(4, 5)]
     )

@@ -45,7 +45,10 @@ def test_a_saved_program_gives_the_same_bits(engine, flags):
     for got, want in zip(engine.run(path, INPUTS), engine.run(BERT, INPUTS, *flags), strict=True):
         assert got.tobytes() == want.tobytes()
     options = json.loads(sections_of(path.read_bytes())["options"])
-    assert (options["target"], options["precision"]) == (engine.flag[2:], "fp16" if flags else "fp32")
+    assert (options["target"], options["precision"]) == (
+        engine.flag[2:],
+        "fp16" if flags else "fp32",
+    )
 
 
 @pytest.mark.targets("gpu")
@@ -71,7 +74,9 @@ def test_external_weights_are_inside(ref):
     onnx.save(proto, folder / "model.onnx", save_as_external_data=True, location="weights.bin")
     ref("compile", folder / "model.onnx", "-o", ref.folder / "a.kiln")
     shutil.rmtree(folder)
-    np.testing.assert_array_equal(ref.run(ref.folder / "a.kiln", [np.eye(40, dtype=np.float32)])[0], weights)
+    np.testing.assert_array_equal(
+        ref.run(ref.folder / "a.kiln", [np.eye(40, dtype=np.float32)])[0], weights
+    )
 
 
 def test_a_cut_or_altered_or_newer_file_is_refused(ref, saved):
@@ -99,7 +104,9 @@ def test_an_interrupted_save_leaves_the_earlier_file(ref, saved):
     result = subprocess.run(
         [ref.binary, "compile", BERT, "--ref", "--fp16", "-o", saved],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) // 2,) * 2),
-        capture_output=True, cwd=ref.folder, check=False,
+        capture_output=True,
+        cwd=ref.folder,
+        check=False,
     )
     assert result.returncode != 0
     assert saved.read_bytes() == before
@@ -111,7 +118,9 @@ def test_a_file_of_version_1_opens(engine):
     folder = ROOT / "tests/saved/version-1"
     path, inputs = folder / "program.kiln", read_tensors(folder, "input")
     assert any(name.startswith("kernels/") for name in sections_of(path.read_bytes()))
-    np.testing.assert_allclose(engine.run(path, inputs)[0], read_tensors(folder, "output")[0], atol=2e-3)
+    np.testing.assert_allclose(
+        engine.run(path, inputs)[0], read_tensors(folder, "output")[0], atol=2e-3
+    )
     assert engine.command("params", path).stdout == "x: float32 [batch, 8]\n"
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     if engine.target != "emulated":

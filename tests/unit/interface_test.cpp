@@ -20,10 +20,14 @@ Tensors tokens(int64_t batch, int64_t length) {
   std::vector<int64_t> ids(batch * length);
   for (size_t i = 0; i < ids.size(); ++i) ids[i] = static_cast<int64_t>(i * 37 % 128);
   const Tensor ones = Tensor::of({batch, length}, std::vector<int64_t>(ids.size(), 1));
-  return {{"input_ids", Tensor::of({batch, length}, ids)}, {"attention_mask", ones}, {"token_type_ids", ones}};
+  return {{"input_ids", Tensor::of({batch, length}, ids)},
+          {"attention_mask", ones},
+          {"token_type_ids", ones}};
 }
 
-std::vector<float> elements(const Tensor& x) { return {x.data<float>(), x.data<float>() + x.size()}; }
+std::vector<float> elements(const Tensor& x) {
+  return {x.data<float>(), x.data<float>() + x.size()};
+}
 
 TEST(Threads, EightGetTheAnswersOfOne) {
   const Program program = on_ref();
@@ -53,15 +57,19 @@ TEST(CppInterface, TensorsCheckTheirTypesAndSizes) {
 
 TEST(CppInterface, OutputsGoIntoBuffers) {
   const Program program = on_ref();
-  const Tensor want = program.run(tokens(2, 3)).at("pooler_output"), buffer(DType::Float32, want.shape());
-  EXPECT_EQ(program.run(tokens(2, 3), {{{"pooler_output", buffer}}}).at("pooler_output").data(), buffer.data());
+  const Tensor want = program.run(tokens(2, 3)).at("pooler_output"),
+               buffer(DType::Float32, want.shape());
+  EXPECT_EQ(program.run(tokens(2, 3), {{{"pooler_output", buffer}}}).at("pooler_output").data(),
+            buffer.data());
   EXPECT_EQ(elements(buffer), elements(want));
-  EXPECT_THAT([&] { program.run(tokens(3, 3), {{{"pooler_output", buffer}}}); }, throws_with<InputError>("pooler_output"));
+  EXPECT_THAT([&] { program.run(tokens(3, 3), {{{"pooler_output", buffer}}}); },
+              throws_with<InputError>("pooler_output"));
 }
 
 TEST(CppInterface, WhatProgressThrowsEndsTheWork) {
   struct Enough {};
-  EXPECT_THROW(compile(kBert, {.target = "ref", .progress = [](auto...) { throw Enough(); }}), Enough);
+  EXPECT_THROW(compile(kBert, {.target = "ref", .progress = [](auto...) { throw Enough(); }}),
+               Enough);
 }
 
 TEST(CInterface, DescribesInputsAndOutputs) {
@@ -74,13 +82,16 @@ TEST(CInterface, DescribesInputsAndOutputs) {
   const graphkiln_info* input = graphkiln_input(program, 0);
   EXPECT_STREQ(graphkiln_info_name(input), "input_ids");
   EXPECT_EQ(graphkiln_info_dtype(input), GRAPHKILN_INT64);
-  EXPECT_THAT((std::array{graphkiln_info_size(input, 0), graphkiln_info_size(input, 1)}), ElementsAre(2, -1));
+  EXPECT_THAT((std::array{graphkiln_info_size(input, 0), graphkiln_info_size(input, 1)}),
+              ElementsAre(2, -1));
   EXPECT_STREQ(graphkiln_info_label(input, 1), "sequence");
   EXPECT_EQ(graphkiln_output(program, graphkiln_output_count(program)), nullptr);
 
   std::array<graphkiln_tensor*, 3> absent{};
-  EXPECT_EQ(graphkiln_run(program, absent.data(), 1, absent.data(), 2, nullptr), GRAPHKILN_INPUT_ERROR);
-  EXPECT_EQ(graphkiln_run(program, absent.data(), 3, absent.data(), 2, nullptr), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_run(program, absent.data(), 1, absent.data(), 2, nullptr),
+            GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_run(program, absent.data(), 3, absent.data(), 2, nullptr),
+            GRAPHKILN_INPUT_ERROR);
   EXPECT_THAT(graphkiln_last_error(), HasSubstr("input_ids"));
   EXPECT_EQ(graphkiln_save(program, "/no/such/folder/a.kiln"), GRAPHKILN_SYSTEM_ERROR);
   graphkiln_program_destroy(program);
@@ -92,7 +103,8 @@ TEST(CInterface, FailuresAreStatusesWithAMessageForEachThread) {
   graphkiln_tensor* tensor = nullptr;
   EXPECT_EQ(graphkiln_compile(nullptr, nullptr, &program), GRAPHKILN_INPUT_ERROR);
   EXPECT_EQ(graphkiln_compile_bytes("junk", 4, nullptr, &program), GRAPHKILN_INPUT_ERROR);
-  EXPECT_EQ(graphkiln_tensor_view(99, nullptr, 0, "", GRAPHKILN_HOST, &tensor), GRAPHKILN_INPUT_ERROR);
+  EXPECT_EQ(graphkiln_tensor_view(99, nullptr, 0, "", GRAPHKILN_HOST, &tensor),
+            GRAPHKILN_INPUT_ERROR);
   EXPECT_EQ(graphkiln_trim(nullptr), GRAPHKILN_INPUT_ERROR);
   EXPECT_EQ(graphkiln_load("first.kiln", nullptr, &program), GRAPHKILN_INPUT_ERROR);
   std::jthread([&] { graphkiln_load("second.kiln", nullptr, &program); }).join();

@@ -29,7 +29,9 @@ def bert(bert_path, target):
 def bert_data():
     """Inputs by name, and the outputs that they must give."""
     folder, names = BERT / "test_data_set_0", ["input_ids", "attention_mask", "token_type_ids"]
-    return dict(zip(names, read_tensors(folder, "input"), strict=True)), read_tensors(folder, "output")
+    return dict(zip(names, read_tensors(folder, "input"), strict=True)), read_tensors(
+        folder, "output"
+    )
 
 
 @pytest.fixture(scope="session")

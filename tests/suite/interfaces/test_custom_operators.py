@@ -1,14 +1,14 @@
 import sys
 
+import graphkiln
 import numpy as np
 import pytest
 from harness import execute, model
 
-import graphkiln
-
 TEXT = """(float[n] x) => (float[?] y, int64 count) {{
     a = Neg(x)
-    b, count = example.{}<times = 2, gain = 0.5, label = "two", steps = [1, 2], table = float[2] {{3, 4}}>(a)
+    b, count = example.{}<times = 2, gain = 0.5, label = "two",
+                          steps = [1, 2], table = float[2] {{3, 4}}>(a)
     y = Abs(b) }}"""
 
 
@@ -30,9 +30,12 @@ def test_it_runs_at_any_size_and_is_named_when_saved(target, tmp_path):
     program = graphkiln.load(tmp_path / "a.kiln")
     for x in ([2, 4], [], [6]):
         outputs = program.run({"x": x})
-        assert (outputs["y"].tolist(), outputs["count"]) == ([n / 2 for n in x for _ in "12"], len(x))
+        assert (outputs["y"].tolist(), outputs["count"]) == (
+            [n / 2 for n in x for _ in "12"],
+            len(x),
+        )
 
-    script = "import graphkiln\ntry: graphkiln.load('a.kiln')\nexcept graphkiln.InputError as e: print(e)"
+    script = "import graphkiln\ntry: graphkiln.load('a.kiln')\nexcept ValueError as e: print(e)"
     assert "not registered: example.Repeat" in execute(sys.executable, "-c", script, cwd=tmp_path)
 
 
@@ -51,7 +54,12 @@ def test_its_own_errors_reach_the_caller(target):
 
 @pytest.mark.parametrize(
     ("types", "words"),
-    [([("float32", [1])], "2 outputs"), (7, "dtype, shape"), ([("float32", [-1])] * 2, "-1"), ([("complex64", [1])] * 2, "complex64")],
+    [
+        ([("float32", [1])], "2 outputs"),
+        (7, "dtype, shape"),
+        ([("float32", [-1])] * 2, "-1"),
+        ([("complex64", [1])] * 2, "complex64"),
+    ],
 )
 def test_a_wrong_shape_function_is_refused(types, words):
     graphkiln.register_operator("example", "Wrong", shapes=lambda *_: types, host=repeat)

@@ -5,11 +5,10 @@ import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import graphkiln
 import numpy as np
 import pytest
 from harness import execute, model, normal, token_inputs
-
-import graphkiln
 
 torch = pytest.importorskip("torch")
 on_gpu = pytest.mark.targets("gpu")
@@ -90,7 +89,12 @@ def test_streams_that_run_at_once_do_not_share_an_arena(target, bert):
 @on_gpu
 def test_odd_tensors_and_mixed_places(target, bert):
     program, flat = graphkiln.compile(SOFTMAX, target=target), torch.randn(4097, device="cuda")
-    for x in (flat[1:].view(64, 64), flat[:-1].view(64, 64).T, flat[:0].view(0, 64), flat[:64].expand(3, 64)):
+    for x in (
+        flat[1:].view(64, 64),
+        flat[:-1].view(64, 64).T,
+        flat[:0].view(0, 64),
+        flat[:64].expand(3, 64),
+    ):
         torch.testing.assert_close(program.run({"x": x})["y"], x.softmax(1))
     x = flat[:64].view(1, 64).clone()
     want = x.softmax(1)
@@ -99,8 +103,12 @@ def test_odd_tensors_and_mixed_places(target, bert):
         torch.testing.assert_close(buffer.cuda(), want)
 
     arrays = token_inputs(2, 7)
-    mixed = arrays | {"input_ids": torch.tensor(arrays["input_ids"], dtype=torch.int32, device="cuda")}
-    np.testing.assert_array_equal(bert.run(mixed)["pooler_output"].cpu(), bert.run(arrays)["pooler_output"])
+    mixed = arrays | {
+        "input_ids": torch.tensor(arrays["input_ids"], dtype=torch.int32, device="cuda")
+    }
+    np.testing.assert_array_equal(
+        bert.run(mixed)["pooler_output"].cpu(), bert.run(arrays)["pooler_output"]
+    )
     for _ in range(3):
         with pytest.raises(graphkiln.InputError, match="out of range"):
             bert.run(on_device(arrays | {"input_ids": arrays["input_ids"] + 1000}))
@@ -133,11 +141,15 @@ def test_computed_shapes_and_bfloat16_stay_on_the_device(target):
 @on_gpu
 def test_a_custom_operator_runs_on_the_device(target):
     def cube(inputs, outputs, attributes, stream):
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()):
+        with torch.cuda.stream(
+            torch.cuda.ExternalStream(stream) if stream else torch.cuda.default_stream()
+        ):
             torch.pow(torch.from_dlpack(inputs[0]), 3, out=torch.from_dlpack(outputs[0]))
 
     graphkiln.register_operator("example", "DeviceCube", shapes=lambda x, _: x, device=cube)
-    proto = model("(float[n] x) => (float[n] y) { a = Neg(x) b = example.DeviceCube(a) y = Abs(b) }")
+    proto = model(
+        "(float[n] x) => (float[n] y) { a = Neg(x) b = example.DeviceCube(a) y = Abs(b) }"
+    )
     program = graphkiln.compile(proto, target=target)
     assert program.run({"x": [1, 2]})["y"].tolist() == [1, 8]
     assert program.run({"x": torch.tensor([3.0], device="cuda")})["y"].tolist() == [27]
@@ -153,7 +165,8 @@ def use_torch():
     assert torch.nn.functional.linear(x, x, x[0])[0, 0] == 65
 def use_graphkiln():
     import graphkiln
-    assert graphkiln.compile("{engine.save(LINEAR)}", target="gpu").run({{"x": [[1] * 64]}})["y"].any()
+    program = graphkiln.compile("{engine.save(LINEAR)}", target="gpu")
+    assert program.run({{"x": [[1] * 64]}})["y"].any()
 {order[0]}(), {order[1]}(), {order[0]}()
 print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libcublasLt" in line}})
 """

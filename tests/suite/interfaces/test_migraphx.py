@@ -1,14 +1,15 @@
 """Scripts as MIGraphX's users write them."""
 
+import graphkiln
+import graphkiln.migraphx as migraphx
 import numpy as np
 import pytest
 from harness import model, normal, relative_error
 
-import graphkiln
-import graphkiln.migraphx as migraphx
-
 WEIGHTS = normal(4, 3)
-LINEAR = model("(float[batch, 4] x) => (float[batch, 3] y) { y = MatMul(x, w) }", w=WEIGHTS).SerializeToString()
+LINEAR = model(
+    "(float[batch, 4] x) => (float[batch, 3] y) { y = MatMul(x, w) }", w=WEIGHTS
+).SerializeToString()
 
 
 def test_an_everyday_script(target, bert_path, bert_data, tmp_path):
@@ -41,7 +42,11 @@ def test_an_everyday_script(target, bert_path, bert_data, tmp_path):
         ({"default_dim_value": 5}, 5, 5),
         ({"dim_params": {"batch": migraphx.shape.dynamic_dimension(2, 6)}}, 2, 6),
         ({"default_dyn_dim_value": migraphx.shape.dynamic_dimension(1, 7, {2})}, 1, 7),
-        ({"map_dyn_input_dims": {"x": [migraphx.shape.dynamic_dimension(n, 4) for n in (3, 4)]}}, 3, 4),
+        (
+            {"map_dyn_input_dims": {"x": [migraphx.shape.dynamic_dimension(n, 4) for n in (3, 4)]}},
+            3,
+            4,
+        ),
     ],
 )
 def test_the_sizes_given_are_reported(options, least, most):
@@ -84,7 +89,10 @@ def test_buffers_on_the_device(target):
     np.testing.assert_allclose(migraphx.from_gpu(result[0]), x @ WEIGHTS, atol=1e-5)
 
     tensors = {"x": torch.tensor(-x).cuda(), "main:#output_0": torch.empty(2, 3).cuda()}
-    params = {name: migraphx.argument_from_pointer(shapes[name], t.data_ptr()) for name, t in tensors.items()}
+    params = {
+        name: migraphx.argument_from_pointer(shapes[name], t.data_ptr())
+        for name, t in tensors.items()
+    }
     program.run_async(params, torch.cuda.Stream().cuda_stream, "ihipStream_t")
     migraphx.gpu_sync()
     np.testing.assert_allclose(tensors["main:#output_0"].cpu(), -x @ WEIGHTS, atol=1e-5)

@@ -26,7 +26,9 @@ def install_and_use(requirement, folder, **variables):
 def test_a_wheel_from_the_sdist_is_manylinux_and_finds_nvidias_wheels(tmp_path):
     tools = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     # This builds the wheel from the sdist, with none of the system's copies of the libraries.
-    execute(sys.executable, "-m", "build", ROOT, "-o", tmp_path, "-Ccmake.define.GRAPHKILN_DOWNLOAD=ON")
+    execute(
+        sys.executable, "-m", "build", ROOT, "-o", tmp_path, "-Ccmake.define.GRAPHKILN_DOWNLOAD=ON"
+    )
     (built,) = tmp_path.glob("*.whl")
     execute("auditwheel", "repair", built, "-w", tmp_path / "repaired", env=os.environ | tools)
     (wheel,) = tmp_path.glob("repaired/*manylinux*.whl")
@@ -41,5 +43,7 @@ def test_a_git_url_installs(tmp_path):
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, source / name)
     for words in (["init"], ["add", "."], ["commit", "-m", "A copy"]):
-        execute("git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *words, cwd=source)
+        execute(
+            "git", "-c", "user.name=Test", "-c", "user.email=test@example.com", *words, cwd=source
+        )
     assert "cache" in install_and_use(f"git+{source.as_uri()}", tmp_path).lower()

@@ -9,13 +9,12 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import graphkiln
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from harness import execute, model, normal, token_inputs
-
-import graphkiln
 
 ADD = model("(float[n, 3] a, float[m, 3] b) => (float[?, 3] y) { y = Add(a, b) }")
 
@@ -31,8 +30,13 @@ def test_a_model_is_a_path_or_bytes_or_a_proto(target, bert_path, bert_data):
 
 def test_shapes_are_symbolic(bert, target):
     assert bert.target == target
-    assert bert.inputs[0] == graphkiln.TensorInfo("input_ids", np.dtype(np.int64), ("batch", "sequence"))
-    assert [(info.dtype, info.shape[:-1]) for info in bert.outputs] == [(np.float32, ("batch", "sequence")), (np.float32, ("batch",))]
+    assert bert.inputs[0] == graphkiln.TensorInfo(
+        "input_ids", np.dtype(np.int64), ("batch", "sequence")
+    )
+    assert [(info.dtype, info.shape[:-1]) for info in bert.outputs] == [
+        (np.float32, ("batch", "sequence")),
+        (np.float32, ("batch",)),
+    ]
     assert "input_ids: int64 [batch, sequence]" in repr(bert)
 
 
@@ -46,8 +50,16 @@ def read_only(array):
 
 @pytest.mark.parametrize(
     "form",
-    [np.ndarray.tolist, np.asfortranarray, unaligned, read_only, np.matrix,
-     lambda x: x.astype(">f4"), lambda x: x[::-1].copy()[::-1], lambda x: x.repeat(2, 1)[:, ::2]],
+    [
+        np.ndarray.tolist,
+        np.asfortranarray,
+        unaligned,
+        read_only,
+        np.matrix,
+        lambda x: x.astype(">f4"),
+        lambda x: x[::-1].copy()[::-1],
+        lambda x: x.repeat(2, 1)[:, ::2],
+    ],
 )
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_arrays_of_any_form_are_taken(target, form):
@@ -60,7 +72,11 @@ def test_arrays_of_any_form_are_taken(target, form):
 def test_small_types_are_those_of_ml_dtypes(target, name):
     dtype = np.dtype(getattr(ml_dtypes, name))
     number = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-    proto = model(f"(float[n] x) => (float[n] y, float[n] z) {{ w = Cast<to = 1>(x) y = Neg(w) z = Cast<to = {number}>(y) }}", 23)
+    proto = model(
+        f"(float[n] x) => (float[n] y, float[n] z) "
+        f"{{ w = Cast<to = 1>(x) y = Neg(w) z = Cast<to = {number}>(y) }}",
+        23,
+    )
     for value in (proto.graph.input[0], proto.graph.output[1]):
         value.type.tensor_type.elem_type = number
     outputs = graphkiln.compile(proto, target=target).run({"x": np.array([1, -2, 3]).astype(dtype)})
@@ -112,8 +128,13 @@ def test_a_bad_index_is_an_error_of_its_own_call(bert):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"target": "tpu"}, "tpu"), ({"precision": "fp7"}, "fp16"), ({"fixed_dims": {"k": 2}}, "'k'"),
-     ({"memory_limit": -1}, "limit"), ({"device": -1}, "GPU")],
+    [
+        ({"target": "tpu"}, "tpu"),
+        ({"precision": "fp7"}, "fp16"),
+        ({"fixed_dims": {"k": 2}}, "'k'"),
+        ({"memory_limit": -1}, "limit"),
+        ({"device": -1}, "GPU"),
+    ],
 )
 def test_bad_options_are_refused(options, words):
     with pytest.raises(graphkiln.InputError, match=words):
@@ -125,7 +146,14 @@ def test_outputs_go_into_buffers(target):
     buffer = np.empty((2, 3), np.float32)
     assert program.run(inputs, outputs={"y": buffer})["y"] is buffer
     np.testing.assert_array_equal(buffer, inputs["a"] + inputs["b"])
-    for wrong in (np.empty((2, 3)), normal(3, 3), normal(3, 2).T, read_only(buffer), [0], inputs["a"]):
+    for wrong in (
+        np.empty((2, 3)),
+        normal(3, 3),
+        normal(3, 2).T,
+        read_only(buffer),
+        [0],
+        inputs["a"],
+    ):
         with pytest.raises(graphkiln.InputError, match="'y'"):
             program.run(inputs, outputs={"y": wrong})
     with pytest.raises(graphkiln.InputError, match="'z'"):
@@ -133,7 +161,10 @@ def test_outputs_go_into_buffers(target):
 
 
 def test_outputs_share_no_memory_with_inputs_or_weights(target):
-    proto = model("(float[n] x) => (float[n] y, float[2] z) { y = Identity(x) z = Identity(w) }", w=np.float32([1, 2]))
+    proto = model(
+        "(float[n] x) => (float[n] y, float[2] z) { y = Identity(x) z = Identity(w) }",
+        w=np.float32([1, 2]),
+    )
     program, x = graphkiln.compile(proto, target=target), np.float32([3, 4])
     for output in program.run({"x": x}).values():
         output[:] = 0
@@ -141,7 +172,9 @@ def test_outputs_share_no_memory_with_inputs_or_weights(target):
 
 
 def test_eight_threads_get_the_answers_of_one(bert):
-    sizes = np.random.default_rng(0).integers(1, (4, 13) if bert.target == "ref" else (9, 65), (1000, 2))
+    sizes = np.random.default_rng(0).integers(
+        1, (4, 13) if bert.target == "ref" else (9, 65), (1000, 2)
+    )
     sizes = [tuple(size) for size in sizes[: 100 if bert.target == "ref" else None]]
 
     def answer(size):
@@ -156,7 +189,10 @@ def test_eight_threads_get_the_answers_of_one(bert):
 def test_other_threads_go_on_during_a_run():
     proto = model("(float[n, n] x) => (float[n, n] y) { y = MatMul(x, x) }")
     program, x = graphkiln.compile(proto, target="ref"), normal(600, 600)
-    worker, interval = threading.Thread(target=program.run, args=({"x": x},)), sys.getswitchinterval()
+    worker, interval = (
+        threading.Thread(target=program.run, args=({"x": x},)),
+        sys.getswitchinterval(),
+    )
     # With no switching, start() returns before the worker has ended only if that lets go.
     sys.setswitchinterval(100)
     try:
@@ -197,9 +233,13 @@ def test_messages_go_to_logging_and_nothing_is_printed(target, caplog, capfd):
 def test_a_terminal_shows_progress_and_ctrl_c_ends_it(target, tmp_path):
     chain = " ".join(f"x{i + 1} = Mish(x{i})" for i in range(150_000))
     onnx.save(model(f"(float[n] x0) => (float[n] x150000) {{ {chain} }}"), tmp_path / "long.onnx")
-    script = f"import graphkiln; graphkiln.compile('long.onnx', target='{target}'); print('compiled')"
+    script = (
+        f"import graphkiln; graphkiln.compile('long.onnx', target='{target}'); print('compiled')"
+    )
     screen, terminal = pty.openpty()
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=terminal) as child:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], cwd=tmp_path, stdout=subprocess.PIPE, stderr=terminal
+    ) as child:
         os.close(terminal)
         assert b"Graphkiln: " in os.read(screen, 1000)
         child.send_signal(signal.SIGINT)
@@ -209,7 +249,9 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_it(target, tmp_path):
 
 
 def test_the_module_is_the_driver_too(bert_path):
-    assert "input_ids: int64 [batch, sequence]" in execute(sys.executable, "-m", "graphkiln", "params", bert_path)
+    assert "input_ids: int64 [batch, sequence]" in execute(
+        sys.executable, "-m", "graphkiln", "params", bert_path
+    )
     assert graphkiln.__version__ in execute(sys.executable, "-m", "graphkiln", "--version")
 
 
@@ -219,5 +261,7 @@ def test_the_backend_runs_models_and_nodes(target, bert_path, bert_data):
     assert not graphkiln.backend.supports_device("TPU")
     outputs = graphkiln.backend.run_model(onnx.load(bert_path), list(inputs.values()), device)
     np.testing.assert_allclose(outputs["pooler_output"], expected[1], atol=1e-4)
-    (y,) = graphkiln.backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [np.float32([-1, 2])], device)
+    (y,) = graphkiln.backend.run_node(
+        onnx.helper.make_node("Relu", ["x"], ["y"]), [np.float32([-1, 2])], device
+    )
     assert y.tolist() == [0, 2]

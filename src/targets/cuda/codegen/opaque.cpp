@@ -37,8 +37,8 @@ class Kernels {
         definitions, header);
     for (const Launch& launch : launches) {
       source +=
-          fmt::format("\nENTRY(THREADS, 1) {0}_kernel({1}) {{\n  {0}({{{2}}});\n}}\n", launch.function,
-                      join(parameters_.declarations), join(parameters_.names));
+          fmt::format("\nENTRY(THREADS, 1) {0}_kernel({1}) {{\n  {0}({{{2}}});\n}}\n",
+                      launch.function, join(parameters_.declarations), join(parameters_.names));
     }
     return mapped(launches,
                   [&, module = b_.add_module(source)](const Launch& launch) -> plan::Call {
@@ -136,40 +136,64 @@ void lower_suppress(StepBuilder& b, const Group& group) {
                          {"settle_chunk", groups * ceil_div(boxes, kShare), chunks}})});
 }
 
+std::string describe_cell(Value node, const op::Recurrent& cell) {
+  const auto number = [&](double value) { return spell_number(node->dtype(), value); };
+  std::string cases;
+  for (size_t i = 0; i < cell.activations.size(); ++i) {
+    cases += fmt::format("  if (number == {}) return activation<{}>(x, {}, {});\n", i,
+                         cell.activations[i], number(cell.alphas[i]), number(cell.betas[i]));
+  }
+  return fmt::format(R"({}constexpr int GATES = {}, DIRECTIONS = {}, WIDTH = {};
+constexpr bool REVERSES = {}, IS_VARIANT = {};
+constexpr Number CLIP = {};
+#include <activations.cuh>
+DEVICE Number activate(int number, Number x) {{
+{}  return x;
+}}
+)",
+                     element_types(node->dtype()), cell.gates, node->dim(1), node->dim(3),
+                     cell.reverses, cell.is_variant, number(cell.clip), cases);
+}
+
 void lower_recurrent(StepBuilder& b, const Group& group, const op::Recurrent& cell) {
-  constexpr int kWarps = 5;
+  constexpr int kLaneWarps = 5, kMmaWarps = 8, kFragmentBytes = 512, kFewSequences = 2;
   const Value node = group.root;
   const Dim steps = node->dim(0) - cell.states(), directions = node->dim(1), batch = node->dim(2),
             width = node->dim(3);
-  const bool has_two_phases = cell.gates == 3 && !cell.is_variant;
-  Kernels kernels(b, group, 32 * kWarps);
-  kernels.add_scratch(4 * directions * batch * width * size_of(widened(node->dtype())));
-  kernels.add_numbers({steps, batch, plan::Round{}});
+  const Dim states = directions * batch * width,
+            rounds = steps * (cell.gates == 3 && !cell.is_variant ? 2 : 1);
+  const bool uses_mma = is_narrow_float(node->dtype()) && b.device().capability >= 80;
+  const Dim fragments =
+      directions * (ceil_div(width, 8) * cell.gates + 2 * ceil_div(batch, 8)) * ceil_div(width, 32);
+  const std::string definitions = describe_cell(node, cell);
 
-  std::string definitions =
-      element_types(node->dtype()) +
-      fmt::format(
-          "constexpr int GATES = {}, DIRECTIONS = {}, WIDTH = {};\nconstexpr bool REVERSES = {}, "
-          "IS_VARIANT = {};\nconstexpr Number CLIP = {};\n"
-          "#include <activations.cuh>\nDEVICE Number activate(int number, Number x) {{\n",
-          cell.gates, directions, width, cell.reverses, cell.is_variant,
-          spell_number(node->dtype(), cell.clip));
-  for (size_t i = 0; i < cell.activations.size(); ++i) {
-    definitions += fmt::format("  if (number == {}) return activation<{}>(x, {}, {});\n", i,
-                               cell.activations[i], spell_number(node->dtype(), cell.alphas[i]),
-                               spell_number(node->dtype(), cell.betas[i]));
-  }
-  definitions += "  return x;\n}\n";
-  for (const int tile : {1, size_of(node->dtype()) == 8 ? 4 : 8}) {
-    const Dim blocks = directions * ceil_div(batch, tile) * ceil_div(width, kWarps);
-    b.step.variants.push_back(
-        {tile == 1 ? plan::forbid_excess(batch, 2) : 1,
-         kernels.calls(fmt::format("{}constexpr int TILE = {};", definitions, tile), "recurrent",
-                       {{"start_states", ceil_div(directions * batch * width, 32 * kWarps)},
-                        {"take_step", blocks, steps * (has_two_phases ? 2 : 1)}})});
-  }
+  const auto kernels = [&](int warps, const Dim& fragment_bytes) {
+    Kernels made(b, group, 32 * warps);
+    made.add_scratch(4 * states * size_of(widened(node->dtype())));
+    made.add_scratch(fragment_bytes);
+    made.add_numbers({steps, batch, plan::Round{}});
+    return made;
+  };
+  const auto on_lanes = [&](int tile) {
+    const Dim blocks = directions * ceil_div(batch, tile) * ceil_div(width, kLaneWarps);
+    return kernels(kLaneWarps, 0)
+        .calls(
+            fmt::format("{}constexpr int TILE = {};", definitions, tile), "recurrent_lanes",
+            {{"start_states", ceil_div(states, 32 * kLaneWarps)}, {"take_step", blocks, rounds}});
+  };
+  const auto on_tensor_cores = [&] {
+    const Dim blocks = directions * ceil_div(batch, 4 * kMmaWarps) * ceil_div(width, 8);
+    return kernels(kMmaWarps, indicate_less(kFewSequences, batch) * fragments * kFragmentBytes)
+        .calls(definitions, "recurrent_mma",
+               {{"fill_fragments", ceil_div(fragments, kMmaWarps)},
+                {"start_states", ceil_div(states, 32 * kMmaWarps)},
+                {"take_step", blocks, rounds}});
+  };
+  b.step.variants.push_back({plan::forbid_excess(batch, kFewSequences), on_lanes(1)});
+  b.step.variants.push_back(
+      {1, uses_mma ? on_tensor_cores() : on_lanes(size_of(node->dtype()) == 8 ? 4 : 8)});
   b.step.flops = 2 * node->inputs[0]->type.count() * width;
-  b.step.flop_cost = 16;
+  b.step.flop_cost = uses_mma ? 1 : 16;
 }
 
 }  // namespace
