@@ -8,10 +8,10 @@ from onnx import defs
 INTRODUCTION = """\
 # Operators
 
-Every operator of ONNX 1.21 that takes and gives numbers runs on every target, in each of its versions
-from the one in force at opset 6. So do model-local functions and sparse initializers. Strings, complex
-numbers, image decoding, training and `ai.onnx.ml` are refused by name. An attribute that is not
-implemented is an error, and so is an index out of range.
+Every operator of ONNX 1.21 that takes and gives numbers runs on every target, in each of its
+versions from the one in force at opset 6. So do model-local functions and sparse initializers.
+Strings, complex numbers, image decoding, training and `ai.onnx.ml` are refused by name. An
+attribute that is not implemented is an error, and so is an index out of range.
 
 The types are those of an operator's first input. *Small floats* are the 8-bit and 4-bit ones, and
 *small integers* the 4-bit and 2-bit ones; they are moved and converted, and have no arithmetic.

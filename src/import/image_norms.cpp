@@ -76,7 +76,7 @@ Value microsoft_group_norm(NodeContext& n) {
   const Formula x = n.image().wide().move_axis(channel_axis, 1);
   const Formula y =
       scale_channels(n, normalise_groups(n, x, n.positive("groups")).reshape(x->shape()));
-  const int64_t activation = n.get<int64_t>("activation");
+  const auto activation = n.get<int64_t>("activation");
   if (activation != 0 && activation != 1)
     reject("'activation' must be 0 or 1, found {}", activation);
   return (activation == 1 ? y * y.map(Sigmoid) : y).as(n[0]->dtype()).move_axis(1, channel_axis);

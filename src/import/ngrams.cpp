@@ -18,7 +18,7 @@ Formula occurrences(NodeContext& n, Formula x, Formula grams, int64_t distance) 
 Value vectorise(NodeContext& n) {
   if (n.find<std::vector<std::string>>("pool_strings")) reject("strings are not supported");
   const Formula x = (n[0]->rank() == 1 ? n[0].unsqueeze({0}) : n(n.input(0, 2))).as(DType::I64);
-  const Extents pool = n.get<Extents>("pool_int64s"), slots = n.get<Extents>("ngram_indexes");
+  const auto pool = n.get<Extents>("pool_int64s"), slots = n.get<Extents>("ngram_indexes");
   const Extents starts = joined(n.get<Extents>("ngram_counts"), {std::ssize(pool)});
   const int64_t shortest = n.positive("min_gram_length"), longest = n.positive("max_gram_length"),
                 skips = n.get<int64_t>("max_skip_count");

@@ -107,11 +107,12 @@ void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& i
     for (int64_t first = 0; first < out.count(); first += length) {
       Extents order(length);
       std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, [&](int64_t i, int64_t j) {
+      const auto precedes = [&](int64_t i, int64_t j) {
         if (op.descending) std::swap(i, j);
         const T *a = keys.data() + (first + i) * width, *b = keys.data() + (first + j) * width;
         return std::lexicographical_compare(a, a + width, b, b + width, is_below);
-      });
+      };
+      std::ranges::sort(order, [&](int64_t i, int64_t j) { return i < j ? !precedes(j, i) : precedes(i, j); });
       out.write<int64_t>(first, order);
     }
   });

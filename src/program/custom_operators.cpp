@@ -65,7 +65,7 @@ std::vector<Datum> run_custom_operator(const CustomOperator& definition, const H
 
   // The user's code may count on alignment, which tensors in files and views lack.
   const Sequence inputs = mapped(sequence(0, call.input_count()), [&](int index) {
-    const Tensor tensor =
+    Tensor tensor =
         uses_device ? session.on_device(call.tensor(index)) : session.on_host(call.tensor(index));
     if (reinterpret_cast<uintptr_t>(tensor.bytes().data()) % 16 == 0) return tensor;
     return uses_device ? session.filled(session.allocate(tensor.dtype(), tensor.shape()), tensor)

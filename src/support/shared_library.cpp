@@ -1,6 +1,8 @@
 #include "support/shared_library.h"
 
 #include <dlfcn.h>
+
+#include <filesystem>
 #include <link.h>
 
 #include "support/error.h"
@@ -12,7 +14,7 @@ SharedLibrary::SharedLibrary(const std::string& name, const std::vector<std::str
   std::string cause;
   for (const std::string& folder : folders) {
     if (handle_) break;
-    handle_ = dlopen((folder.empty() ? name : folder + "/" + name).c_str(), RTLD_NOW);
+    handle_ = dlopen((std::filesystem::path(folder) / name).c_str(), RTLD_NOW);
     if (!handle_ && (folder.empty() || cause.empty())) cause = dlerror();
   }
   if (!handle_) fail("{}", cause);

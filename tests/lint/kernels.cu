@@ -34,6 +34,11 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 
 #include <ampere.cuh>
 #include <prelude.cuh>
+#ifdef __CUDA__
+#include <hopper.cuh>
+#else
+#include <tensor_map.h>
+#endif
 
 using Element = half;
 constexpr int KEY_SIZE = 64, VALUE_SIZE = 64, KEY_BLOCK = 64;

@@ -164,7 +164,7 @@ class DriverStream final : public Stream {
   std::unique_ptr<Recording> record(const std::function<void()>& enqueue) override {
     auto recording = std::make_unique<DriverRecording>();
     call("begin a graph", api().cuStreamBeginCapture_v2, own_.get(), driver::kCaptureThreadLocal);
-    const driver::Stream outer = std::exchange(stream_, own_.get());
+    driver::Stream outer = std::exchange(stream_, own_.get());
     recording_ = recording.get();
     try {
       enqueue();
@@ -173,7 +173,7 @@ class DriverStream final : public Stream {
       throw;
     }
     recording->graph = end_capture(outer);
-    const driver::Graph graph = recording->graph.get();
+    driver::Graph graph = recording->graph.get();
     if (!graph) fail("cannot capture a CUDA graph");
     driver::GraphExec executable = nullptr;
     call("inspect a graph", api().cuGraphGetNodes, graph, nullptr, &recording->nodes);

@@ -34,8 +34,7 @@ struct alignas(16) Box {
   DEVICE bool covers(const Box& other, float threshold) const {
     const float height = -fmaxf(-bottom, -other.bottom) - fmaxf(top, other.top);
     const float width = -fmaxf(-right, -other.right) - fmaxf(left, other.left);
-    if (!(height > 0 && width > 0)) return false;
-    return height * width / (area() + other.area() - height * width) > threshold;
+    return height > 0 && width > 0 && height * width / (area() + other.area() - height * width) > threshold;
   }
 };
 
