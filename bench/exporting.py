@@ -86,10 +86,11 @@ def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
             )
         return
     # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
-    sample = tuple(torch.cat([x[:1, :16]] * 2) for x in inputs)
+    has_channels = any(isinstance(module, nn.Conv1d | nn.Conv2d) for module in model.modules())
+    sample = tuple(torch.cat([x[:1] if has_channels else x[:1, :16]] * 2) for x in inputs)
     shapes = torch.export.ShapesCollection()
     for x in sample:
-        shapes[x] = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+        shapes[x] = dict.fromkeys((0,) if has_channels else (0, 1), torch.export.Dim.DYNAMIC)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,

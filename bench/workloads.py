@@ -111,13 +111,13 @@ def layer_norm(*shape: int) -> Built:
     return nn.LayerNorm(shape[-1]), (torch.randn(shape),)
 
 
-def bert(layers: int, hidden: int, batch: int, length: int) -> Built:
+def bert(layers: int, hidden: int, batch: int, length: int, head_size: int = 64) -> Built:
     from transformers import BertConfig, BertModel
 
     config = BertConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,
-        num_attention_heads=hidden // 64,
+        num_attention_heads=hidden // head_size,
         intermediate_size=4 * hidden,
     )
     model = FirstOutput(BertModel(config), "input_ids", "attention_mask")
@@ -130,6 +130,22 @@ def distilgpt2(batch: int, length: int) -> Built:
 
     model = FirstOutput(GPT2LMHeadModel(GPT2Config(n_layer=6)), "input_ids", use_cache=False)
     return model, (torch.randint(50257, (batch, length)),)
+
+
+def whisper_tiny_encoder() -> Built:
+    from transformers import WhisperConfig, WhisperModel
+
+    model = FirstOutput(WhisperModel(WhisperConfig()).encoder, "input_features")
+    return model, (torch.randn(1, 80, 3000),)
+
+
+def classifier(name: str, batch: int) -> Workload:
+    def build() -> Built:
+        from torchvision.models import get_model
+
+        return get_model(name), (torch.randn(batch, 3, 224, 224),)
+
+    return Workload(build)
 
 
 def recurrent(kind: type[nn.RNNBase], batch: int) -> Workload:
@@ -159,6 +175,14 @@ WORKLOADS = {
     "bert-large-b1": Workload(lambda: bert(24, 1024, 1, 384)),
     "bert-large-b32": Workload(lambda: bert(24, 1024, 32, 384)),
     "distilgpt2-b16": Workload(lambda: distilgpt2(16, 384)),
+    "distilgpt2-b1": Workload(lambda: distilgpt2(1, 128)),
+    "minilm-b1": Workload(lambda: bert(6, 384, 1, 32, head_size=32)),
+    "minilm-b32": Workload(lambda: bert(6, 384, 32, 128, head_size=32)),
+    "whisper-tiny-encoder": Workload(whisper_tiny_encoder),
+    "resnet50-b1": classifier("resnet50", 1),
+    "resnet50-b8": classifier("resnet50", 8),
+    "mobilenet-v2-b1": classifier("mobilenet_v2", 1),
+    "mobilenet-v2-b8": classifier("mobilenet_v2", 8),
     "lstm-b1": recurrent(nn.LSTM, 1),
     "lstm-b20": recurrent(nn.LSTM, 20),
     "gru-b1": recurrent(nn.GRU, 1),
@@ -177,7 +201,18 @@ def instantiate(workload: Workload, device: str) -> Built:
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.normal_(0.0 if "bias" in name else 1.0, 0.1)
+    calibrate_batch_norms(model, inputs)
     return model.to(workload.dtype), cast_floats(inputs, workload.dtype)
+
+
+def calibrate_batch_norms(model: nn.Module, inputs: Inputs) -> None:
+    """With the statistics that they start with, activations would die out or blow up."""
+    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = 1.0
+    if norms:
+        model(*inputs)
+    model.eval()
 
 
 def cast_floats(inputs: Inputs, dtype: torch.dtype) -> Inputs:

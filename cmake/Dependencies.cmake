@@ -64,6 +64,9 @@ add_headers(xxhash HEADER xxhash.h PATTERN XXH3_128bits URLS ${conda}/xxhash-0.8
 add_headers(protozero HEADER protozero/pbf_reader.hpp
             URLS http://deb.debian.org/${protozero} http://archive.debian.org/${protozero}
             SHA256 a7091f91d6c35608ee3ce6b36f4656cd7d1266539cf02c253927bd1a978647ac)
+add_headers(highway HEADER hwy/base.h PATTERN "define HWY_MINOR ([4-9]|[1-9][0-9])"
+            URLS ${conda}/libhwy-1.4.0-h57c4cff_2.conda
+            SHA256 06ab9eb5db305b29f0f671dced4a43eca4b0c1990351bad963d25341057f74d4)
 if(GRAPHKILN_PYTHON)
   add_headers(dlpack HEADER dlpack/dlpack.h PATTERN DLPackExchangeAPIHeader
               URLS ${conda}/dlpack-1.3-hecca717_0.conda

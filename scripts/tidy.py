@@ -45,7 +45,7 @@ def host_units(database: Path) -> list[Unit]:
     for entry in json.loads(database.read_text()):
         words = shlex.split(entry["command"])
         flags = tuple(words[1 : words.index("-o")])
-        if database.resolve().parent not in Path(entry["file"]).parents:
+        if any(ROOT / own in Path(entry["file"]).parents for own in ("src", "python", "tests")):
             units.append(Unit(Path(entry["file"]), (*flags, "-Wno-unknown-warning-option")))
     return units
 

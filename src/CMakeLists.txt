@@ -26,9 +26,14 @@ add_library(graphkiln_import INTERFACE)
 target_link_libraries(graphkiln_import INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_import_objects>)
 add_layer(passes passes graphkiln_ir)
 add_layer(kernel kernel graphkiln_ir)
-add_layer(plan plan graphkiln_ir)
+add_layer(plan plan graphkiln_kernel)
 
 add_layer(ref targets/ref graphkiln_passes)
+
+add_layer(cpu_vectors targets/cpu/vectors graphkiln_ir)
+target_link_libraries(graphkiln_cpu_vectors PRIVATE graphkiln_highway)
+target_compile_options(graphkiln_cpu_vectors PRIVATE $<$<CONFIG:Release>:-O3>)
+add_layer(cpu targets/cpu graphkiln_cpu_vectors graphkiln_passes graphkiln_plan)
 
 add_layer(cuda_codegen targets/cuda/codegen graphkiln_passes graphkiln_kernel graphkiln_plan)
 add_layer(cuda_runtime targets/cuda/runtime graphkiln_cuda_codegen)
@@ -40,7 +45,7 @@ add_layer(cuda_driver targets/cuda/driver graphkiln_cuda_libraries graphkiln_pla
 add_library(graphkiln_gpu INTERFACE)
 target_link_libraries(graphkiln_gpu INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_cuda_driver>)
 
-add_layer(program program graphkiln_import graphkiln_ref graphkiln_cuda_runtime graphkiln_json)
+add_layer(program program graphkiln_import graphkiln_ref graphkiln_cpu graphkiln_cuda_runtime graphkiln_json)
 add_layer(tools tools graphkiln_program)
 add_layer(api api graphkiln_tools)
 add_layer(cli cli graphkiln_tools graphkiln_cli11)

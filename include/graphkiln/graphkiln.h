@@ -64,6 +64,7 @@ void graphkiln_options_destroy(graphkiln_options* options);
 graphkiln_status graphkiln_options_set_target(graphkiln_options* options, const char* target);
 graphkiln_status graphkiln_options_set_precision(graphkiln_options* options, const char* precision);
 graphkiln_status graphkiln_options_set_device(graphkiln_options* options, int device);
+graphkiln_status graphkiln_options_set_threads(graphkiln_options* options, int threads);
 graphkiln_status graphkiln_options_set_memory_limit(graphkiln_options* options, int64_t bytes);
 graphkiln_status graphkiln_options_fix_dim(graphkiln_options* options, const char* label,
                                            int64_t size);

@@ -118,7 +118,7 @@ struct TensorInfo {
 };
 
 struct Options {
-  /// "gpu" or "ref". By default the one that was saved, or else the best that is usable.
+  /// "gpu", "cpu" or "ref". By default the one that was saved, or else the best that is usable.
   std::string target;
   /// "fp32", "tf32", "fp16" or "bf16". Inputs and outputs keep their types.
   std::string precision;
@@ -126,7 +126,9 @@ struct Options {
   std::map<std::string, std::int64_t> fixed_dims;
   /// Which of the visible GPUs.
   int device = 0;
-  /// The most bytes that the program may hold on the GPU.
+  /// For a run on "cpu". Zero for one on each usable core.
+  int threads = 0;
+  /// The most bytes of weights and activations that the program may hold.
   std::optional<std::int64_t> memory_limit;
   /// Called often while compiling, on the caller's thread. What it throws ends the work. `total` is
   /// zero where it is not known.

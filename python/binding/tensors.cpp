@@ -27,8 +27,8 @@ struct Release {
 };
 
 void* as_pointer(uintptr_t address) {
-  return reinterpret_cast<void*>(address);
-}  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
 
 std::optional<DLDataType> dlpack_type(DType dtype) {
   static const std::map<DType, DLDataTypeCode> codes = {{DType::Bool, kDLBool},

@@ -36,6 +36,7 @@ class Request:
     fixed_dims: dict[str, int]
     input_ranges: _Ranges
     device: int
+    threads: int
     memory_limit: int | None
     def set_target(self, name: str, /) -> None: ...
     def set_precision(self, name: str, /) -> None: ...

@@ -69,7 +69,7 @@ class Program:
 
     @property
     def target(self) -> str:
-        """Where it runs: "gpu" or "ref"."""
+        """Where it runs: "gpu", "cpu" or "ref"."""
         return self._compiled.target
 
     def run(
@@ -137,7 +137,7 @@ class Program:
         self._compiled.warm_up(by_label, shapes)  # type: ignore[arg-type]
 
     def trim(self) -> None:
-        """Gives back the device memory that no run is using, but for the weights."""
+        """Gives back the memory that no run is using, but for the weights."""
         self._compiled.trim()
 
     def save(self, path: Path) -> None:
@@ -199,9 +199,9 @@ def build(source: _core.Source, request: _core.Request) -> Program:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _request(target: str | None, device: int, memory_limit: int | None) -> _core.Request:
+def _request(target: str | None, device: int, threads: int | None, memory_limit: int | None) -> _core.Request:
     request = _core.Request()
-    request.device, request.memory_limit = device, memory_limit
+    request.device, request.threads, request.memory_limit = device, threads or 0, memory_limit
     if target is not None:
         request.set_target(target)
     return request
@@ -214,19 +214,21 @@ def compile(
     precision: str | None = None,
     fixed_dims: Mapping[str, int] | None = None,
     device: int = 0,
+    threads: int | None = None,
     memory_limit: int | None = None,
 ) -> Program:
     """Compiles an ONNX model for every size of its inputs.
 
     Args:
         model: A path, the bytes of a file, or an onnx.ModelProto.
-        target: "gpu" or "ref". By default the best that is usable.
+        target: "gpu", "cpu" or "ref". By default the best that is usable.
         precision: "fp32", "tf32", "fp16" or "bf16". Inputs and outputs keep their types.
         fixed_dims: Compiles for only this size of the dimensions with each label.
         device: Which of the visible GPUs.
-        memory_limit: The most bytes that the program may hold on the GPU.
+        threads: For a run on "cpu". By default one for each usable core.
+        memory_limit: The most bytes of weights and activations that the program may hold.
     """
-    request = _request(target, device, memory_limit)
+    request = _request(target, device, threads, memory_limit)
     request.fixed_dims = dict(fixed_dims or {})
     if precision is not None:
         request.set_precision(precision)
@@ -242,7 +244,7 @@ def compile(
 
 
 def load(
-    path: Path, *, target: str | None = None, device: int = 0, memory_limit: int | None = None
+    path: Path, *, target: str | None = None, device: int = 0, threads: int | None = None, memory_limit: int | None = None
 ) -> Program:
     """Opens what Program.save() wrote. It runs where it was saved for, unless `target` is given."""
-    return build(_core.Source.read_saved(path), _request(target, device, memory_limit))
+    return build(_core.Source.read_saved(path), _request(target, device, threads, memory_limit))

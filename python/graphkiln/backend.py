@@ -1,4 +1,4 @@
-"""Graphkiln as an onnx.backend. The device "CUDA" is the target gpu, and "CPU" the target ref."""
+"""Graphkiln as an onnx.backend. The device "CUDA" is the target gpu, and "CPU" the target cpu."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -38,7 +38,7 @@ class Backend(base.Backend):
         # ONNX's test runner passes its tolerances along.
         options = {key: value for key, value in kwargs.items() if key not in ("rtol", "atol")}
         options = {
-            "target": "gpu" if kind == "CUDA" else "ref",
+            "target": "gpu" if kind == "CUDA" else "cpu",
             "device": int(number or 0),
         } | options
         return _Prepared(graphkiln.compile(model, **options))

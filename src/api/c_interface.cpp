@@ -157,6 +157,10 @@ graphkiln_status graphkiln_options_set_device(graphkiln_options* options, int de
   return guarded([&] { present(options, "options")->device = device; });
 }
 
+graphkiln_status graphkiln_options_set_threads(graphkiln_options* options, int threads) {
+  return guarded([&] { present(options, "options")->threads = threads; });
+}
+
 graphkiln_status graphkiln_options_set_memory_limit(graphkiln_options* options, int64_t bytes) {
   return guarded([&] { present(options, "options")->memory_limit = bytes; });
 }

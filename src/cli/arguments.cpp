@@ -58,14 +58,15 @@ void add_compile_flags(CLI::App& command, Arguments& a) {
   };
   CLI::App& target = *command.add_option_group("Target")->require_option(0, 1);
   add_word(target, a.target, "gpu", "An NVIDIA GPU; the default where one is usable");
+  add_word(target, a.target, "cpu", "The processor; the default elsewhere");
   add_word(target, a.target, "ref", "The slow reference interpreter");
-  add_word(target, a.target, "cpu", "")->group("");
   CLI::App& precision = *command.add_option_group("Precision")->require_option(0, 1);
   add_word(precision, a.precision, "tf32", "Multiply float32 matrices with 10-bit fractions");
   add_word(precision, a.precision, "fp16", "Store float32 weights and activations as float16");
   add_word(precision, a.precision, "bf16", "Store float32 weights and activations as bfloat16");
   command.add_option("--device", a.device, "Which of the visible GPUs")->type_name("N");
-  command.add_option("--memory-limit", a.memory_limit, "The most that the GPU may hold")
+  command.add_option("--threads", a.threads, "For --cpu; by default one for each usable core")->type_name("N");
+  command.add_option("--memory-limit", a.memory_limit, "The most that the program may hold")
       ->type_name("BYTES");
   add_repeatable(command, "--disable-pass", a.disabled_passes, "NAME",
                  "Switch off one optimisation");

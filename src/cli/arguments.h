@@ -20,7 +20,7 @@ struct Arguments {
   Words folders;
 
   std::string target, precision;  ///< Empty if no flag names one.
-  int device = 0;
+  int device = 0, threads = 0;
   std::optional<int64_t> memory_limit;
   Words disabled_passes, fixed_dims;
 

@@ -2,6 +2,7 @@
 #include "program/options.h"
 #include "support/disk_cache.h"
 #include "support/version.h"
+#include "targets/cpu/backend.h"
 #include "targets/cuda/runtime/device.h"
 
 namespace kiln::cli {
@@ -17,6 +18,7 @@ ExitStatus doctor(const Arguments&) {
   } else {
     fmt::print("GPU: none\n");
   }
+  fmt::print("CPU: {}\n", cpu::describe_processor());
   fmt::print("Kernel cache: {}\n",
              cache_folder().empty() ? "none; set GRAPHKILN_CACHE_DIR" : cache_folder().string());
   fmt::print("Default target: {} ({})\n", name_of(choice.target), choice.reason);

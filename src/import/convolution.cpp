@@ -1,5 +1,3 @@
-// A convolution is its weights times a matrix with a column for each window.
-
 #include "import/activations.h"
 #include "import/conversions.h"
 #include "import/registry.h"
@@ -22,13 +20,20 @@ Shape kernel_of(NodeContext& n, Value weights) {
   return n.resolve(taps);
 }
 
+int groups_of(NodeContext& n, Value x, Value weights) {
+  const int64_t groups = n.positive("group", 1);
+  if (groups > INT32_MAX) reject("'group' is too large, at {}", groups);
+  if (weights->dtype() != x->dtype() || is_tiny(x->dtype()) || x->dtype() == DType::Bool)
+    reject("expected numbers of one type, found {} and {}", x->dtype(), weights->dtype());
+  n.require(Check::Equal, x->dim(1), weights->dim(1) * groups, "the weights must have the input's channels");
+  n.divide_evenly(weights->dim(0), groups, "the groups must divide the filters");
+  return static_cast<int>(groups);
+}
+
 /// The weights times `patches`, which are as unfold() gives them.
 Formula apply_filters(NodeContext& n, Formula weights, Formula patches) {
-  const int64_t groups = n.positive("group", 1);
-  n.require(Check::Equal, patches->dim(1), weights->dim(1) * groups,
-            "the weights must have the input's channels");
-  const Dim filters =
-      n.divide_evenly(weights->dim(0), groups, "the groups must divide the filters");
+  const int groups = groups_of(n, patches, weights);
+  const Dim filters = floor_div(weights->dim(0), groups);
   const Dim depth = product(sublist(weights->shape(), 1, weights->rank()));
   const Shape positions = sublist(patches->shape(), weights->rank(), patches->rank());
   const Value sums =
@@ -37,25 +42,29 @@ Formula apply_filters(NodeContext& n, Formula weights, Formula patches) {
   return n(sums).reshape(joined({patches->dim(0), weights->dim(0)}, positions));
 }
 
-Formula convolve(NodeContext& n, Formula x, Formula weights) {
+Value bias_for(NodeContext& n, int index, const Dim& filters, DType dtype) {
+  if (!n.has_input(index)) return nullptr;
+  return n.cast(n.conform(n[index], {filters}, "there must be a bias for each filter"), dtype);
+}
+
+Formula convolve(NodeContext& n, Formula x, Formula weights, std::optional<int> bias_index) {
   const Windows windows = windows_over(n, sizes_of_image(x), kernel_of(n, weights));
-  return apply_filters(n, weights, unfold(n, x, windows, x.like(0)));
+  const int groups = groups_of(n, x, weights);
+  return convolve(n, x, windows, groups, weights, bias_index ? bias_for(n, *bias_index, weights->dim(0), x->dtype()) : nullptr);
 }
 
 Formula add_bias(NodeContext& n, Formula y, int index) {
-  if (!n.has_input(index)) return y;
-  return y + n(n.conform(n[index], {y->dim(1)}, "there must be a bias for each filter"))
-                 .as(y->dtype())
-                 .placed(1, y->rank());
+  const Value bias = bias_for(n, index, y->dim(1), y->dtype());
+  return bias ? y + n(bias).placed(1, y->rank()) : y;
 }
 
 Formula weights_for(NodeContext& n, int index) { return n(n.input(index, n.image()->rank())); }
 
-Formula plain(NodeContext& n) { return add_bias(n, convolve(n, n.image(), weights_for(n, 1)), 2); }
+Formula plain(NodeContext& n) { return convolve(n, n.image(), weights_for(n, 1), 2); }
 
 Value channels_last(NodeContext& n) {
   const int last = n.image()->rank() - 1;
-  return add_bias(n, convolve(n, n[0].move_axis(last, 1), weights_for(n, 1).move_axis(last, 1)), 2)
+  return convolve(n, n[0].move_axis(last, 1), weights_for(n, 1).move_axis(last, 1), 2)
       .move_axis(1, last);
 }
 
@@ -75,7 +84,7 @@ Value per_filter(NodeContext& n, int index, int axis, int rank) {
 
 Formula convolve_integers(NodeContext& n, int zero, int weights, int weights_zero) {
   return convolve(n, centred(n.image(), n.has_input(zero) ? Value(n.scalar_input(zero)) : nullptr),
-                  centred(weights_for(n, weights), per_filter(n, weights_zero, 0, n[0]->rank())));
+                  centred(weights_for(n, weights), per_filter(n, weights_zero, 0, n[0]->rank())), {});
 }
 
 Value convolve_quantised(NodeContext& n) {

@@ -24,7 +24,8 @@ struct Pool {
 };
 
 /// Where each greatest element lies in the whole input.
-Value places_of_greatest(NodeContext& n, const Pool& pool, Formula patches, bool is_column_major) {
+Value places_of_greatest(NodeContext& n, const Pool& pool, bool is_column_major) {
+  const Formula patches = unfold(n, pool.x, pool.windows, n.constant(extreme_of(pool.x->dtype(), false)));
   const Shape sizes = sizes_of_image(pool.x),
               shape = joined(sublist(patches->shape(), 0, 2),
                              sublist(patches->shape(), 2 + pool.count, patches->rank()));
@@ -48,16 +49,12 @@ Value places_of_greatest(NodeContext& n, const Pool& pool, Formula patches, bool
 Outputs max_pool(NodeContext& n) {
   const Pool pool(n);
   const bool is_column_major = n.flag("storage_order");
-  const Formula patches =
-      unfold(n, pool.x, pool.windows, n.constant(extreme_of(pool.x->dtype(), false)));
-  return Values{
-      patches.fold(Reducer::Max, pool.tap_axes),
-      n.wants_output(1) ? places_of_greatest(n, pool, patches, is_column_major) : nullptr};
+  return Values{fold_windows(n, pool.x, pool.windows, Reducer::Max), n.wants_output(1) ? places_of_greatest(n, pool, is_column_major) : nullptr};
 }
 
 Value average_pool(NodeContext& n) {
   const Pool pool(n);
-  const Formula sums = unfold(n, pool.x, pool.windows, pool.x.like(0)).wide().sum(pool.tap_axes);
+  const Formula sums = fold_windows(n, pool.x.wide(), pool.windows, Reducer::Sum);
   const bool counts_padding = n.flag("count_include_pad");
   Formula terms = n(n.size(1));
   for (int i = 0; i < pool.count; ++i) {

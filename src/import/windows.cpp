@@ -1,5 +1,6 @@
 #include "import/windows.h"
 
+#include "ir/decompose.h"
 #include "support/algorithm.h"
 #include "support/text.h"
 
@@ -8,6 +9,28 @@ namespace {
 
 Shape taps_of(const Windows& windows) {
   return mapped(windows, [](const Window& window) { return window.taps; });
+}
+
+Shape positions_of(const Windows& windows) {
+  return mapped(windows, [](const Window& window) { return window.positions; });
+}
+
+op::Sliding sliding_of(const Windows& windows) {
+  op::Sliding sliding;
+  for (const Window& w : windows) {
+    sliding.before.push_back(w.before);
+    sliding.strides.push_back(static_cast<int>(w.stride));
+    sliding.dilations.push_back(static_cast<int>(w.dilation));
+  }
+  return sliding;
+}
+
+/// The IR's images have their channels last.
+Formula slide(NodeContext& n, const Op& op, Values operands, const Windows& windows, const Dim& channels) {
+  const Value x = operands[0];
+  operands[0] = n.move_axis(x, 1, x->rank() - 1);
+  const Shape shape = joined(joined({x->dim(0)}, positions_of(windows)), {channels});
+  return n(n.add(op, operands, {x->dtype(), shape})).move_axis(x->rank() - 1, 1);
 }
 
 }  // namespace
@@ -64,19 +87,19 @@ Windows windows_over(NodeContext& n, const Shape& sizes, const Shape& taps, bool
   return windows;
 }
 
+Formula convolve(NodeContext& n, Value x, const Windows& windows, int groups, Value weights, Value bias) {
+  const Value filters = n.transpose(weights, joined(sequence(2, x->rank()), {1, 0}));
+  return slide(n, op::Conv{sliding_of(windows), groups}, bias ? Values{x, filters, bias} : Values{x, filters}, windows, weights->dim(0));
+}
+
+Formula fold_windows(NodeContext& n, Value x, const Windows& windows, Reducer reducer) {
+  return slide(n, op::Pool{sliding_of(windows), taps_of(windows), reducer}, {x}, windows, x->dim(1));
+}
+
 Formula unfold(NodeContext& n, Value x, const Windows& windows, Value filler) {
-  const int count = static_cast<int>(windows.size());
-  const Shape shape = joined(joined({x->dim(0), x->dim(1)}, taps_of(windows)),
-                             mapped(windows, [](const Window& w) { return w.positions; }));
-  Values coordinates;
-  for (int i = 0; i < count; ++i) {
-    const Window& w = windows[i];
-    const Dim reach = (w.positions - 1) * w.stride + w.span();
-    x = n.surround(x, i + 2, w.before, maximum(reach - w.before - x->dim(i + 2), 0), filler);
-    coordinates.push_back(n.along(shape, 2 + i) * w.dilation +
-                          n.along(shape, 2 + count + i) * w.stride);
-  }
-  return n(n.gather(x, joined({0, 1}, Axes(count, op::Gather::kIndexed)), coordinates, shape));
+  const int count = static_cast<int>(windows.size()), last = 2 * count + 1;
+  const Value patches = unfold(n, n.move_axis(x, 1, count + 1), sliding_of(windows), taps_of(windows), positions_of(windows), filler);
+  return n(n.transpose(patches, joined(joined({0, last}, sequence(1 + count, last)), sequence(1, 1 + count))));
 }
 
 Formula fold_back(NodeContext& n, Value patches, const Windows& windows, const Shape& sizes) {

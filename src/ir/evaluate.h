@@ -5,7 +5,7 @@
 namespace kiln {
 
 /// What `node` means, computed naively: floats in double, rounded once into the result's type.
-/// Inputs have no meaning of their own, and attention has that of its decomposition.
+/// Inputs have no meaning of their own, and composites have that of their decomposition.
 Tensor evaluate(const Node& node, const std::vector<Tensor>& operands, SizeValues sizes);
 
 /// The elements of a value whose operands, at any depth, are no inputs. `known` remembers them.

@@ -23,23 +23,6 @@ bool overlaps_beyond(const double* a, const double* b, double threshold) {
   return shared > 0 && shared / (area(a) + area(b) - shared) > threshold;
 }
 
-double activate(int kind, double x, double alpha, double beta) {
-  switch (static_cast<op::Recurrent::Activation>(kind)) {
-    case op::Recurrent::Sigmoid: return 1 / (1 + std::exp(-x));
-    case op::Recurrent::Tanh: return std::tanh(x);
-    case op::Recurrent::Relu: return std::max(x, 0.0);
-    case op::Recurrent::Affine: return alpha * x + beta;
-    case op::Recurrent::LeakyRelu: return x < 0 ? alpha * x : x;
-    case op::Recurrent::ThresholdedRelu: return x > alpha ? x : 0;
-    case op::Recurrent::ScaledTanh: return alpha * std::tanh(beta * x);
-    case op::Recurrent::HardSigmoid: return std::clamp(alpha * x + beta, 0.0, 1.0);
-    case op::Recurrent::Elu: return x < 0 ? alpha * std::expm1(x) : x;
-    case op::Recurrent::Softsign: return x / (1 + std::fabs(x));
-    case op::Recurrent::Softplus: return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x)));
-  }
-  internal_error("unknown activation");
-}
-
 /// One sequence, in one direction.
 struct Cell {
   const op::Recurrent& op;
@@ -49,7 +32,7 @@ struct Cell {
 
   double function(int which, double x) const {
     const int64_t i = direction * std::max(op.gates - 1, 1) + which;
-    return activate(op.activations[i], x, op.alphas[i], op.betas[i]);
+    return activation(op.activations[i], x, op.alphas[i], op.betas[i]);
   }
   double gate(int which, double x) const {
     return function(which, op.clip > 0 ? std::clamp(x, -op.clip, op.clip) : x);
@@ -87,6 +70,23 @@ struct Cell {
 };
 
 }  // namespace
+
+double activation(int kind, double x, double alpha, double beta) {
+  switch (static_cast<op::Recurrent::Activation>(kind)) {
+    case op::Recurrent::Sigmoid: return 1 / (1 + std::exp(-x));
+    case op::Recurrent::Tanh: return std::tanh(x);
+    case op::Recurrent::Relu: return std::max(x, 0.0);
+    case op::Recurrent::Affine: return alpha * x + beta;
+    case op::Recurrent::LeakyRelu: return x < 0 ? alpha * x : x;
+    case op::Recurrent::ThresholdedRelu: return x > alpha ? x : 0;
+    case op::Recurrent::ScaledTanh: return alpha * std::tanh(beta * x);
+    case op::Recurrent::HardSigmoid: return std::clamp(alpha * x + beta, 0.0, 1.0);
+    case op::Recurrent::Elu: return x < 0 ? alpha * std::expm1(x) : x;
+    case op::Recurrent::Softsign: return x / (1 + std::fabs(x));
+    case op::Recurrent::Softplus: return std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x)));
+  }
+  internal_error("unknown activation");
+}
 
 void evaluate_into(Tensor& out, const op::Scan& op, const std::vector<Tensor>& in) {
   with_number_type(out.dtype(), [&]<class T>(T) {

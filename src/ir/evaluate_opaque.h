@@ -11,4 +11,7 @@ void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>
 void evaluate_into(Tensor& out, const op::Suppress& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tensor>& in);
 
+/// One of op::Recurrent::Activation.
+double activation(int kind, double x, double alpha, double beta);
+
 }  // namespace kiln

@@ -182,6 +182,35 @@ struct MatMul {
   bool operator==(const MatMul&) const = default;
 };
 
+/// How windows lie on each middle axis of an image [N, sizes..., C]. Tap t of position p reads
+/// p * stride + t * dilation - before, and counts for nothing outside the image.
+struct Sliding {
+  Shape before;
+  Axes strides, dilations;
+  void fields(auto& visit) { visit("before", before), visit("strides", strides), visit("dilations", dilations); }
+  bool operator==(const Sliding&) const = default;
+};
+
+/// (image, weights [taps..., C / groups, M], optional bias [M]) gives [N, positions..., M]. As
+/// for a matmul, the result of 16-bit floats may be float32.
+struct Conv {
+  static constexpr std::string_view kName = "conv";
+  Sliding sliding;
+  int groups = 1;
+  void fields(auto& visit) { sliding.fields(visit), visit("groups", groups); }
+  bool operator==(const Conv&) const = default;
+};
+
+/// The sum or the greatest of each window of an image, as [N, positions..., C].
+struct Pool {
+  static constexpr std::string_view kName = "pool";
+  Sliding sliding;
+  Shape taps;
+  Reducer reducer = Reducer::Max;
+  void fields(auto& visit) { sliding.fields(visit), visit("taps", taps), visit("by", reducer); }
+  bool operator==(const Pool&) const = default;
+};
+
 struct Softmax {
   static constexpr std::string_view kName = "softmax";
   Axes axes;
@@ -238,7 +267,7 @@ namespace kiln {
 using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
                         op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat,
                         op::Gather, op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent,
-                        op::MatMul, op::Softmax, op::Norm, op::Attention, op::Survey>;
+                        op::MatMul, op::Conv, op::Pool, op::Softmax, op::Norm, op::Attention, op::Survey>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

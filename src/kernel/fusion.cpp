@@ -104,7 +104,7 @@ class Grouping {
   void place(Value node) {
     const std::vector<Use> uses = std::move(uses_[node->id]);
     if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
-    if (node->is<op::MatMul, op::Attention, op::Survey>() || node->is_opaque())
+    if (node->is<op::MatMul, op::Conv, op::Pool, op::Attention, op::Survey>() || node->is_opaque())
       return start_handwritten(node, node);
     if (puts_heads_first(node)) return start_handwritten(node->inputs[0], node);
     if (can_recompute(node, uses)) {

@@ -65,8 +65,8 @@ bool can_overwrite(const Kernel& kernel, const Store& store, int input) {
 
 std::string name_of(const Group& group) {
   constexpr size_t kMostWords = 5;
-  if (group.root->is<op::MatMul>())
-    return group.root->inputs.size() == 3 ? "matmul_bias" : "matmul";
+  if (group.root->is<op::MatMul, op::Conv, op::Pool>())
+    return std::string(group.root->name()) + (group.root->inputs.size() == 3 ? "_bias" : "");
   if (group.root->is<op::Attention>())
     return group.results.empty() ? "attention" : "attention_bias";
   if (group.root->is<op::Survey>()) return "survey_mask";

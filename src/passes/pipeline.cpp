@@ -1,5 +1,6 @@
 #include "passes/pipeline.h"
 
+#include "passes/layout.h"
 #include "passes/precision.h"
 #include "passes/rules.h"
 #include "support/algorithm.h"
@@ -34,7 +35,7 @@ std::vector<std::string_view> pass_names() {
   // In the order of Pass.
   return {"fold_constants",   "merge_duplicates",  "simplify_views",     "sink_broadcasts",
           "simplify_algebra", "recognise_norms",   "recognise_gelu",     "recognise_attention",
-          "fold_bias",        "merge_projections", "precompute_weights", "fuse_attention",
+          "keep_channels_last", "fold_bias",      "merge_projections", "precompute_weights", "fuse_attention",
           "skip_hidden_keys", "use_wgmma",         "fuse_kernels",       "reuse_buffers",
           "overlap_launches", "cuda_graphs"};
 }
@@ -59,6 +60,7 @@ Graph optimise(const Graph& graph, const PassSet& passes, std::optional<DType> n
                      {{RecogniseNorms, norm_rules()},
                       {RecogniseGelu, gelu_rules()},
                       {RecogniseAttention, attention_rules()}});
+  if (passes.has(KeepChannelsLast)) result = keep_channels_last(result, passes.builder_options());
   result = run_stage(result, passes, {{FoldBias, bias_rules()}});
   if (passes.has(MergeProjections)) result = merge_projections(result, passes.builder_options());
   if (narrow) result = narrow_floats(result, *narrow, passes.builder_options());

@@ -17,6 +17,7 @@ enum class Pass : uint8_t {
   RecogniseNorms,
   RecogniseGelu,
   RecogniseAttention,
+  KeepChannelsLast,
   FoldBias,
   MergeProjections,
   PrecomputeWeights,

@@ -9,6 +9,11 @@
 namespace kiln {
 namespace {
 
+bool adds_up(Value node) {
+  const auto* pool = node->as<op::Pool>();
+  return pool ? pool->reducer == Reducer::Sum : node->is<op::Reduce, op::Scan>();
+}
+
 class Narrowing {
  public:
   Narrowing(const Graph& graph, DType narrow)
@@ -18,7 +23,7 @@ class Narrowing {
     const bool narrows = old->dtype() == DType::F32 && wants_narrow(b, old);
     if (old->dtype() == DType::F32 && !narrows) {
       needs_range_[old->id] =
-          old->is<op::Reduce, op::Scan>() || (!old->is<op::Softmax>() && reads_wide_range(old));
+          adds_up(old) || (!old->is<op::Softmax>() && reads_wide_range(old));
     }
     Values operands;
     for (const Value operand : old->inputs) {
@@ -35,12 +40,12 @@ class Narrowing {
  private:
   bool wants_narrow(Rewriter& b, Value old) const {
     constexpr int64_t kLargeTable = 1 << 16;
-    if (old->inputs.empty() || old->is<op::Reduce, op::Scan>() || old->applies(ScalarOp::Cast))
+    if (old->inputs.empty() || adds_up(old) || old->applies(ScalarOp::Cast))
       return false;
     const Value first = old->inputs[0];
     // An outer product gains nothing, and is how rotary embeddings get their angles.
     if (old->is<op::MatMul>()) return first->dtype() == DType::F32 && first->dim(-1) != 1;
-    if (old->is<op::Attention>()) return true;
+    if (old->is<op::Conv, op::Attention>()) return true;
     if (old->is<op::Gather>() && is_static_[first->id] &&
         first->type.count().offset() >= kLargeTable)
       return true;
@@ -50,7 +55,7 @@ class Narrowing {
 
   bool reads_wide_range(Value old) const {
     return std::ranges::any_of(old->inputs, [&](Value operand) {
-      return needs_range_[operand->id] || (!old->is<op::MatMul>() && is_out_of_range(operand));
+      return needs_range_[operand->id] || (!old->is<op::MatMul, op::Conv>() && is_out_of_range(operand));
     });
   }
 

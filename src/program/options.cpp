@@ -11,7 +11,7 @@ namespace kiln {
 namespace {
 
 // In the order of their enums. Double has no name: it is only for checking.
-constexpr std::array<std::string_view, 2> kTargets = {"ref", "gpu"};
+constexpr std::array<std::string_view, 3> kTargets = {"ref", "gpu", "cpu"};
 constexpr std::array<std::string_view, 4> kPrecisions = {"fp32", "tf32", "fp16", "bf16"};
 
 size_t position_of(std::string_view name, std::span<const std::string_view> names,
@@ -30,8 +30,6 @@ std::string_view name_of(Precision precision) {
 }
 
 Target target_named(std::string_view name) {
-  if (name == "cpu")
-    reject("this release has no cpu target; the target ref runs on the CPU, slowly");
   return static_cast<Target>(position_of(name, kTargets, "target"));
 }
 
@@ -41,14 +39,14 @@ Precision precision_named(std::string_view name) {
 
 TargetChoice choose_target(std::optional<Target> wanted, int device) {
   if (device < 0) reject("the number of a GPU must be at least zero, found {}", device);
-  if (wanted == Target::Ref) return {Target::Ref, "as asked"};
+  if (wanted && wanted != Target::Gpu) return {*wanted, "as asked"};
   try {
     const cuda::DeviceInfo info = cuda::open_device(device)->info();
     return {Target::Gpu, fmt::format("{}, {}, {}", info.name, info.architecture(),
                                      wanted ? "as asked" : "the default where a GPU is usable")};
   } catch (const SystemError& error) {
     if (wanted || device > 0) fail("no GPU is usable: {}", error.what());
-    return {Target::Ref, fmt::format("no GPU is usable: {}", error.what())};
+    return {Target::Cpu, fmt::format("no GPU is usable: {}", error.what())};
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace kiln {
 
-enum class Target : uint8_t { Ref, Gpu };
+enum class Target : uint8_t { Ref, Gpu, Cpu };
 
 std::string_view name_of(Target target);
 /// Refuses an unknown name, listing the known ones.
@@ -33,7 +33,8 @@ struct CompileOptions {
   std::map<std::string, int64_t> fixed_dims;  ///< By label.
   InputRanges input_ranges;  ///< An axis is open if its range differs from the size that is stated.
   int device = 0;            ///< Among the visible GPUs.
-  std::optional<int64_t> memory_limit;  ///< In bytes, on the GPU.
+  std::optional<int64_t> memory_limit;  ///< In bytes.
+  int threads = 0;  ///< Of the cpu target. Zero for all the usable cores.
 };
 
 struct TargetChoice {

@@ -2,7 +2,9 @@
 
 #include "program/host_operators.h"
 #include "support/algorithm.h"
+#include "support/parallel.h"
 #include "support/text.h"
+#include "targets/cpu/backend.h"
 #include "targets/cuda/runtime/backend.h"
 #include "targets/ref/interpreter.h"
 
@@ -12,7 +14,10 @@ namespace {
 std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& kernels) {
   if (options.memory_limit && *options.memory_limit <= 0)
     reject("the memory limit must be positive, found {}", *options.memory_limit);
+  if (options.threads < 0 || options.threads > Team::kMostThreads)
+    reject("the number of threads must be from 1 to {}, or 0 for all cores, found {}", Team::kMostThreads, options.threads);
   if (options.target == Target::Ref) return ref::make_backend();
+  if (options.target == Target::Cpu) return cpu::make_backend(options.passes, options.threads, options.memory_limit);
   return cuda::make_backend(cuda::open_device(options.device),
                             {options.passes, options.precision == Precision::Tf32},
                             options.memory_limit, kernels);

@@ -14,6 +14,7 @@ struct Request {
   InputRanges input_ranges;
   int device = 0;
   std::optional<int64_t> memory_limit;
+  int threads = 0;
 };
 
 /// All that a program is compiled from.

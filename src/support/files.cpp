@@ -7,6 +7,8 @@
 
 #include <atomic>
 #include <cstdio>
+#include <map>
+#include <mutex>
 
 #include "support/error.h"
 
@@ -21,6 +23,18 @@ struct Descriptor {
     if (number >= 0) close(number);
   }
 };
+
+/// The end of each mapped file, by its start.
+struct Mappings {
+  std::mutex mutex;
+  std::map<const char*, const char*, std::greater<>> ends;
+};
+
+/// Never destroyed, as a static program may outlive any other static.
+Mappings& mappings() {
+  static auto* const all = new Mappings;
+  return *all;
+}
 
 bool write_all(int file, std::string_view bytes) {
   while (!bytes.empty()) {
@@ -62,8 +76,23 @@ Bytes map_file(const Path& path) {
   if (size == 0) return {};
   void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number, 0);
   if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), last_error());
-  return {{static_cast<const char*>(address), size},
-          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+  const std::string_view view(static_cast<const char*>(address), size);
+  const std::shared_ptr<void> owner(address, [view](void* start) {
+    const std::scoped_lock lock(mappings().mutex);
+    mappings().ends.erase(view.data());
+    munmap(start, view.size());
+  });
+  const std::scoped_lock lock(mappings().mutex);
+  mappings().ends[view.data()] = view.data() + size;
+  return {view, owner};
+}
+
+void release_pages(std::string_view bytes) {
+  const std::scoped_lock lock(mappings().mutex);
+  const auto mapping = mappings().ends.lower_bound(bytes.data());
+  if (mapping == mappings().ends.end() || bytes.data() + bytes.size() > mapping->second) return;
+  const size_t lead = (bytes.data() - mapping->first) % getpagesize();
+  madvise(const_cast<char*>(bytes.data() - lead), lead + bytes.size(), MADV_DONTNEED);
 }
 
 void write_file(const Path& path, const std::vector<std::string_view>& pieces) {

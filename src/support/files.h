@@ -23,6 +23,9 @@ struct Bytes {
 /// for.
 Bytes map_file(const Path& path);
 
+/// If these bytes lie in a mapped file, they stop counting as resident until they are read again.
+void release_pages(std::string_view bytes);
+
 /// Writes the pieces beside `path` and renames, so that no reader sees half a file.
 void write_file(const Path& path, const std::vector<std::string_view>& pieces);
 /// The same, and the file outlives a loss of power.

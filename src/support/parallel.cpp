@@ -1,51 +1,128 @@
 #include "support/parallel.h"
 
-#include <sched.h>
+#include <pthread.h>
 
+#include <array>
 #include <atomic>
-#include <mutex>
 #include <thread>
-#include <vector>
+#include <utility>
 
 #include "support/arithmetic.h"
+#include "support/machine.h"
+#include "support/stopwatch.h"
 
 namespace kiln {
 namespace {
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+struct Job {
+  int64_t count;
+  const std::function<void(int64_t)>& body;
+  std::atomic<int64_t> next = 0;
+  std::atomic_flag has_failed;
+  std::exception_ptr failure;
+
+  void drain() {
+    try {
+      for (int64_t task = 0; (task = next++) < count;) body(task);
+    } catch (...) {
+      next = count;
+      if (!has_failed.test_and_set()) failure = std::current_exception();
+    }
+  }
+};
+
+/// Waking a thread takes longer than many a job, so a short wait is spent awake.
+template <class Condition>
+void spin_while(const Condition& holds) {
+  constexpr double kPatience = 1e-3, kBeforeYielding = 5e-5;
+  for (const Stopwatch waiting; holds() && waiting.seconds() < kPatience;) {
+    if (waiting.seconds() > kBeforeYielding) std::this_thread::yield();
+  }
 }
 
 }  // namespace
 
+struct alignas(64) Team::Worker {
+  enum State : int { Idle, Offered, Working };
+
+  std::atomic<int> state = Idle;
+  std::atomic<bool> is_hired = false;
+  // These belong to the team that has hired it.
+  bool has_thread = false;
+  Job* job = nullptr;
+  Worker* next_helper = nullptr;
+
+  /// It has no destructor, as its threads never end.
+  static std::array<Worker, kMostThreads>& pool() {
+    static std::array<Worker, kMostThreads> workers;
+    // A forked child has none of the threads.
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
+      for (Worker& worker : workers) std::construct_at(&worker);
+    });
+    return workers;
+  }
+
+  /// Fails if another team has it, or if the system has no thread to give.
+  bool hire() {
+    if (is_hired || is_hired.exchange(true)) return false;
+    if (!has_thread) {
+      const auto start = [](void* self) -> void* { static_cast<Worker*>(self)->serve(); };
+      pthread_t thread;
+      has_thread = pthread_create(&thread, nullptr, start, this) == 0;
+      if (has_thread) pthread_detach(thread);
+    }
+    return has_thread || (is_hired = false);
+  }
+
+  [[noreturn]] void serve() {
+    for (;;) {
+      spin_while([&] { return state == Idle && is_hired; });
+      state.wait(Idle);
+      if (int offered = Offered; !state.compare_exchange_strong(offered, Working)) continue;
+      job->drain();
+      state = Idle;
+      state.notify_all();
+    }
+  }
+
+  void offer(Job& next) {
+    job = &next, state = Offered;
+    state.notify_all();
+  }
+
+  /// One that has not even woken is not waited for.
+  void withdraw() {
+    if (int offered = Offered; state.compare_exchange_strong(offered, Idle)) return;
+    spin_while([&] { return state == Working; });
+    state.wait(Working);
+  }
+};
+
+Team::~Team() {
+  while (first_helper_) std::exchange(first_helper_, first_helper_->next_helper)->is_hired = false;
+}
+
+void Team::share(int64_t count, const std::function<void(int64_t)>& body) {
+  const int64_t wanted = std::min<int64_t>(threads_, count) - 1;
+  // Concurrent callers compete for the same workers, so that together they do not crowd the cores.
+  static const int cores = usable_cores();
+  const int candidates = std::min(std::max(threads_, cores), kMostThreads) - 1;
+  for (int i = 0; i < candidates && helpers_ < wanted; ++i) {
+    Worker& worker = Worker::pool()[i];
+    if (worker.hire()) worker.next_helper = std::exchange(first_helper_, &worker), ++helpers_;
+  }
+  Job job{count, body};
+  for (Worker* helper = first_helper_; helper; helper = helper->next_helper) helper->offer(job);
+  job.drain();
+  for (Worker* helper = first_helper_; helper; helper = helper->next_helper) helper->withdraw();
+  if (job.failure) std::rethrow_exception(job.failure);
+}
+
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   grain = std::max<int64_t>(grain, 1);
-  if (count <= grain) {
-    if (count > 0) body(0, count);
-    return;
-  }
-  std::atomic<int64_t> next = 0;
-  std::mutex mutex;
-  std::exception_ptr failure;
-  const auto work = [&] {
-    try {
-      for (int64_t first = 0; (first = next.fetch_add(grain)) < count;) {
-        body(first, std::min(first + grain, count));
-      }
-    } catch (...) {
-      next = count;
-      const std::lock_guard lock(mutex);
-      if (!failure) failure = std::current_exception();
-    }
-  };
-  {
-    std::vector<std::jthread> helpers(std::min<int64_t>(usable_cores(), ceil_div(count, grain)) -
-                                      1);
-    for (std::jthread& helper : helpers) helper = std::jthread(work);
-    work();
-  }
-  if (failure) std::rethrow_exception(failure);
+  Team(count > grain ? usable_cores() : 1).run(ceil_div(count, grain), [&](int64_t piece) {
+    body(piece * grain, std::min((piece + 1) * grain, count));
+  });
 }
 
 }  // namespace kiln

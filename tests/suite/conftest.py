@@ -9,7 +9,7 @@ from harness import ROOT, Engine
 
 
 def pytest_addoption(parser):
-    parser.addoption("--targets", default="ref,emulated", help="of ref, emulated and gpu")
+    parser.addoption("--targets", default="ref,cpu,emulated", help="also gpu")
     parser.addoption("--binaries", type=Path, default=ROOT / "build/bin")
     parser.addoption("--full", action="store_true", help="add the slow tests")
 

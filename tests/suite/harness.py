@@ -95,7 +95,7 @@ class Engine:
     def __init__(self, binaries, target, folder):
         self.binary = binaries / ("graphkiln-emulated" if target == "emulated" else "graphkiln")
         self.target, self.folder = target, folder
-        self.flag = "--ref" if target == "ref" else "--gpu"
+        self.flag = "--gpu" if target == "emulated" else f"--{target}"
 
     def command(self, *words, status=0, env=None):
         """Runs exactly these words, and checks the exit status unless it is None."""

@@ -107,7 +107,7 @@ def export(name, path, *, dynamo):
         )
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.slow("emulated")
 @pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -10,7 +10,7 @@ from harness import FLOATS, model, normal
 TOLERANCES = {"float": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 LENGTHS = [(1, 1), (2, 7), (1, 65), (1, 129)]
 # The longest have more than 32 blocks of keys, and the widest several tiles to a processor.
-GPU_LENGTHS = [(2, n) for n in (15, 17, 63, 64, 127, 128, 191, 192, 193, 255, 256, 257)] + [
+LONG_LENGTHS = [(2, n) for n in (15, 17, 63, 64, 127, 128, 191, 192, 193, 255, 256, 257)] + [
     (70, 130),
     (1, 1500),
 ]
@@ -18,12 +18,12 @@ FAMILIES = {"wgmma": [], "mma": ["--disable-pass", "use_wgmma"]}
 
 
 def lengths_for(engine):
-    return LENGTHS + (GPU_LENGTHS if engine.target == "gpu" else [])
+    return LENGTHS + (LONG_LENGTHS if engine.target in ("cpu", "gpu") else [])
 
 
 def check_each_family(engine, kind, proto, data_sets, slack=1):
     case = engine.case(proto, data_sets)
-    has_choice = engine.target != "ref" and kind != "float"
+    has_choice = engine.flag == "--gpu" and kind != "float"
     for flags in FAMILIES.values() if has_choice else [[]]:
         engine("test", case, "--rtol", TOLERANCES[kind], "--atol", slack * TOLERANCES[kind], *flags)
 
@@ -107,7 +107,7 @@ def test_peaked_scores_and_hidden_rows(engine, form, causal):
     check_each_family(engine, kind, proto, data_sets, 5 if kind == "float" else 1)
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_hidden_blocks_are_never_read(engine, family):
     q, k, v = (normal(1, 1, 512, 8, dtype=np.float16, seed=seed) for seed in range(3))
@@ -118,7 +118,7 @@ def test_hidden_blocks_are_never_read(engine, family):
     engine.check(proto, [([q[:, :, :20], k, v, mask], [want])], *FAMILIES[family], atol=2e-3)
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 def test_few_queries_share_out_a_long_context(engine):
     proto = masked_model("float16", 16, 16, "is_causal = 0")
     assert engine.launches(proto, "--dim-param", "@s", 1, "@t", 1024)["attention_bias"] == 2

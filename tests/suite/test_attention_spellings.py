@@ -81,7 +81,7 @@ UNFUSED = {
 }
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize("reason", UNFUSED)
 def test_perf_says_why_a_softmax_is_not_fused(engine, reason):
     (line,) = unfused(engine, UNFUSED[reason])
@@ -89,7 +89,7 @@ def test_perf_says_why_a_softmax_is_not_fused(engine, reason):
     assert reason in line
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 def test_perf_is_silent_on_what_is_fused(engine):
     path = engine.save(spelled(PLAIN))
     assert unfused(engine, path) == []

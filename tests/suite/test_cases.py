@@ -19,6 +19,7 @@ PASSES = [
     "recognise_norms",
     "recognise_gelu",
     "recognise_attention",
+    "keep_channels_last",
     "fold_bias",
     "merge_projections",
     "precompute_weights",
@@ -79,7 +80,7 @@ def test_every_pass_is_listed_here(ref):
     assert message.strip().split("the passes are ")[1].split(", ") == PASSES
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.slow("emulated")
 @pytest.mark.parametrize("disabled", PASSES)
 def test_results_do_not_depend_on_a_pass(engine, disabled):

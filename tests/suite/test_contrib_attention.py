@@ -245,7 +245,7 @@ def draw_group_query_attention(draw):
     [
         range(6),
         pytest.param(range(6, 40), marks=pytest.mark.slow("emulated")),
-        pytest.param(range(40, 400), marks=pytest.mark.targets("ref")),
+        pytest.param(range(40, 400), marks=pytest.mark.targets("ref", "cpu")),
     ],
     ids=str,
 )

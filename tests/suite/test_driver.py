@@ -140,7 +140,7 @@ Throughput:
 def test_perf_as_json_names_the_nodes_of_each_step(engine):
     report = json.loads(engine("perf", engine.save(DOUBLE), "-n", 3, "--json", "-d").stdout)
     assert {"target", "median_ms", "compile_s", "kernels_compiled", "peak_bytes"} <= set(report)
-    assert ("replay_ms" in report) == (engine.target != "ref")
+    assert ("replay_ms" in report) == (engine.flag == "--gpu")
     assert [(step["name"], step["count"], step["nodes"]) for step in report["steps"]] == [
         ("add", 1, ["Add node that makes 'y'"])
     ]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from harness import model, normal, relative_error
 
-pytestmark = pytest.mark.targets("emulated", "gpu")
+pytestmark = pytest.mark.targets("cpu", "emulated", "gpu")
 
 
 def linear(weights, bias, transposed):

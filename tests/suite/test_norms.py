@@ -58,7 +58,7 @@ LARGE = [(4099, 1024), (2, 8388608)]
 
 
 @pytest.mark.parametrize(
-    "shape", SHAPES + [pytest.param(s, marks=pytest.mark.targets("gpu")) for s in LARGE], ids=str
+    "shape", SHAPES + [pytest.param(s, marks=pytest.mark.targets("cpu", "gpu")) for s in LARGE], ids=str
 )
 def test_half_layer_norm_is_within_one_step(engine, shape):
     proto, weights = layer_norm_model("float16", shape[1])
@@ -76,7 +76,7 @@ def test_float_layer_norm_survives_a_large_mean_and_an_outlier(engine, width):
     engine.check(proto, [([x], [layer_norm(x, weights).astype(np.float32)])])
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize("body", [ONE_NODE, NINE_NODES], ids=["one node", "nine nodes"])
 def test_residual_norm_scale_and_bias_are_one_kernel(engine, body):
     proto, weights = layer_norm_model(
@@ -89,7 +89,7 @@ def test_residual_norm_scale_and_bias_are_one_kernel(engine, body):
     )
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 def test_a_long_row_is_split_in_two_launches(engine):
     assert engine.launches(layer_norm_model("float16", 1 << 16)[0], "--batch", 1) == {
         "layer_norm": 2

@@ -211,7 +211,7 @@ class RandomGraph:
             )
 
 
-@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize(
     "first_seed",
     [0, 12, *(pytest.param(s, marks=pytest.mark.slow("emulated")) for s in range(24, 144, 12))],
@@ -221,7 +221,7 @@ class RandomGraph:
 )
 def test_random_graphs_match_the_reference(engine, ref, first_seed, optimises):
     # Unfused, every node is a kernel for the emulator to compile.
-    count = 12 if optimises or engine.target == "gpu" else 2
+    count = 12 if optimises or engine.target != "emulated" else 2
     cases = {}
     for seed in range(first_seed, first_seed + count):
         graph = RandomGraph(seed)

@@ -1,4 +1,4 @@
-// The public C++ and C interfaces. The suite named Threads also runs under ThreadSanitizer.
+// The public C++ and C interfaces. Suites whose names begin with Threads also run under ThreadSanitizer.
 
 #include <random>
 #include <thread>
@@ -29,10 +29,13 @@ std::vector<float> elements(const Tensor& x) {
   return {x.data<float>(), x.data<float>() + x.size()};
 }
 
-TEST(Threads, EightGetTheAnswersOfOne) {
-  const Program program = on_ref();
+class ThreadsOn : public testing::TestWithParam<const char*> {};
+
+TEST_P(ThreadsOn, EightGetTheAnswersOfOne) {
+  const Program program = compile(kBert, {.target = GetParam(), .threads = 3});
+  const int64_t scale = program.target() == "ref" ? 1 : 13;
   const auto answer = [&](int size) {
-    return elements(program.run(tokens(1 + size / 4, 1 + size % 4)).at("pooler_output"));
+    return elements(program.run(tokens(1 + size / 4 * scale, 1 + size % 4 * scale)).at("pooler_output"));
   };
   std::array<std::vector<float>, 8> alone;
   for (int size = 0; size < 8; ++size) alone[size] = answer(size);
@@ -47,6 +50,8 @@ TEST(Threads, EightGetTheAnswersOfOne) {
     });
   }
 }
+
+INSTANTIATE_TEST_SUITE_P(Threads, ThreadsOn, testing::Values("ref", "cpu"));
 
 TEST(CppInterface, TensorsCheckTheirTypesAndSizes) {
   EXPECT_THAT([] { Tensor::of<float>({2, 2}, {1, 2, 3}); }, throws_with<InputError>("3"));

@@ -53,20 +53,7 @@ class Interpreter final : public Session {
     for (size_t i = 0; i < outputs.size(); ++i) copy(outputs[i], values[graph.outputs[i]->id]);
   }
 
-  Tensor allocate(DType dtype, const Extents& shape) override { return {dtype, shape}; }
-
-  void copy(const Tensor& to, const Tensor& from) override {
-    std::ranges::copy(from.bytes(), to.writable_bytes());
-  }
-
-  void copy_rows(const Rows& to, const Rows& from, int64_t bytes, int64_t count) override {
-    for (int64_t row = 0; row < count && bytes > 0; ++row) {
-      from.tensor.bytes().copy(to.tensor.writable_bytes() + to.offset + row * to.pitch, bytes,
-                               from.offset + row * from.pitch);
-    }
-  }
-
- private:
+  private:
   void time_node(const Graph& graph, Value node, const std::vector<Tensor>& operands,
                  SizeValues sizes) const {
     const Stopwatch stopwatch;
@@ -94,7 +81,7 @@ class Reference final : public Backend {
             return b.constant(constant->value.cloned());
           const Value node = b.copy(old);
           const auto* attention = node->as<op::Attention>();
-          return attention ? decompose_attention(b, *attention, node->inputs).result : node;
+          return attention ? decompose_attention(b, *attention, node->inputs).result : decompose_windows(b, node);
         }));
   }
 

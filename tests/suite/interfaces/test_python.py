@@ -265,3 +265,25 @@ def test_the_backend_runs_models_and_nodes(target, bert_path, bert_data):
         onnx.helper.make_node("Relu", ["x"], ["y"]), [np.float32([-1, 2])], device
     )
     assert y.tolist() == [0, 2]
+
+
+THREADS = """
+import os, time, numpy, graphkiln
+program = graphkiln.compile("model.onnx", target="cpu", threads=3)
+inputs = {"x": numpy.ones((300, 300), "f")}
+def works():
+    return (program.run(inputs)["y"] == 300).all() and len(os.listdir("/proc/self/task")) == 3
+assert works()
+start = time.process_time()
+time.sleep(0.3)
+assert time.process_time() - start < 0.05, "the threads spin"
+if os.fork() == 0:
+    os._exit(0 if works() else 1)
+assert os.wait()[1] == 0 and works()
+"""
+
+
+def test_the_pool_rests_when_idle_and_is_made_anew_in_a_forked_child(tmp_path):
+    onnx.save(model("(float[n, n] x) => (y) { y = MatMul(x, x) }"), tmp_path / "model.onnx")
+    alone = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    assert execute(sys.executable, "-c", THREADS + "print('done')", cwd=tmp_path, env=alone) == "done\n"

@@ -11,8 +11,6 @@
 namespace kiln::cuda {
 namespace {
 
-using plan::Buffer;
-
 /// Decomposes what this device has no kernel for, and gives the other attentions their surveys.
 Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& passes,
                std::vector<std::string>& unfused) {
@@ -37,54 +35,6 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
   return simplify(legal, passes);
 }
 
-/// Gives every stored node a buffer, and returns the copies for outputs that cannot have their own.
-std::vector<plan::CopyCall> assign_buffers(const Graph& graph, const std::vector<bool>& is_stored,
-                                           plan::Plan& plan, std::vector<int>& buffer_of) {
-  const auto add = [&](Buffer::Kind kind, Value node, int position) {
-    plan.buffers.push_back({kind, node->type.bytes(), position});
-    return static_cast<int>(plan.buffers.size()) - 1;
-  };
-  for (int i = 0; i < std::ssize(graph.inputs); ++i)
-    buffer_of[graph.inputs[i]->id] = add(Buffer::Input, graph.inputs[i], i);
-  std::vector<plan::CopyCall> copies;
-  for (int i = 0; i < std::ssize(graph.outputs); ++i) {
-    const int buffer = add(Buffer::Output, graph.outputs[i], i);
-    int& holder = buffer_of[storage_of(graph.outputs[i])->id];
-    if (holder < 0) holder = buffer;
-    if (holder != buffer) copies.push_back({holder, buffer});
-    plan.outputs.push_back(graph.outputs[i]->type);
-  }
-  for (const Value node : graph.nodes()) {
-    if (is_stored[node->id] && buffer_of[node->id] < 0)
-      buffer_of[node->id] = add(Buffer::Temporary, node, 0);
-  }
-  return copies;
-}
-
-std::vector<std::string> origins_of(const Graph& graph, const Group& group) {
-  Origins origins;
-  for (const Value member : group.members) {
-    if (!member->inputs.empty()) add_origins(origins, member->origins);
-  }
-  std::ranges::sort(origins);
-  return mapped(origins, [&](int origin) { return (*graph.origins)[origin]; });
-}
-
-Dim traffic_of(const plan::Plan& plan, const plan::Step& step, const Group& group,
-               const std::vector<int>& buffer_of) {
-  Dim bytes;
-  for (const int buffer : joined(step.reads, step.writes)) {
-    Dim touched = plan.buffers[buffer].bytes;
-    for (const Value member : group.members) {
-      // Of a table, only what is picked is read.
-      if (member->is<op::Gather>() && buffer_of[member->inputs[0]->id] == buffer)
-        touched = minimum(touched, member->type.bytes());
-    }
-    bytes += touched;
-  }
-  return bytes;
-}
-
 plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const LoweringOptions& options,
                     plan::Modules& modules) {
   const auto can_read = [](Value node, int operand, const Layout& layout) {
@@ -92,14 +42,9 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
   };
   const auto [groups, is_stored] =
       partition(graph, {options.passes.has(Pass::FuseKernels), can_read});
-  plan::Plan plan{.reuses_buffers = options.passes.has(Pass::ReuseBuffers)};
-  std::vector<int> buffer_of(graph.size(), -1);
-  const std::vector<plan::CopyCall> copies = assign_buffers(graph, is_stored, plan, buffer_of);
-
+  StepBuilder b(graph, is_stored, options.passes.has(Pass::ReuseBuffers), device, modules);
   for (const Group& group : groups) {
-    StepBuilder b(graph, device, buffer_of, plan, modules);
-    b.step.name = kernel::name_of(group);
-    b.step.origins = origins_of(graph, group);
+    b.begin_step(kernel::name_of(group), group.members);
     if (group.root->is<op::MatMul>()) {
       lower_matmul(b, group, options);
     } else if (group.root->is_opaque()) {
@@ -111,24 +56,17 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     } else {
       lower_generated(b, kernel::build_kernel(group, is_stored));
     }
-    b.step.bytes = traffic_of(plan, b.step, group, buffer_of);
-    plan.steps.push_back(std::move(b.step));
+    b.end_step();
   }
-  for (const plan::CopyCall& copy : copies) {
-    plan.steps.push_back({.name = "copy",
-                          .reads = {copy.source},
-                          .writes = {copy.target},
-                          .variants = {{0, {copy}}},
-                          .bytes = 2 * plan.buffers[copy.target].bytes});
-  }
-  return plan;
+  return std::move(b).finish();
 }
 
 }  // namespace
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  const Graph legal = legalise(optimised, device, options.passes, blueprint.unfused);
+  const Graph unfolded = Rewriter::rebuild(optimised, options.passes.builder_options(), [](Rewriter& b, Value old) { return decompose_windows(b, b.copy(old)); });
+  const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
   const auto [graph, weights] = extract_weights(legal, options.passes.has(Pass::PrecomputeWeights));
   blueprint.plan = plan_for(graph, device, options, blueprint.modules);
   for (const Weight& weight : weights) {

@@ -30,28 +30,6 @@ void Parameters::add_sizes(std::string_view code) {
   }
 }
 
-plan::Address StepBuilder::read(Value stored, const Dim& offset) {
-  find_or_append(step.reads, buffer_of_[stored->id]);
-  return {buffer_of_[stored->id], offset * size_of(stored->dtype())};
-}
-
-plan::Address StepBuilder::write(Value stored) {
-  find_or_append(step.writes, buffer_of_[stored->id]);
-  return {buffer_of_[stored->id], 0};
-}
-
-plan::Address StepBuilder::scratch(const Dim& bytes) {
-  step.scratch.push_back(static_cast<int>(plan_.buffers.size()));
-  plan_.buffers.push_back({.bytes = bytes});
-  return {step.scratch.back(), 0};
-}
-
-void StepBuilder::allow_overwriting(Value operand, Value result) {
-  const int old = buffer_of_[operand->id];
-  if (plan_.buffers[old].kind == plan::Buffer::Temporary)
-    plan_.buffers[buffer_of_[result->id]].overwrites.push_back(old);
-}
-
 Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel) {
   Parameters parameters;
   for (const Value input : kernel.inputs) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernel/kernel.h"
+#include "plan/builder.h"
 #include "targets/cuda/codegen/lower.h"
 
 namespace kiln::cuda {
@@ -18,23 +18,13 @@ struct Parameters {
   void add_sizes(std::string_view code);
 };
 
-/// Adds one step to a plan, noting each buffer that it touches.
-class StepBuilder {
+/// Builds a plan whose steps are launches.
+class StepBuilder : public plan::Builder {
  public:
-  StepBuilder(const Graph& graph, const DeviceInfo& device, const std::vector<int>& buffer_of,
-              plan::Plan& plan, plan::Modules& modules)
-      : graph_(graph), device_(device), buffer_of_(buffer_of), plan_(plan), modules_(modules) {}
-
-  plan::Step step;
+  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers, const DeviceInfo& device, plan::Modules& modules)
+      : Builder(graph, is_stored, reuses_buffers), device_(device), modules_(modules) {}
 
   const DeviceInfo& device() const { return device_; }
-
-  /// `offset` counts elements.
-  plan::Address read(Value stored, const Dim& offset = 0);
-  plan::Address write(Value stored);
-  plan::Address scratch(const Dim& bytes);
-  /// Lets `result` take the place of `operand`, should this step be the last to read it.
-  void allow_overwriting(Value operand, Value result);
 
   /// The inputs of `kernel`, and its fault records.
   Parameters inputs_of(const kernel::Kernel& kernel);
@@ -46,10 +36,7 @@ class StepBuilder {
   void clear_if_empty(Value result, const Dim& terms);
 
  private:
-  const Graph& graph_;
   const DeviceInfo& device_;
-  const std::vector<int>& buffer_of_;
-  plan::Plan& plan_;
   plan::Modules& modules_;
 };
 

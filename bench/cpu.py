@@ -1,0 +1,109 @@
+"""Times the cpu target beside ONNX Runtime, in float32, on the same file, inputs and threads.
+
+They take turns. A ratio is the median over the turns of ONNX Runtime's time over Graphkiln's.
+"""
+
+import argparse
+import dataclasses
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+import graphkiln
+
+DEFAULT_WORKLOADS = [
+    "minilm-b1", "minilm-b32", "bert-base-b1", "distilgpt2-b1", "whisper-tiny-encoder",
+    "resnet50-b1", "resnet50-b8", "mobilenet-v2-b1", "mobilenet-v2-b8",
+]
+ERROR_LIMIT = 1e-4
+
+# In a process of its own, which has loaded its engine and read its inputs beforehand.
+FIRST_ANSWER = """
+import time, numpy, {module}
+inputs = dict(numpy.load("inputs.npz"))
+start = time.perf_counter()
+{answer}
+seconds = time.perf_counter() - start
+peak = next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line)
+print(f"  {module}: first answer after {{seconds:.2f}} s, peak {{int(peak) * 1024e-6:.0f}} MB")
+"""
+ANSWERS = {
+    "graphkiln": "graphkiln.compile('model.onnx', target='cpu').run(inputs)",
+    "onnxruntime": "onnxruntime.InferenceSession('model.onnx').run(None, inputs)",
+}
+
+
+def write_workload(name: str, folder: Path) -> None:
+    import torch
+    from exporting import export, input_names
+    from workloads import WORKLOADS, instantiate
+
+    model, inputs = instantiate(dataclasses.replace(WORKLOADS[name], dtype=torch.float32), "cpu")
+    folder.mkdir(parents=True, exist_ok=True)
+    export(model, inputs, folder / "model.onnx")
+    arrays = dict(zip(input_names(inputs), (x.numpy() for x in inputs), strict=True))
+    np.savez(folder / "inputs.npz", **arrays)
+
+
+def milliseconds(call: Callable[[], object]) -> float:
+    """The median of a turn. It starts with a rest, as ONNX Runtime's threads spin after a run."""
+    time.sleep(0.1)
+    samples: list[float] = []
+    while len(samples) < 3 or sum(samples) < 300:
+        start = time.perf_counter()
+        call()
+        samples.append(1000 * (time.perf_counter() - start))
+    return statistics.median(samples)
+
+
+def compare(folder: Path, threads: int, turns: int) -> float:
+    inputs, options = dict(np.load(folder / "inputs.npz")), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
+    program = graphkiln.compile(folder / "model.onnx", target="cpu", threads=threads)
+    got, want = next(iter(program.run(inputs).values())), session.run(None, inputs)[0]
+    error = np.linalg.norm(got - want) / np.linalg.norm(want)
+    if not error < ERROR_LIMIT:
+        sys.exit(f"{folder.name}: the answers differ, by a relative L2 error of {error:.2g}")
+
+    pairs = [(milliseconds(lambda: program.run(inputs)), milliseconds(lambda: session.run(None, inputs))) for _ in range(turns)]
+    ratios = [theirs / ours for ours, theirs in pairs]
+    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+    ratio = statistics.median(ratios)
+    print(f"{folder.name:22} {threads} threads {ours:8.2f} ms against {theirs:8.2f}:",
+          f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), error {error:.1e}", flush=True)
+    return ratio
+
+
+def main(arguments: argparse.Namespace, models: Path) -> None:
+    for name in arguments.names:
+        if not (models / name / "inputs.npz").exists():
+            write_workload(name, models / name)
+    for threads in arguments.threads or sorted({1, len(os.sched_getaffinity(0))}):
+        ratios = [compare(models / name, threads, arguments.turns) for name in arguments.names]
+        print(f"Geometric mean with {threads} threads: {statistics.geometric_mean(ratios):.2f}")
+    for name in arguments.names if arguments.start else []:
+        print(name, flush=True)
+        for module, answer in [*ANSWERS.items()] * 3:
+            script = FIRST_ANSWER.format(module=module, answer=answer)
+            subprocess.run([sys.executable, "-c", script], cwd=models / name, check=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=DEFAULT_WORKLOADS, metavar="WORKLOAD")
+    parser.add_argument("--threads", type=int, action="append", help="by default 1, and all")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--start", action="store_true", help="also time the first answer")
+    parser.add_argument("--models", type=Path, help="keeps the exported models for another time")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        main(given, given.models or Path(temporary))

@@ -1,0 +1,85 @@
+#include "plan/builder.h"
+
+#include "support/algorithm.h"
+
+namespace kiln::plan {
+
+Builder::Builder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers)
+    : graph_(graph), plan_{.reuses_buffers = reuses_buffers}, buffer_of_(graph.size(), -1) {
+  const auto add = [&](Buffer::Kind kind, Value node, int position) {
+    plan_.buffers.push_back({kind, node->type.bytes(), position});
+    return static_cast<int>(plan_.buffers.size()) - 1;
+  };
+  for (int i = 0; i < std::ssize(graph.inputs); ++i)
+    buffer_of_[graph.inputs[i]->id] = add(Buffer::Input, graph.inputs[i], i);
+  for (int i = 0; i < std::ssize(graph.outputs); ++i) {
+    const int buffer = add(Buffer::Output, graph.outputs[i], i);
+    int& holder = buffer_of_[storage_of(graph.outputs[i])->id];
+    if (holder < 0) holder = buffer;
+    if (holder != buffer) copies_.push_back({holder, buffer});
+    plan_.outputs.push_back(graph.outputs[i]->type);
+  }
+  for (const Value node : graph.nodes()) {
+    if (is_stored[node->id] && buffer_of_[node->id] < 0)
+      buffer_of_[node->id] = add(Buffer::Temporary, node, 0);
+  }
+}
+
+void Builder::begin_step(const std::string& name, const Values& members) {
+  Origins origins;
+  for (const Value member : members) {
+    if (!member->inputs.empty()) add_origins(origins, member->origins);
+  }
+  std::ranges::sort(origins);
+  step = {name, mapped(origins, [&](int origin) { return (*graph_.origins)[origin]; })};
+  members_ = members;
+}
+
+void Builder::end_step() {
+  for (const int buffer : joined(step.reads, step.writes)) {
+    Dim touched = plan_.buffers[buffer].bytes;
+    for (const Value member : members_) {
+      // Of a table, only what is picked is read.
+      if (member->is<op::Gather>() && buffer_of_[member->inputs[0]->id] == buffer)
+        touched = minimum(touched, member->type.bytes());
+    }
+    step.bytes += touched;
+  }
+  plan_.steps.push_back(std::move(step));
+}
+
+Address Builder::read(Value stored, const Dim& offset) {
+  find_or_append(step.reads, buffer_of_[stored->id]);
+  return {buffer_of_[stored->id], offset * size_of(stored->dtype())};
+}
+
+Address Builder::write(Value stored) {
+  find_or_append(step.writes, buffer_of_[stored->id]);
+  return {buffer_of_[stored->id], 0};
+}
+
+Address Builder::scratch(const Dim& bytes) {
+  step.scratch.push_back(static_cast<int>(plan_.buffers.size()));
+  plan_.buffers.push_back({.bytes = bytes});
+  return {step.scratch.back(), 0};
+}
+
+void Builder::allow_overwriting(const kernel::Kernel& kernel) {
+  for (const kernel::Store& store : kernel.stores) {
+    for (int input = 0; input < std::ssize(kernel.inputs); ++input) {
+      const int old = buffer_of_[kernel.inputs[input]->id];
+      if (plan_.buffers[old].kind == Buffer::Temporary && can_overwrite(kernel, store, input))
+        plan_.buffers[buffer_of_[store.output->id]].overwrites.push_back(old);
+    }
+  }
+}
+
+Plan Builder::finish() && {
+  for (const CopyCall& copy : copies_) {
+    plan_.steps.push_back({.name = "copy", .reads = {copy.source}, .writes = {copy.target},
+                           .variants = {{0, {copy}}}, .bytes = 2 * plan_.buffers[copy.target].bytes});
+  }
+  return std::move(plan_);
+}
+
+}  // namespace kiln::plan

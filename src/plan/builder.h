@@ -1,0 +1,40 @@
+#pragma once
+
+#include "kernel/kernel.h"
+#include "plan/plan.h"
+
+namespace kiln::plan {
+
+/// Gives each stored node of a graph a buffer, and collects steps, noting what each one touches.
+class Builder {
+ public:
+  Builder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers);
+
+  /// The one between begin_step() and end_step().
+  Step step;
+
+  /// `members` are all the nodes that it computes.
+  void begin_step(const std::string& name, const Values& members);
+  void end_step();
+
+  /// `offset` counts elements.
+  Address read(Value stored, const Dim& offset = 0);
+  Address write(Value stored);
+  Address scratch(const Dim& bytes);
+  /// Lets the results of `kernel` take the places of its inputs, should it be the last to read them.
+  void allow_overwriting(const kernel::Kernel& kernel);
+
+  /// Adds a step of one CopyCall for each output that could not be stored in its own buffer.
+  Plan finish() &&;
+
+ protected:
+  const Graph& graph_;
+  Plan plan_;
+  std::vector<int> buffer_of_;
+
+ private:
+  Values members_;
+  std::vector<CopyCall> copies_;
+};
+
+}  // namespace kiln::plan

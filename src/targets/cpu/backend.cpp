@@ -1,0 +1,104 @@
+#include "targets/cpu/backend.h"
+
+#include <mutex>
+
+#include "support/lru_cache.h"
+#include "support/machine.h"
+#include "targets/cpu/executable.h"
+
+namespace kiln::cpu {
+namespace {
+
+/// What one run at a time needs.
+struct Context {
+  static constexpr size_t kMostBindings = 256;
+
+  explicit Context(Budget& budget) : workspace(budget) {}
+
+  Workspace workspace;
+  LruCache<Extents, plan::Binding> bindings{kMostBindings};
+  Extents key;  ///< The sizes, and then the executable.
+};
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(PassSet passes, int threads, std::optional<int64_t> memory_limit)
+      : passes_(std::move(passes)), threads_(threads), budget_(memory_limit) {}
+
+  std::shared_ptr<const Executable> compile(const Graph& graph) override {
+    Team team(threads_);
+    return std::make_shared<CpuExecutable>(graph, passes_, budget_, team);
+  }
+
+  std::unique_ptr<Session> open(std::optional<void*>) override { return std::make_unique<CpuSession>(*this); }
+
+  void keep_largest_size() override {
+    const std::scoped_lock lock(mutex_);
+    first_arena_ = largest_arena_;
+  }
+
+  void trim() override {
+    const std::scoped_lock lock(mutex_);
+    idle_.clear(), first_arena_ = largest_arena_ = 0;
+  }
+
+  int64_t peak_bytes() const override { return budget_.peak_bytes(); }
+
+ private:
+  class CpuSession final : public Session {
+   public:
+    explicit CpuSession(CpuBackend& backend) : backend_(backend), context_(backend.take_context()) {}
+    ~CpuSession() override { backend_.give_back(std::move(context_)); }
+
+    void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
+      const auto& own = dynamic_cast<const CpuExecutable&>(*executable);
+      auto& [workspace, bindings, key] = *context_;
+      key.assign(sizes.begin(), sizes.end()), key.push_back(own.serial);
+      const plan::Binding& binding = bindings.get(key, [&] { return plan::bind(own.schedule.plan, sizes); });
+      workspace.place(own.schedule.plan, binding, inputs, outputs);
+      for (const auto& [buffer, data] : own.weight_buffers) workspace.buffers[buffer] = data;
+      Team team(backend_.threads_);
+      workspace.run(own.schedule, binding, outputs, team, profile);
+    }
+
+   private:
+    CpuBackend& backend_;
+    std::unique_ptr<Context> context_;
+  };
+
+  std::unique_ptr<Context> take_context() {
+    const std::scoped_lock lock(mutex_);
+    if (idle_.empty()) {
+      auto context = std::make_unique<Context>(budget_);
+      if (first_arena_ > 0) context->workspace.reserve(first_arena_);
+      return context;
+    }
+    std::unique_ptr<Context> context = std::move(idle_.back());
+    idle_.pop_back();
+    return context;
+  }
+
+  void give_back(std::unique_ptr<Context> context) {
+    const std::scoped_lock lock(mutex_);
+    largest_arena_ = std::max(largest_arena_, context->workspace.bytes());
+    idle_.push_back(std::move(context));
+  }
+
+  PassSet passes_;
+  int threads_;
+  Budget budget_;
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Context>> idle_;
+  int64_t first_arena_ = 0, largest_arena_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, std::optional<int64_t> memory_limit) {
+  vector_kernels();  // A bad choice of them is reported now.
+  return std::make_unique<CpuBackend>(passes, threads > 0 ? threads : usable_cores(), memory_limit);
+}
+
+std::string describe_processor() { return fmt::format("{} usable cores, {}", usable_cores(), vector_kernels().name); }
+
+}  // namespace kiln::cpu

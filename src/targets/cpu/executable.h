@@ -1,0 +1,43 @@
+#pragma once
+
+#include "plan/binding.h"
+#include "targets/backend.h"
+#include "targets/cpu/lower.h"
+#include "targets/cpu/memory.h"
+
+namespace kiln::cpu {
+
+/// Where the buffers of a run are. It keeps its memory from one run to the next.
+class Workspace {
+ public:
+  explicit Workspace(Budget& budget) : budget_(budget) {}
+
+  /// Places the temporaries, and the caller's tensors. Those that are not aligned get stand-ins.
+  void place(const plan::Plan& plan, const plan::Binding& binding, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+  /// Runs the steps, and fills the outputs that had stand-ins.
+  void run(const Schedule& schedule, const plan::Binding& binding, const std::vector<Tensor>& outputs, Team& team, const Profile* profile);
+
+  void reserve(int64_t bytes);
+  int64_t bytes() const { return bytes_; }
+
+  std::vector<char*> buffers;
+
+ private:
+  Budget& budget_;
+  std::shared_ptr<char> arena_;
+  int64_t bytes_ = 0;
+};
+
+struct CpuExecutable final : Executable {
+  CpuExecutable(const Graph& optimised, const PassSet& passes, Budget& budget, Team& team);
+
+  std::vector<std::string> unfused() const override { return unfused_attentions; }
+
+  const int64_t serial;  ///< Unlike its address, no later one has it.
+  std::vector<std::string> unfused_attentions;
+  Schedule schedule;
+  std::shared_ptr<char> weights;
+  std::map<int, char*> weight_buffers;
+};
+
+}  // namespace kiln::cpu

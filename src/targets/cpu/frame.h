@@ -1,0 +1,47 @@
+#pragma once
+
+#include "plan/plan.h"
+#include "support/parallel.h"
+
+namespace kiln::cpu {
+
+/// One run of a plan.
+struct Frame {
+  std::span<char* const> buffers;
+  SizeValues sizes;
+  Team& team;
+
+  int64_t operator()(const Dim& dim) const { return dim.evaluate(sizes); }
+
+  template <class T = char>
+  T* at(const plan::Address& address) const {
+    return reinterpret_cast<T*>(buffers[address.buffer] + (*this)(address.offset));
+  }
+};
+
+/// What a step does.
+using Task = std::function<void(const Frame&)>;
+
+struct Range {
+  int64_t first, last;
+
+  int64_t size() const { return last - first; }
+  /// One of that many nearly equal parts.
+  Range part(int64_t number, int64_t parts) const {
+    const auto start = [&](int64_t n) { return first + size() / parts * n + std::min(n, size() % parts); };
+    return {start(number), start(number + 1)};
+  }
+  bool operator==(const Range&) const = default;
+};
+
+/// Calls `body` on ranges of [0, count), each worth a thread's while if an item takes `cost` light
+/// operations.
+template <class Body>
+void share_out(Team& team, int64_t count, int64_t cost, const Body& body) {
+  constexpr int64_t kLeastCost = 1 << 13, kPartsToAThread = 4;
+  const int64_t worthwhile = std::max<int64_t>(cost >= kLeastCost ? count : count * cost / kLeastCost, 1);
+  const int64_t parts = std::min({count, worthwhile, team.threads() == 1 ? 1 : kPartsToAThread * team.threads()});
+  team.run(parts, [&](int64_t part) { body(Range{0, count}.part(part, parts)); });
+}
+
+}  // namespace kiln::cpu

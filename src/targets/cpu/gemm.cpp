@@ -1,0 +1,154 @@
+// A task takes a block of rows and some panels of columns. The rows, and the part of a panel that is
+// in use, stay in the second cache, while the part that comes next is fetched into it.
+
+#include "targets/cpu/gemm.h"
+
+#include "targets/cpu/elements.h"
+#include "targets/cpu/memory.h"
+
+namespace kiln::cpu {
+namespace {
+
+constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192, kLeftElements = 100'000;
+
+Range columns_of(int64_t panel, int64_t columns) {
+  const int64_t width = vector_kernels().panel;
+  return {panel * width, std::min((panel + 1) * width, columns)};
+}
+
+int64_t padded(int64_t columns) { return round_up(columns, vector_kernels().lanes); }
+
+void copy_panel(const Matrix& matrix, Range terms, Range columns, float* to) {
+  const int64_t width = padded(columns.size());
+  if (width > columns.size()) std::fill_n(to, terms.size() * width, 0.F);
+  copy_rows(matrix, terms, columns, to, width);
+}
+
+std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range terms, Range columns) {
+  const int64_t width = padded(columns.size());
+  return {matrix.moved(columns.first * depth + terms.first * width).data, static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
+}
+
+const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range columns, float* room) {
+  if (!matrix.is_packed) return copy_panel(matrix, terms, columns, room), room;
+  const std::span<const char> part = packed_part(matrix, depth, terms, columns);
+  if (matrix.dtype == DType::F32) return reinterpret_cast<const float*>(part.data());
+  vector_kernels().widen(matrix.dtype, part.data(), room, std::ssize(part) / 2);
+  return room;
+}
+
+struct Blocking {
+  int64_t tiles, panels, passes, row_blocks, column_blocks = 1;
+
+  Blocking(const Products& p, int threads)
+      : tiles(ceil_div(p.rows, kTileRows)), panels(ceil_div(p.columns, vector_kernels().panel)), passes(std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1)) {
+    constexpr int64_t kLeastWork = 1 << 17, kManyTasks = 8;
+    const int64_t most_rows = std::min(kLeftElements / std::max<int64_t>(ceil_div(p.depth, passes), 1), kMostRows);
+    row_blocks = ceil_div(tiles, ceil_div(most_rows, kTileRows));
+    // Few rows take as long as a tile of them, as their time goes in reading the weights.
+    const double work = static_cast<double>(p.count * tiles * kTileRows) * static_cast<double>(p.columns * p.depth);
+    if (work < kLeastWork) return;
+    const auto is_balanced = [&] {
+      const int64_t tasks = p.count * row_blocks * column_blocks;
+      return tasks % threads == 0 || tasks >= kManyTasks * threads;
+    };
+    while (!is_balanced() && (row_blocks < tiles || column_blocks < panels)) {
+      const bool is_wide = p.columns / column_blocks > p.rows / row_blocks && panels >= 2 * (column_blocks + 1);
+      ++(is_wide || row_blocks == tiles ? column_blocks : row_blocks);
+    }
+  }
+};
+
+void multiply_block(const Products& p, int64_t item, Range rows, Range panels, int64_t passes, const Destination& destination, const Frame& frame) {
+  thread_local Scratch left_room, right_room;
+  const VectorKernels& kernels = vector_kernels();
+  const Matrix right = p.right(item);
+  const int64_t top = rows.first + (p.is_side_by_side ? 0 : item * p.rows), margin = p.is_side_by_side ? item * p.columns : 0;
+  Finisher finish(destination, frame);
+  for (int64_t pass = 0; pass < passes; ++pass) {
+    const Range terms = Range{0, p.depth}.part(pass, passes);
+    const FloatRows a = p.left(item, rows, terms, left_room.room_for<float>(rows.size() * terms.size()));
+    for (int64_t panel = panels.first; panel < panels.last; ++panel) {
+      const Range columns = columns_of(panel, p.columns);
+      Product product{rows.size(), columns.size(), terms.size(), a.data, a.pitch, 1,
+                      read_panel(right, p.depth, terms, columns, right_room.room_for<float>(terms.size() * kernels.panel)),
+                      destination.sink.from(top, margin + columns.first)};
+      if (pass > 0) product.sink.bias = nullptr, product.sink.addend = product.sink.data;
+      if (pass + 1 < passes) product.sink.low = -HUGE_VALF, product.sink.high = HUGE_VALF;
+      if (right.is_packed && panel + 1 < panels.last) {
+        product.next = packed_part(right, p.depth, terms, columns_of(panel + 1, p.columns));
+      } else if (right.is_packed && pass + 1 < passes) {
+        product.next = packed_part(right, p.depth, Range{0, p.depth}.part(pass + 1, passes), columns_of(panels.first, p.columns));
+      }
+      kernels.multiply(product);
+      if (pass + 1 == passes) finish({top, top + rows.size()}, {margin + columns.first, margin + columns.last});
+    }
+  }
+}
+
+}  // namespace
+
+void copy_rows(const Matrix& matrix, Range rows, Range columns, float* to, int64_t pitch) {
+  const Converter copy = converter(matrix.dtype, DType::F32);
+  const int64_t size = size_of(matrix.dtype);
+  const auto at = [&](int64_t row, int64_t column) { return matrix.data + (row * matrix.row_stride + column * matrix.column_stride) * size; };
+  // The lines of a transposed matrix serve several rows, so a strip of them is finished at a time.
+  const int64_t strip = matrix.column_stride == 1 ? columns.size() : 64;
+  for (int64_t first = columns.first; first < columns.last; first += strip) {
+    for (int64_t row = rows.first; row < rows.last; ++row)
+      copy(at(row, first), matrix.column_stride, to + (row - rows.first) * pitch + first - columns.first, 1, std::min(strip, columns.last - first));
+  }
+}
+
+FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room) {
+  if (matrix.dtype == DType::F32 && matrix.column_stride == 1 && columns.size() > 0)
+    return {reinterpret_cast<const float*>(matrix.moved(rows.first * matrix.row_stride + columns.first).data), matrix.row_stride};
+  copy_rows(matrix, rows, columns, room, columns.size());
+  return {room, columns.size()};
+}
+
+int64_t packed_size(int64_t depth, int64_t columns) { return checked_multiply(depth, padded(columns)); }
+
+void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team) {
+  const Converter put = converter(DType::F32, matrix.dtype);
+  share_out(team, ceil_div(columns, vector_kernels().panel), depth * vector_kernels().panel, [&](Range panels) {
+    thread_local Scratch room;
+    for (int64_t panel = panels.first; panel < panels.last; ++panel) {
+      const Range own = columns_of(panel, columns);
+      const int64_t count = packed_size(depth, own.size());
+      auto* floats = room.room_for<float>(count);
+      copy_panel(matrix, {0, depth}, own, floats);
+      put(floats, 1, to + own.first * depth * size_of(matrix.dtype), 1, count);
+    }
+  });
+}
+
+Finisher::Finisher(const Destination& destination, const Frame& frame) : tail_(destination.tail) {
+  if (tail_) tile_.emplace(*tail_, frame);
+}
+
+void Finisher::operator()(Range rows, Range columns) {
+  if (!tail_) return;
+  const int64_t lanes = std::min(columns.size(), kTileElements), height = std::min(kTileElements / lanes, kMostTileRows);
+  for (int64_t row = rows.first; row < rows.last; row += height) {
+    for (int64_t column = columns.first; column < columns.last; column += lanes) {
+      tile_->at[0] = row, tile_->at[1] = column;
+      tile_->extent = {std::min(height, rows.last - row), std::min(lanes, columns.last - column)};
+      tile_->run(tail_->stores);
+    }
+  }
+}
+
+void multiply(const Products& p, const Destination& destination, const Frame& frame) {
+  const Blocking blocking(p, frame.team.threads());
+  const int64_t blocks = blocking.row_blocks * blocking.column_blocks;
+  share_out(frame.team, p.count * blocks, p.rows * p.columns * p.depth / blocks / 16, [&](Range tasks) {
+    for (int64_t task = tasks.first; task < tasks.last; ++task) {
+      const Range tiles = Range{0, blocking.tiles}.part(task % blocking.row_blocks, blocking.row_blocks);
+      const Range panels = Range{0, blocking.panels}.part(task % blocks / blocking.row_blocks, blocking.column_blocks);
+      multiply_block(p, task / blocks, {tiles.first * kTileRows, std::min(tiles.last * kTileRows, p.rows)}, panels, blocking.passes, destination, frame);
+    }
+  });
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "targets/cpu/tile.h"
+
+namespace kiln::cpu {
+
+/// Of float32 or a 16-bit float. Strides count elements.
+struct Matrix {
+  const char* data;
+  DType dtype;
+  int64_t row_stride, column_stride;
+  bool is_packed = false;  ///< Whether it is as pack() leaves it, and has no strides.
+
+  Matrix moved(int64_t elements) const {
+    return {data + elements * size_of(dtype), dtype, row_stride, column_stride, is_packed};
+  }
+};
+
+/// Matrices that lie `stride` elements apart.
+struct Stack {
+  Matrix first;
+  int64_t stride;
+
+  Matrix operator[](int64_t item) const { return first.moved(item * stride); }
+};
+
+struct FloatRows {
+  const float* data;
+  int64_t pitch;
+};
+
+/// Copies a part of `matrix` to rows of float32 that lie `pitch` apart.
+void copy_rows(const Matrix& matrix, Range rows, Range columns, float* to, int64_t pitch);
+/// The same part where it is, if it has such rows, and else in `room`.
+FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room);
+
+/// Lays a matrix out as panels of columns, in its own type, in the order in which products read it.
+void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team);
+/// In elements.
+int64_t packed_size(int64_t depth, int64_t columns);
+
+struct Destination {
+  Sink sink;
+  const TileProgram* tail = nullptr;  ///< Its two variables are the row and the column.
+};
+
+/// Runs a destination's tail on blocks that are complete. It serves one thread.
+class Finisher {
+ public:
+  Finisher(const Destination& destination, const Frame& frame);
+  void operator()(Range rows, Range columns);
+
+ private:
+  const TileProgram* tail_;
+  std::optional<Tile> tile_;
+};
+
+/// Products of one shape. Their results lie one below another or, if `is_side_by_side`, so.
+struct Products {
+  int64_t count = 1, rows = 0, columns = 0, depth = 0;
+  bool is_side_by_side = false;
+
+  virtual ~Products() = default;
+  /// `room` holds that many elements.
+  virtual FloatRows left(int64_t item, Range rows, Range terms, float* room) const = 0;
+  virtual Matrix right(int64_t item) const = 0;
+};
+
+/// The order of each sum depends on the depth alone, and so not on the number of threads.
+void multiply(const Products& products, const Destination& destination, const Frame& frame);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,114 @@
+#include "targets/cpu/lower.h"
+
+#include "ir/decompose.h"
+#include "passes/rewriter.h"
+#include "support/algorithm.h"
+#include "support/progress.h"
+
+namespace kiln::cpu {
+namespace {
+
+bool has_vectors(Value node) { return node->dtype() == DType::F32 || is_narrow_float(node->dtype()); }
+
+/// The same sums in float32, with the operands from `first_wide` on cast to that.
+Value summed_wide(Builder& b, Value node, int first_wide) {
+  Values operands = node->inputs;
+  for (size_t i = first_wide; i < operands.size(); ++i) operands[i] = b.cast(operands[i], DType::F32);
+  return b.cast(b.add(node->op, operands, {DType::F32, node->shape()}), node->dtype());
+}
+
+bool is_pointwise_conv(Value node) {
+  const auto* conv = node->as<op::Conv>();
+  const size_t count = node->rank() - 2;
+  return conv && *conv == op::Conv{{Shape(count, 0), Axes(count, 1), Axes(count, 1)}, 1} &&
+         sublist(node->inputs[1]->shape(), 0, count) == Shape(count, 1) &&
+         sublist(node->shape(), 0, count + 1) == sublist(node->inputs[0]->shape(), 0, count + 1);
+}
+
+Value legal_windows(Builder& b, Value node) {
+  if (!has_vectors(node) || node->rank() - 2 > kMostImageAxes || is_pointwise_conv(node)) return decompose_windows(b, node);
+  return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
+}
+
+bool has_sums(const Group& group) { return group.is_handwritten() && group.root->is<op::MatMul, op::Conv, op::Pool>(); }
+
+/// For each group, the one whose sums it alone reads and can finish, or -1.
+std::vector<int> find_leaders(const Graph& graph, const std::vector<Group>& groups, const std::vector<kernel::Kernel>& kernels) {
+  std::vector<int> readers(graph.size()), maker(graph.size(), -1), leaders(groups.size(), -1);
+  for (const Value output : graph.outputs) ++readers[storage_of(output)->id];
+  for (size_t i = 0; i < groups.size(); ++i) {
+    for (const Layout& operand : groups[i].operands) ++readers[operand.base->id];
+    for (const Value input : kernels[i].inputs) ++readers[input->id];
+    if (has_sums(groups[i])) maker[groups[i].root->id] = static_cast<int>(i);
+  }
+  for (size_t i = 0; i < groups.size(); ++i) {
+    for (const Value input : groups[i].is_handwritten() ? Values() : kernels[i].inputs) {
+      if (maker[input->id] > leaders[i] && readers[input->id] == 1 && can_follow(kernels[i], input)) leaders[i] = maker[input->id];
+    }
+  }
+  return leaders;
+}
+
+Task lower_sums(StepBuilder& b, const Group& group, const kernel::Kernel* tail) {
+  const Epilogue epilogue = lower_epilogue(b, group, tail);
+  return (group.root->is<op::MatMul>() ? lower_matmul : lower_windows)(b, group, epilogue);
+}
+
+}  // namespace
+
+Graph legalise(const Graph& graph, const PassSet& passes, std::vector<std::string>& unfused) {
+  const Graph decomposed = Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
+    const Value node = b.copy(old);
+    if (node->is<op::Conv, op::Pool>()) return legal_windows(b, node);
+    const auto* attention = node->as<op::Attention>();
+    if (!attention || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;
+    unfused.push_back(fmt::format("{}: {}", graph.origin_of(old), has_vectors(node) ? "the pass fuse_attention is off" : "its type is float64"));
+    return decompose_attention(b, *attention, node->inputs).result;
+  });
+  const Graph legal = Rewriter::rebuild(decomposed, passes.builder_options(), [&](Rewriter& b, Value old) {
+    const Value node = b.copy(old);
+    if (!node->is<op::MatMul>()) return node;
+    return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
+  });
+  return simplify(legal, passes);
+}
+
+Schedule lower(const Graph& graph, const PassSet& passes, int first_weight) {
+  const auto can_read = [](Value node, int operand, const Layout&) {
+    return node->is<op::Attention>() || (node->is<op::MatMul>() && operand < 2);
+  };
+  const bool fuses = passes.has(Pass::FuseKernels);
+  const Partition parts = partition(graph, {fuses, can_read});
+  const std::vector<Group>& groups = parts.groups;
+  const auto kernels = mapped(groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
+  const std::vector<int> leaders = fuses ? find_leaders(graph, groups, kernels) : std::vector(groups.size(), -1);
+  std::vector<bool> is_leader(groups.size());
+  for (const int leader : leaders) {
+    if (leader >= 0) is_leader[leader] = true;
+  }
+
+  StepBuilder b(graph, parts.is_stored, passes.has(Pass::ReuseBuffers), first_weight);
+  std::vector<Task> tasks;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    if (is_leader[i]) continue;
+    report_progress("Planning");
+    const Group& group = groups[i];
+    if (leaders[i] >= 0) {
+      const Group& leader = groups[leaders[i]];
+      b.begin_step(kernel::name_of(leader) + "_" + kernel::name_of(group), joined(leader.members, group.members));
+      tasks.push_back(lower_sums(b, leader, &kernels[i]));
+    } else {
+      b.begin_step(kernel::name_of(group), group.members);
+      tasks.push_back(!group.is_handwritten()         ? lower_generated(b, kernels[i])
+                      : group.root->is_opaque()       ? lower_opaque(b, group)
+                      : group.root->is<op::Attention>() ? lower_attention(b, group, kernels[i], passes.has(Pass::SkipHiddenKeys))
+                                                      : lower_sums(b, group, nullptr));
+    }
+    b.step.variants = {{}};
+    b.end_step();
+  }
+  auto packings = std::move(b.packings);
+  return {std::move(b).finish(), std::move(tasks), std::move(packings)};
+}
+
+}  // namespace kiln::cpu

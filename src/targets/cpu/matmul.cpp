@@ -1,0 +1,60 @@
+#include "support/algorithm.h"
+#include "targets/cpu/step_builder.h"
+
+namespace kiln::cpu {
+namespace {
+
+/// A matmul whose leading axes are divided into a batch and rows.
+struct Planned {
+  Shape batch, left_strides, right_strides;
+  Dim rows, columns, depth;
+  PlannedFactors left, right;
+};
+
+struct Bound final : Products {
+  const Planned& planned;
+  const Frame& frame;
+
+  Bound(const Planned& plan, const Frame& run) : planned(plan), frame(run) {
+    for (const Dim& extent : planned.batch) count *= frame(extent);
+    rows = frame(planned.rows), columns = frame(planned.columns), depth = frame(planned.depth);
+  }
+
+  Matrix find(const PlannedFactors& factors, const Shape& strides, int64_t item) const {
+    int64_t offset = 0;
+    for (size_t axis = strides.size(); axis-- > 0; item /= frame(planned.batch[axis]))
+      offset += item % frame(planned.batch[axis]) * frame(strides[axis]);
+    return factors.bind(frame).first.moved(offset);
+  }
+
+  FloatRows left(int64_t item, Range own_rows, Range terms, float* room) const override {
+    return read_rows(find(planned.left, planned.left_strides, item), own_rows, terms, room);
+  }
+  Matrix right(int64_t item) const override { return find(planned.right, planned.right_strides, item); }
+};
+
+}  // namespace
+
+Task lower_matmul(StepBuilder& b, const Group& group, const Epilogue& epilogue) {
+  const Value node = group.root;
+  const Layout &left = group.operands[0], &right = group.operands[1];
+  const bool has_one_right = node->inputs[1]->rank() == 2;
+  int first_row = node->rank() - 2;
+  Dim rows = node->dim(-2), row_stride = left.strides[first_row];
+  // Against one matrix, all the axes that one stride can walk are rows.
+  for (; has_one_right && first_row > 0; rows *= node->dim(--first_row)) {
+    if (rows == 1) row_stride = left.strides[first_row - 1];
+    if (node->dim(first_row - 1) != 1 && left.strides[first_row - 1] != rows * row_stride) break;
+  }
+  const Dim depth = node->inputs[0]->dim(-1);
+  const Layout matrix{right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}};
+  const Planned planned{
+      sublist(node->shape(), 0, first_row), sublist(left.strides, 0, first_row), sublist(right.strides, 0, has_one_right ? 0 : first_row),
+      rows, node->dim(-1), depth,
+      {b.read(left.base, left.offset), left.base->dtype(), {0, row_stride, left.strides.back()}, false},
+      has_one_right ? b.read_factors({matrix, 1, depth, node->dim(-1)}) : PlannedFactors{b.read(right.base, right.offset), right.base->dtype(), matrix.strides, false}};
+  b.step.flops = 2 * node->type.count() * depth;
+  return [planned, epilogue](const Frame& frame) { multiply(Bound(planned, frame), epilogue.bind(frame), frame); };
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "support/arithmetic.h"
+
+namespace kiln::cpu {
+
+/// Counts a program's memory. The system would promise more than it has, and kill the process later.
+class Budget {
+ public:
+  explicit Budget(std::optional<int64_t> limit);
+
+  /// Aligned to a page. It must not outlive the budget. Throws SystemError with the size needed.
+  std::shared_ptr<char> allocate(int64_t bytes);
+  /// Throws the same unless this much more would fit.
+  void require_room(int64_t bytes) const;
+  int64_t peak_bytes() const { return peak_; }
+
+ private:
+  int64_t limit_;
+  std::atomic<int64_t> live_ = 0, peak_ = 0;
+};
+
+/// A thread's working space for one purpose. It only grows, and then forgets its contents.
+class Scratch {
+ public:
+  template <class T>
+  T* room_for(int64_t count) {
+    const int64_t bytes = checked_multiply(count, sizeof(T));
+    if (bytes >= size_) grow(bytes);
+    return static_cast<T*>(data_.get());
+  }
+
+ private:
+  void grow(int64_t bytes);
+
+  std::shared_ptr<void> data_;
+  int64_t size_ = 0;
+};
+
+}  // namespace kiln::cpu

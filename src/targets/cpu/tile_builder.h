@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+
+#include "kernel/indexing.h"
+#include "targets/cpu/tile.h"
+
+namespace kiln::cpu {
+
+/// The variables of a kernel, and which of them span a tile.
+struct Tiling {
+  static constexpr int kNone = -1;
+
+  Coordinates variables;
+  int outer = 0;  ///< How many come before the columns of its reductions.
+  int row = kNone, lane = kNone;
+};
+
+/// Elements in memory: that at row r and lane l of a tile is rest + r * pitch + l * step.
+struct Access {
+  plan::Address address;
+  DType dtype;
+  Register rest, pitch, step;
+  bool by_row, by_lane;
+};
+
+/// Appends operations on registers to a program.
+class TileBuilder {
+ public:
+  explicit TileBuilder(Tiling tiling);
+
+  TileProgram program;
+  Operations* out = nullptr;  ///< Where they go.
+
+  Register number(DType held, double value);
+  /// A function of sizes alone.
+  Register size(const Dim& value);
+  Register variable(int position);
+  Register apply(ScalarOp function, const std::vector<Register>& operands);
+  /// Through the type `stored`, and then read back as if those bits were `read_as`.
+  Register convert(Register x, DType stored, DType read_as);
+  Register cast(const Register& x, DType dtype) { return convert(x, dtype, dtype); }
+
+  /// Zero where the guard is false.
+  Register load(const Access& from, std::optional<Register> guard);
+  void store(const Access& to, const Register& x);
+  /// `x` as a coordinate, or -1. Calls `refuse(index, extent)` for a bad one whose guard is true.
+  Register lookup(const Register& x, const Register& extent, bool wraps, const Register& guard,
+                  std::function<void(int64_t, int64_t)> refuse);
+  /// Over the columns, from `neutral`. Sums of floats are float64.
+  Register fold(TileProgram::Phase& phase, ScalarOp function, const Register& x, const Register& neutral);
+
+ protected:
+  const Tiling tiling_;
+
+ private:
+  Register make(DType dtype, bool by_row, bool by_lane);
+  /// A function that finds the access's elements in a tile.
+  auto locator_of(const Access& access) const;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,118 @@
+// Elementwise work on tiles. Part of kernels.cpp.
+
+HWY_INLINE Vector truth(hn::Mask<Floats> mask) { return hn::IfThenElseZero(mask, splat(1)); }
+
+template <ScalarOp Function>
+HWY_INLINE Vector apply(Vector a, Vector b, Vector c) {
+  using enum ScalarOp;
+  switch (Function) {
+    case Select: return hn::IfThenElse(a == splat(0), c, b);
+    case Add: return a + b;
+    case Sub: return a - b;
+    case Mul: return a * b;
+    case Div: return a / b;
+    case Min: return lesser_of(a, b);
+    case Max: return greater_of(a, b);
+    case Neg: return hn::Neg(a);
+    case Abs: return hn::Abs(a);
+    case Sqrt: return hn::Sqrt(a);
+    case Rsqrt: return splat(1) / hn::Sqrt(a);
+    case Exp: return exp(a);
+    case Log: return within(1e-37F, 1e38F, a, hn::Log(kFloats, a), logf);
+    case Log1p: return within(0, 1e38F, a, hn::Log1p(kFloats, a), log1pf);
+    case Tanh: return tanh(a);
+    case Erf: return erf(a);
+    case Sigmoid: return sigmoid(a);
+    case Gelu: return gelu(a);
+    case GeluTanh: return gelu_tanh(a);
+    case Floor: return hn::Floor(a);
+    case Ceil: return hn::Ceil(a);
+    case Round: return hn::Round(a);
+    case Equal: return truth(a == b);
+    case Less: return truth(a < b);
+    case LessEqual: return truth(a <= b);
+    case IsNan: return truth(hn::IsNaN(a));
+    case And: return hn::And(a, b);
+    case Or: return hn::Or(a, b);
+    default: return splat(1) - a;
+  }
+}
+
+template <ScalarOp Function, int Arity>
+void apply_to_grid(const Grid& result, const std::array<Grid, 3>& operands, Extent extent) {
+  const std::array by_lane = {operands[0].by_lane, operands[1].by_lane, operands[2].by_lane};
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    auto* to = result.row<float>(row);
+    std::array<const float*, 3> from{};
+    std::array<Vector, 3> x = {splat(0), splat(0), splat(0)};
+    for (int k = 0; k < Arity; ++k) from[k] = operands[k].row<float>(row), x[k] = splat(*from[k]);
+    for (int64_t i = 0; i < extent.lanes; i += kLanes) {
+      for (int k = 0; k < Arity; ++k) {
+        if (by_lane[k]) x[k] = load(from[k] + i, extent.lanes - i);
+      }
+      store(to + i, apply<Function>(x[0], x[1], x[2]), extent.lanes - i);
+    }
+  }
+}
+
+template <int Arity, ScalarOp... Functions>
+GridFunction find_among(ScalarOp function) {
+  GridFunction found = nullptr;
+  ((found = function == Functions ? apply_to_grid<Functions, Arity> : found), ...);
+  return found;
+}
+
+GridFunction function_for(ScalarOp function) {
+  using enum ScalarOp;
+  switch (traits_of(function).arity) {
+    case 1: return find_among<1, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Tanh, Erf, Sigmoid, Gelu, GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
+    case 2: return find_among<2, Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual, And, Or>(function);
+    default: return find_among<3, Select>(function);
+  }
+}
+
+template <ScalarOp Function>
+float fold_by(float neutral, const float* x, int64_t count) {
+  constexpr int kChains = 4;
+  const Vector start = splat(neutral);
+  std::array<Vector, kChains> chains = {start, start, start, start};
+  int64_t i = 0;
+  for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
+    for (int k = 0; k < kChains; ++k) chains[k] = apply<Function>(chains[k], load(x + i + k * kLanes), start);
+  }
+  Vector total = apply<Function>(apply<Function>(chains[0], chains[1], start), apply<Function>(chains[2], chains[3], start), start);
+  for (; i < count; i += kLanes) total = apply<Function>(total, hn::LoadNOr(start, kFloats, x + i, count - i), start);
+  if (Function == ScalarOp::Add) return hn::ReduceSum(kFloats, total);
+  if (!hn::AllFalse(kFloats, hn::IsNaN(total))) return NAN;
+  return Function == ScalarOp::Max ? hn::ReduceMax(kFloats, total) : hn::ReduceMin(kFloats, total);
+}
+
+float fold(ScalarOp function, const float* x, int64_t count) {
+  if (function == ScalarOp::Add) return fold_by<ScalarOp::Add>(0, x, count);
+  return function == ScalarOp::Max ? fold_by<ScalarOp::Max>(-HUGE_VALF, x, count) : fold_by<ScalarOp::Min>(HUGE_VALF, x, count);
+}
+
+// The narrow side goes by bytes, as a model's weights need not be aligned.
+constexpr hn::Rebind<uint16_t, Floats> kHalfWords;
+constexpr hn::Repartition<uint8_t, decltype(kHalfWords)> kHalfBytes;
+constexpr hn::Rebind<hwy::float16_t, Floats> kHalves;
+constexpr hn::Rebind<hwy::bfloat16_t, Floats> kBrainFloats;
+
+void widen(DType dtype, const char* from, float* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto* source = reinterpret_cast<const uint8_t*>(from) + 2 * i;
+    const auto bytes = count - i >= kLanes ? hn::LoadU(kHalfBytes, source) : hn::LoadN(kHalfBytes, source, 2 * (count - i));
+    store(to + i, dtype == DType::F16 ? hn::PromoteTo(kFloats, hn::BitCast(kHalves, bytes))
+                                      : hn::PromoteTo(kFloats, hn::BitCast(kBrainFloats, bytes)), count - i);
+  }
+}
+
+void narrow(DType dtype, const float* from, char* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Vector x = load(from + i, count - i);
+    const auto bytes = dtype == DType::F16 ? hn::BitCast(kHalfBytes, hn::DemoteTo(kHalves, x))
+                                           : hn::BitCast(kHalfBytes, hn::DemoteTo(kBrainFloats, x));
+    auto* target = reinterpret_cast<uint8_t*>(to) + 2 * i;
+    count - i >= kLanes ? hn::StoreU(bytes, kHalfBytes, target) : hn::StoreN(bytes, kHalfBytes, target, 2 * (count - i));
+  }
+}

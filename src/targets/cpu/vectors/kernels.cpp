@@ -1,0 +1,92 @@
+// Highway includes this file again for each instruction set, with a namespace for each.
+
+#include "targets/cpu/vectors/kernels.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "ir/ops.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/text.h"
+
+// Its assertions would need its library.
+#define HWY_IS_DEBUG_BUILD 0
+#ifdef __x86_64__
+#define HWY_COMPILE_ALL_ATTAINABLE
+#define HWY_BASELINE_TARGETS HWY_SSE2
+#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_SSE2)
+#else
+#define HWY_COMPILE_ONLY_STATIC
+#define HWY_DISABLED_TARGETS HWY_ALL_SVE
+#endif
+#define HWY_TARGET_INCLUDE "targets/cpu/vectors/kernels.cpp"
+#include <hwy/foreach_target.h>
+// It must come first.
+#include <hwy/cache_control.h>
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace kiln::cpu::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// clang-format off
+#include "targets/cpu/vectors/math-inl.h"
+#include "targets/cpu/vectors/grids-inl.h"
+#include "targets/cpu/vectors/products-inl.h"
+#include "targets/cpu/vectors/softmax-inl.h"
+// clang-format on
+
+constexpr VectorKernels kernels_named(std::string_view name) {
+  return {name, kLanes, kLanes * kPanelVectors, function_for, fold, widen, narrow, multiply, slide, weigh};
+}
+
+}  // namespace
+}  // namespace kiln::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kiln::cpu {
+namespace {
+
+/// The best comes first.
+std::vector<VectorKernels> usable_kernels() {
+#ifdef __x86_64__
+  constexpr VectorKernels kAvx512 = N_AVX3::kernels_named("avx512"), kAvx2 = N_AVX2::kernels_named("avx2");
+  std::vector<VectorKernels> usable;
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  if (has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
+    usable.push_back(kAvx512);
+  if (has_avx2) usable.push_back(kAvx2);
+  return joined(usable, {N_SSE2::kernels_named("sse2")});
+#else
+  return {HWY_NAMESPACE::kernels_named(HWY_ARCH_ARM ? "neon" : "portable")};
+#endif
+}
+
+VectorKernels choose_kernels() {
+  const std::vector<VectorKernels> usable = usable_kernels();
+  const char* wanted = std::getenv("GRAPHKILN_CPU_ISA");
+  if (!wanted || !*wanted) return usable[0];
+  const auto found = std::ranges::find(usable, wanted, &VectorKernels::name);
+  if (found == usable.end()) {
+    reject("GRAPHKILN_CPU_ISA must be one of {} on this processor, found '{}'",
+           bracketed(mapped(usable, [](const VectorKernels& kernels) { return kernels.name; })), wanted);
+  }
+  return *found;
+}
+
+}  // namespace
+
+const VectorKernels& vector_kernels() {
+  static const VectorKernels chosen = choose_kernels();
+  return chosen;
+}
+
+}  // namespace kiln::cpu
+#endif

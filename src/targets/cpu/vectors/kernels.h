@@ -1,0 +1,99 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+#include "ir/scalar_op.h"
+
+/// The inner loops of the cpu target, which are compiled once for each instruction set.
+namespace kiln::cpu {
+
+struct Extent {
+  int64_t rows, lanes;
+};
+
+/// A tile of values, which need not vary along either of its axes.
+struct Grid {
+  void* data = nullptr;
+  int64_t pitch = 0;  ///< Elements from row to row.
+  bool by_lane = false;
+
+  template <class T>
+  T* row(int64_t number) const { return static_cast<T*>(data) + number * pitch; }
+};
+
+/// One scalar function on every element. A truth is the float 0 or 1.
+using GridFunction = void (*)(const Grid& result, const std::array<Grid, 3>& operands, Extent);
+
+/// Rows of sums go here, as clamp(sum + bias + addend).
+struct Sink {
+  float* data = nullptr;
+  int64_t pitch = 0;
+  const float* bias = nullptr;    ///< One row.
+  const float* addend = nullptr;  ///< With the same pitch. It may be `data`.
+  float low = -HUGE_VALF, high = HUGE_VALF;
+
+  Sink from(int64_t row, int64_t column) const {
+    const int64_t offset = row * pitch + column;
+    return {data + offset, pitch, bias ? bias + column : nullptr, addend ? addend + offset : nullptr, low, high};
+  }
+};
+
+/// a [rows, depth] times a panel b [depth, columns], whose rows are padded to whole vectors.
+struct Product {
+  int64_t rows, columns, depth;
+  const float* a;
+  int64_t a_pitch, a_step;
+  const float* b;
+  Sink sink;
+  std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
+};
+
+/// A tap of the first of some windows, and its weight for each channel.
+struct Tap {
+  const float *x, *weights;
+};
+
+/// Windows in a line, `step` elements apart, that combine each channel by itself.
+struct Slide {
+  ScalarOp function;  ///< Add or Max; or Mul, for a weighted sum.
+  std::span<const Tap> taps;
+  int64_t windows, channels, step;
+  Sink sink;
+};
+
+/// One block of keys in a running softmax. Each lane is a query, and each row is `width` long.
+struct Weighing {
+  int64_t keys, width, value_size;
+  float* scores;      ///< They become the weights.
+  const float* bias;  ///< May be null.
+  float softcap;
+  bool caps_bias;
+  float *top, *total, *sums;  ///< So far. They are scaled to the new top.
+};
+
+struct VectorKernels {
+  static constexpr int kTileRows = 6;
+
+  std::string_view name;
+  int lanes;
+  int panel;  ///< The most columns of a Product.
+
+  /// For float32. Null where there is none.
+  GridFunction (*function)(ScalarOp);
+  /// By Add, Min or Max.
+  float (*fold)(ScalarOp, const float* x, int64_t count);
+  /// Between float32 and a 16-bit float.
+  void (*widen)(DType narrow, const char* from, float* to, int64_t count);
+  void (*narrow)(DType narrow, const float* from, char* to, int64_t count);
+  void (*multiply)(const Product&);
+  void (*slide)(const Slide&);
+  void (*weigh)(const Weighing&);
+};
+
+/// The best that this processor has, or those that GRAPHKILN_CPU_ISA names.
+const VectorKernels& vector_kernels();
+
+}  // namespace kiln::cpu

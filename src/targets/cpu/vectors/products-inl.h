@@ -1,0 +1,114 @@
+// Matrix products and sliding windows, a tile of sums in registers at a time. Part of kernels.cpp.
+
+constexpr int kTileRows = VectorKernels::kTileRows, kLineBytes = 64;
+// The sums take three quarters of the registers.
+constexpr int kPanelVectors = HWY_REGISTERS / 8;
+
+template <int Rows, int Vectors>
+using Sums = std::array<std::array<Vector, Vectors>, Rows>;
+
+#define EACH(i, count) HWY_UNROLL(8) for (int i = 0; i < (count); ++i)  // NOLINT(bugprone-macro-parentheses)
+
+/// Only the last vector of a row may reach beyond `columns`.
+template <int Rows, int Vectors>
+HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns) {
+  const int64_t last = columns - (Vectors - 1) * kLanes;
+  if (sink.bias) {
+    EACH(v, Vectors) {
+      const Vector bias = load(sink.bias + v * kLanes, v + 1 < Vectors ? kLanes : last);
+      EACH(r, Rows) sums[r][v] += bias;
+    }
+  }
+  if (sink.addend) {
+    EACH(r, Rows)
+      EACH(v, Vectors) sums[r][v] += load(sink.addend + r * sink.pitch + v * kLanes, v + 1 < Vectors ? kLanes : last);
+  }
+  if (sink.low > -HUGE_VALF) {
+    EACH(r, Rows)
+      EACH(v, Vectors) sums[r][v] = at_least(sums[r][v], splat(sink.low));
+  }
+  if (sink.high < HUGE_VALF) {
+    EACH(r, Rows)
+      EACH(v, Vectors) sums[r][v] = at_most(sums[r][v], splat(sink.high));
+  }
+  EACH(r, Rows)
+    EACH(v, Vectors) store(sink.data + r * sink.pitch + v * kLanes, sums[r][v], v + 1 < Vectors ? kLanes : last);
+}
+
+template <int Rows, int Vectors>
+HWY_INLINE void add_term(Sums<Rows, Vectors>& sums, const float* a, int64_t a_pitch, const float* b) {
+  std::array<Vector, Vectors> right;
+  EACH(v, Vectors) right[v] = load(b + v * kLanes);
+  EACH(r, Rows) {
+    const Vector left = splat(a[r * a_pitch]);
+    EACH(v, Vectors) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+  }
+}
+
+/// Does `tiles` tiles from the row `first`. Each fetches its share of what comes next.
+template <int Rows, int Vectors>
+void multiply_tiles(const Product& p, int64_t first, int64_t tiles) {
+  const int64_t a_pitch = p.a_pitch, a_step = p.a_step, depth = p.depth;
+  const int64_t lines = first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, depth);
+  const char* next = p.next.data();
+  for (int64_t row = first; row < first + tiles * Rows; row += Rows) {
+    Sums<Rows, Vectors> sums;
+    EACH(r, Rows)
+      EACH(v, Vectors) sums[r][v] = splat(0);
+    const float *a = p.a + row * a_pitch, *b = p.b;
+    const Sink sink = p.sink.from(row, 0);
+    EACH(r, Rows)
+      EACH(v, Vectors) __builtin_prefetch((sink.addend ? sink.addend : sink.data) + r * sink.pitch + v * kLanes);
+    for (int64_t k = 0; k < lines; ++k, a += a_step, b += Vectors * kLanes, next += kLineBytes) {
+      __builtin_prefetch(next, 0, 2);
+      add_term<Rows, Vectors>(sums, a, a_pitch, b);
+    }
+    for (int64_t k = lines; k < depth; ++k, a += a_step, b += Vectors * kLanes) add_term<Rows, Vectors>(sums, a, a_pitch, b);
+    pour<Rows, Vectors>(sums, sink, p.columns);
+  }
+}
+
+template <int... Shapes>
+constexpr auto tile_functions(std::integer_sequence<int, Shapes...>) {
+  return std::array{&multiply_tiles<Shapes / kPanelVectors + 1, Shapes % kPanelVectors + 1>...};
+}
+
+void multiply(const Product& p) {
+  static constexpr auto kFunctions = tile_functions(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, whole = p.rows / kTileRows, rest = p.rows % kTileRows;
+  if (whole > 0) kFunctions[(kTileRows - 1) * kPanelVectors + vectors - 1](p, 0, whole);
+  if (rest > 0) kFunctions[(rest - 1) * kPanelVectors + vectors - 1](p, whole * kTileRows, 1);
+}
+
+template <ScalarOp Function, int Windows>
+HWY_INLINE void slide_vector(const Slide& s, int64_t first, int64_t channel, int64_t count) {
+  Sums<Windows, 1> sums;
+  EACH(w, Windows) sums[w][0] = splat(Function == ScalarOp::Max ? -HUGE_VALF : 0);
+  for (const Tap& tap : s.taps) {
+    const Vector weight = Function == ScalarOp::Mul ? load(tap.weights + channel, count) : splat(1);
+    EACH(w, Windows) {
+      const Vector x = load(tap.x + (first + w) * s.step + channel, count);
+      sums[w][0] = Function == ScalarOp::Max ? greater_of(sums[w][0], x) : hn::MulAdd(x, weight, sums[w][0]);
+    }
+  }
+  pour<Windows, 1>(sums, s.sink.from(first, channel), count);
+}
+
+template <ScalarOp Function, int Windows = kTileRows>
+void slide_from(const Slide s, int64_t first) {
+  for (; first + Windows <= s.windows; first += Windows) {
+    int64_t channel = 0;
+    for (; channel + kLanes <= s.channels; channel += kLanes) slide_vector<Function, Windows>(s, first, channel, kLanes);
+    if (channel < s.channels) slide_vector<Function, Windows>(s, first, channel, s.channels - channel);
+  }
+  if constexpr (Windows > 1) {
+    if (first < s.windows) slide_from<Function, Windows - 1>(s, first);
+  }
+}
+
+void slide(const Slide& s) {
+  if (s.function == ScalarOp::Mul) return slide_from<ScalarOp::Mul>(s, 0);
+  s.function == ScalarOp::Max ? slide_from<ScalarOp::Max>(s, 0) : slide_from<ScalarOp::Add>(s, 0);
+}
+
+#undef EACH
