@@ -197,7 +197,9 @@ struct Conv {
   static constexpr std::string_view kName = "conv";
   Sliding sliding;
   int groups = 1;
-  void fields(auto& visit) { sliding.fields(visit), visit("groups", groups); }
+  /// Whether 3 by 3 taps are given as the 4 by 4 of Winograd's method. Only targets make such.
+  bool is_transformed = false;
+  void fields(auto& visit) { sliding.fields(visit), visit("groups", groups), visit("is_transformed", is_transformed); }
   bool operator==(const Conv&) const = default;
 };
 

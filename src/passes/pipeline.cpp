@@ -36,7 +36,7 @@ std::vector<std::string_view> pass_names() {
   return {"fold_constants",   "merge_duplicates",  "simplify_views",     "sink_broadcasts",
           "simplify_algebra", "recognise_norms",   "recognise_gelu",     "recognise_attention",
           "keep_channels_last", "fold_bias",      "merge_projections", "precompute_weights", "fuse_attention",
-          "skip_hidden_keys", "use_wgmma",         "fuse_kernels",       "reuse_buffers",
+          "skip_hidden_keys", "use_wgmma", "use_winograd",         "fuse_kernels",       "reuse_buffers",
           "overlap_launches", "cuda_graphs"};
 }
 

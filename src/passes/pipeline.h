@@ -24,6 +24,7 @@ enum class Pass : uint8_t {
   FuseAttention,
   SkipHiddenKeys,
   UseWgmma,
+  UseWinograd,
   FuseKernels,
   ReuseBuffers,
   OverlapLaunches,

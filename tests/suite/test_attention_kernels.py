@@ -118,7 +118,7 @@ def test_hidden_blocks_are_never_read(engine, family):
     engine.check(proto, [([q[:, :, :20], k, v, mask], [want])], *FAMILIES[family], atol=2e-3)
 
 
-@pytest.mark.targets("cpu", "emulated", "gpu")
+@pytest.mark.targets("emulated", "gpu")
 def test_few_queries_share_out_a_long_context(engine):
     proto = masked_model("float16", 16, 16, "is_causal = 0")
     assert engine.launches(proto, "--dim-param", "@s", 1, "@t", 1024)["attention_bias"] == 2

@@ -84,6 +84,9 @@ UNFUSED = {
 @pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize("reason", UNFUSED)
 def test_perf_says_why_a_softmax_is_not_fused(engine, reason):
+    if engine.target == "cpu" and "head size" in reason:
+        assert unfused(engine, UNFUSED[reason]) == []
+        return
     (line,) = unfused(engine, UNFUSED[reason])
     assert line.startswith("Softmax node that makes 'w")
     assert reason in line

@@ -26,6 +26,7 @@ PASSES = [
     "fuse_attention",
     "skip_hidden_keys",
     "use_wgmma",
+    "use_winograd",
     "fuse_kernels",
     "reuse_buffers",
     "overlap_launches",

@@ -101,7 +101,7 @@ def test_a_sum_may_be_added_to_its_own_operand(engine):
     engine.check_with_onnxruntime(proto, [normal(50, 200)])
 
 
-@pytest.mark.parametrize("name", ["bert_dynamo", "llama_dynamo", "resnet_dynamo", "lstm_legacy"])
+@pytest.mark.parametrize("name", ["bert_dynamo", "llama_past_dynamo", "resnet_dynamo", "lstm_legacy"])
 def test_results_do_not_depend_on_the_number_of_threads(engine, name):
     results = []
     for threads in (1, 2, 7):
@@ -112,9 +112,17 @@ def test_results_do_not_depend_on_the_number_of_threads(engine, name):
 
 
 def test_16_bit_weights_stay_narrow(engine):
-    path = engine.save(model("(float[n, 512] x) => (y) { y = MatMul (x, w) }", w=normal(512, 512)))
-    wide, narrow = (json.loads(engine("perf", path, "--json", "-n", 1, *flags).stdout)["peak_bytes"] for flags in ([], ["--fp16"]))
-    assert narrow < 0.6 * wide < 2**20
+    weights = normal(512, 512, dtype=np.float16)
+    path = engine.save(model("(float16[n, 512] x) => (y) { y = MatMul (x, w) }", w=weights))
+    assert json.loads(engine("perf", path, "--json", "-n", 1).stdout)["peak_bytes"] < 1.1 * weights.nbytes
+
+
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 1, 1, 1], [3, 0, 1, 2]], ids=str)
+@pytest.mark.parametrize("tail", ["y = Identity (c)", "s = Add (c, c) y = Tanh (s)"])
+def test_winograd_agrees_at_odd_sizes(engine, isa, pads, tail):
+    body = f"c = Conv <pads = {pads}> (x, w, bias) {tail}"
+    proto = model(f"(float[n, 35, h, v] x) => (y) {{ {body} }}", w=normal(70, 35, 3, 3) / np.float32(18), bias=normal(70))
+    engine.check_with_onnxruntime(proto, *([normal(n, 35, *image)] for n, *image in [(1, 3, 3), (3, 8, 7), (2, 21, 30)]))
 
 
 def test_what_does_not_fit_in_memory_says_its_size(engine):

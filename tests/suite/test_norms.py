@@ -89,7 +89,7 @@ def test_residual_norm_scale_and_bias_are_one_kernel(engine, body):
     )
 
 
-@pytest.mark.targets("cpu", "emulated", "gpu")
+@pytest.mark.targets("emulated", "gpu")
 def test_a_long_row_is_split_in_two_launches(engine):
     assert engine.launches(layer_norm_model("float16", 1 << 16)[0], "--batch", 1) == {
         "layer_norm": 2

@@ -23,7 +23,7 @@ namespace kiln {
 namespace {
 
 TEST(Cpu, AGraphAllocatesNothingAtASizeThatItHasSeen) {
-  for (const char* name : {"bert_dynamo", "llama_dynamo", "mobilenet_dynamo", "lstm_legacy"}) {
+  for (const char* name : {"bert_dynamo", "gpt2_dynamo", "mobilenetv2_dynamo", "lstm_legacy"}) {
     const Graph graph = optimise(import_case(name), {});
     const Extents sizes = sizes_of_case(name);
     const auto zeros = [&](Value x) {

@@ -11,7 +11,7 @@
 namespace kiln::cpu {
 namespace {
 
-constexpr int64_t kKeyBlock = 96;
+constexpr int64_t kKeyBlock = 66;
 enum Variable : uint8_t { Batch, Head, Query, Key };
 
 /// Of [batch, heads, length, size].
@@ -41,12 +41,12 @@ class Worker {
  public:
   Worker(const Planned& p, const Frame& frame)
       : p_(p), frame_(frame), heads_(frame(p.scores[Head])), queries_(frame(p.scores[Query])), keys_(frame(p.scores[Key])),
-        key_size_(frame(p.key_size)), value_size_(frame(p.value_size)), visible_{0, keys_} {
+        key_size_(frame(p.key_size)), value_size_(frame(p.value_size)) {
     thread_local Scratch room;
     const int64_t panel = kernels_.panel;
-    q_ = room.room_for<float>(panel * (key_size_ + kKeyBlock + value_size_ + 2 + (p.bias ? keys_ : 0)) + kKeyBlock * std::max(key_size_, value_size_));
+    q_ = room.room_for<float>(panel * (key_size_ + kKeyBlock + value_size_ + 3 + (p.bias ? keys_ : 0)) + kKeyBlock * std::max(key_size_, value_size_));
     scores_ = q_ + panel * key_size_, sums_ = scores_ + panel * kKeyBlock, total_ = sums_ + panel * value_size_;
-    top_ = total_ + panel, bias_ = top_ + panel, block_ = bias_ + panel * (p.bias ? keys_ : 0);
+    top_ = total_ + panel, best_bias_ = top_ + panel, bias_ = best_bias_ + panel, block_ = bias_ + panel * (p.bias ? keys_ : 0);
   }
 
   void run(int64_t task) {
@@ -58,9 +58,9 @@ class Worker {
     width_ = round_up(queries.size(), kernels_.lanes);
     if (p_.bias) prepare_bias(item, head, queries);
     start(p_.q.of(frame_, item, head), queries);
-    const int64_t group = head / (heads_ / frame_(p_.groups)), blocks = ceil_div(visible_.size(), kKeyBlock);
+    const int64_t group = head / (heads_ / frame_(p_.groups));
     const Matrix k = p_.k.of(frame_, item, group), v = p_.v.of(frame_, item, group);
-    for (int64_t block = 0; block < blocks; ++block) attend(k, v, visible_.part(block, blocks));
+    for (Range keys = next_block(0); keys.size() > 0; keys = next_block(keys.last)) attend(k, v, keys);
     finish(p_.result.of(frame_, item, head), queries);
   }
 
@@ -83,20 +83,21 @@ class Worker {
         std::fill(values.by_lane ? std::copy_n(from, queries.size(), to) : to, to + width_, *from);
       }
     }
-    if (p_.skips_hidden_keys) find_visible_keys();
+    const Grid best{best_bias_, 0, true};
+    std::fill_n(best_bias_, width_, -HUGE_VALF);
+    kernels_.function(ScalarOp::Max)(best, {best, grid(bias_)}, {keys_, width_});
   }
 
-  /// Leaves out those at either end that are far below the best for every query.
-  void find_visible_keys() {
-    const Grid best{top_, 0, true};
-    std::fill_n(top_, width_, -HUGE_VALF);
-    kernels_.function(ScalarOp::Max)(best, {best, grid(bias_)}, {keys_, width_});
+  /// A key is hidden if its bias is far below the best for every query. No block begins or ends so.
+  Range next_block(int64_t first) const {
     const auto is_hidden = [&](int64_t key) {
-      return std::equal(top_, top_ + width_, bias_ + key * width_, [](float top, float bias) { return bias < top + op::Attention::kMasking; });
+      const auto is_far_below = [](float best, float bias) { return bias < best + op::Attention::kMasking; };
+      return p_.bias && p_.skips_hidden_keys && std::equal(best_bias_, best_bias_ + width_, bias_ + key * width_, is_far_below);
     };
-    visible_ = {0, keys_};
-    while (visible_.size() > 0 && is_hidden(visible_.last - 1)) --visible_.last;
-    while (visible_.size() > 0 && is_hidden(visible_.first)) ++visible_.first;
+    while (first < keys_ && is_hidden(first)) ++first;
+    int64_t last = std::min(first + kKeyBlock, keys_);
+    while (last > first && is_hidden(last - 1)) --last;
+    return {first, last};
   }
 
   void start(Matrix q, Range queries) {
@@ -130,9 +131,8 @@ class Worker {
   const Planned& p_;
   const Frame& frame_;
   int64_t heads_, queries_, keys_, key_size_, value_size_, width_ = 0;
-  Range visible_;
   std::array<int64_t, 4> biased_{};  ///< What `bias_` is for.
-  float *q_, *scores_, *sums_, *total_, *top_, *bias_, *block_;
+  float *q_, *scores_, *sums_, *total_, *top_, *best_bias_, *bias_, *block_;
 };
 
 }  // namespace

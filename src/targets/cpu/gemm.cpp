@@ -11,22 +11,12 @@ namespace {
 
 constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192, kLeftElements = 100'000;
 
-Range columns_of(int64_t panel, int64_t columns) {
-  const int64_t width = vector_kernels().panel;
-  return {panel * width, std::min((panel + 1) * width, columns)};
-}
-
 int64_t padded(int64_t columns) { return round_up(columns, vector_kernels().lanes); }
 
 void copy_panel(const Matrix& matrix, Range terms, Range columns, float* to) {
   const int64_t width = padded(columns.size());
   if (width > columns.size()) std::fill_n(to, terms.size() * width, 0.F);
   copy_rows(matrix, terms, columns, to, width);
-}
-
-std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range terms, Range columns) {
-  const int64_t width = padded(columns.size());
-  return {matrix.moved(columns.first * depth + terms.first * width).data, static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
 }
 
 const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range columns, float* room) {
@@ -37,28 +27,6 @@ const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range 
   return room;
 }
 
-struct Blocking {
-  int64_t tiles, panels, passes, row_blocks, column_blocks = 1;
-
-  Blocking(const Products& p, int threads)
-      : tiles(ceil_div(p.rows, kTileRows)), panels(ceil_div(p.columns, vector_kernels().panel)), passes(std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1)) {
-    constexpr int64_t kLeastWork = 1 << 17, kManyTasks = 8;
-    const int64_t most_rows = std::min(kLeftElements / std::max<int64_t>(ceil_div(p.depth, passes), 1), kMostRows);
-    row_blocks = ceil_div(tiles, ceil_div(most_rows, kTileRows));
-    // Few rows take as long as a tile of them, as their time goes in reading the weights.
-    const double work = static_cast<double>(p.count * tiles * kTileRows) * static_cast<double>(p.columns * p.depth);
-    if (work < kLeastWork) return;
-    const auto is_balanced = [&] {
-      const int64_t tasks = p.count * row_blocks * column_blocks;
-      return tasks % threads == 0 || tasks >= kManyTasks * threads;
-    };
-    while (!is_balanced() && (row_blocks < tiles || column_blocks < panels)) {
-      const bool is_wide = p.columns / column_blocks > p.rows / row_blocks && panels >= 2 * (column_blocks + 1);
-      ++(is_wide || row_blocks == tiles ? column_blocks : row_blocks);
-    }
-  }
-};
-
 void multiply_block(const Products& p, int64_t item, Range rows, Range panels, int64_t passes, const Destination& destination, const Frame& frame) {
   thread_local Scratch left_room, right_room;
   const VectorKernels& kernels = vector_kernels();
@@ -67,7 +35,8 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
   Finisher finish(destination, frame);
   for (int64_t pass = 0; pass < passes; ++pass) {
     const Range terms = Range{0, p.depth}.part(pass, passes);
-    const FloatRows a = p.left(item, rows, terms, left_room.room_for<float>(rows.size() * terms.size()));
+    auto* room = left_room.room_for<float>(rows.size() * terms.size());
+    const FloatRows a = p.left(item, rows, terms, room);
     for (int64_t panel = panels.first; panel < panels.last; ++panel) {
       const Range columns = columns_of(panel, p.columns);
       Product product{rows.size(), columns.size(), terms.size(), a.data, a.pitch, 1,
@@ -79,6 +48,8 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
         product.next = packed_part(right, p.depth, terms, columns_of(panel + 1, p.columns));
       } else if (right.is_packed && pass + 1 < passes) {
         product.next = packed_part(right, p.depth, Range{0, p.depth}.part(pass + 1, passes), columns_of(panels.first, p.columns));
+      } else if (a.pitch == p.depth && a.data != room) {
+        product.next = {reinterpret_cast<const char*>(a.data + rows.size() * a.pitch), std::min(rows.size(), p.rows - rows.last) * a.pitch * sizeof(float)};
       }
       kernels.multiply(product);
       if (pass + 1 == passes) finish({top, top + rows.size()}, {margin + columns.first, margin + columns.last});
@@ -88,7 +59,44 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
 
 }  // namespace
 
+Range columns_of(int64_t panel, int64_t columns) {
+  const int64_t width = vector_kernels().panel;
+  return {panel * width, std::min((panel + 1) * width, columns)};
+}
+
+std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range terms, Range columns) {
+  const int64_t width = padded(columns.size());
+  return {matrix.moved(columns.first * depth + terms.first * width).data, static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
+}
+
+Blocking::Blocking(const ProductShape& p, int64_t most_rows, int threads)
+    : rows_(p.rows), tiles_(ceil_div(p.rows, kTileRows)), panels_(ceil_div(p.columns, vector_kernels().panel)),
+      row_blocks_(ceil_div(tiles_, ceil_div(most_rows, kTileRows))) {
+  constexpr double kLeastWork = 1 << 17;
+  constexpr int kManyTasks = 8;
+  // Few rows take as long as a tile of them, as their time goes in reading the weights.
+  if (static_cast<double>(p.count * tiles_ * kTileRows) * static_cast<double>(p.columns * p.depth) < kLeastWork) return;
+  const auto is_balanced = [&] { return p.count * blocks() % threads == 0 || p.count * blocks() >= kManyTasks * threads; };
+  while (!is_balanced() && (row_blocks_ < tiles_ || column_blocks_ < panels_)) {
+    const bool is_wide = p.columns / column_blocks_ > p.rows / row_blocks_ && panels_ >= 2 * (column_blocks_ + 1);
+    ++(is_wide || row_blocks_ == tiles_ ? column_blocks_ : row_blocks_);
+  }
+}
+
+Range Blocking::rows_of(int64_t block) const {
+  const Range tiles = Range{0, tiles_}.part(block % row_blocks_, row_blocks_);
+  return {tiles.first * kTileRows, std::min(tiles.last * kTileRows, rows_)};
+}
+
+Range Blocking::panels_of(int64_t block) const { return Range{0, panels_}.part(block / row_blocks_, column_blocks_); }
+
 void copy_rows(const Matrix& matrix, Range rows, Range columns, float* to, int64_t pitch) {
+  if (rows.size() <= 0 || columns.size() <= 0) return;
+  if (matrix.dtype == DType::F32 && matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0) {
+    static const GridFunction copy_grid = vector_kernels().function(ScalarOp::Cast);
+    const Grid source{const_cast<char*>(matrix.moved(rows.first * matrix.row_stride + columns.first).data), matrix.row_stride, true};
+    return copy_grid({to, pitch, true}, {source}, {rows.size(), columns.size()});
+  }
   const Converter copy = converter(matrix.dtype, DType::F32);
   const int64_t size = size_of(matrix.dtype);
   const auto at = [&](int64_t row, int64_t column) { return matrix.data + (row * matrix.row_stride + column * matrix.column_stride) * size; };
@@ -140,14 +148,12 @@ void Finisher::operator()(Range rows, Range columns) {
 }
 
 void multiply(const Products& p, const Destination& destination, const Frame& frame) {
-  const Blocking blocking(p, frame.team.threads());
-  const int64_t blocks = blocking.row_blocks * blocking.column_blocks;
-  share_out(frame.team, p.count * blocks, p.rows * p.columns * p.depth / blocks / 16, [&](Range tasks) {
-    for (int64_t task = tasks.first; task < tasks.last; ++task) {
-      const Range tiles = Range{0, blocking.tiles}.part(task % blocking.row_blocks, blocking.row_blocks);
-      const Range panels = Range{0, blocking.panels}.part(task % blocks / blocking.row_blocks, blocking.column_blocks);
-      multiply_block(p, task / blocks, {tiles.first * kTileRows, std::min(tiles.last * kTileRows, p.rows)}, panels, blocking.passes, destination, frame);
-    }
+  const int64_t passes = std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1);
+  const Blocking blocking(p, std::min(kLeftElements / (p.depth / passes + 1), kMostRows), frame.team.threads());
+  const int64_t blocks = blocking.blocks();
+  share_out(frame.team, p.count * blocks, (p.rows + kTileRows) * p.columns * p.depth / blocks / 16, [&](Range tasks) {
+    for (int64_t task = tasks.first; task < tasks.last; ++task)
+      multiply_block(p, task / blocks, blocking.rows_of(task % blocks), blocking.panels_of(task % blocks), passes, destination, frame);
   });
 }
 

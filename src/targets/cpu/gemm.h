@@ -39,6 +39,11 @@ void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& 
 /// In elements.
 int64_t packed_size(int64_t depth, int64_t columns);
 
+/// Those of one panel, of that many in all.
+Range columns_of(int64_t panel, int64_t columns);
+/// Some rows of one panel of a packed matrix.
+std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range terms, Range columns);
+
 struct Destination {
   Sink sink;
   const TileProgram* tail = nullptr;  ///< Its two variables are the row and the column.
@@ -55,10 +60,26 @@ class Finisher {
   std::optional<Tile> tile_;
 };
 
-/// Products of one shape. Their results lie one below another or, if `is_side_by_side`, so.
-struct Products {
+struct ProductShape {
   int64_t count = 1, rows = 0, columns = 0, depth = 0;
-  bool is_side_by_side = false;
+};
+
+/// Divides a product into blocks of rows and panels, in a number that threads can share evenly.
+class Blocking {
+ public:
+  Blocking(const ProductShape& shape, int64_t most_rows, int threads);
+
+  int64_t blocks() const { return row_blocks_ * column_blocks_; }
+  Range rows_of(int64_t block) const;
+  Range panels_of(int64_t block) const;
+
+ private:
+  int64_t rows_, tiles_, panels_, row_blocks_, column_blocks_ = 1;
+};
+
+/// Products of one shape.
+struct Products : ProductShape {
+  bool is_side_by_side = false;  ///< Otherwise their results lie one below another.
 
   virtual ~Products() = default;
   /// `room` holds that many elements.

@@ -1,9 +1,11 @@
 #include "targets/cpu/lower.h"
 
 #include "ir/decompose.h"
+#include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 #include "support/progress.h"
+#include "targets/cpu/windows.h"
 
 namespace kiln::cpu {
 namespace {
@@ -25,9 +27,20 @@ bool is_pointwise_conv(Value node) {
          sublist(node->shape(), 0, count + 1) == sublist(node->inputs[0]->shape(), 0, count + 1);
 }
 
-Value legal_windows(Builder& b, Value node) {
+/// With few channels, the transforms would cost what the products save.
+bool suits_winograd(Value node) {
+  constexpr int kFewChannels = 31;
+  const auto* conv = node->as<op::Conv>();
+  return conv && node->dtype() == DType::F32 && *conv == op::Conv{{conv->sliding.before, {1, 1}, {1, 1}}} &&
+         sublist(node->inputs[1]->shape(), 0, 2) == Shape{3, 3} && is_less(kFewChannels, minimum(node->inputs[1]->dim(2), node->dim(3)));
+}
+
+Value legal_windows(Builder& b, Value node, bool may_transform) {
   if (!has_vectors(node) || node->rank() - 2 > kMostImageAxes || is_pointwise_conv(node)) return decompose_windows(b, node);
-  return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
+  if (!may_transform || !suits_winograd(node)) return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
+  Values operands = node->inputs;
+  operands[1] = transform_for_winograd(b, operands[1]);
+  return b.add(op::Conv{node->as<op::Conv>()->sliding, 1, true}, operands, node->type);
 }
 
 bool has_sums(const Group& group) { return group.is_handwritten() && group.root->is<op::MatMul, op::Conv, op::Pool>(); }
@@ -57,9 +70,11 @@ Task lower_sums(StepBuilder& b, const Group& group, const kernel::Kernel* tail) 
 }  // namespace
 
 Graph legalise(const Graph& graph, const PassSet& passes, std::vector<std::string>& unfused) {
+  const bool may_transform = passes.has(Pass::UseWinograd) && passes.has(Pass::PrecomputeWeights);
+  const std::vector<bool> is_static = find_static_nodes(graph);
   const Graph decomposed = Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
     const Value node = b.copy(old);
-    if (node->is<op::Conv, op::Pool>()) return legal_windows(b, node);
+    if (node->is<op::Conv, op::Pool>()) return legal_windows(b, node, may_transform && is_static[old->inputs[node->is<op::Conv>() ? 1 : 0]->id]);
     const auto* attention = node->as<op::Attention>();
     if (!attention || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;
     unfused.push_back(fmt::format("{}: {}", graph.origin_of(old), has_vectors(node) ? "the pass fuse_attention is off" : "its type is float64"));

@@ -1,73 +1,22 @@
 // Convolutions and poolings. Where channels mix, a block of windows is laid out as rows and
 // multiplied. Where they do not, each vector of channels slides along the image.
 
+#include "targets/cpu/windows.h"
+
 #include "support/algorithm.h"
-#include "targets/cpu/elements.h"
 #include "targets/cpu/memory.h"
-#include "targets/cpu/step_builder.h"
 
 namespace kiln::cpu {
 namespace {
 
-struct Axis {
-  int64_t size = 1, positions = 1, taps = 1, before = 0, stride = 1, dilation = 1;
-
-  int64_t source(int64_t position, int64_t tap) const { return position * stride + tap * dilation - before; }
-
-  Range taps_inside(int64_t position) const {
-    const auto taps_below = [&](int64_t end) {
-      const int64_t distance = end - source(position, 0);
-      return std::clamp<int64_t>(dilation == 1 ? distance : ceil_div(distance, dilation), 0, taps);
-    };
-    return {taps_below(0), taps_below(size)};
-  }
-};
-
-struct Planned {
-  plan::Address image;
-  Type type;
-  Shape result, taps;
-  op::Sliding sliding;
-};
-
-/// An image with fewer axes is given leading ones of size 1.
-struct Windows {
-  std::array<Axis, kMostImageAxes> axes;
-  const char* image;
-  int64_t channels, lines, taps = 1;
-
-  Windows(const Planned& p, const Frame& frame) : image(frame.at(p.image)), channels(frame(p.type.shape.back())) {
-    for (size_t i = 0; i < p.taps.size(); ++i) {
-      axes[kMostImageAxes - p.taps.size() + i] = {frame(p.type.shape[1 + i]), frame(p.result[1 + i]), frame(p.taps[i]),
-                                                  frame(p.sliding.before[i]), p.sliding.strides[i], p.sliding.dilations[i]};
-      taps *= frame(p.taps[i]);
-    }
-    lines = frame(p.result[0]) * axes[0].positions * axes[1].positions;
-  }
-
-  /// For one line of the result, calls `visit(first tap, first pixel)` for each line of taps that
-  /// meets a line of the image.
-  template <class Visit>
-  void for_each_line(int64_t line, const Visit& visit) const {
-    const auto& [z, y, x] = axes;
-    const int64_t row = line % y.positions, layer = line / y.positions % z.positions, item = line / y.positions / z.positions;
-    const Range deep = z.taps_inside(layer), high = y.taps_inside(row);
-    for (int64_t i = deep.first; i < deep.last; ++i) {
-      for (int64_t j = high.first; j < high.last; ++j)
-        visit((i * y.taps + j) * x.taps, ((item * z.size + z.source(layer, i)) * y.size + y.source(row, j)) * x.size);
-    }
-  }
-};
-
 struct Convolution final : Products {
   Windows windows;
   Stack weights;
-  Converter copy;
-  int64_t element_bytes, group_channels;
+  DType dtype;
+  int64_t group_channels;
 
-  Convolution(const Planned& p, int groups, const PlannedFactors& filters, const Frame& frame)
-      : windows(p, frame), weights(filters.bind(frame)), copy(converter(p.type.dtype, DType::F32)),
-        element_bytes(size_of(p.type.dtype)), group_channels(windows.channels / groups) {
+  Convolution(const PlannedWindows& p, int groups, const PlannedFactors& filters, const Frame& frame)
+      : windows(p, frame), weights(filters.bind(frame)), dtype(p.type.dtype), group_channels(windows.channels / groups) {
     count = groups, is_side_by_side = true;
     rows = windows.lines * windows.axes[2].positions, columns = frame(p.result.back()) / groups, depth = windows.taps * group_channels;
   }
@@ -75,27 +24,24 @@ struct Convolution final : Products {
   FloatRows left(int64_t group, Range pixels, Range terms, float* room) const override {
     const Axis& x = windows.axes[2];
     const int64_t together = count == 1 && x.dilation == 1 ? x.taps : 1;
-    for (int64_t start = pixels.first, end = 0; start < pixels.last; start = end) {
-      const int64_t line = start / x.positions;
-      end = std::min((line + 1) * x.positions, pixels.last);
-      const auto row_of = [&](int64_t pixel) { return room + (pixel - pixels.first) * terms.size(); };
+    const Matrix image{windows.image, dtype, x.stride * windows.channels, 1};
+    for (int64_t pixel = pixels.first; pixel < pixels.last;) {
+      const int64_t line = pixel / x.positions, position = pixel % x.positions;
+      const int64_t alike = x.count_alike(position, pixels.last - pixel);
+      const Range inside = x.taps_inside(position);
+      float* to = room + (pixel - pixels.first) * terms.size();
       int64_t taps_met = 0;
-      windows.for_each_line(line, [&](int64_t, int64_t) { taps_met += x.taps; });
-      for (int64_t pixel = start; pixel < end; ++pixel) {
-        if (taps_met < windows.taps || x.taps_inside(pixel - line * x.positions).size() < x.taps) std::fill_n(row_of(pixel), terms.size(), 0.F);
-      }
+      windows.for_each_line(line, [&](int64_t, int64_t) { taps_met += inside.size(); });
+      if (taps_met < windows.taps) std::fill_n(to, alike * terms.size(), 0.F);
       windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
-        for (int64_t pixel = start; pixel < end; ++pixel) {
-          const int64_t position = pixel - line * x.positions;
-          const Range inside = x.taps_inside(position);
-          for (int64_t tap = inside.first; tap < inside.last; tap += together) {
-            const int64_t term = (first_tap + tap) * group_channels, first = std::max(term, terms.first);
-            const int64_t last = std::min(term + std::min(together, inside.last - tap) * group_channels, terms.last);
-            const int64_t source = (first_pixel + x.source(position, tap)) * windows.channels + group * group_channels + first - term;
-            if (first < last) copy(windows.image + source * element_bytes, 1, row_of(pixel) + first - terms.first, 1, last - first);
-          }
+        for (int64_t tap = inside.first; tap < inside.last; tap += together) {
+          const int64_t term = (first_tap + tap) * group_channels, first = std::max(term, terms.first);
+          const int64_t last = std::min(term + std::min(together, inside.last - tap) * group_channels, terms.last);
+          const Matrix source = image.moved((first_pixel + x.source(position, tap)) * windows.channels + group * group_channels);
+          copy_rows(source, {0, alike}, {first - term, last - term}, to + first - terms.first, terms.size());
         }
       });
+      pixel += alike;
     }
     return {room, terms.size()};
   }
@@ -111,10 +57,14 @@ void slide_windows(const Windows& windows, ScalarOp function, const float* weigh
     Tap* const taps = room.room_for<Tap>(windows.taps);
     Finisher finish(destination, frame);
     for (int64_t line = lines.first; line < lines.last; ++line) {
-      // Neighbours with the same taps inside the image go together.
+      // The last lines of the image that the next line of windows reads are new to the cache.
+      int64_t next_end = 0;
+      if (line + 1 < lines.last) windows.for_each_line(line + 1, [&](int64_t, int64_t first_pixel) { next_end = first_pixel + x.size; });
+      const int64_t pixel_bytes = channels * sizeof(float), fresh = std::min(windows.axes[1].stride * x.size, next_end);
       for (int64_t first = 0, last = 0; first < x.positions; first = last) {
         const Range inside = x.taps_inside(first);
-        for (last = first + 1; last < x.positions && x.taps_inside(last) == inside;) ++last;
+        last = first + x.count_alike(first, x.positions);
+        const int64_t share = fresh * pixel_bytes / x.positions;
         Tap* end = taps;
         windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
           for (int64_t tap = inside.first; tap < inside.last; ++tap) {
@@ -122,7 +72,8 @@ void slide_windows(const Windows& windows, ScalarOp function, const float* weigh
                       weights ? weights + (first_tap + tap) * channels : nullptr};
           }
         });
-        vector_kernels().slide({function, {taps, end}, last - first, channels, x.stride * channels, destination.sink.from(line * x.positions + first, 0)});
+        vector_kernels().slide({function, {taps, end}, last - first, channels, x.stride * channels, destination.sink.from(line * x.positions + first, 0),
+ {windows.image + (next_end - fresh) * pixel_bytes + first * share, static_cast<size_t>((last - first) * share)}});
       }
       finish({line * x.positions, (line + 1) * x.positions}, {0, channels});
     }
@@ -138,18 +89,23 @@ bool is_depthwise(Value node) {
 
 Task lower_windows(StepBuilder& b, const Group& group, const Epilogue& epilogue) {
   const Value node = group.root;
-  Planned planned{b.read(group.operands[0].base), node->inputs[0]->type, node->shape()};
+  PlannedWindows planned{b.read(group.operands[0].base), node->inputs[0]->type, node->shape()};
   if (const auto* pool = node->as<op::Pool>()) {
     planned.taps = pool->taps, planned.sliding = pool->sliding;
     return [=, function = function_of(pool->reducer)](const Frame& frame) {
       slide_windows({planned, frame}, function, nullptr, epilogue.bind(frame), frame);
     };
   }
-  const auto& [sliding, groups] = *node->as<op::Conv>();
+  const auto& [sliding, groups, is_transformed] = *node->as<op::Conv>();
   const Value weights = node->inputs[1];
   planned.taps = sublist(weights->shape(), 0, weights->rank() - 2), planned.sliding = sliding;
   const Dim depth = product(planned.taps) * weights->dim(-2), columns = floor_div(node->dim(-1), groups);
-  b.step.flops = 2 * node->type.count() * depth;
+  b.step.flops = 2 * node->type.count() * (is_transformed ? 9 * weights->dim(-2) : depth);
+  if (is_transformed) {
+    const Dim channels = weights->dim(-2);
+    const PlannedFactors planes = b.read_factors({{group.operands[1].base, 0, {channels * columns, columns, 1}}, 16, channels, columns});
+    return [=](const Frame& frame) { convolve_by_winograd({planned, frame}, frame(columns), planes.bind(frame), epilogue.bind(frame), frame); };
+  }
   if (is_depthwise(node)) {
     return [=, address = b.read(group.operands[1].base)](const Frame& frame) {
       slide_windows({planned, frame}, ScalarOp::Mul, frame.at<float>(address), epilogue.bind(frame), frame);

@@ -15,7 +15,7 @@ def install_and_use(requirement, folder, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"} | variables
     options, tools = {"cwd": folder, "env": environment}, folder / "venv/bin"
     execute(sys.executable, "-m", "venv", "venv", **options)
-    execute(tools / "pip", "install", requirement, "huggingface_hub", "tokenizers", **options)
+    execute(tools / "pip", "install", requirement, "huggingface_hub", "tokenizers<1", **options)
     shutil.copy(ROOT / "examples/embeddings.py", folder)
     assert "1.00  0.77" in execute(tools / "python", "embeddings.py", **options)
     (package,) = folder.glob("venv/lib/*/site-packages/graphkiln")

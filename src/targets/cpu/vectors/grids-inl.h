@@ -6,6 +6,7 @@ template <ScalarOp Function>
 HWY_INLINE Vector apply(Vector a, Vector b, Vector c) {
   using enum ScalarOp;
   switch (Function) {
+    case Cast: return a;
     case Select: return hn::IfThenElse(a == splat(0), c, b);
     case Add: return a + b;
     case Sub: return a - b;
@@ -65,7 +66,7 @@ GridFunction find_among(ScalarOp function) {
 GridFunction function_for(ScalarOp function) {
   using enum ScalarOp;
   switch (traits_of(function).arity) {
-    case 1: return find_among<1, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Tanh, Erf, Sigmoid, Gelu, GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
+    case 1: return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Tanh, Erf, Sigmoid, Gelu, GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
     case 2: return find_among<2, Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual, And, Or>(function);
     default: return find_among<3, Select>(function);
   }
@@ -98,7 +99,13 @@ constexpr hn::Repartition<uint8_t, decltype(kHalfWords)> kHalfBytes;
 constexpr hn::Rebind<hwy::float16_t, Floats> kHalves;
 constexpr hn::Rebind<hwy::bfloat16_t, Floats> kBrainFloats;
 
+// Without an instruction for it, Highway's float16 has no infinity.
+constexpr bool kHasHalves = HWY_TARGET != HWY_SSE2 && HWY_TARGET != HWY_EMU128;
+
 void widen(DType dtype, const char* from, float* to, int64_t count) {
+  if (!kHasHalves && dtype == DType::F16) {
+    for (Float16 x; count > 0; --count, from += 2) std::memcpy(&x, from, 2), *to++ = static_cast<float>(static_cast<double>(x));
+  }
   for (int64_t i = 0; i < count; i += kLanes) {
     const auto* source = reinterpret_cast<const uint8_t*>(from) + 2 * i;
     const auto bytes = count - i >= kLanes ? hn::LoadU(kHalfBytes, source) : hn::LoadN(kHalfBytes, source, 2 * (count - i));
@@ -108,6 +115,9 @@ void widen(DType dtype, const char* from, float* to, int64_t count) {
 }
 
 void narrow(DType dtype, const float* from, char* to, int64_t count) {
+  if (!kHasHalves && dtype == DType::F16) {
+    for (Float16 x; count > 0; --count, to += 2) x = Float16(*from++), std::memcpy(to, &x, 2);
+  }
   for (int64_t i = 0; i < count; i += kLanes) {
     const Vector x = load(from + i, count - i);
     const auto bytes = dtype == DType::F16 ? hn::BitCast(kHalfBytes, hn::DemoteTo(kHalves, x))

@@ -10,6 +10,7 @@
 #include "ir/ops.h"
 #include "support/algorithm.h"
 #include "support/error.h"
+#include "support/narrow_float.h"
 #include "support/text.h"
 
 // Its assertions would need its library.
@@ -40,10 +41,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "targets/cpu/vectors/grids-inl.h"
 #include "targets/cpu/vectors/products-inl.h"
 #include "targets/cpu/vectors/softmax-inl.h"
+#include "targets/cpu/vectors/winograd-inl.h"
 // clang-format on
 
 constexpr VectorKernels kernels_named(std::string_view name) {
-  return {name, kLanes, kLanes * kPanelVectors, function_for, fold, widen, narrow, multiply, slide, weigh};
+  return {name, kLanes, kLanes * kPanelVectors, function_for, fold, widen, narrow, multiply, slide, weigh, spread_square, join_square};
 }
 
 }  // namespace

@@ -62,6 +62,7 @@ struct Slide {
   std::span<const Tap> taps;
   int64_t windows, channels, step;
   Sink sink;
+  std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
 };
 
 /// One block of keys in a running softmax. Each lane is a query, and each row is `width` long.
@@ -81,7 +82,7 @@ struct VectorKernels {
   int lanes;
   int panel;  ///< The most columns of a Product.
 
-  /// For float32. Null where there is none.
+  /// For float32, where Cast copies. Null where there is none.
   GridFunction (*function)(ScalarOp);
   /// By Add, Min or Max.
   float (*fold)(ScalarOp, const float* x, int64_t count);
@@ -91,6 +92,10 @@ struct VectorKernels {
   void (*multiply)(const Product&);
   void (*slide)(const Slide&);
   void (*weigh)(const Weighing&);
+  /// Winograd's transforms: from 4 by 4 pixels to 16 planes, and from those to 2 by 2 results. A
+  /// result's row in the sink is negative if there is none.
+  void (*spread_square)(const std::array<const float*, 16>& pixels, int64_t channels, float* planes, int64_t plane_size);
+  void (*join_square)(const float* planes, int64_t plane_size, int64_t channels, const Sink&, const std::array<int64_t, 4>& rows);
 };
 
 /// The best that this processor has, or those that GRAPHKILN_CPU_ISA names.

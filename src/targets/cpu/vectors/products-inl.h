@@ -96,9 +96,15 @@ HWY_INLINE void slide_vector(const Slide& s, int64_t first, int64_t channel, int
 
 template <ScalarOp Function, int Windows = kTileRows>
 void slide_from(const Slide s, int64_t first) {
+  const int64_t share = s.next.size() / s.windows;
   for (; first + Windows <= s.windows; first += Windows) {
+    const char *next = s.next.data() + first * share, *const end = next + Windows * share;
+    const int64_t piece = Windows * share * kLanes / s.channels;
     int64_t channel = 0;
-    for (; channel + kLanes <= s.channels; channel += kLanes) slide_vector<Function, Windows>(s, first, channel, kLanes);
+    for (; channel + kLanes <= s.channels; channel += kLanes) {
+      for (const char* last = std::min(next + piece, end); next < last; next += kLineBytes) __builtin_prefetch(next, 0, 2);
+      slide_vector<Function, Windows>(s, first, channel, kLanes);
+    }
     if (channel < s.channels) slide_vector<Function, Windows>(s, first, channel, s.channels - channel);
   }
   if constexpr (Windows > 1) {
