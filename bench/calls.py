@@ -21,7 +21,8 @@ from workloads import WORKLOADS, instantiate
 
 # In a process of its own, with an empty kernel cache. A first, empty model starts CUDA.
 LOAD = """
-import logging, time, numpy, graphkiln.backend
+import logging, os, sys, time, numpy, graphkiln.backend
+os.chdir(sys.argv[1])
 assert graphkiln.backend.supports_device("CUDA")
 inputs = dict(numpy.load("inputs.npz"))
 logging.basicConfig(level=logging.INFO)
@@ -71,7 +72,7 @@ def measure(name: str, binary: Path, folder: Path) -> None:
     program.save(folder / "model.kiln")
     np.savez(folder / "inputs.npz", **{key: x.cpu().numpy() for key, x in feeds[0].items()})
     empty_cache = os.environ | {"GRAPHKILN_CACHE_DIR": str(folder / "empty")}
-    subprocess.run([sys.executable, "-c", LOAD], cwd=folder, env=empty_cache, check=True)
+    subprocess.run([sys.executable, "-c", LOAD, folder], env=empty_cache, check=True)
 
 
 if __name__ == "__main__":

@@ -14,20 +14,27 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import graphkiln
 import numpy as np
 import onnxruntime
 
-import graphkiln
-
 DEFAULT_WORKLOADS = [
-    "minilm-b1", "minilm-b32", "bert-base-b1", "distilgpt2-b1", "whisper-tiny-encoder",
-    "resnet50-b1", "resnet50-b8", "mobilenet-v2-b1", "mobilenet-v2-b8",
+    "minilm-b1",
+    "minilm-b32",
+    "bert-base-b1",
+    "distilgpt2-b1",
+    "whisper-tiny-encoder",
+    "resnet50-b1",
+    "resnet50-b8",
+    "mobilenet-v2-b1",
+    "mobilenet-v2-b8",
 ]
 ERROR_LIMIT = 1e-4
 
 # In a process of its own, which has loaded its engine and read its inputs beforehand.
 FIRST_ANSWER = """
-import time, numpy, {module}
+import os, sys, time, numpy, {module}
+os.chdir(sys.argv[1])
 inputs = dict(numpy.load("inputs.npz"))
 start = time.perf_counter()
 {answer}
@@ -74,12 +81,18 @@ def compare(folder: Path, threads: int, turns: int) -> float:
     if not error < ERROR_LIMIT:
         sys.exit(f"{folder.name}: the answers differ, by a relative L2 error of {error:.2g}")
 
-    pairs = [(milliseconds(lambda: program.run(inputs)), milliseconds(lambda: session.run(None, inputs))) for _ in range(turns)]
+    pairs = [
+        (milliseconds(lambda: program.run(inputs)), milliseconds(lambda: session.run(None, inputs)))
+        for _ in range(turns)
+    ]
     ratios = [theirs / ours for ours, theirs in pairs]
     ours, theirs = map(statistics.median, zip(*pairs, strict=True))
     ratio = statistics.median(ratios)
-    print(f"{folder.name:22} {threads} threads {ours:8.2f} ms against {theirs:8.2f}:",
-          f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), error {error:.1e}", flush=True)
+    print(
+        f"{folder.name:22} {threads} threads {ours:8.2f} ms against {theirs:8.2f}:",
+        f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), error {error:.1e}",
+        flush=True,
+    )
     return ratio
 
 
@@ -94,7 +107,8 @@ def main(arguments: argparse.Namespace, models: Path) -> None:
         print(name, flush=True)
         for module, answer in [*ANSWERS.items()] * 3:
             script = FIRST_ANSWER.format(module=module, answer=answer)
-            subprocess.run([sys.executable, "-c", script], cwd=models / name, check=True)
+            time.sleep(3)
+            subprocess.run([sys.executable, "-c", script, models / name], check=True)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """The arrays of other libraries, as the engine's tensors and back."""
 
+import importlib
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +20,10 @@ Allocator = Callable[[str, list[int]], Tensor]
 
 @cache
 def numpy_type(name: str) -> np.dtype[Any]:
-    return np.dtype(getattr(ml_dtypes, name, name))
+    if not hasattr(np, name):
+        # It is slow to import, and most models have none of its types.
+        return np.dtype(getattr(importlib.import_module("ml_dtypes"), name, name))
+    return np.dtype(name)
 
 
 @cache

@@ -199,7 +199,9 @@ def build(source: _core.Source, request: _core.Request) -> Program:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _request(target: str | None, device: int, threads: int | None, memory_limit: int | None) -> _core.Request:
+def _request(
+    target: str | None, device: int, threads: int | None, memory_limit: int | None
+) -> _core.Request:
     request = _core.Request()
     request.device, request.threads, request.memory_limit = device, threads or 0, memory_limit
     if target is not None:
@@ -244,7 +246,12 @@ def compile(
 
 
 def load(
-    path: Path, *, target: str | None = None, device: int = 0, threads: int | None = None, memory_limit: int | None = None
+    path: Path,
+    *,
+    target: str | None = None,
+    device: int = 0,
+    threads: int | None = None,
+    memory_limit: int | None = None,
 ) -> Program:
     """Opens what Program.save() wrote. It runs where it was saved for, unless `target` is given."""
     return build(_core.Source.read_saved(path), _request(target, device, threads, memory_limit))

@@ -102,10 +102,12 @@ struct Program::State {
 };
 
 struct ProgramFactory {
-  __attribute__((visibility("hidden"))) static Program make(const std::function<kiln::Source()>& read, const Options& options) {
+  __attribute__((visibility("hidden"))) static Program make(
+      const std::function<kiln::Source()>& read, const Options& options) {
     kiln::Request request{.fixed_dims = options.fixed_dims,
                           .device = options.device,
-                          .memory_limit = options.memory_limit, .threads = options.threads};
+                          .memory_limit = options.memory_limit,
+                          .threads = options.threads};
     if (!options.target.empty()) request.target = kiln::target_named(options.target);
     if (!options.precision.empty()) request.precision = kiln::precision_named(options.precision);
     const kiln::ProgressListener listener(options.progress);

@@ -65,7 +65,8 @@ void add_compile_flags(CLI::App& command, Arguments& a) {
   add_word(precision, a.precision, "fp16", "Store float32 weights and activations as float16");
   add_word(precision, a.precision, "bf16", "Store float32 weights and activations as bfloat16");
   command.add_option("--device", a.device, "Which of the visible GPUs")->type_name("N");
-  command.add_option("--threads", a.threads, "For --cpu; by default one for each usable core")->type_name("N");
+  command.add_option("--threads", a.threads, "For --cpu; by default one for each usable core")
+      ->type_name("N");
   command.add_option("--memory-limit", a.memory_limit, "The most that the program may hold")
       ->type_name("BYTES");
   add_repeatable(command, "--disable-pass", a.disabled_passes, "NAME",

@@ -99,7 +99,8 @@ Request request_of(const Arguments& arguments) {
   Request request{.disabled_passes = arguments.disabled_passes,
                   .fixed_dims = named_size("--fix-dim", arguments.fixed_dims),
                   .device = arguments.device,
-                  .memory_limit = arguments.memory_limit, .threads = arguments.threads};
+                  .memory_limit = arguments.memory_limit,
+                  .threads = arguments.threads};
   if (!arguments.target.empty()) request.target = target_named(arguments.target);
   if (!arguments.precision.empty()) request.precision = precision_named(arguments.precision);
   return request;

@@ -25,7 +25,8 @@ int groups_of(NodeContext& n, Value x, Value weights) {
   if (groups > INT32_MAX) reject("'group' is too large, at {}", groups);
   if (weights->dtype() != x->dtype() || is_tiny(x->dtype()) || x->dtype() == DType::Bool)
     reject("expected numbers of one type, found {} and {}", x->dtype(), weights->dtype());
-  n.require(Check::Equal, x->dim(1), weights->dim(1) * groups, "the weights must have the input's channels");
+  n.require(Check::Equal, x->dim(1), weights->dim(1) * groups,
+            "the weights must have the input's channels");
   n.divide_evenly(weights->dim(0), groups, "the groups must divide the filters");
   return static_cast<int>(groups);
 }
@@ -50,7 +51,8 @@ Value bias_for(NodeContext& n, int index, const Dim& filters, DType dtype) {
 Formula convolve(NodeContext& n, Formula x, Formula weights, std::optional<int> bias_index) {
   const Windows windows = windows_over(n, sizes_of_image(x), kernel_of(n, weights));
   const int groups = groups_of(n, x, weights);
-  return convolve(n, x, windows, groups, weights, bias_index ? bias_for(n, *bias_index, weights->dim(0), x->dtype()) : nullptr);
+  return convolve(n, x, windows, groups, weights,
+                  bias_index ? bias_for(n, *bias_index, weights->dim(0), x->dtype()) : nullptr);
 }
 
 Formula add_bias(NodeContext& n, Formula y, int index) {
@@ -84,7 +86,8 @@ Value per_filter(NodeContext& n, int index, int axis, int rank) {
 
 Formula convolve_integers(NodeContext& n, int zero, int weights, int weights_zero) {
   return convolve(n, centred(n.image(), n.has_input(zero) ? Value(n.scalar_input(zero)) : nullptr),
-                  centred(weights_for(n, weights), per_filter(n, weights_zero, 0, n[0]->rank())), {});
+                  centred(weights_for(n, weights), per_filter(n, weights_zero, 0, n[0]->rank())),
+                  {});
 }
 
 Value convolve_quantised(NodeContext& n) {

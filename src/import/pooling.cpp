@@ -25,7 +25,8 @@ struct Pool {
 
 /// Where each greatest element lies in the whole input.
 Value places_of_greatest(NodeContext& n, const Pool& pool, bool is_column_major) {
-  const Formula patches = unfold(n, pool.x, pool.windows, n.constant(extreme_of(pool.x->dtype(), false)));
+  const Formula patches =
+      unfold(n, pool.x, pool.windows, n.constant(extreme_of(pool.x->dtype(), false)));
   const Shape sizes = sizes_of_image(pool.x),
               shape = joined(sublist(patches->shape(), 0, 2),
                              sublist(patches->shape(), 2 + pool.count, patches->rank()));
@@ -49,7 +50,8 @@ Value places_of_greatest(NodeContext& n, const Pool& pool, bool is_column_major)
 Outputs max_pool(NodeContext& n) {
   const Pool pool(n);
   const bool is_column_major = n.flag("storage_order");
-  return Values{fold_windows(n, pool.x, pool.windows, Reducer::Max), n.wants_output(1) ? places_of_greatest(n, pool, is_column_major) : nullptr};
+  return Values{fold_windows(n, pool.x, pool.windows, Reducer::Max),
+                n.wants_output(1) ? places_of_greatest(n, pool, is_column_major) : nullptr};
 }
 
 Value average_pool(NodeContext& n) {

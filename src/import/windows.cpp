@@ -26,7 +26,8 @@ op::Sliding sliding_of(const Windows& windows) {
 }
 
 /// The IR's images have their channels last.
-Formula slide(NodeContext& n, const Op& op, Values operands, const Windows& windows, const Dim& channels) {
+Formula slide(NodeContext& n, const Op& op, Values operands, const Windows& windows,
+              const Dim& channels) {
   const Value x = operands[0];
   operands[0] = n.move_axis(x, 1, x->rank() - 1);
   const Shape shape = joined(joined({x->dim(0)}, positions_of(windows)), {channels});
@@ -87,19 +88,24 @@ Windows windows_over(NodeContext& n, const Shape& sizes, const Shape& taps, bool
   return windows;
 }
 
-Formula convolve(NodeContext& n, Value x, const Windows& windows, int groups, Value weights, Value bias) {
+Formula convolve(NodeContext& n, Value x, const Windows& windows, int groups, Value weights,
+                 Value bias) {
   const Value filters = n.transpose(weights, joined(sequence(2, x->rank()), {1, 0}));
-  return slide(n, op::Conv{sliding_of(windows), groups}, bias ? Values{x, filters, bias} : Values{x, filters}, windows, weights->dim(0));
+  return slide(n, op::Conv{sliding_of(windows), groups},
+               bias ? Values{x, filters, bias} : Values{x, filters}, windows, weights->dim(0));
 }
 
 Formula fold_windows(NodeContext& n, Value x, const Windows& windows, Reducer reducer) {
-  return slide(n, op::Pool{sliding_of(windows), taps_of(windows), reducer}, {x}, windows, x->dim(1));
+  return slide(n, op::Pool{sliding_of(windows), taps_of(windows), reducer}, {x}, windows,
+               x->dim(1));
 }
 
 Formula unfold(NodeContext& n, Value x, const Windows& windows, Value filler) {
   const int count = static_cast<int>(windows.size()), last = 2 * count + 1;
-  const Value patches = unfold(n, n.move_axis(x, 1, count + 1), sliding_of(windows), taps_of(windows), positions_of(windows), filler);
-  return n(n.transpose(patches, joined(joined({0, last}, sequence(1 + count, last)), sequence(1, 1 + count))));
+  const Value patches = unfold(n, n.move_axis(x, 1, count + 1), sliding_of(windows),
+                               taps_of(windows), positions_of(windows), filler);
+  return n(n.transpose(
+      patches, joined(joined({0, last}, sequence(1 + count, last)), sequence(1, 1 + count))));
 }
 
 Formula fold_back(NodeContext& n, Value patches, const Windows& windows, const Shape& sizes) {

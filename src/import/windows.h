@@ -30,7 +30,8 @@ std::string padding_mode(NodeContext& n);
 Windows windows_over(NodeContext& n, const Shape& sizes, const Shape& taps, bool rounds_up = false);
 
 /// With ONNX's weights [M, C / groups, taps...]. The bias may be null.
-Formula convolve(NodeContext& n, Value x, const Windows& windows, int groups, Value weights, Value bias);
+Formula convolve(NodeContext& n, Value x, const Windows& windows, int groups, Value weights,
+                 Value bias);
 Formula fold_windows(NodeContext& n, Value x, const Windows& windows, Reducer reducer);
 
 /// [N, C, taps..., positions...], with the scalar `filler` where a window leaves the image.

@@ -12,26 +12,33 @@ Shape positions_of(Value node) { return sublist(node->shape(), 1, node->rank() -
 Axes tap_axes_of(Value node) { return sequence(node->rank() - 1, 2 * node->rank() - 3); }
 
 Value decompose_conv(Builder& b, Value node, const op::Conv& conv) {
-  const Value weights = node->inputs[1], bias = node->inputs.size() == 3 ? node->inputs[2] : nullptr;
+  const Value weights = node->inputs[1],
+              bias = node->inputs.size() == 3 ? node->inputs[2] : nullptr;
   const Shape taps = sublist(weights->shape(), 0, weights->rank() - 2);
-  const Value patches = unfold(b, node->inputs[0], conv.sliding, taps, positions_of(node), b.scalar(node->dtype(), 0));
+  const Value patches = unfold(b, node->inputs[0], conv.sliding, taps, positions_of(node),
+                               b.scalar(node->dtype(), 0));
   const Shape pixels = sublist(node->shape(), 0, node->rank() - 1);
-  const Dim channels = weights->dim(-2), filters = floor_div(node->dim(-1), conv.groups), depth = product(taps) * channels;
+  const Dim channels = weights->dim(-2), filters = floor_div(node->dim(-1), conv.groups),
+            depth = product(taps) * channels;
   const auto finish = [&](Value sums) {
     sums = b.reshape(sums, node->shape());
     return b.cast(bias ? b.apply(Add, {sums, b.cast(bias, sums->dtype())}) : sums, node->dtype());
   };
   if (channels == 1 && filters == 1) {
     const auto wide = [&](Value x) { return b.cast(x, widened(x->dtype())); };
-    const Value terms = b.apply(Mul, {wide(patches), wide(b.squeeze(weights, {weights->rank() - 2}))});
+    const Value terms =
+        b.apply(Mul, {wide(patches), wide(b.squeeze(weights, {weights->rank() - 2}))});
     return finish(b.reduce(terms, Reducer::Sum, tap_axes_of(node)));
   }
   if (conv.groups == 1) {
-    const Values factors = {b.reshape(patches, joined(pixels, {depth})), b.reshape(weights, {depth, filters})};
+    const Values factors = {b.reshape(patches, joined(pixels, {depth})),
+                            b.reshape(weights, {depth, filters})};
     const bool takes_bias = bias && widened(node->dtype()) == DType::F32 && is_less(0, depth);
-    return takes_bias ? b.add(op::MatMul{}, joined(factors, {bias}), node->type) : finish(b.add(op::MatMul{}, factors, node->type));
+    return takes_bias ? b.add(op::MatMul{}, joined(factors, {bias}), node->type)
+                      : finish(b.add(op::MatMul{}, factors, node->type));
   }
-  const Value rows = b.move_axis(b.reshape(patches, {product(pixels), product(taps), conv.groups, channels}), 2, 0);
+  const Value rows = b.move_axis(
+      b.reshape(patches, {product(pixels), product(taps), conv.groups, channels}), 2, 0);
   const Value sums = b.matmul(b.reshape(rows, {conv.groups, product(pixels), depth}),
                               b.move_axis(b.reshape(weights, {depth, conv.groups, filters}), 1, 0));
   return finish(b.move_axis(sums, 0, 1));
@@ -39,28 +46,35 @@ Value decompose_conv(Builder& b, Value node, const op::Conv& conv) {
 
 }  // namespace
 
-Value unfold(Builder& b, Value image, const op::Sliding& sliding, const Shape& taps, const Shape& positions, Value filler) {
+Value unfold(Builder& b, Value image, const op::Sliding& sliding, const Shape& taps,
+             const Shape& positions, Value filler) {
   const int count = static_cast<int>(taps.size());
   const Shape shape = joined(joined(joined({image->dim(0)}, positions), taps), {image->dim(-1)});
-  if (taps == Shape(count, 1) && sliding.before == Shape(count, 0) && sliding.strides == Axes(count, 1) && positions == positions_of(image))
+  if (taps == Shape(count, 1) && sliding.before == Shape(count, 0) &&
+      sliding.strides == Axes(count, 1) && positions == positions_of(image))
     return b.reshape(image, shape);
   Values coordinates;
   for (int i = 0; i < count; ++i) {
     const int stride = sliding.strides[i], dilation = sliding.dilations[i];
     const Dim reach = (positions[i] - 1) * stride + (taps[i] - 1) * dilation + 1;
-    image = b.surround(image, 1 + i, sliding.before[i], maximum(reach - sliding.before[i] - image->dim(1 + i), 0), filler);
-    coordinates.push_back(b.apply(Add, {b.apply(Mul, {b.line(shape, 1 + i), b.size(stride)}),
-                                        b.apply(Mul, {b.line(shape, 1 + count + i), b.size(dilation)})}));
+    image = b.surround(image, 1 + i, sliding.before[i],
+                       maximum(reach - sliding.before[i] - image->dim(1 + i), 0), filler);
+    coordinates.push_back(
+        b.apply(Add, {b.apply(Mul, {b.line(shape, 1 + i), b.size(stride)}),
+                      b.apply(Mul, {b.line(shape, 1 + count + i), b.size(dilation)})}));
   }
-  return b.gather(image, joined(joined({0}, Axes(count, op::Gather::kIndexed)), {2 * count + 1}), coordinates, shape);
+  return b.gather(image, joined(joined({0}, Axes(count, op::Gather::kIndexed)), {2 * count + 1}),
+                  coordinates, shape);
 }
 
 Value decompose_windows(Builder& b, Value node) {
   if (const auto* conv = node->as<op::Conv>()) return decompose_conv(b, node, *conv);
   const auto* pool = node->as<op::Pool>();
   if (!pool) return node;
-  const Value filler = pool->reducer == Reducer::Max ? b.constant(extreme_of(node->dtype(), false)) : b.scalar(node->dtype(), 0);
-  const Value patches = unfold(b, node->inputs[0], pool->sliding, pool->taps, positions_of(node), filler);
+  const Value filler = pool->reducer == Reducer::Max ? b.constant(extreme_of(node->dtype(), false))
+                                                     : b.scalar(node->dtype(), 0);
+  const Value patches =
+      unfold(b, node->inputs[0], pool->sliding, pool->taps, positions_of(node), filler);
   return b.reshape(b.reduce(patches, pool->reducer, tap_axes_of(node)), node->shape());
 }
 

@@ -18,7 +18,8 @@ AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
 Value decompose_matmul(Builder& b, const Values& inputs);
 
 /// The windows of an image, as [N, positions..., taps..., C], with the scalar `filler` outside it.
-Value unfold(Builder& b, Value image, const op::Sliding& sliding, const Shape& taps, const Shape& positions, Value filler);
+Value unfold(Builder& b, Value image, const op::Sliding& sliding, const Shape& taps,
+             const Shape& positions, Value filler);
 
 /// A convolution or a pooling as arithmetic on its unfolded image. Any other node stays as it is.
 Value decompose_windows(Builder& b, Value node);

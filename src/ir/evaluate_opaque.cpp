@@ -112,7 +112,8 @@ void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& i
         const T *a = keys.data() + (first + i) * width, *b = keys.data() + (first + j) * width;
         return std::lexicographical_compare(a, a + width, b, b + width, is_below);
       };
-      std::ranges::sort(order, [&](int64_t i, int64_t j) { return i < j ? !precedes(j, i) : precedes(i, j); });
+      std::ranges::sort(
+          order, [&](int64_t i, int64_t j) { return i < j ? !precedes(j, i) : precedes(i, j); });
       out.write<int64_t>(first, order);
     }
   });

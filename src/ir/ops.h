@@ -187,7 +187,9 @@ struct MatMul {
 struct Sliding {
   Shape before;
   Axes strides, dilations;
-  void fields(auto& visit) { visit("before", before), visit("strides", strides), visit("dilations", dilations); }
+  void fields(auto& visit) {
+    visit("before", before), visit("strides", strides), visit("dilations", dilations);
+  }
   bool operator==(const Sliding&) const = default;
 };
 
@@ -199,7 +201,9 @@ struct Conv {
   int groups = 1;
   /// Whether 3 by 3 taps are given as the 4 by 4 of Winograd's method. Only targets make such.
   bool is_transformed = false;
-  void fields(auto& visit) { sliding.fields(visit), visit("groups", groups), visit("is_transformed", is_transformed); }
+  void fields(auto& visit) {
+    sliding.fields(visit), visit("groups", groups), visit("is_transformed", is_transformed);
+  }
   bool operator==(const Conv&) const = default;
 };
 
@@ -266,10 +270,11 @@ struct Survey {
 
 namespace kiln {
 
-using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                        op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat,
-                        op::Gather, op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent,
-                        op::MatMul, op::Conv, op::Pool, op::Softmax, op::Norm, op::Attention, op::Survey>;
+using Op =
+    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                 op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Gather,
+                 op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent, op::MatMul, op::Conv,
+                 op::Pool, op::Softmax, op::Norm, op::Attention, op::Survey>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -150,19 +150,22 @@ struct Rules {
   bool slides(const op::Sliding& sliding) const {
     const size_t count = sliding.before.size();
     return !in.empty() && in[0]->rank() == node.rank() && node.rank() == count + 2 &&
-           in[0]->dim(0) == node.dim(0) && sliding.strides.size() == count && sliding.dilations.size() == count;
+           in[0]->dim(0) == node.dim(0) && sliding.strides.size() == count &&
+           sliding.dilations.size() == count;
   }
 
   bool operator()(const op::Conv& conv) const {
-    return slides(conv.sliding) && (in.size() == 2 || in.size() == 3) && in[1]->dtype() == in[0]->dtype() &&
- (node.dtype() == in[0]->dtype() || node.dtype() == widened(in[0]->dtype())) &&
+    return slides(conv.sliding) && (in.size() == 2 || in.size() == 3) &&
+           in[1]->dtype() == in[0]->dtype() &&
+           (node.dtype() == in[0]->dtype() || node.dtype() == widened(in[0]->dtype())) &&
            in[1]->rank() == node.rank() && in[1]->dim(-1) == node.dim(-1) &&
            (in.size() == 2 || in[2]->type == Type{node.dtype(), {node.dim(-1)}});
   }
 
   bool operator()(const op::Pool& pool) const {
     return slides(pool.sliding) && keeps_dtype() && in[0]->dim(-1) == node.dim(-1) &&
-           pool.taps.size() == pool.sliding.before.size() && (pool.reducer == Reducer::Sum || pool.reducer == Reducer::Max);
+           pool.taps.size() == pool.sliding.before.size() &&
+           (pool.reducer == Reducer::Sum || pool.reducer == Reducer::Max);
   }
 
   bool operator()(const op::Softmax& softmax) const { return normalises(softmax.axes); }

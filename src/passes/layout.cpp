@@ -6,7 +6,8 @@
 namespace kiln {
 namespace {
 
-/// Where each axis of an image goes when its channels do. It is also the transpose that undoes that.
+/// Where each axis of an image goes when its channels do. It is also the transpose that undoes
+/// that.
 Axes places_of_axes(int rank) { return joined({0, rank - 1}, sequence(1, rank - 1)); }
 
 bool puts_channels_first(Value node) {
@@ -22,7 +23,8 @@ std::vector<T> rotated(std::vector<T> by_axis) {
 
 Value with_channels_last(Builder& b, Value x) {
   if (puts_channels_first(x)) return x->inputs[0];
-  if (x->is<op::Broadcast>()) return b.broadcast(with_channels_last(b, x->inputs[0]), rotated(x->shape()));
+  if (x->is<op::Broadcast>())
+    return b.broadcast(with_channels_last(b, x->inputs[0]), rotated(x->shape()));
   return b.move_axis(x, 1, x->rank() - 1);
 }
 
@@ -36,7 +38,8 @@ std::optional<Op> rotated_operator(Value node) {
       [](op::Slice& slice) { return slice = {rotated(slice.starts), rotated(slice.steps)}, true; },
       [&](op::Gather& gather) {
         if (gather.sources[1] != 1) return false;
-        gather.sources = mapped(rotated(gather.sources), [&](int axis) { return axis < 0 ? axis : places[axis]; });
+        gather.sources = mapped(rotated(gather.sources),
+                                [&](int axis) { return axis < 0 ? axis : places[axis]; });
         return true;
       },
       [&](auto& other) {
@@ -55,13 +58,16 @@ Graph keep_channels_last(const Graph& graph, Builder::Options options) {
   std::vector<bool> is_image(graph.size());
   return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
     is_image[old->id] = puts_channels_first(old) && old->inputs[0]->is<op::Conv, op::Pool>();
-    const bool follows = std::ranges::any_of(old->inputs, [&](Value x) -> bool { return is_image[x->id]; }) &&
-                         std::ranges::all_of(old->inputs, [&](Value x) { return x->rank() == old->rank(); });
+    const bool follows =
+        std::ranges::any_of(old->inputs, [&](Value x) -> bool { return is_image[x->id]; }) &&
+        std::ranges::all_of(old->inputs, [&](Value x) { return x->rank() == old->rank(); });
     const auto op = follows ? rotated_operator(old) : std::nullopt;
     if (!op) return b.copy(old);
     is_image[old->id] = true;
-    const Values operands = mapped(old->inputs, [&](Value x) { return with_channels_last(b, b[x]); });
-    return b.transpose(b.add(*op, operands, {old->dtype(), rotated(old->shape())}), places_of_axes(old->rank()));
+    const Values operands =
+        mapped(old->inputs, [&](Value x) { return with_channels_last(b, b[x]); });
+    return b.transpose(b.add(*op, operands, {old->dtype(), rotated(old->shape())}),
+                       places_of_axes(old->rank()));
   });
 }
 

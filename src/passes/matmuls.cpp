@@ -16,8 +16,10 @@ Value as_row(Rewriter& b, Value term) {
 }
 
 bool is_made_of_constants(Value x, int steps = 8) {
-  return x->is<op::Constant>() || (steps > 0 && !x->inputs.empty() &&
-         std::ranges::all_of(x->inputs, [&](Value operand) { return is_made_of_constants(operand, steps - 1); }));
+  return x->is<op::Constant>() ||
+         (steps > 0 && !x->inputs.empty() && std::ranges::all_of(x->inputs, [&](Value operand) {
+            return is_made_of_constants(operand, steps - 1);
+          }));
 }
 
 Value fold_bias(Rewriter& b, Value node) {
@@ -41,14 +43,19 @@ Value fold_bias(Rewriter& b, Value node) {
 /// A scale or a shift for each channel, as a batch norm has, goes into the weights and the bias.
 Value fold_into_conv(Rewriter& b, Value node) {
   using enum ScalarOp;
-  if ((!node->applies(Add) && !node->applies(Sub) && !node->applies(Mul)) || node->dtype() != DType::F32) return nullptr;
+  if ((!node->applies(Add) && !node->applies(Sub) && !node->applies(Mul)) ||
+      node->dtype() != DType::F32)
+    return nullptr;
   const Value conv = node->inputs[0];
-  if (!conv->is<op::Conv>() || !b.is_used_once(conv) || !is_made_of_constants(node->inputs[1])) return nullptr;
+  if (!conv->is<op::Conv>() || !b.is_used_once(conv) || !is_made_of_constants(node->inputs[1]))
+    return nullptr;
   const Value row = as_row(b, node->inputs[1]);
   if (!row) return nullptr;
   const Values& in = conv->inputs;
-  const Value bias = b.apply(node->as<op::Elementwise>()->function, {in.size() == 3 ? Operand(in[2]) : 0.0, row});
-  return b.add(conv->op, {in[0], node->applies(Mul) ? b.apply(Mul, {in[1], row}) : in[1], bias}, node->type);
+  const Value bias =
+      b.apply(node->as<op::Elementwise>()->function, {in.size() == 3 ? Operand(in[2]) : 0.0, row});
+  return b.add(conv->op, {in[0], node->applies(Mul) ? b.apply(Mul, {in[1], row}) : in[1], bias},
+               node->type);
 }
 
 /// The one matmul whose columns are those of all of `members`.

@@ -33,11 +33,11 @@ Graph run_stage(const Graph& graph, const PassSet& passes, Stage stage) {
 
 std::vector<std::string_view> pass_names() {
   // In the order of Pass.
-  return {"fold_constants",   "merge_duplicates",  "simplify_views",     "sink_broadcasts",
-          "simplify_algebra", "recognise_norms",   "recognise_gelu",     "recognise_attention",
-          "keep_channels_last", "fold_bias",      "merge_projections", "precompute_weights", "fuse_attention",
-          "skip_hidden_keys", "use_wgmma", "use_winograd",         "fuse_kernels",       "reuse_buffers",
-          "overlap_launches", "cuda_graphs"};
+  return {"fold_constants",     "merge_duplicates", "simplify_views",    "sink_broadcasts",
+          "simplify_algebra",   "recognise_norms",  "recognise_gelu",    "recognise_attention",
+          "keep_channels_last", "fold_bias",        "merge_projections", "precompute_weights",
+          "fuse_attention",     "skip_hidden_keys", "use_wgmma",         "use_winograd",
+          "fuse_kernels",       "reuse_buffers",    "overlap_launches",  "cuda_graphs"};
 }
 
 void PassSet::disable(std::string_view name) {

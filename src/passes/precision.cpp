@@ -22,8 +22,7 @@ class Narrowing {
   Value translate(Rewriter& b, Value old) {
     const bool narrows = old->dtype() == DType::F32 && wants_narrow(b, old);
     if (old->dtype() == DType::F32 && !narrows) {
-      needs_range_[old->id] =
-          adds_up(old) || (!old->is<op::Softmax>() && reads_wide_range(old));
+      needs_range_[old->id] = adds_up(old) || (!old->is<op::Softmax>() && reads_wide_range(old));
     }
     Values operands;
     for (const Value operand : old->inputs) {
@@ -40,8 +39,7 @@ class Narrowing {
  private:
   bool wants_narrow(Rewriter& b, Value old) const {
     constexpr int64_t kLargeTable = 1 << 16;
-    if (old->inputs.empty() || adds_up(old) || old->applies(ScalarOp::Cast))
-      return false;
+    if (old->inputs.empty() || adds_up(old) || old->applies(ScalarOp::Cast)) return false;
     const Value first = old->inputs[0];
     // An outer product gains nothing, and is how rotary embeddings get their angles.
     if (old->is<op::MatMul>()) return first->dtype() == DType::F32 && first->dim(-1) != 1;
@@ -55,7 +53,8 @@ class Narrowing {
 
   bool reads_wide_range(Value old) const {
     return std::ranges::any_of(old->inputs, [&](Value operand) {
-      return needs_range_[operand->id] || (!old->is<op::MatMul, op::Conv>() && is_out_of_range(operand));
+      return needs_range_[operand->id] ||
+             (!old->is<op::MatMul, op::Conv>() && is_out_of_range(operand));
     });
   }
 

@@ -76,8 +76,11 @@ void Builder::allow_overwriting(const kernel::Kernel& kernel) {
 
 Plan Builder::finish() && {
   for (const CopyCall& copy : copies_) {
-    plan_.steps.push_back({.name = "copy", .reads = {copy.source}, .writes = {copy.target},
-                           .variants = {{0, {copy}}}, .bytes = 2 * plan_.buffers[copy.target].bytes});
+    plan_.steps.push_back({.name = "copy",
+                           .reads = {copy.source},
+                           .writes = {copy.target},
+                           .variants = {{0, {copy}}},
+                           .bytes = 2 * plan_.buffers[copy.target].bytes});
   }
   return std::move(plan_);
 }

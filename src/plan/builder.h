@@ -21,7 +21,8 @@ class Builder {
   Address read(Value stored, const Dim& offset = 0);
   Address write(Value stored);
   Address scratch(const Dim& bytes);
-  /// Lets the results of `kernel` take the places of its inputs, should it be the last to read them.
+  /// Lets the results of `kernel` take the places of its inputs, should it be the last to read
+  /// them.
   void allow_overwriting(const kernel::Kernel& kernel);
 
   /// Adds a step of one CopyCall for each output that could not be stored in its own buffer.

@@ -34,7 +34,7 @@ struct CompileOptions {
   InputRanges input_ranges;  ///< An axis is open if its range differs from the size that is stated.
   int device = 0;            ///< Among the visible GPUs.
   std::optional<int64_t> memory_limit;  ///< In bytes.
-  int threads = 0;  ///< Of the cpu target. Zero for all the usable cores.
+  int threads = 0;                      ///< Of the cpu target. Zero for all the usable cores.
 };
 
 struct TargetChoice {

@@ -15,9 +15,11 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& k
   if (options.memory_limit && *options.memory_limit <= 0)
     reject("the memory limit must be positive, found {}", *options.memory_limit);
   if (options.threads < 0 || options.threads > Team::kMostThreads)
-    reject("the number of threads must be from 1 to {}, or 0 for all cores, found {}", Team::kMostThreads, options.threads);
+    reject("the number of threads must be from 1 to {}, or 0 for all cores, found {}",
+           Team::kMostThreads, options.threads);
   if (options.target == Target::Ref) return ref::make_backend();
-  if (options.target == Target::Cpu) return cpu::make_backend(options.passes, options.threads, options.memory_limit);
+  if (options.target == Target::Cpu)
+    return cpu::make_backend(options.passes, options.threads, options.memory_limit);
   return cuda::make_backend(cuda::open_device(options.device),
                             {options.passes, options.precision == Precision::Tf32},
                             options.memory_limit, kernels);

@@ -103,7 +103,8 @@ CompileOptions options_for(const Source& source, const Request& request) {
                          .fixed_dims = first.fixed_dims,
                          .input_ranges = first.input_ranges,
                          .device = request.device,
-                         .memory_limit = request.memory_limit, .threads = request.threads};
+                         .memory_limit = request.memory_limit,
+                         .threads = request.threads};
   if (source.saved && (request.precision || !request.fixed_dims.empty())) {
     reject(
         "{}: a saved program keeps its precision, which is {}, and its fixed sizes; compile the "

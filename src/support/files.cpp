@@ -87,6 +87,24 @@ Bytes map_file(const Path& path) {
   return {view, owner};
 }
 
+std::optional<Bytes> private_copy(std::string_view bytes, const Path& folder) {
+  // The system maps as much at a time as was written at a time.
+  constexpr size_t kPiece = 1 << 16;
+  std::error_code ignored;
+  std::filesystem::create_directories(folder, ignored);
+  const Descriptor file{open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600)};
+  for (size_t done = 0; done < bytes.size(); done += kPiece) {
+    if (file.number < 0 || !write_all(file.number, bytes.substr(done, kPiece))) return std::nullopt;
+    if (done / kPiece % 64 == 63) release_pages(bytes.substr(0, done));
+  }
+  void* address = mmap(nullptr, bytes.size(), PROT_READ, MAP_PRIVATE, file.number, 0);
+  if (address == MAP_FAILED) return std::nullopt;
+  madvise(address, bytes.size(), MADV_RANDOM);
+  return Bytes{
+      {static_cast<const char*>(address), bytes.size()},
+      std::shared_ptr<void>(address, [size = bytes.size()](void* start) { munmap(start, size); })};
+}
+
 void release_pages(std::string_view bytes) {
   const std::scoped_lock lock(mappings().mutex);
   const auto mapping = mappings().ends.lower_bound(bytes.data());

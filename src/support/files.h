@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,10 @@ struct Bytes {
 /// Paged in on demand. Throws InputError with the bare cause: the caller knows what the file was
 /// for.
 Bytes map_file(const Path& path);
+
+/// A copy in a mapped file of `folder` that has no name, so that nobody else can change it.
+/// Nothing, if no such file can be written.
+std::optional<Bytes> private_copy(std::string_view bytes, const Path& folder);
 
 /// If these bytes lie in a mapped file, they stop counting as resident until they are read again.
 void release_pages(std::string_view bytes);

@@ -41,7 +41,8 @@ GroupLimits read_group_limits(const Path& root) {
   GroupLimits limits;
   std::ifstream groups(root / "proc/self/cgroup");
   for (std::string number, controllers, name; std::getline(groups, number, ':') &&
-       std::getline(groups, controllers, ':') && std::getline(groups, name);) {
+                                              std::getline(groups, controllers, ':') &&
+                                              std::getline(groups, name);) {
     // Every ancestor's limits hold too, and a container may see only the first.
     Path group = root / "sys/fs/cgroup" / controllers;
     tighten(limits, group);
@@ -52,14 +53,16 @@ GroupLimits read_group_limits(const Path& root) {
 
 int usable_cores() {
   cpu_set_t cores;
-  const int allowed = sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : get_nprocs();
+  const int allowed =
+      sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : get_nprocs();
   return static_cast<int>(std::min<int64_t>(allowed, own_limits().cores));
 }
 
 int64_t usable_bytes() {
   struct sysinfo machine = {};
   if (sysinfo(&machine) != 0) return own_limits().bytes;
-  return std::min<int64_t>(own_limits().bytes, (machine.totalram + machine.totalswap) * machine.mem_unit);
+  return std::min<int64_t>(own_limits().bytes,
+                           (machine.totalram + machine.totalswap) * machine.mem_unit);
 }
 
 }  // namespace kiln

@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
-#include <filesystem>
 #include <link.h>
+#include <filesystem>
 
 #include "support/error.h"
 

@@ -60,11 +60,14 @@ class Session {
 
   /// On the device, for use within this session.
   virtual Tensor allocate(DType dtype, const Extents& shape) { return {dtype, shape}; }
-  virtual void copy(const Tensor& to, const Tensor& from) { from.bytes().copy(to.writable_bytes(), from.bytes().size()); }
+  virtual void copy(const Tensor& to, const Tensor& from) {
+    from.bytes().copy(to.writable_bytes(), from.bytes().size());
+  }
   /// Both must be on the device.
   virtual void copy_rows(const Rows& to, const Rows& from, int64_t bytes, int64_t count) {
     for (int64_t row = 0; row < count && bytes > 0; ++row)
-      from.tensor.bytes().copy(to.tensor.writable_bytes() + to.offset + row * to.pitch, bytes, from.offset + row * from.pitch);
+      from.tensor.bytes().copy(to.tensor.writable_bytes() + to.offset + row * to.pitch, bytes,
+                               from.offset + row * from.pitch);
   }
 
   /// Throws if a bad index was met. Waits for all the work, unless the stream is the caller's.

@@ -44,7 +44,15 @@ FUNCTIONS = {
 def test_functions_have_their_stated_accuracy(engine, isa, name):
     exact, most, floor = FUNCTIONS[name]
     every_binade = np.arange(0, 2**32, 40_009).astype(np.uint32).view(np.float32)
-    x = np.concatenate([np.linspace(-110, 110, 50_001), np.linspace(-6, 6, 50_001), every_binade, [np.inf, -np.inf]], dtype=np.float32)
+    x = np.concatenate(
+        [
+            np.linspace(-110, 110, 50_001),
+            np.linspace(-6, 6, 50_001),
+            every_binade,
+            [np.inf, -np.inf],
+        ],
+        dtype=np.float32,
+    )
     (got,) = engine.run(model(f"(float[n] x) => (y) {{ y = {name} (x) }}"), [x])
     with np.errstate(all="ignore"):
         want = exact(x.astype(np.float64))
@@ -58,7 +66,10 @@ def test_functions_have_their_stated_accuracy(engine, isa, name):
 def test_products_of_every_shape_of_tile(engine, isa, kind):
     cases, dtype = {}, FLOATS[kind]
     for depth, columns in [(1, 1), (5, 17), (64, 48), (33, 64), (769, 35), (1600, 130)]:
-        w, bias = np.round(normal(depth, columns)).astype(dtype), np.round(normal(columns)).astype(dtype)
+        w, bias = (
+            np.round(normal(depth, columns)).astype(dtype),
+            np.round(normal(columns)).astype(dtype),
+        )
         body = "p = MatMul (x, w) q = Add (p, bias) r = Neg (z) s = Add (q, r) y = Relu (s)"
         data_sets = []
         for rows in [0, 1, 2, 3, 4, 5, 6, 7, 200]:
@@ -66,7 +77,9 @@ def test_products_of_every_shape_of_tile(engine, isa, kind):
             # Whole numbers this small add up exactly in any order.
             want = np.maximum(np.float64(x) @ np.float64(w) + np.float64(bias) - np.float64(z), 0)
             data_sets.append(([x, z], [want.astype(dtype)]))
-        proto = model(f"({kind}[n, {depth}] x, {kind}[n, {columns}] z) => (y) {{ {body} }}", w=w, bias=bias)
+        proto = model(
+            f"({kind}[n, {depth}] x, {kind}[n, {columns}] z) => (y) {{ {body} }}", w=w, bias=bias
+        )
         cases[f"{depth}x{columns}"] = proto, data_sets
     engine.check_all(cases, rtol=0, atol=0)
 
@@ -79,9 +92,23 @@ def residual_block():
         g = Conv <pads = [1, 1, 1, 1]> (f, square) h = HardSwish (g)
         i = Conv (h, point, shift) j = Add (i, d) k = Relu (j)
         l = Conv <group = 4> (k, grouped) y = GlobalAveragePool (l)"""
-    shapes = {"wide": (100, 3, 3, 3), "each": (100, 1, 3, 3), "square": (100, 100, 3, 3), "point": (100, 100, 1, 1), "grouped": (24, 25, 2, 2)}
-    weights = {name: normal(*shape) / np.float32(math.prod(shape[1:]) ** 0.5) for name, shape in shapes.items()}
-    others = {"scale": 1 + normal(100) ** 2, "shift": normal(100, seed=1), "low": np.float32(0), "high": np.float32(2)}
+    shapes = {
+        "wide": (100, 3, 3, 3),
+        "each": (100, 1, 3, 3),
+        "square": (100, 100, 3, 3),
+        "point": (100, 100, 1, 1),
+        "grouped": (24, 25, 2, 2),
+    }
+    weights = {
+        name: normal(*shape) / np.float32(math.prod(shape[1:]) ** 0.5)
+        for name, shape in shapes.items()
+    }
+    others = {
+        "scale": 1 + normal(100) ** 2,
+        "shift": normal(100, seed=1),
+        "low": np.float32(0),
+        "high": np.float32(2),
+    }
     return model(f"(float[n, 3, height, width] x) => (y) {{ {body} }}", **weights, **others)
 
 
@@ -89,7 +116,10 @@ def test_a_convolutional_network_keeps_one_layout_and_finishes_its_sums_in_place
     proto, sizes = residual_block(), [(1, 5, 5), (2, 30, 41), (1, 64, 17)]
     engine.check_with_onnxruntime(proto, *([normal(n, 3, *image)] for n, *image in sizes))
     x = normal(2, 3, 20, 20)
-    assert relative_error(engine.run(proto, [x], "--fp16")[0], onnxruntime_outputs(proto, [x])[0]) < 3e-3
+    assert (
+        relative_error(engine.run(proto, [x], "--fp16")[0], onnxruntime_outputs(proto, [x])[0])
+        < 3e-3
+    )
     launches = engine.launches(proto, "--input-dim", "x=1,3,20,20")
     assert sum(launches.values()) == 8, launches
     assert launches["rearrange"] == launches["matmul_bias_add_max"] == 1
@@ -101,12 +131,23 @@ def test_a_sum_may_be_added_to_its_own_operand(engine):
     engine.check_with_onnxruntime(proto, [normal(50, 200)])
 
 
-@pytest.mark.parametrize("name", ["bert_dynamo", "llama_past_dynamo", "resnet_dynamo", "lstm_legacy"])
+@pytest.mark.parametrize(
+    "name", ["bert_dynamo", "llama_past_dynamo", "resnet_dynamo", "lstm_legacy"]
+)
 def test_results_do_not_depend_on_the_number_of_threads(engine, name):
     results = []
     for threads in (1, 2, 7):
         folder = engine.folder / str(threads)
-        engine("run", CASES / "models" / name / "model.onnx", "--batch", 37, "--threads", threads, "--outputs", folder)
+        engine(
+            "run",
+            CASES / "models" / name / "model.onnx",
+            "--batch",
+            37,
+            "--threads",
+            threads,
+            "--outputs",
+            folder,
+        )
         results.append([y.tobytes() for y in read_tensors(folder, "output")])
     assert results[0] == results[1] == results[2] != []
 
@@ -114,24 +155,39 @@ def test_results_do_not_depend_on_the_number_of_threads(engine, name):
 def test_16_bit_weights_stay_narrow(engine):
     weights = normal(512, 512, dtype=np.float16)
     path = engine.save(model("(float16[n, 512] x) => (y) { y = MatMul (x, w) }", w=weights))
-    assert json.loads(engine("perf", path, "--json", "-n", 1).stdout)["peak_bytes"] < 1.1 * weights.nbytes
+    assert (
+        json.loads(engine("perf", path, "--json", "-n", 1).stdout)["peak_bytes"]
+        < 1.1 * weights.nbytes
+    )
 
 
 @pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 1, 1, 1], [3, 0, 1, 2]], ids=str)
 @pytest.mark.parametrize("tail", ["y = Identity (c)", "s = Add (c, c) y = Tanh (s)"])
 def test_winograd_agrees_at_odd_sizes(engine, isa, pads, tail):
     body = f"c = Conv <pads = {pads}> (x, w, bias) {tail}"
-    proto = model(f"(float[n, 35, h, v] x) => (y) {{ {body} }}", w=normal(70, 35, 3, 3) / np.float32(18), bias=normal(70))
-    engine.check_with_onnxruntime(proto, *([normal(n, 35, *image)] for n, *image in [(1, 3, 3), (3, 8, 7), (2, 21, 30)]))
+    proto = model(
+        f"(float[n, 35, h, v] x) => (y) {{ {body} }}",
+        w=normal(70, 35, 3, 3) / np.float32(18),
+        bias=normal(70),
+    )
+    engine.check_with_onnxruntime(
+        proto, *([normal(n, 35, *image)] for n, *image in [(1, 3, 3), (3, 8, 7), (2, 21, 30)])
+    )
 
 
 def test_what_does_not_fit_in_memory_says_its_size(engine):
     body = "t = Transpose (x) p = Mul (x, t) e = Exp (p) y = MatMul (e, w)"
     path = engine.save(model(f"(float[n, 1] x, float[n, 2] w) => (y) {{ {body} }}"))
-    for flags, least in ((["--batch", 2**21], 2**44), (["--batch", 1000, "--memory-limit", 10**6], 4 * 10**6)):
+    for flags, least in (
+        (["--batch", 2**21], 2**44),
+        (["--batch", 1000, "--memory-limit", 10**6], 4 * 10**6),
+    ):
         message = engine("run", path, *flags, status=3).stderr
         assert int(re.search(r"out of memory: the program needs (\d+) bytes", message)[1]) >= least
 
 
 def test_a_bad_number_of_threads_is_refused(engine):
-    assert "threads" in engine("run", CASES / "models/bert_dynamo/model.onnx", "--threads", -1, status=2).stderr
+    assert (
+        "threads"
+        in engine("run", CASES / "models/bert_dynamo/model.onnx", "--threads", -1, status=2).stderr
+    )

@@ -58,7 +58,9 @@ LARGE = [(4099, 1024), (2, 8388608)]
 
 
 @pytest.mark.parametrize(
-    "shape", SHAPES + [pytest.param(s, marks=pytest.mark.targets("cpu", "gpu")) for s in LARGE], ids=str
+    "shape",
+    SHAPES + [pytest.param(s, marks=pytest.mark.targets("cpu", "gpu")) for s in LARGE],
+    ids=str,
 )
 def test_half_layer_norm_is_within_one_step(engine, shape):
     proto, weights = layer_norm_model("float16", shape[1])

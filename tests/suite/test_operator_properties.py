@@ -365,6 +365,8 @@ FAMILIES = [
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_draws_agree_with_the_oracle(engine, pytestconfig, family):
-    count = {"ref": 150, "cpu": 150, "gpu": 60}.get(engine.target, 16 if pytestconfig.getoption("full") else 3)
+    count = {"ref": 150, "cpu": 150, "gpu": 60}.get(
+        engine.target, 16 if pytestconfig.getoption("full") else 3
+    )
     cases = {f"seed{seed}": getattr(Draw(f"{family} {seed}"), family)() for seed in range(count)}
     engine.check_all(cases, atol=1e-4)

@@ -30,7 +30,8 @@ TEST(Cpu, AGraphAllocatesNothingAtASizeThatItHasSeen) {
       const Extents shape = evaluate(x->shape(), sizes);
       return Tensor::of(x->dtype(), shape, Extents(count_of(shape)));
     };
-    const std::vector<Tensor> inputs = mapped(graph.inputs, zeros), outputs = mapped(graph.outputs, zeros);
+    const std::vector<Tensor> inputs = mapped(graph.inputs, zeros),
+                              outputs = mapped(graph.outputs, zeros);
     const auto backend = cpu::make_backend({}, 1, {});
     const auto executable = backend->compile(graph);
     const auto session = backend->open({});

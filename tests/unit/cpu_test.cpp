@@ -8,7 +8,8 @@ namespace kiln {
 namespace {
 
 GroupLimits limits_with(const std::map<std::string, std::string>& files) {
-  const Path root = std::filesystem::temp_directory_path() / fmt::format("graphkiln-groups-{}", getpid());
+  const Path root =
+      std::filesystem::temp_directory_path() / fmt::format("graphkiln-groups-{}", getpid());
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root / name).parent_path());
     write_file(root / name, {text});
@@ -29,9 +30,10 @@ TEST(ControlGroups, TheTightestAncestorCounts) {
 }
 
 TEST(ControlGroups, TheFirstVersionIsReadToo) {
-  const GroupLimits limits = limits_with({{"proc/self/cgroup", "5:memory:/a\n4:cpu,cpuacct:/hidden\n"},
-                                          {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
-                                          {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"}});
+  const GroupLimits limits =
+      limits_with({{"proc/self/cgroup", "5:memory:/a\n4:cpu,cpuacct:/hidden\n"},
+                   {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"},
+                   {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"}});
   EXPECT_EQ(limits.cores, 1);
   EXPECT_EQ(limits.bytes, INT64_MAX);
 }
@@ -40,9 +42,17 @@ TEST(Threads, ATeamDoesEachTaskOnceAndPassesOnAFailure) {
   Team team(5);
   for (int round = 0; round < 200; ++round) {
     std::vector<int> done(round);
-    team.run(round, [&](int64_t task) { parallel_for(2, 1, [&](int64_t first, int64_t) { if (first == 1) ++done[task]; }); });
+    team.run(round, [&](int64_t task) {
+      parallel_for(2, 1, [&](int64_t first, int64_t) {
+        if (first == 1) ++done[task];
+      });
+    });
     EXPECT_THAT(done, testing::Each(1));
-    EXPECT_THROW(team.run(9, [](int64_t task) { if (task == 4) reject("enough"); }), InputError);
+    EXPECT_THROW(team.run(9,
+                          [](int64_t task) {
+                            if (task == 4) reject("enough");
+                          }),
+                 InputError);
   }
 }
 

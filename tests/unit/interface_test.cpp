@@ -1,4 +1,5 @@
-// The public C++ and C interfaces. Suites whose names begin with Threads also run under ThreadSanitizer.
+// The public C++ and C interfaces. Suites whose names begin with Threads also run under
+// ThreadSanitizer.
 
 #include <random>
 #include <thread>
@@ -35,7 +36,8 @@ TEST_P(ThreadsOn, EightGetTheAnswersOfOne) {
   const Program program = compile(kBert, {.target = GetParam(), .threads = 3});
   const int64_t scale = program.target() == "ref" ? 1 : 13;
   const auto answer = [&](int size) {
-    return elements(program.run(tokens(1 + size / 4 * scale, 1 + size % 4 * scale)).at("pooler_output"));
+    return elements(
+        program.run(tokens(1 + size / 4 * scale, 1 + size % 4 * scale)).at("pooler_output"));
   };
   std::array<std::vector<float>, 8> alone;
   for (int size = 0; size < 8; ++size) alone[size] = answer(size);

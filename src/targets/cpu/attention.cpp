@@ -21,7 +21,8 @@ struct Heads {
   Shape strides;
 
   Matrix of(const Frame& frame, int64_t item, int64_t head) const {
-    return Matrix{frame.at(address), dtype, frame(strides[2]), frame(strides[3])}.moved(item * frame(strides[0]) + head * frame(strides[1]));
+    return Matrix{frame.at(address), dtype, frame(strides[2]), frame(strides[3])}.moved(
+        item * frame(strides[0]) + head * frame(strides[1]));
   }
 };
 
@@ -40,27 +41,38 @@ struct Planned {
 class Worker {
  public:
   Worker(const Planned& p, const Frame& frame)
-      : p_(p), frame_(frame), heads_(frame(p.scores[Head])), queries_(frame(p.scores[Query])), keys_(frame(p.scores[Key])),
-        key_size_(frame(p.key_size)), value_size_(frame(p.value_size)) {
+      : p_(p),
+        frame_(frame),
+        heads_(frame(p.scores[Head])),
+        queries_(frame(p.scores[Query])),
+        keys_(frame(p.scores[Key])),
+        key_size_(frame(p.key_size)),
+        value_size_(frame(p.value_size)) {
     thread_local Scratch room;
     const int64_t panel = kernels_.panel;
-    q_ = room.room_for<float>(panel * (key_size_ + kKeyBlock + value_size_ + 3 + (p.bias ? keys_ : 0)) + kKeyBlock * std::max(key_size_, value_size_));
-    scores_ = q_ + panel * key_size_, sums_ = scores_ + panel * kKeyBlock, total_ = sums_ + panel * value_size_;
-    top_ = total_ + panel, best_bias_ = top_ + panel, bias_ = best_bias_ + panel, block_ = bias_ + panel * (p.bias ? keys_ : 0);
+    q_ = room.room_for<float>(panel *
+                                  (key_size_ + kKeyBlock + value_size_ + 3 + (p.bias ? keys_ : 0)) +
+                              kKeyBlock * std::max(key_size_, value_size_));
+    scores_ = q_ + panel * key_size_, sums_ = scores_ + panel * kKeyBlock,
+    total_ = sums_ + panel * value_size_;
+    top_ = total_ + panel, best_bias_ = top_ + panel, bias_ = best_bias_ + panel,
+    block_ = bias_ + panel * (p.bias ? keys_ : 0);
   }
 
   void run(int64_t task) {
     // Neighbouring tasks share their bias if that is worth it, and otherwise their keys.
     const int64_t panels = ceil_div(queries_, kernels_.panel), item = task / (panels * heads_);
     const bool goes_by_head = p_.bias_varies[Query] && !p_.bias_varies[Head];
-    const int64_t head = (goes_by_head ? task : task / panels) % heads_, panel = (goes_by_head ? task / heads_ : task) % panels;
+    const int64_t head = (goes_by_head ? task : task / panels) % heads_,
+                  panel = (goes_by_head ? task / heads_ : task) % panels;
     const Range queries{panel * kernels_.panel, std::min((panel + 1) * kernels_.panel, queries_)};
     width_ = round_up(queries.size(), kernels_.lanes);
     if (p_.bias) prepare_bias(item, head, queries);
     start(p_.q.of(frame_, item, head), queries);
     const int64_t group = head / (heads_ / frame_(p_.groups));
     const Matrix k = p_.k.of(frame_, item, group), v = p_.v.of(frame_, item, group);
-    for (Range keys = next_block(0); keys.size() > 0; keys = next_block(keys.last)) attend(k, v, keys);
+    for (Range keys = next_block(0); keys.size() > 0; keys = next_block(keys.last))
+      attend(k, v, keys);
     finish(p_.result.of(frame_, item, head), queries);
   }
 
@@ -68,7 +80,9 @@ class Worker {
   Grid grid(float* rows) const { return {rows, width_, true}; }
 
   void prepare_bias(int64_t item, int64_t head, Range queries) {
-    const std::array<int64_t, 4> wanted = {item * p_.bias_varies[Batch], head * p_.bias_varies[Head], queries.first * p_.bias_varies[Query], queries.size()};
+    const std::array<int64_t, 4> wanted = {item * p_.bias_varies[Batch],
+                                           head * p_.bias_varies[Head],
+                                           queries.first * p_.bias_varies[Query], queries.size()};
     if (std::exchange(biased_, wanted) == wanted) return;
     Tile tile(*p_.bias, frame_);
     tile.at[Batch] = item, tile.at[Head] = head, tile.at[Query] = queries.first;
@@ -91,8 +105,11 @@ class Worker {
   /// A key is hidden if its bias is far below the best for every query. No block begins or ends so.
   Range next_block(int64_t first) const {
     const auto is_hidden = [&](int64_t key) {
-      const auto is_far_below = [](float best, float bias) { return bias < best + op::Attention::kMasking; };
-      return p_.bias && p_.skips_hidden_keys && std::equal(best_bias_, best_bias_ + width_, bias_ + key * width_, is_far_below);
+      const auto is_far_below = [](float best, float bias) {
+        return bias < best + op::Attention::kMasking;
+      };
+      return p_.bias && p_.skips_hidden_keys &&
+             std::equal(best_bias_, best_bias_ + width_, bias_ + key * width_, is_far_below);
     };
     while (first < keys_ && is_hidden(first)) ++first;
     int64_t last = std::min(first + kKeyBlock, keys_);
@@ -106,25 +123,39 @@ class Worker {
     copy_rows(q, {0, key_size_}, queries, q_, width_);
     auto scale = static_cast<float>(p_.op.scale);
     kernels_.function(ScalarOp::Mul)(grid(q_), {grid(q_), Grid{&scale}}, {key_size_, width_});
-    std::fill_n(sums_, value_size_ * width_, 0.F), std::fill_n(total_, width_, 0.F), std::fill_n(top_, width_, -HUGE_VALF);
+    std::fill_n(sums_, value_size_ * width_, 0.F), std::fill_n(total_, width_, 0.F),
+        std::fill_n(top_, width_, -HUGE_VALF);
   }
 
   void attend(const Matrix& k, const Matrix& v, Range keys) {
     copy_rows(k, keys, {0, key_size_}, block_, key_size_);
-    kernels_.multiply({keys.size(), width_, key_size_, block_, key_size_, 1, q_, {scores_, width_}});
-    kernels_.weigh({keys.size(), width_, value_size_, scores_, p_.bias ? bias_ + keys.first * width_ : nullptr,
+    kernels_.multiply(
+        {keys.size(), width_, key_size_, block_, key_size_, 1, q_, {scores_, width_}});
+    kernels_.weigh({keys.size(), width_, value_size_, scores_,
+                    p_.bias ? bias_ + keys.first * width_ : nullptr,
                     static_cast<float>(p_.op.softcap), p_.op.caps_bias, top_, total_, sums_});
     copy_rows(v, keys, {0, value_size_}, block_, value_size_);
-    kernels_.multiply({value_size_, width_, keys.size(), block_, 1, value_size_, scores_, {sums_, width_, nullptr, sums_}});
+    kernels_.multiply({value_size_,
+                       width_,
+                       keys.size(),
+                       block_,
+                       1,
+                       value_size_,
+                       scores_,
+                       {sums_, width_, nullptr, sums_}});
   }
 
   void finish(const Matrix& result, Range queries) {
     if (p_.op.zero_hidden_rows || keys_ == 0) std::replace(total_, total_ + width_, 0.F, 1.F);
-    kernels_.function(ScalarOp::Div)(grid(sums_), {grid(sums_), Grid{total_, 0, true}}, {value_size_, width_});
-    copy_rows({reinterpret_cast<const char*>(sums_), DType::F32, 1, width_}, {0, queries.size()}, {0, value_size_}, block_, value_size_);
+    kernels_.function(ScalarOp::Div)(grid(sums_), {grid(sums_), Grid{total_, 0, true}},
+                                     {value_size_, width_});
+    copy_rows({reinterpret_cast<const char*>(sums_), DType::F32, 1, width_}, {0, queries.size()},
+              {0, value_size_}, block_, value_size_);
     const Converter put = converter(DType::F32, result.dtype);
     for (int64_t i = 0; i < queries.size(); ++i)
-      put(block_ + i * value_size_, 1, const_cast<char*>(result.moved((queries.first + i) * result.row_stride).data), 1, value_size_);
+      put(block_ + i * value_size_, 1,
+          const_cast<char*>(result.moved((queries.first + i) * result.row_stride).data), 1,
+          value_size_);
   }
 
   const VectorKernels& kernels_ = vector_kernels();
@@ -137,33 +168,47 @@ class Worker {
 
 }  // namespace
 
-Task lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias, bool skips_hidden_keys) {
+Task lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
+                     bool skips_hidden_keys) {
   const Value node = group.root, q = node->inputs[0], k = node->inputs[1];
-  const auto heads = [&](const Layout& layout) { return Heads{b.read(layout.base, layout.offset), node->dtype(), layout.strides}; };
+  const auto heads = [&](const Layout& layout) {
+    return Heads{b.read(layout.base, layout.offset), node->dtype(), layout.strides};
+  };
   const Shape strides = strides_of(group.destination->shape());
   const op::Attention& attention = *node->as<op::Attention>();
-  const auto planned = std::make_shared<Planned>(Planned{
-      attention, heads(group.operands[0]), heads(group.operands[1]), heads(group.operands[2]),
-      {b.write(group.destination), node->dtype(), group.destination == node ? select(strides, {0, 2, 1, 3}) : strides},
-      {q->dim(0), q->dim(1), q->dim(2), k->dim(2)}, k->dim(1), k->dim(3), node->dim(3)});
+  const auto planned = std::make_shared<Planned>(
+      Planned{attention,
+              heads(group.operands[0]),
+              heads(group.operands[1]),
+              heads(group.operands[2]),
+              {b.write(group.destination), node->dtype(),
+               group.destination == node ? select(strides, {0, 2, 1, 3}) : strides},
+              {q->dim(0), q->dim(1), q->dim(2), k->dim(2)},
+              k->dim(1),
+              k->dim(3),
+              node->dim(3)});
   // Inside a cap, a high bias no longer leaves the others far behind.
-  planned->skips_hidden_keys = skips_hidden_keys && !(attention.softcap != 0 && attention.caps_bias);
+  planned->skips_hidden_keys =
+      skips_hidden_keys && !(attention.softcap != 0 && attention.caps_bias);
   if (!bias.stores.empty()) {
     Coordinates variables = variables_over(planned->scores);
     for (const int i : {Batch, Head, Query, Key}) {
       if (variables[i] == 0) variables[i] = Dim::index(i, 2);  // It is never mentioned.
       if (i != Key) planned->bias_varies[i] = bias.varies_with(variables[i]);
     }
-    planned->bias = compile_value(bias, b.wire(bias, false), {variables, 4, Key, Query}, planned->bias_value);
+    planned->bias =
+        compile_value(bias, b.wire(bias, false), {variables, 4, Key, Query}, planned->bias_value);
   }
   b.step.flops = 2 * product(planned->scores) * (planned->key_size + planned->value_size);
   return [planned](const Frame& frame) {
     const Shape& scores = planned->scores;
-    const int64_t tasks = frame(scores[Batch]) * frame(scores[Head]) * ceil_div(frame(scores[Query]), vector_kernels().panel);
-    share_out(frame.team, tasks, (frame(scores[Key]) + 1) * frame(planned->value_size) * 4, [&](Range own) {
-      Worker worker(*planned, frame);
-      for (int64_t task = own.first; task < own.last; ++task) worker.run(task);
-    });
+    const int64_t tasks = frame(scores[Batch]) * frame(scores[Head]) *
+                          ceil_div(frame(scores[Query]), vector_kernels().panel);
+    share_out(frame.team, tasks, (frame(scores[Key]) + 1) * frame(planned->value_size) * 4,
+              [&](Range own) {
+                Worker worker(*planned, frame);
+                for (int64_t task = own.first; task < own.last; ++task) worker.run(task);
+              });
   };
 }
 

@@ -30,7 +30,9 @@ class CpuBackend final : public Backend {
     return std::make_shared<CpuExecutable>(graph, passes_, budget_, team);
   }
 
-  std::unique_ptr<Session> open(std::optional<void*>) override { return std::make_unique<CpuSession>(*this); }
+  std::unique_ptr<Session> open(std::optional<void*>) override {
+    return std::make_unique<CpuSession>(*this);
+  }
 
   void keep_largest_size() override {
     const std::scoped_lock lock(mutex_);
@@ -47,16 +49,19 @@ class CpuBackend final : public Backend {
  private:
   class CpuSession final : public Session {
    public:
-    explicit CpuSession(CpuBackend& backend) : backend_(backend), context_(backend.take_context()) {}
+    explicit CpuSession(CpuBackend& backend)
+        : backend_(backend), context_(backend.take_context()) {}
     ~CpuSession() override { backend_.give_back(std::move(context_)); }
 
-    void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
+    void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes,
+             const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
       const auto& own = dynamic_cast<const CpuExecutable&>(*executable);
       auto& [workspace, bindings, key] = *context_;
       key.assign(sizes.begin(), sizes.end()), key.push_back(own.serial);
-      const plan::Binding& binding = bindings.get(key, [&] { return plan::bind(own.schedule.plan, sizes); });
+      const plan::Binding& binding =
+          bindings.get(key, [&] { return plan::bind(own.schedule.plan, sizes); });
       workspace.place(own.schedule.plan, binding, inputs, outputs);
-      for (const auto& [buffer, data] : own.weight_buffers) workspace.buffers[buffer] = data;
+      for (const auto& [buffer, data] : own.weights) workspace.buffers[buffer] = data.get();
       Team team(backend_.threads_);
       workspace.run(own.schedule, binding, outputs, team, profile);
     }
@@ -94,11 +99,14 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, std::optional<int64_t> memory_limit) {
+std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads,
+                                      std::optional<int64_t> memory_limit) {
   vector_kernels();  // A bad choice of them is reported now.
   return std::make_unique<CpuBackend>(passes, threads > 0 ? threads : usable_cores(), memory_limit);
 }
 
-std::string describe_processor() { return fmt::format("{} usable cores, {}", usable_cores(), vector_kernels().name); }
+std::string describe_processor() {
+  return fmt::format("{} usable cores, {}", usable_cores(), vector_kernels().name);
+}
 
 }  // namespace kiln::cpu

@@ -6,7 +6,8 @@
 namespace kiln::cpu {
 
 /// With zero `threads`, there is one for each usable core.
-std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, std::optional<int64_t> memory_limit);
+std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads,
+                                      std::optional<int64_t> memory_limit);
 
 /// Such as "8 usable cores, avx2".
 std::string describe_processor();

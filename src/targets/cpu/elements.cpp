@@ -21,7 +21,8 @@ void convert_run(const void* from, int64_t from_step, void* to, int64_t to_step,
   const auto* source = static_cast<const char*>(from);
   auto* target = static_cast<char*>(to);
   if (from_step == 1 && to_step == 1) {
-    constexpr DType kNarrow = std::is_same_v<From, Float16> || std::is_same_v<To, Float16> ? DType::F16 : DType::BF16;
+    constexpr DType kNarrow =
+        std::is_same_v<From, Float16> || std::is_same_v<To, Float16> ? DType::F16 : DType::BF16;
     if constexpr (std::is_same_v<From, To>) {
       return void(std::memmove(to, from, count * sizeof(To)));
     } else if constexpr (std::is_class_v<From> && sizeof(From) == 2 && std::is_same_v<To, float>) {
@@ -50,7 +51,8 @@ auto apply(T a, T b) {
     const auto x = static_cast<Wrapping>(a), y = static_cast<Wrapping>(b);
     return static_cast<T>(Function == Add ? x + y : Function == Sub ? x - y : x * y);
   } else {
-    return static_cast<T>(apply_scalar<std::conditional_t<std::is_integral_v<T>, T, double>>(Function, a, b, 0));
+    return static_cast<T>(
+        apply_scalar<std::conditional_t<std::is_integral_v<T>, T, double>>(Function, a, b, 0));
   }
 }
 
@@ -61,7 +63,8 @@ void apply_to_grid(const Grid& result, const std::array<Grid, 3>& operands, Exte
   for (int64_t row = 0; row < extent.rows; ++row) {
     const T *a = left.row<T>(row), *b = right.row<T>(row);
     auto* to = result.row<decltype(apply<Function>(*a, *b))>(row);
-    for (int64_t i = 0; i < extent.lanes; ++i) to[i] = apply<Function>(a[i * a_step], b[i * b_step]);
+    for (int64_t i = 0; i < extent.lanes; ++i)
+      to[i] = apply<Function>(a[i * a_step], b[i * b_step]);
   }
 }
 
@@ -69,7 +72,8 @@ template <class T>
 void select_in_grid(const Grid& result, const std::array<Grid, 3>& operands, Extent extent) {
   for (int64_t row = 0; row < extent.rows; ++row) {
     for (int64_t i = 0; i < extent.lanes; ++i) {
-      const Grid& chosen = operands[operands[0].row<float>(row)[i * operands[0].by_lane] != 0 ? 1 : 2];
+      const Grid& chosen =
+          operands[operands[0].row<float>(row)[i * operands[0].by_lane] != 0 ? 1 : 2];
       result.row<T>(row)[i] = chosen.row<T>(row)[i * chosen.by_lane];
     }
   }
@@ -91,9 +95,13 @@ DType held_as(DType stored) {
 Converter converter(DType from, DType to) {
   Converter found = nullptr;
   if (held_as(from) == from) {
-    with_held_type(from, [&]<class From>(From) { with_storage_type(to, [&]<class To>(To) { found = convert_run<From, To>; }); });
+    with_held_type(from, [&]<class From>(From) {
+      with_storage_type(to, [&]<class To>(To) { found = convert_run<From, To>; });
+    });
   } else {
-    with_held_type(to, [&]<class To>(To) { with_storage_type(from, [&]<class From>(From) { found = convert_run<From, To>; }); });
+    with_held_type(to, [&]<class To>(To) {
+      with_storage_type(from, [&]<class From>(From) { found = convert_run<From, To>; });
+    });
   }
   return found;
 }

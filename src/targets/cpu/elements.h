@@ -9,7 +9,8 @@ namespace kiln::cpu {
 DType held_as(DType stored);
 
 /// Casts `count` elements, which lie these many elements apart and need no alignment.
-using Converter = void (*)(const void* from, int64_t from_step, void* to, int64_t to_step, int64_t count);
+using Converter = void (*)(const void* from, int64_t from_step, void* to, int64_t to_step,
+                           int64_t count);
 
 /// One of the two must be a type that values are held as.
 Converter converter(DType from, DType to);

@@ -6,7 +6,7 @@
 #include "passes/attention_pattern.h"
 #include "passes/weights.h"
 #include "support/algorithm.h"
-#include "support/files.h"
+#include "support/disk_cache.h"
 #include "support/progress.h"
 #include "support/stopwatch.h"
 
@@ -24,26 +24,51 @@ bool is_aligned(const Tensor& tensor) {
 }
 
 void copy_bytes(char* to, std::string_view from, Team& team) {
-  share_out(team, std::ssize(from), 1, [&](Range part) { from.copy(to + part.first, part.size(), part.first); });
+  share_out(team, std::ssize(from), 1,
+            [&](Range part) { from.copy(to + part.first, part.size(), part.first); });
 }
 
 /// Its source, if it is no more than that, and else in `room`.
-Tensor compute(const Weight& weight, const PassSet& passes, Scratch& room, Workspace& workspace, Team& team) {
+Tensor compute(const Weight& weight, const PassSet& passes, Scratch& room, Workspace& workspace,
+               Team& team) {
   const Value result = weight.recipe.outputs[0];
   if (storage_of(result)->is<op::Input>()) return weight.sources[0];
   const Schedule schedule = lower(weight.recipe, passes, INT32_MAX);
   const plan::Binding binding = plan::bind(schedule.plan, {});
-  const Tensor value = Tensor::at(room.room_for<char>(result->type.bytes().offset()), kHost, result->dtype(), evaluate(result->shape(), {}), nullptr);
+  const Tensor value = Tensor::at(room.room_for<char>(result->type.bytes().offset()), kHost,
+                                  result->dtype(), evaluate(result->shape(), {}), nullptr);
   workspace.place(schedule.plan, binding, weight.sources, {value});
   workspace.run(schedule, binding, {value}, team, nullptr);
   return value;
 }
 
+/// Whether a weight is large and looked up in, as an embedding is, so that runs touch little of it.
+bool is_large_table(const Graph& graph, Value weight) {
+  constexpr int64_t kLarge = 1 << 25;
+  return weight->type.bytes().offset() >= kLarge &&
+         std::ranges::any_of(graph.nodes(), [&](Value node) {
+           return node->is<op::Gather>() && node->inputs[0] == weight;
+         });
+}
+
+/// In a file, only the rows in use need be in memory. The model's own will not do: it may be
+/// rewritten.
+std::shared_ptr<char> keep_table(std::string_view table, Budget& budget, Team& team) {
+  if (const auto copy = private_copy(table, cache_folder()))
+    return {copy->owner, const_cast<char*>(copy->view.data())};
+  std::shared_ptr<char> memory = budget.allocate(std::ssize(table));
+  copy_bytes(memory.get(), table, team);
+  return memory;
+}
+
 void pack_all(const Packing& packing, const char* weight, char* to, Team& team) {
   const int64_t depth = packing.shape[1], columns = packing.shape[2];
-  const Stack matrices{Matrix{weight, packing.dtype, packing.strides[1], packing.strides[2]}.moved(packing.offset), packing.strides[0]};
+  const Stack matrices{
+      Matrix{weight, packing.dtype, packing.strides[1], packing.strides[2]}.moved(packing.offset),
+      packing.strides[0]};
   for (int64_t item = 0; item < packing.shape[0]; ++item)
-    pack(matrices[item], depth, columns, to + item * packed_size(depth, columns) * size_of(packing.dtype), team);
+    pack(matrices[item], depth, columns,
+         to + item * packed_size(depth, columns) * size_of(packing.dtype), team);
 }
 
 }  // namespace
@@ -52,12 +77,15 @@ void Workspace::reserve(int64_t bytes) {
   if (arena_ && bytes <= bytes_) return;
   arena_.reset(), bytes_ = 0;
   arena_ = budget_.allocate(bytes), bytes_ = bytes;
+  prefer_large_pages(arena_.get(), bytes);
 }
 
-void Workspace::place(const plan::Plan& plan, const plan::Binding& binding, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
+void Workspace::place(const plan::Plan& plan, const plan::Binding& binding,
+                      const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
   int64_t end = binding.arena_bytes, stand_ins = 0;
   for (const std::vector<Tensor>* tensors : {&inputs, &outputs}) {
-    for (const Tensor& tensor : *tensors) stand_ins += is_aligned(tensor) ? 0 : room_for(std::ssize(tensor.bytes()));
+    for (const Tensor& tensor : *tensors)
+      stand_ins += is_aligned(tensor) ? 0 : room_for(std::ssize(tensor.bytes()));
   }
   reserve(checked_add(end, stand_ins));
   buffers.resize(plan.buffers.size());
@@ -65,21 +93,29 @@ void Workspace::place(const plan::Plan& plan, const plan::Binding& binding, cons
     const Buffer& buffer = plan.buffers[i];
     buffers[i] = arena_.get() + binding.offsets[i];
     const std::vector<Tensor>& tensors = buffer.kind == Buffer::Input ? inputs : outputs;
-    if (buffer.kind == Buffer::Temporary || buffer.position >= tensors.size() || binding.bytes[i] == 0) continue;
+    if (buffer.kind == Buffer::Temporary || buffer.position >= tensors.size() ||
+        binding.bytes[i] == 0)
+      continue;
     const Tensor& tensor = tensors[buffer.position];
-    buffers[i] = is_aligned(tensor) ? tensor.writable_bytes() : arena_.get() + std::exchange(end, end + room_for(binding.bytes[i]));
-    if (!is_aligned(tensor) && buffer.kind == Buffer::Input) tensor.bytes().copy(buffers[i], binding.bytes[i]);
+    buffers[i] = is_aligned(tensor)
+                     ? tensor.writable_bytes()
+                     : arena_.get() + std::exchange(end, end + room_for(binding.bytes[i]));
+    if (!is_aligned(tensor) && buffer.kind == Buffer::Input)
+      tensor.bytes().copy(buffers[i], binding.bytes[i]);
   }
 }
 
-void Workspace::run(const Schedule& schedule, const plan::Binding& binding, const std::vector<Tensor>& outputs, Team& team, const Profile* profile) {
+void Workspace::run(const Schedule& schedule, const plan::Binding& binding,
+                    const std::vector<Tensor>& outputs, Team& team, const Profile* profile) {
   const Frame frame{buffers, binding.sizes, team};
   for (size_t i = 0; i < schedule.plan.steps.size(); ++i) {
     if (!binding.variants[i]) continue;
     const plan::Step& step = schedule.plan.steps[i];
     const auto run_step = [&] {
       if (i < schedule.tasks.size()) return schedule.tasks[i](frame);
-      copy_bytes(buffers[step.writes[0]], {buffers[step.reads[0]], static_cast<size_t>(binding.bytes[step.writes[0]])}, team);
+      copy_bytes(buffers[step.writes[0]],
+                 {buffers[step.reads[0]], static_cast<size_t>(binding.bytes[step.writes[0]])},
+                 team);
     };
     if (!profile) {
       run_step();
@@ -87,48 +123,64 @@ void Workspace::run(const Schedule& schedule, const plan::Binding& binding, cons
     }
     const Stopwatch stopwatch;
     run_step();
-    profile->note(&step, {step.name, step.origins, 1, stopwatch.milliseconds(), frame(step.flops), frame(step.bytes)});
+    profile->note(&step, {step.name, step.origins, 1, stopwatch.milliseconds(), frame(step.flops),
+                          frame(step.bytes)});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = schedule.plan.buffers[i];
-    if (buffer.kind == Buffer::Output && binding.bytes[i] > 0 && !is_aligned(outputs[buffer.position]))
+    if (buffer.kind == Buffer::Output && binding.bytes[i] > 0 &&
+        !is_aligned(outputs[buffer.position]))
       std::memcpy(outputs[buffer.position].writable_bytes(), buffers[i], binding.bytes[i]);
   }
 }
 
-CpuExecutable::CpuExecutable(const Graph& optimised, const PassSet& passes, Budget& budget, Team& team)
+CpuExecutable::CpuExecutable(const Graph& optimised, const PassSet& passes, Budget& budget,
+                             Team& team)
     : serial(next_serial++), unfused_attentions(explain_unfused_softmaxes(optimised)) {
-  const auto [graph, recipes] = extract_weights(legalise(optimised, passes, unfused_attentions), passes.has(Pass::PrecomputeWeights));
+  const auto [graph, recipes] = extract_weights(legalise(optimised, passes, unfused_attentions),
+                                                passes.has(Pass::PrecomputeWeights));
   const int first_weight = static_cast<int>(graph.inputs.size() - recipes.size());
   schedule = lower(graph, passes, first_weight);
 
-  // A weight that is only ever read packed is not kept as it is.
-  std::map<int, int64_t> offsets;
-  int64_t total = 0;
+  // A weight that is only ever read packed is not kept as it is. Inputs and their buffers have the
+  // same numbers.
+  std::set<int> kept;
   for (const plan::Step& step : schedule.plan.steps) {
     for (const int number : step.reads) {
       const Buffer& buffer = schedule.plan.buffers[number];
-      if (buffer.kind == Buffer::Input && buffer.position >= first_weight && offsets.emplace(number, total).second)
-        total = checked_add(total, room_for(buffer.bytes.offset()));
+      if (buffer.kind == Buffer::Input && buffer.position >= first_weight) kept.insert(number);
     }
   }
-  if (offsets.empty()) return;
-  weights = budget.allocate(total);
-  for (const auto& [buffer, offset] : offsets) weight_buffers[buffer] = weights.get() + offset;
+  const auto is_table = [&](int buffer) {
+    return buffer < std::ssize(graph.inputs) && is_large_table(graph, graph.inputs[buffer]);
+  };
+  std::map<int, int64_t> offsets;
+  int64_t total = 0;
+  for (const int buffer : kept) {
+    if (!is_table(buffer))
+      offsets[buffer] = std::exchange(
+          total, checked_add(total, room_for(schedule.plan.buffers[buffer].bytes.offset())));
+  }
+  if (kept.empty()) return;
+  const std::shared_ptr<char> block = budget.allocate(total);
+  for (const auto& [buffer, offset] : offsets) weights[buffer] = {block, block.get() + offset};
 
   Workspace workspace(budget);
   Scratch room;
   for (int i = 0; i < std::ssize(recipes); ++i) {
     report_progress("Preparing weights", i, std::ssize(recipes));
-    // The buffers of inputs are numbered as the inputs are.
     const int buffer = first_weight + i;
     const Tensor value = compute(recipes[i], passes, room, workspace, team);
-    if (weight_buffers.contains(buffer)) copy_bytes(weight_buffers[buffer], value.bytes(), team);
+    if (offsets.contains(buffer)) copy_bytes(weights[buffer].get(), value.bytes(), team);
+    if (kept.contains(buffer) && is_table(buffer))
+      weights[buffer] = keep_table(value.bytes(), budget, team);
     for (const auto& [packing, packed] : schedule.packings) {
-      if (packing.weight_buffer == buffer) pack_all(packing, value.bytes().data(), weight_buffers[packed], team);
+      if (packing.weight_buffer == buffer)
+        pack_all(packing, value.bytes().data(), weights[packed].get(), team);
     }
     for (const Tensor& source : recipes[i].sources) release_pages(source.bytes());
   }
+  prefer_large_pages(block.get(), total);
 }
 
 }  // namespace kiln::cpu

@@ -13,9 +13,11 @@ class Workspace {
   explicit Workspace(Budget& budget) : budget_(budget) {}
 
   /// Places the temporaries, and the caller's tensors. Those that are not aligned get stand-ins.
-  void place(const plan::Plan& plan, const plan::Binding& binding, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+  void place(const plan::Plan& plan, const plan::Binding& binding,
+             const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
   /// Runs the steps, and fills the outputs that had stand-ins.
-  void run(const Schedule& schedule, const plan::Binding& binding, const std::vector<Tensor>& outputs, Team& team, const Profile* profile);
+  void run(const Schedule& schedule, const plan::Binding& binding,
+           const std::vector<Tensor>& outputs, Team& team, const Profile* profile);
 
   void reserve(int64_t bytes);
   int64_t bytes() const { return bytes_; }
@@ -36,8 +38,7 @@ struct CpuExecutable final : Executable {
   const int64_t serial;  ///< Unlike its address, no later one has it.
   std::vector<std::string> unfused_attentions;
   Schedule schedule;
-  std::shared_ptr<char> weights;
-  std::map<int, char*> weight_buffers;
+  std::map<int, std::shared_ptr<char>> weights;  ///< By buffer.
 };
 
 }  // namespace kiln::cpu

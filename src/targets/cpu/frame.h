@@ -28,7 +28,9 @@ struct Range {
   int64_t size() const { return last - first; }
   /// One of that many nearly equal parts.
   Range part(int64_t number, int64_t parts) const {
-    const auto start = [&](int64_t n) { return first + size() / parts * n + std::min(n, size() % parts); };
+    const auto start = [&](int64_t n) {
+      return first + size() / parts * n + std::min(n, size() % parts);
+    };
     return {start(number), start(number + 1)};
   }
   bool operator==(const Range&) const = default;
@@ -39,8 +41,10 @@ struct Range {
 template <class Body>
 void share_out(Team& team, int64_t count, int64_t cost, const Body& body) {
   constexpr int64_t kLeastCost = 1 << 13, kPartsToAThread = 4;
-  const int64_t worthwhile = std::max<int64_t>(cost >= kLeastCost ? count : count * cost / kLeastCost, 1);
-  const int64_t parts = std::min({count, worthwhile, team.threads() == 1 ? 1 : kPartsToAThread * team.threads()});
+  const int64_t worthwhile =
+      std::max<int64_t>(cost >= kLeastCost ? count : count * cost / kLeastCost, 1);
+  const int64_t parts =
+      std::min({count, worthwhile, team.threads() == 1 ? 1 : kPartsToAThread * team.threads()});
   team.run(parts, [&](int64_t part) { body(Range{0, count}.part(part, parts)); });
 }
 

@@ -1,5 +1,5 @@
-// A task takes a block of rows and some panels of columns. The rows, and the part of a panel that is
-// in use, stay in the second cache, while the part that comes next is fetched into it.
+// A task takes a block of rows and some panels of columns. The rows, and the part of a panel that
+// is in use, stay in the second cache, while the part that comes next is fetched into it.
 
 #include "targets/cpu/gemm.h"
 
@@ -9,7 +9,8 @@
 namespace kiln::cpu {
 namespace {
 
-constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192, kLeftElements = 100'000;
+constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192,
+                  kLeftElements = 100'000;
 
 int64_t padded(int64_t columns) { return round_up(columns, vector_kernels().lanes); }
 
@@ -19,7 +20,8 @@ void copy_panel(const Matrix& matrix, Range terms, Range columns, float* to) {
   copy_rows(matrix, terms, columns, to, width);
 }
 
-const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range columns, float* room) {
+const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range columns,
+                        float* room) {
   if (!matrix.is_packed) return copy_panel(matrix, terms, columns, room), room;
   const std::span<const char> part = packed_part(matrix, depth, terms, columns);
   if (matrix.dtype == DType::F32) return reinterpret_cast<const float*>(part.data());
@@ -27,11 +29,13 @@ const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range 
   return room;
 }
 
-void multiply_block(const Products& p, int64_t item, Range rows, Range panels, int64_t passes, const Destination& destination, const Frame& frame) {
+void multiply_block(const Products& p, int64_t item, Range rows, Range panels, int64_t passes,
+                    const Destination& destination, const Frame& frame) {
   thread_local Scratch left_room, right_room;
   const VectorKernels& kernels = vector_kernels();
   const Matrix right = p.right(item);
-  const int64_t top = rows.first + (p.is_side_by_side ? 0 : item * p.rows), margin = p.is_side_by_side ? item * p.columns : 0;
+  const int64_t top = rows.first + (p.is_side_by_side ? 0 : item * p.rows),
+                margin = p.is_side_by_side ? item * p.columns : 0;
   Finisher finish(destination, frame);
   for (int64_t pass = 0; pass < passes; ++pass) {
     const Range terms = Range{0, p.depth}.part(pass, passes);
@@ -39,20 +43,29 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
     const FloatRows a = p.left(item, rows, terms, room);
     for (int64_t panel = panels.first; panel < panels.last; ++panel) {
       const Range columns = columns_of(panel, p.columns);
-      Product product{rows.size(), columns.size(), terms.size(), a.data, a.pitch, 1,
-                      read_panel(right, p.depth, terms, columns, right_room.room_for<float>(terms.size() * kernels.panel)),
+      Product product{rows.size(),
+                      columns.size(),
+                      terms.size(),
+                      a.data,
+                      a.pitch,
+                      1,
+                      read_panel(right, p.depth, terms, columns,
+                                 right_room.room_for<float>(terms.size() * kernels.panel)),
                       destination.sink.from(top, margin + columns.first)};
       if (pass > 0) product.sink.bias = nullptr, product.sink.addend = product.sink.data;
       if (pass + 1 < passes) product.sink.low = -HUGE_VALF, product.sink.high = HUGE_VALF;
       if (right.is_packed && panel + 1 < panels.last) {
         product.next = packed_part(right, p.depth, terms, columns_of(panel + 1, p.columns));
       } else if (right.is_packed && pass + 1 < passes) {
-        product.next = packed_part(right, p.depth, Range{0, p.depth}.part(pass + 1, passes), columns_of(panels.first, p.columns));
+        product.next = packed_part(right, p.depth, Range{0, p.depth}.part(pass + 1, passes),
+                                   columns_of(panels.first, p.columns));
       } else if (a.pitch == p.depth && a.data != room) {
-        product.next = {reinterpret_cast<const char*>(a.data + rows.size() * a.pitch), std::min(rows.size(), p.rows - rows.last) * a.pitch * sizeof(float)};
+        product.next = {reinterpret_cast<const char*>(a.data + rows.size() * a.pitch),
+                        std::min(rows.size(), p.rows - rows.last) * a.pitch * sizeof(float)};
       }
       kernels.multiply(product);
-      if (pass + 1 == passes) finish({top, top + rows.size()}, {margin + columns.first, margin + columns.last});
+      if (pass + 1 == passes)
+        finish({top, top + rows.size()}, {margin + columns.first, margin + columns.last});
     }
   }
 }
@@ -66,19 +79,27 @@ Range columns_of(int64_t panel, int64_t columns) {
 
 std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range terms, Range columns) {
   const int64_t width = padded(columns.size());
-  return {matrix.moved(columns.first * depth + terms.first * width).data, static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
+  return {matrix.moved(columns.first * depth + terms.first * width).data,
+          static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
 }
 
 Blocking::Blocking(const ProductShape& p, int64_t most_rows, int threads)
-    : rows_(p.rows), tiles_(ceil_div(p.rows, kTileRows)), panels_(ceil_div(p.columns, vector_kernels().panel)),
+    : rows_(p.rows),
+      tiles_(ceil_div(p.rows, kTileRows)),
+      panels_(ceil_div(p.columns, vector_kernels().panel)),
       row_blocks_(ceil_div(tiles_, ceil_div(most_rows, kTileRows))) {
   constexpr double kLeastWork = 1 << 17;
   constexpr int kManyTasks = 8;
   // Few rows take as long as a tile of them, as their time goes in reading the weights.
-  if (static_cast<double>(p.count * tiles_ * kTileRows) * static_cast<double>(p.columns * p.depth) < kLeastWork) return;
-  const auto is_balanced = [&] { return p.count * blocks() % threads == 0 || p.count * blocks() >= kManyTasks * threads; };
+  if (static_cast<double>(p.count * tiles_ * kTileRows) * static_cast<double>(p.columns * p.depth) <
+      kLeastWork)
+    return;
+  const auto is_balanced = [&] {
+    return p.count * blocks() % threads == 0 || p.count * blocks() >= kManyTasks * threads;
+  };
   while (!is_balanced() && (row_blocks_ < tiles_ || column_blocks_ < panels_)) {
-    const bool is_wide = p.columns / column_blocks_ > p.rows / row_blocks_ && panels_ >= 2 * (column_blocks_ + 1);
+    const bool is_wide =
+        p.columns / column_blocks_ > p.rows / row_blocks_ && panels_ >= 2 * (column_blocks_ + 1);
     ++(is_wide || row_blocks_ == tiles_ ? column_blocks_ : row_blocks_);
   }
 }
@@ -88,47 +109,63 @@ Range Blocking::rows_of(int64_t block) const {
   return {tiles.first * kTileRows, std::min(tiles.last * kTileRows, rows_)};
 }
 
-Range Blocking::panels_of(int64_t block) const { return Range{0, panels_}.part(block / row_blocks_, column_blocks_); }
+Range Blocking::panels_of(int64_t block) const {
+  return Range{0, panels_}.part(block / row_blocks_, column_blocks_);
+}
 
 void copy_rows(const Matrix& matrix, Range rows, Range columns, float* to, int64_t pitch) {
   if (rows.size() <= 0 || columns.size() <= 0) return;
-  if (matrix.dtype == DType::F32 && matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0) {
+  if (matrix.dtype == DType::F32 && matrix.column_stride == 1 &&
+      reinterpret_cast<uintptr_t>(matrix.data) % sizeof(float) == 0) {
     static const GridFunction copy_grid = vector_kernels().function(ScalarOp::Cast);
-    const Grid source{const_cast<char*>(matrix.moved(rows.first * matrix.row_stride + columns.first).data), matrix.row_stride, true};
+    const Grid source{
+        const_cast<char*>(matrix.moved(rows.first * matrix.row_stride + columns.first).data),
+        matrix.row_stride, true};
     return copy_grid({to, pitch, true}, {source}, {rows.size(), columns.size()});
   }
   const Converter copy = converter(matrix.dtype, DType::F32);
   const int64_t size = size_of(matrix.dtype);
-  const auto at = [&](int64_t row, int64_t column) { return matrix.data + (row * matrix.row_stride + column * matrix.column_stride) * size; };
+  const auto at = [&](int64_t row, int64_t column) {
+    return matrix.data + (row * matrix.row_stride + column * matrix.column_stride) * size;
+  };
   // The lines of a transposed matrix serve several rows, so a strip of them is finished at a time.
   const int64_t strip = matrix.column_stride == 1 ? columns.size() : 64;
   for (int64_t first = columns.first; first < columns.last; first += strip) {
     for (int64_t row = rows.first; row < rows.last; ++row)
-      copy(at(row, first), matrix.column_stride, to + (row - rows.first) * pitch + first - columns.first, 1, std::min(strip, columns.last - first));
+      copy(at(row, first), matrix.column_stride,
+           to + (row - rows.first) * pitch + first - columns.first, 1,
+           std::min(strip, columns.last - first));
   }
 }
 
 FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room) {
   if (matrix.dtype == DType::F32 && matrix.column_stride == 1 && columns.size() > 0)
-    return {reinterpret_cast<const float*>(matrix.moved(rows.first * matrix.row_stride + columns.first).data), matrix.row_stride};
+    return {reinterpret_cast<const float*>(
+                matrix.moved(rows.first * matrix.row_stride + columns.first).data),
+            matrix.row_stride};
   copy_rows(matrix, rows, columns, room, columns.size());
   return {room, columns.size()};
 }
 
-int64_t packed_size(int64_t depth, int64_t columns) { return checked_multiply(depth, padded(columns)); }
+int64_t packed_size(int64_t depth, int64_t columns) {
+  return checked_multiply(depth, padded(columns));
+}
 
 void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team) {
   const Converter put = converter(DType::F32, matrix.dtype);
-  share_out(team, ceil_div(columns, vector_kernels().panel), depth * vector_kernels().panel, [&](Range panels) {
-    thread_local Scratch room;
-    for (int64_t panel = panels.first; panel < panels.last; ++panel) {
-      const Range own = columns_of(panel, columns);
-      const int64_t count = packed_size(depth, own.size());
-      auto* floats = room.room_for<float>(count);
-      copy_panel(matrix, {0, depth}, own, floats);
-      put(floats, 1, to + own.first * depth * size_of(matrix.dtype), 1, count);
-    }
-  });
+  share_out(team, ceil_div(columns, vector_kernels().panel), depth * vector_kernels().panel,
+            [&](Range panels) {
+              thread_local Scratch room;
+              for (int64_t panel = panels.first; panel < panels.last; ++panel) {
+                const Range own = columns_of(panel, columns);
+                const int64_t count = packed_size(depth, own.size());
+                auto* floats = room.room_for<float>(count);
+                copy_panel(matrix, {0, depth}, own, floats);
+                char* target = to + own.first * depth * size_of(matrix.dtype);
+                claim_pages(target, count * size_of(matrix.dtype));
+                put(floats, 1, target, 1, count);
+              }
+            });
 }
 
 Finisher::Finisher(const Destination& destination, const Frame& frame) : tail_(destination.tail) {
@@ -137,7 +174,8 @@ Finisher::Finisher(const Destination& destination, const Frame& frame) : tail_(d
 
 void Finisher::operator()(Range rows, Range columns) {
   if (!tail_) return;
-  const int64_t lanes = std::min(columns.size(), kTileElements), height = std::min(kTileElements / lanes, kMostTileRows);
+  const int64_t lanes = std::min(columns.size(), kTileElements),
+                height = std::min(kTileElements / lanes, kMostTileRows);
   for (int64_t row = rows.first; row < rows.last; row += height) {
     for (int64_t column = columns.first; column < columns.last; column += lanes) {
       tile_->at[0] = row, tile_->at[1] = column;
@@ -149,12 +187,15 @@ void Finisher::operator()(Range rows, Range columns) {
 
 void multiply(const Products& p, const Destination& destination, const Frame& frame) {
   const int64_t passes = std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1);
-  const Blocking blocking(p, std::min(kLeftElements / (p.depth / passes + 1), kMostRows), frame.team.threads());
+  const Blocking blocking(p, std::min(kLeftElements / (p.depth / passes + 1), kMostRows),
+                          frame.team.threads());
   const int64_t blocks = blocking.blocks();
-  share_out(frame.team, p.count * blocks, (p.rows + kTileRows) * p.columns * p.depth / blocks / 16, [&](Range tasks) {
-    for (int64_t task = tasks.first; task < tasks.last; ++task)
-      multiply_block(p, task / blocks, blocking.rows_of(task % blocks), blocking.panels_of(task % blocks), passes, destination, frame);
-  });
+  share_out(frame.team, p.count * blocks, (p.rows + kTileRows) * p.columns * p.depth / blocks / 16,
+            [&](Range tasks) {
+              for (int64_t task = tasks.first; task < tasks.last; ++task)
+                multiply_block(p, task / blocks, blocking.rows_of(task % blocks),
+                               blocking.panels_of(task % blocks), passes, destination, frame);
+            });
 }
 
 }  // namespace kiln::cpu

@@ -10,12 +10,15 @@
 namespace kiln::cpu {
 namespace {
 
-bool has_vectors(Value node) { return node->dtype() == DType::F32 || is_narrow_float(node->dtype()); }
+bool has_vectors(Value node) {
+  return node->dtype() == DType::F32 || is_narrow_float(node->dtype());
+}
 
 /// The same sums in float32, with the operands from `first_wide` on cast to that.
 Value summed_wide(Builder& b, Value node, int first_wide) {
   Values operands = node->inputs;
-  for (size_t i = first_wide; i < operands.size(); ++i) operands[i] = b.cast(operands[i], DType::F32);
+  for (size_t i = first_wide; i < operands.size(); ++i)
+    operands[i] = b.cast(operands[i], DType::F32);
   return b.cast(b.add(node->op, operands, {DType::F32, node->shape()}), node->dtype());
 }
 
@@ -31,22 +34,29 @@ bool is_pointwise_conv(Value node) {
 bool suits_winograd(Value node) {
   constexpr int kFewChannels = 31;
   const auto* conv = node->as<op::Conv>();
-  return conv && node->dtype() == DType::F32 && *conv == op::Conv{{conv->sliding.before, {1, 1}, {1, 1}}} &&
-         sublist(node->inputs[1]->shape(), 0, 2) == Shape{3, 3} && is_less(kFewChannels, minimum(node->inputs[1]->dim(2), node->dim(3)));
+  return conv && node->dtype() == DType::F32 &&
+         *conv == op::Conv{{conv->sliding.before, {1, 1}, {1, 1}}} &&
+         sublist(node->inputs[1]->shape(), 0, 2) == Shape{3, 3} &&
+         is_less(kFewChannels, minimum(node->inputs[1]->dim(2), node->dim(3)));
 }
 
 Value legal_windows(Builder& b, Value node, bool may_transform) {
-  if (!has_vectors(node) || node->rank() - 2 > kMostImageAxes || is_pointwise_conv(node)) return decompose_windows(b, node);
-  if (!may_transform || !suits_winograd(node)) return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
+  if (!has_vectors(node) || node->rank() - 2 > kMostImageAxes || is_pointwise_conv(node))
+    return decompose_windows(b, node);
+  if (!may_transform || !suits_winograd(node))
+    return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
   Values operands = node->inputs;
   operands[1] = transform_for_winograd(b, operands[1]);
   return b.add(op::Conv{node->as<op::Conv>()->sliding, 1, true}, operands, node->type);
 }
 
-bool has_sums(const Group& group) { return group.is_handwritten() && group.root->is<op::MatMul, op::Conv, op::Pool>(); }
+bool has_sums(const Group& group) {
+  return group.is_handwritten() && group.root->is<op::MatMul, op::Conv, op::Pool>();
+}
 
 /// For each group, the one whose sums it alone reads and can finish, or -1.
-std::vector<int> find_leaders(const Graph& graph, const std::vector<Group>& groups, const std::vector<kernel::Kernel>& kernels) {
+std::vector<int> find_leaders(const Graph& graph, const std::vector<Group>& groups,
+                              const std::vector<kernel::Kernel>& kernels) {
   std::vector<int> readers(graph.size()), maker(graph.size(), -1), leaders(groups.size(), -1);
   for (const Value output : graph.outputs) ++readers[storage_of(output)->id];
   for (size_t i = 0; i < groups.size(); ++i) {
@@ -56,7 +66,8 @@ std::vector<int> find_leaders(const Graph& graph, const std::vector<Group>& grou
   }
   for (size_t i = 0; i < groups.size(); ++i) {
     for (const Value input : groups[i].is_handwritten() ? Values() : kernels[i].inputs) {
-      if (maker[input->id] > leaders[i] && readers[input->id] == 1 && can_follow(kernels[i], input)) leaders[i] = maker[input->id];
+      if (maker[input->id] > leaders[i] && readers[input->id] == 1 && can_follow(kernels[i], input))
+        leaders[i] = maker[input->id];
     }
   }
   return leaders;
@@ -72,19 +83,25 @@ Task lower_sums(StepBuilder& b, const Group& group, const kernel::Kernel* tail) 
 Graph legalise(const Graph& graph, const PassSet& passes, std::vector<std::string>& unfused) {
   const bool may_transform = passes.has(Pass::UseWinograd) && passes.has(Pass::PrecomputeWeights);
   const std::vector<bool> is_static = find_static_nodes(graph);
-  const Graph decomposed = Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
-    const Value node = b.copy(old);
-    if (node->is<op::Conv, op::Pool>()) return legal_windows(b, node, may_transform && is_static[old->inputs[node->is<op::Conv>() ? 1 : 0]->id]);
-    const auto* attention = node->as<op::Attention>();
-    if (!attention || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;
-    unfused.push_back(fmt::format("{}: {}", graph.origin_of(old), has_vectors(node) ? "the pass fuse_attention is off" : "its type is float64"));
-    return decompose_attention(b, *attention, node->inputs).result;
-  });
-  const Graph legal = Rewriter::rebuild(decomposed, passes.builder_options(), [&](Rewriter& b, Value old) {
-    const Value node = b.copy(old);
-    if (!node->is<op::MatMul>()) return node;
-    return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
-  });
+  const Graph decomposed =
+      Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
+        const Value node = b.copy(old);
+        if (node->is<op::Conv, op::Pool>())
+          return legal_windows(
+              b, node, may_transform && is_static[old->inputs[node->is<op::Conv>() ? 1 : 0]->id]);
+        const auto* attention = node->as<op::Attention>();
+        if (!attention || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;
+        unfused.push_back(fmt::format(
+            "{}: {}", graph.origin_of(old),
+            has_vectors(node) ? "the pass fuse_attention is off" : "its type is float64"));
+        return decompose_attention(b, *attention, node->inputs).result;
+      });
+  const Graph legal =
+      Rewriter::rebuild(decomposed, passes.builder_options(), [&](Rewriter& b, Value old) {
+        const Value node = b.copy(old);
+        if (!node->is<op::MatMul>()) return node;
+        return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
+      });
   return simplify(legal, passes);
 }
 
@@ -95,8 +112,10 @@ Schedule lower(const Graph& graph, const PassSet& passes, int first_weight) {
   const bool fuses = passes.has(Pass::FuseKernels);
   const Partition parts = partition(graph, {fuses, can_read});
   const std::vector<Group>& groups = parts.groups;
-  const auto kernels = mapped(groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
-  const std::vector<int> leaders = fuses ? find_leaders(graph, groups, kernels) : std::vector(groups.size(), -1);
+  const auto kernels = mapped(
+      groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
+  const std::vector<int> leaders =
+      fuses ? find_leaders(graph, groups, kernels) : std::vector(groups.size(), -1);
   std::vector<bool> is_leader(groups.size());
   for (const int leader : leaders) {
     if (leader >= 0) is_leader[leader] = true;
@@ -110,14 +129,16 @@ Schedule lower(const Graph& graph, const PassSet& passes, int first_weight) {
     const Group& group = groups[i];
     if (leaders[i] >= 0) {
       const Group& leader = groups[leaders[i]];
-      b.begin_step(kernel::name_of(leader) + "_" + kernel::name_of(group), joined(leader.members, group.members));
+      b.begin_step(kernel::name_of(leader) + "_" + kernel::name_of(group),
+                   joined(leader.members, group.members));
       tasks.push_back(lower_sums(b, leader, &kernels[i]));
     } else {
       b.begin_step(kernel::name_of(group), group.members);
-      tasks.push_back(!group.is_handwritten()         ? lower_generated(b, kernels[i])
-                      : group.root->is_opaque()       ? lower_opaque(b, group)
-                      : group.root->is<op::Attention>() ? lower_attention(b, group, kernels[i], passes.has(Pass::SkipHiddenKeys))
-                                                      : lower_sums(b, group, nullptr));
+      tasks.push_back(!group.is_handwritten()   ? lower_generated(b, kernels[i])
+                      : group.root->is_opaque() ? lower_opaque(b, group)
+                      : group.root->is<op::Attention>()
+                          ? lower_attention(b, group, kernels[i], passes.has(Pass::SkipHiddenKeys))
+                          : lower_sums(b, group, nullptr));
     }
     b.step.variants = {{}};
     b.end_step();

@@ -12,8 +12,8 @@ struct Schedule {
   std::vector<std::pair<Packing, int>> packings;
 };
 
-/// Decomposes what has no kernel here, and gives products of 16-bit floats a float32 result. Adds to
-/// `unfused` each attention that is decomposed, and why.
+/// Decomposes what has no kernel here, and gives products of 16-bit floats a float32 result. Adds
+/// to `unfused` each attention that is decomposed, and why.
 Graph legalise(const Graph& graph, const PassSet& passes, std::vector<std::string>& unfused);
 
 /// For a legal graph without constants. Its inputs from `first_weight` on are weights.

@@ -30,7 +30,9 @@ struct Bound final : Products {
   FloatRows left(int64_t item, Range own_rows, Range terms, float* room) const override {
     return read_rows(find(planned.left, planned.left_strides, item), own_rows, terms, room);
   }
-  Matrix right(int64_t item) const override { return find(planned.right, planned.right_strides, item); }
+  Matrix right(int64_t item) const override {
+    return find(planned.right, planned.right_strides, item);
+  }
 };
 
 }  // namespace
@@ -48,13 +50,23 @@ Task lower_matmul(StepBuilder& b, const Group& group, const Epilogue& epilogue) 
   }
   const Dim depth = node->inputs[0]->dim(-1);
   const Layout matrix{right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}};
-  const Planned planned{
-      sublist(node->shape(), 0, first_row), sublist(left.strides, 0, first_row), sublist(right.strides, 0, has_one_right ? 0 : first_row),
-      rows, node->dim(-1), depth,
-      {b.read(left.base, left.offset), left.base->dtype(), {0, row_stride, left.strides.back()}, false},
-      has_one_right ? b.read_factors({matrix, 1, depth, node->dim(-1)}) : PlannedFactors{b.read(right.base, right.offset), right.base->dtype(), matrix.strides, false}};
+  const Planned planned{sublist(node->shape(), 0, first_row),
+                        sublist(left.strides, 0, first_row),
+                        sublist(right.strides, 0, has_one_right ? 0 : first_row),
+                        rows,
+                        node->dim(-1),
+                        depth,
+                        {b.read(left.base, left.offset),
+                         left.base->dtype(),
+                         {0, row_stride, left.strides.back()},
+                         false},
+                        has_one_right ? b.read_factors({matrix, 1, depth, node->dim(-1)})
+                                      : PlannedFactors{b.read(right.base, right.offset),
+                                                       right.base->dtype(), matrix.strides, false}};
   b.step.flops = 2 * node->type.count() * depth;
-  return [planned, epilogue](const Frame& frame) { multiply(Bound(planned, frame), epilogue.bind(frame), frame); };
+  return [planned, epilogue](const Frame& frame) {
+    multiply(Bound(planned, frame), epilogue.bind(frame), frame);
+  };
 }
 
 }  // namespace kiln::cpu

@@ -9,21 +9,27 @@
 
 namespace kiln::cpu {
 
-/// Counts a program's memory. The system would promise more than it has, and kill the process later.
+/// Counts a program's memory. The system would promise more than it has, and kill the process
+/// later.
 class Budget {
  public:
   explicit Budget(std::optional<int64_t> limit);
 
   /// Aligned to a page. It must not outlive the budget. Throws SystemError with the size needed.
   std::shared_ptr<char> allocate(int64_t bytes);
-  /// Throws the same unless this much more would fit.
-  void require_room(int64_t bytes) const;
   int64_t peak_bytes() const { return peak_; }
 
  private:
   int64_t limit_;
   std::atomic<int64_t> live_ = 0, peak_ = 0;
 };
+
+/// Takes the pages that are about to be written all at once, which is faster than a fault for each.
+void claim_pages(char* start, int64_t bytes);
+
+/// They are faster to stream through, but in a virtual machine can be far slower to come by. Asked
+/// for once the memory is filled, they come in the background.
+void prefer_large_pages(char* start, int64_t bytes);
 
 /// A thread's working space for one purpose. It only grows, and then forgets its contents.
 class Scratch {

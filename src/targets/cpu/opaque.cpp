@@ -19,31 +19,38 @@ class Arrays {
     Type type;
   };
 
-  Arrays(const std::vector<Planned>& all, const Frame& frame) : team(frame.team), all_(all), frame_(frame) {}
+  Arrays(const std::vector<Planned>& all, const Frame& frame)
+      : team(frame.team), all_(all), frame_(frame) {}
 
   Team& team;
 
   int64_t dim(int array, int axis) const { return frame_(all_[array].type.shape[axis]); }
   int64_t element_bytes(int array) const { return size_of(all_[array].type.dtype); }
   template <class T = char>
-  T* data(int array) const { return frame_.at<T>(all_[array].address); }
+  T* data(int array) const {
+    return frame_.at<T>(all_[array].address);
+  }
 
   template <class T>
   T* read(int array, int64_t first, int64_t count, Scratch& room) const {
     T* values = room.room_for<T>(count);
-    converter(all_[array].type.dtype, dtype_of<T>())(data(array) + first * element_bytes(array), 1, values, 1, count);
+    converter(all_[array].type.dtype, dtype_of<T>())(data(array) + first * element_bytes(array), 1,
+                                                     values, 1, count);
     return values;
   }
 
   template <class T>
   void write(int64_t first, const T* values, int64_t count) const {
     const int result = static_cast<int>(all_.size()) - 1;
-    converter(dtype_of<T>(), all_[result].type.dtype)(values, 1, data(result) + first * element_bytes(result), 1, count);
+    converter(dtype_of<T>(), all_[result].type.dtype)(
+        values, 1, data(result) + first * element_bytes(result), 1, count);
   }
 
  private:
   template <class T>
-  static DType dtype_of() { return std::is_floating_point_v<T> ? DType::F64 : std::is_signed_v<T> ? DType::I64 : DType::U64; }
+  static DType dtype_of() {
+    return std::is_floating_point_v<T> ? DType::F64 : std::is_signed_v<T> ? DType::I64 : DType::U64;
+  }
 
   const std::vector<Planned>& all_;
   const Frame& frame_;
@@ -58,7 +65,8 @@ void run(const op::Scan& scan, const Arrays& arrays) {
   share_out(arrays.team, arrays.dim(0, 0), 8 * length, [&](Range rows) {
     for (int64_t row = rows.first; row < rows.last; ++row) {
       T* values = arrays.read<T>(0, row * length, length, first_room);
-      std::partial_sum(values, values + length, values, [&](T a, T b) { return apply_scalar<T>(function, a, b, 0); });
+      std::partial_sum(values, values + length, values,
+                       [&](T a, T b) { return apply_scalar<T>(function, a, b, 0); });
       arrays.write(row * length, values, length);
     }
   });
@@ -75,7 +83,8 @@ void run(const op::Sort& sort, const Arrays& arrays) {
       std::sort(order, order + length, [&](int64_t i, int64_t j) {
         for (int64_t k = 0; k < width; ++k) {
           const T a = keys[i * width + k], b = keys[j * width + k];
-          if (a != b && !(std::isnan(a) && std::isnan(b))) return (a < b || std::isnan(b)) != sort.descending;
+          if (a != b && !(std::isnan(a) && std::isnan(b)))
+            return (a < b || std::isnan(b)) != sort.descending;
         }
         return i < j;
       });
@@ -86,13 +95,15 @@ void run(const op::Sort& sort, const Arrays& arrays) {
 template <class T>
 void run(const op::Scatter& scatter, const Arrays& arrays) {
   constexpr int kUpdates = 1, kPositions = 2, kResult = 4;
-  const int64_t width = arrays.dim(0, 1), row_bytes = width * arrays.element_bytes(0), count = arrays.dim(kUpdates, 0);
+  const int64_t width = arrays.dim(0, 1), row_bytes = width * arrays.element_bytes(0),
+                count = arrays.dim(kUpdates, 0);
   const auto* positions = arrays.data<int64_t>(kPositions);
   char* result = arrays.data(kResult);
   std::memcpy(result, arrays.data(0), arrays.dim(0, 0) * row_bytes);
   if (scatter.replaces) {
     const char* updates = arrays.data(kUpdates);
-    for (int64_t i = 0; i < count; ++i) std::memcpy(result + positions[i] * row_bytes, updates + i * row_bytes, row_bytes);
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(result + positions[i] * row_bytes, updates + i * row_bytes, row_bytes);
     return;
   }
   // In their sorted order, the updates of a row are joined before it is rounded.
@@ -102,7 +113,8 @@ void run(const op::Scatter& scatter, const Arrays& arrays) {
     T* row = arrays.read<T>(0, position * width, width, first_room);
     for (; i < count && positions[order[i]] == position; ++i) {
       const T* update = arrays.read<T>(kUpdates, order[i] * width, width, second_room);
-      for (int64_t k = 0; k < width; ++k) row[k] = apply_scalar<T>(function_of(scatter.reducer), row[k], update[k], 0);
+      for (int64_t k = 0; k < width; ++k)
+        row[k] = apply_scalar<T>(function_of(scatter.reducer), row[k], update[k], 0);
     }
     arrays.write(position * width, row, width);
   }
@@ -116,7 +128,8 @@ struct Box {
   bool covers(const Box& other, float threshold) const {
     const float height = std::min(bottom, other.bottom) - std::max(top, other.top);
     const float width = std::min(right, other.right) - std::max(left, other.left);
-    return std::min(height, width) > 0 && height * width / (area() + other.area() - height * width) > threshold;
+    return std::min(height, width) > 0 &&
+           height * width / (area() + other.area() - height * width) > threshold;
   }
 };
 
@@ -131,7 +144,10 @@ void run(const op::Suppress&, const Arrays& arrays) {
       bool* is_kept = arrays.data<bool>(3) + group * length;
       const int64_t count = arrays.data<int64_t>(1)[group];
       for (int64_t i = 0; i < length; ++i) {
-        is_kept[i] = i < count && std::none_of(kept, end, [&](const Box& box) { return box.covers(boxes[i], threshold); });
+        is_kept[i] =
+            i < count &&
+            std::none_of(
+                kept, end, [&](const Box& box) { return box.covers(boxes[i], threshold); });
         if (is_kept[i]) *end++ = boxes[i];
       }
     }
@@ -143,13 +159,17 @@ void run(const op::Suppress&, const Arrays& arrays) {
 Task lower_opaque(StepBuilder& b, const Group& group) {
   const Value node = group.root;
   if (node->is<op::Recurrent>()) return lower_recurrent(b, group);
-  auto all = mapped(node->inputs, [&](Value x) { return Arrays::Planned{b.read(storage_of(x)), x->type}; });
+  auto all = mapped(node->inputs,
+                    [&](Value x) { return Arrays::Planned{b.read(storage_of(x)), x->type}; });
   all.push_back({b.write(node), node->type});
   Task task;
   with_number_type(node->inputs[0]->dtype(), [&]<class T>(T) {
-    std::visit([&](const auto& op) {
-      if constexpr (requires(Arrays arrays) { run<T>(op, arrays); }) task = [op, all](const Frame& frame) { run<T>(op, Arrays(all, frame)); };
-    }, node->op);
+    std::visit(
+        [&](const auto& op) {
+          if constexpr (requires(Arrays arrays) { run<T>(op, arrays); })
+            task = [op, all](const Frame& frame) { run<T>(op, Arrays(all, frame)); };
+        },
+        node->op);
   });
   return task;
 }

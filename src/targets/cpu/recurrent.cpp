@@ -1,5 +1,5 @@
-// A step of a recurrent layer is a product for each gate, and then a few passes over each sequence's
-// row of units.
+// A step of a recurrent layer is a product for each gate, and then a few passes over each
+// sequence's row of units.
 
 #include "ir/evaluate_opaque.h"
 #include "support/algorithm.h"
@@ -27,22 +27,36 @@ struct GateProducts final : Products {
   const float* states = nullptr;
   Stack weights{};
 
-  FloatRows left(int64_t, Range own, Range terms, float*) const override { return {states + own.first * depth + terms.first, depth}; }
+  FloatRows left(int64_t, Range own, Range terms, float*) const override {
+    return {states + own.first * depth + terms.first, depth};
+  }
   Matrix right(int64_t gate) const override { return weights[gate]; }
 };
 
 class Direction {
  public:
   Direction(const Planned& p, const Frame& frame, int direction)
-      : p_(p), cell_(p.cell), frame_(frame), direction_(direction), steps_(frame(p.shape[0]) - p.cell.states()),
-        directions_(frame(p.shape[1])), batch_(frame(p.shape[2])), width_(frame(p.shape[3])),
-        outputs_(frame.at<float>(p.scratch)), cells_(outputs_ + batch_ * width_), spare_(cells_ + batch_ * width_),
-        sums_(spare_ + batch_ * width_), extras_(sums_ + batch_ * cell_.gates * width_), inputs_(extras_ + 3 * width_) {}
+      : p_(p),
+        cell_(p.cell),
+        frame_(frame),
+        direction_(direction),
+        steps_(frame(p.shape[0]) - p.cell.states()),
+        directions_(frame(p.shape[1])),
+        batch_(frame(p.shape[2])),
+        width_(frame(p.shape[3])),
+        outputs_(frame.at<float>(p.scratch)),
+        cells_(outputs_ + batch_ * width_),
+        spare_(cells_ + batch_ * width_),
+        sums_(spare_ + batch_ * width_),
+        extras_(sums_ + batch_ * cell_.gates * width_),
+        inputs_(extras_ + 3 * width_) {}
 
   void run() {
     const int64_t plane = batch_ * width_;
     read(p_.extras, direction_ * 3 * width_, extras_, 3 * width_);
-    for (int state = 0; state < cell_.states(); ++state) read(p_.first_states, (state * directions_ + direction_) * plane, outputs_ + state * plane, plane);
+    for (int state = 0; state < cell_.states(); ++state)
+      read(p_.first_states, (state * directions_ + direction_) * plane, outputs_ + state * plane,
+           plane);
     const bool has_two_phases = cell_.gates == 3 && !cell_.is_variant;
     for (int64_t step = 0; step < steps_; ++step) {
       multiply_gates({0, has_two_phases ? 2 : cell_.gates}, outputs_);
@@ -51,14 +65,17 @@ class Direction {
         multiply_gates({2, 3}, spare_);
       }
       for_each_sequence(step, [&](int64_t item, int64_t time) {
-        cell_.gates == 4 ? advance_lstm(item) : cell_.gates == 3 ? advance_gru(item) : advance_rnn(item);
+        cell_.gates == 4   ? advance_lstm(item)
+        : cell_.gates == 3 ? advance_gru(item)
+                           : advance_rnn(item);
         write(time, item, outputs_ + item * width_, 1);
       });
     }
     constexpr float kZero = 0;
     for (int64_t item = 0; item < batch_; ++item) {
       for (int64_t time = length_of(item); time < steps_; ++time) write(time, item, &kZero, 0);
-      for (int state = 0; state < cell_.states(); ++state) write(steps_ + state, item, outputs_ + state * plane + item * width_, 1);
+      for (int state = 0; state < cell_.states(); ++state)
+        write(steps_ + state, item, outputs_ + state * plane + item * width_, 1);
     }
   }
 
@@ -71,13 +88,16 @@ class Direction {
 
   void write(int64_t slot, int64_t item, const float* from, int64_t step) const {
     const int64_t first = ((slot * directions_ + direction_) * batch_ + item) * width_;
-    converter(DType::F32, p_.dtype)(from, step, frame_.at(p_.result) + first * size_of(p_.dtype), 1, width_);
+    converter(DType::F32, p_.dtype)(from, step, frame_.at(p_.result) + first * size_of(p_.dtype), 1,
+                                    width_);
   }
 
   void multiply_gates(Range gates, const float* states) const {
     GateProducts products;
-    products.count = gates.size(), products.rows = batch_, products.columns = products.depth = width_;
-    products.is_side_by_side = true, products.states = states, products.weights = p_.weights[direction_].bind(frame_);
+    products.count = gates.size(), products.rows = batch_,
+    products.columns = products.depth = width_;
+    products.is_side_by_side = true, products.states = states,
+    products.weights = p_.weights[direction_].bind(frame_);
     products.weights.first = products.weights[gates.first];
     multiply(products, {{sums_ + gates.first * width_, cell_.gates * width_}}, frame_);
   }
@@ -87,8 +107,10 @@ class Direction {
   void for_each_sequence(int64_t step, const Body& body) const {
     for (int64_t item = 0; item < batch_; ++item) {
       if (step >= length_of(item)) continue;
-      const int64_t time = cell_.reverses && direction_ == directions_ - 1 ? length_of(item) - 1 - step : step;
-      read(p_.inputs, ((direction_ * steps_ + time) * batch_ + item) * cell_.gates * width_, inputs_, cell_.gates * width_);
+      const int64_t time =
+          cell_.reverses && direction_ == directions_ - 1 ? length_of(item) - 1 - step : step;
+      read(p_.inputs, ((direction_ * steps_ + time) * batch_ + item) * cell_.gates * width_,
+           inputs_, cell_.gates * width_);
       body(item, time);
     }
   }
@@ -102,13 +124,20 @@ class Direction {
     const int kind = cell_.activations[number];
     if (kind == Cell::Sigmoid || kind == Cell::Tanh) {
       const Grid row{to, 0, true};
-      return vector_kernels().function(kind == Cell::Tanh ? ScalarOp::Tanh : ScalarOp::Sigmoid)(row, {row}, {1, width_});
+      return vector_kernels().function(kind == Cell::Tanh ? ScalarOp::Tanh : ScalarOp::Sigmoid)(
+          row, {row}, {1, width_});
     }
-    for (int64_t i = 0; i < width_; ++i) to[i] = static_cast<float>(activation(kind, to[i], cell_.alphas[number], cell_.betas[number]));
+    for (int64_t i = 0; i < width_; ++i)
+      to[i] =
+          static_cast<float>(activation(kind, to[i], cell_.alphas[number], cell_.betas[number]));
   }
 
-  float* gate(int64_t item, int number) const { return sums_ + (item * cell_.gates + number) * width_; }
-  float total(int64_t item, int number, int64_t i) const { return gate(item, number)[i] + inputs_[number * width_ + i]; }
+  float* gate(int64_t item, int number) const {
+    return sums_ + (item * cell_.gates + number) * width_;
+  }
+  float total(int64_t item, int number, int64_t i) const {
+    return gate(item, number)[i] + inputs_[number * width_ + i];
+  }
 
   void advance_rnn(int64_t item) const {
     activate(0, outputs_ + item * width_, [&](int64_t i) { return total(item, 0, i); });
@@ -116,25 +145,35 @@ class Direction {
 
   /// A GRU's update and reset gates, and the output that the second lets through.
   void open_gates(int64_t item) const {
-    for (const int number : {0, 1}) activate(0, gate(item, number), [&](int64_t i) { return total(item, number, i); });
-    for (int64_t i = 0; i < width_; ++i) spare_[item * width_ + i] = gate(item, 1)[i] * outputs_[item * width_ + i];
+    for (const int number : {0, 1})
+      activate(0, gate(item, number), [&](int64_t i) { return total(item, number, i); });
+    for (int64_t i = 0; i < width_; ++i)
+      spare_[item * width_ + i] = gate(item, 1)[i] * outputs_[item * width_ + i];
   }
 
   void advance_gru(int64_t item) const {
     if (cell_.is_variant) open_gates(item);
-    float *update = gate(item, 0), *reset = gate(item, 1), *fresh = gate(item, 2), *output = outputs_ + item * width_;
-    activate(1, fresh, [&](int64_t i) { return inputs_[2 * width_ + i] + (cell_.is_variant ? reset[i] : 1) * (fresh[i] + extras_[i]); });
-    for (int64_t i = 0; i < width_; ++i) output[i] = (1 - update[i]) * fresh[i] + update[i] * output[i];
+    float *update = gate(item, 0), *reset = gate(item, 1), *fresh = gate(item, 2),
+          *output = outputs_ + item * width_;
+    activate(1, fresh, [&](int64_t i) {
+      return inputs_[2 * width_ + i] + (cell_.is_variant ? reset[i] : 1) * (fresh[i] + extras_[i]);
+    });
+    for (int64_t i = 0; i < width_; ++i)
+      output[i] = (1 - update[i]) * fresh[i] + update[i] * output[i];
   }
 
   void advance_lstm(int64_t item) const {
-    float *input = gate(item, 0), *forget = gate(item, 2), *fresh = gate(item, 3), *cell = cells_ + item * width_;
+    float *input = gate(item, 0), *forget = gate(item, 2), *fresh = gate(item, 3),
+          *cell = cells_ + item * width_;
     const auto peek = [&](int number) {
-      activate(0, gate(item, number), [&](int64_t i) { return total(item, number, i) + extras_[number * width_ + i] * cell[i]; });
+      activate(0, gate(item, number), [&](int64_t i) {
+        return total(item, number, i) + extras_[number * width_ + i] * cell[i];
+      });
     };
     peek(0), peek(2);
     activate(1, fresh, [&](int64_t i) { return total(item, 3, i); });
-    for (int64_t i = 0; i < width_; ++i) cell[i] = (cell_.is_variant ? 1 - input[i] : forget[i]) * cell[i] + input[i] * fresh[i];
+    for (int64_t i = 0; i < width_; ++i)
+      cell[i] = (cell_.is_variant ? 1 - input[i] : forget[i]) * cell[i] + input[i] * fresh[i];
     peek(1);
     activate(2, fresh, [&](int64_t i) { return cell[i]; }, false);
     for (int64_t i = 0; i < width_; ++i) outputs_[item * width_ + i] = gate(item, 1)[i] * fresh[i];
@@ -149,10 +188,13 @@ class Direction {
 
 /// No vector kernel takes float64.
 Task lower_by_reference(StepBuilder& b, Value node) {
-  const auto operands = mapped(node->inputs, [&](Value x) { return std::pair(b.read(storage_of(x)), x->type); });
-  return [operands, result = std::pair(b.write(node), node->type), cell = *node->as<Cell>()](const Frame& frame) {
+  const auto operands =
+      mapped(node->inputs, [&](Value x) { return std::pair(b.read(storage_of(x)), x->type); });
+  return [operands, result = std::pair(b.write(node), node->type),
+          cell = *node->as<Cell>()](const Frame& frame) {
     const auto view = [&](const std::pair<plan::Address, Type>& x) {
-      return Tensor::at(frame.at(x.first), kHost, x.second.dtype, evaluate(x.second.shape, frame.sizes), nullptr);
+      return Tensor::at(frame.at(x.first), kHost, x.second.dtype,
+                        evaluate(x.second.shape, frame.sizes), nullptr);
     };
     Tensor out = view(result);
     evaluate_into(out, cell, mapped(operands, view));
@@ -167,13 +209,26 @@ Task lower_recurrent(StepBuilder& b, const Group& group) {
   const Cell& cell = *node->as<Cell>();
   const Dim batch = node->dim(2), width = node->dim(3), gate = width * width;
   const auto read = [&](Operand operand) { return b.read(group.operands[operand].base); };
-  Planned planned{cell, node->dtype(), node->shape(), read(Inputs), read(Extras), read(FirstStates), read(Lengths), b.write(node),
-                  b.scratch((batch * (kOtherRows + cell.gates) + 3 + cell.gates) * width * sizeof(float))};
+  Planned planned{
+      cell,
+      node->dtype(),
+      node->shape(),
+      read(Inputs),
+      read(Extras),
+      read(FirstStates),
+      read(Lengths),
+      b.write(node),
+      b.scratch((batch * (kOtherRows + cell.gates) + 3 + cell.gates) * width * sizeof(float))};
   for (int64_t direction = 0; direction < node->dim(1).offset(); ++direction)
-    planned.weights.push_back(b.read_factors({{group.operands[Weights].base, direction * cell.gates * gate, {gate, 1, width}}, cell.gates, width, width}));
+    planned.weights.push_back(b.read_factors(
+        {{group.operands[Weights].base, direction * cell.gates * gate, {gate, 1, width}},
+         cell.gates,
+         width,
+         width}));
   b.step.flops = 2 * node->inputs[Inputs]->type.count() * width;
   return [planned](const Frame& frame) {
-    for (int direction = 0; direction < std::ssize(planned.weights); ++direction) Direction(planned, frame, direction).run();
+    for (int direction = 0; direction < std::ssize(planned.weights); ++direction)
+      Direction(planned, frame, direction).run();
   };
 }
 

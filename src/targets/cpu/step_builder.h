@@ -46,7 +46,8 @@ struct Epilogue {
 class StepBuilder : public plan::Builder {
  public:
   /// The inputs from `first_weight` on are weights.
-  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers, int first_weight)
+  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers,
+              int first_weight)
       : Builder(graph, is_stored, reuses_buffers), first_weight_(first_weight) {}
 
   /// Each with its buffer.
@@ -78,7 +79,8 @@ bool is_depthwise(Value node);
 Task lower_windows(StepBuilder& b, const Group& group, const Epilogue& epilogue);
 
 /// `bias` stores one value, or none where there is no bias.
-Task lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias, bool skips_hidden_keys);
+Task lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
+                     bool skips_hidden_keys);
 
 Task lower_opaque(StepBuilder& b, const Group& group);
 Task lower_recurrent(StepBuilder& b, const Group& group);

@@ -3,8 +3,8 @@
 #include "targets/cpu/frame.h"
 #include "targets/cpu/vectors/kernels.h"
 
-/// A kernel runs a tile at a time: one of its variables goes down the rows, another along the lanes,
-/// and the rest are fixed. Each instruction does a whole tile, which stays in the cache.
+/// A kernel runs a tile at a time: one of its variables goes down the rows, another along the
+/// lanes, and the rest are fixed. Each instruction does a whole tile, which stays in the cache.
 namespace kiln::cpu {
 
 constexpr int64_t kTileElements = 2048, kMostTileRows = 256;
@@ -42,7 +42,9 @@ class Tile {
     for (const auto& operation : operations) operation(*this);
   }
 
-  Extent extent_of(const Register& x) const { return {x.by_row ? extent.rows : 1, x.by_lane ? extent.lanes : 1}; }
+  Extent extent_of(const Register& x) const {
+    return {x.by_row ? extent.rows : 1, x.by_lane ? extent.lanes : 1};
+  }
   /// Where a value is, which may be an input's own memory.
   Grid& operator[](const Register& x) { return grids_[x.number]; }
   /// Its own room, to be filled.

@@ -44,7 +44,9 @@ void merge(ScalarOp function, const Grid& totals, const Grid& x, Extent extent) 
     for (int64_t i = 0; i < extent.lanes; ++i) {
       Total& total = totals.row<Total>(row)[i * totals.by_lane];
       const Total value = x.row<T>(row)[i * x.by_lane];
-      total = std::is_floating_point_v<T> && function == ScalarOp::Add ? total + value : apply_scalar<Total>(function, total, value, 0);
+      total = std::is_floating_point_v<T> && function == ScalarOp::Add
+                  ? total + value
+                  : apply_scalar<Total>(function, total, value, 0);
     }
   }
 }
@@ -65,13 +67,16 @@ Register TileBuilder::make(DType dtype, bool by_row, bool by_lane) {
 
 Register TileBuilder::number(DType held, double value) {
   const Register result = make(held, false, false);
-  program.setup.emplace_back([=, put = converter(DType::F64, held)](Tile& tile) { put(&value, 1, tile.fresh(result).data, 1, 1); });
+  program.setup.emplace_back([=, put = converter(DType::F64, held)](Tile& tile) {
+    put(&value, 1, tile.fresh(result).data, 1, 1);
+  });
   return result;
 }
 
 Register TileBuilder::size(const Dim& value) {
   const Register result = make(DType::I64, false, false);
-  program.setup.emplace_back([=](Tile& tile) { *tile.fresh(result).row<int64_t>(0) = tile.frame(value); });
+  program.setup.emplace_back(
+      [=](Tile& tile) { *tile.fresh(result).row<int64_t>(0) = tile.frame(value); });
   return result;
 }
 
@@ -88,14 +93,16 @@ Register TileBuilder::variable(int position) {
 Register TileBuilder::apply(ScalarOp function, const std::vector<Register>& operands) {
   const DType held = operands.back().dtype;
   const Register result = make(traits_of(function).is_predicate ? DType::F32 : held,
-                               std::ranges::any_of(operands, &Register::by_row), std::ranges::any_of(operands, &Register::by_lane));
+                               std::ranges::any_of(operands, &Register::by_row),
+                               std::ranges::any_of(operands, &Register::by_lane));
   out->emplace_back([=, call = grid_function(function, held)](Tile& tile) {
     const Extent extent = tile.extent_of(result);
     std::array<Grid, 3> grids;
     bool is_one_row = extent.rows > 1;
     for (size_t i = 0; i < operands.size(); ++i) {
       const Grid& grid = grids[i] = tile[operands[i]];
-      is_one_row &= grid.pitch == (grid.by_lane || (extent.lanes == 1 && grid.pitch != 0) ? extent.lanes : 0);
+      is_one_row &=
+          grid.pitch == (grid.by_lane || (extent.lanes == 1 && grid.pitch != 0) ? extent.lanes : 0);
     }
     if (!is_one_row) return call(tile.fresh(result), grids, extent);
     for (Grid& grid : grids) grid.by_lane = grid.pitch != 0;
@@ -105,14 +112,16 @@ Register TileBuilder::apply(ScalarOp function, const std::vector<Register>& oper
 }
 
 Register TileBuilder::convert(Register x, DType stored, DType read_as) {
-  for (const auto& [from, to] : {std::pair(x.dtype, stored), std::pair(read_as, held_as(read_as))}) {
+  for (const auto& [from, to] :
+       {std::pair(x.dtype, stored), std::pair(read_as, held_as(read_as))}) {
     if (from != to) {
       const Register result = make(to, x.by_row, x.by_lane);
       out->emplace_back([x, result, put = converter(from, to)](Tile& tile) {
         const Grid source = tile[x], target = tile.fresh(result);
         const auto [rows, lanes] = tile.extent_of(result);
         for (int64_t row = 0; row < rows; ++row)
-          put(byte_at(source, x.dtype, row), source.by_lane, byte_at(target, result.dtype, row), 1, lanes);
+          put(byte_at(source, x.dtype, row), source.by_lane, byte_at(target, result.dtype, row), 1,
+              lanes);
       });
       x = result;
     }
@@ -122,43 +131,51 @@ Register TileBuilder::convert(Register x, DType stored, DType read_as) {
 }
 
 auto TileBuilder::locator_of(const Access& access) const {
-  return [access, row = tiling_.row, lane = tiling_.lane, size = size_of(access.dtype)](Tile& tile) {
-    const int64_t pitch = integer_in(tile[access.pitch]), step = integer_in(tile[access.step]);
-    const int64_t origin = (access.by_row ? tile.at[row] * pitch : 0) + (access.by_lane ? tile.at[lane] * step : 0);
-    return Place{tile.frame.at(access.address), tile[access.rest], origin, pitch, step, size};
-  };
+  return
+      [access, row = tiling_.row, lane = tiling_.lane, size = size_of(access.dtype)](Tile& tile) {
+        const int64_t pitch = integer_in(tile[access.pitch]), step = integer_in(tile[access.step]);
+        const int64_t origin = (access.by_row ? tile.at[row] * pitch : 0) +
+                               (access.by_lane ? tile.at[lane] * step : 0);
+        return Place{tile.frame.at(access.address), tile[access.rest], origin, pitch, step, size};
+      };
 }
 
 Register TileBuilder::load(const Access& from, std::optional<Register> guard) {
   const Register truth = guard ? *guard : number(DType::F32, 1);
-  const Register result = make(held_as(from.dtype), from.by_row || truth.by_row, from.by_lane || truth.by_lane);
-  const bool may_stay = from.dtype == result.dtype && !guard && !from.rest.by_row && !from.rest.by_lane;
-  out->emplace_back([=, find = locator_of(from), get = converter(from.dtype, result.dtype)](Tile& tile) {
-    const Place source = find(tile);
-    if (may_stay && (source.step == 0 || source.step == 1)) {
-      tile[result] = {source.at(0, 0), source.pitch, source.step == 1};
-      return;
-    }
-    const Grid truths = tile[truth], target = tile.fresh(result);
-    const Extent extent = tile.extent_of(result);
-    const int64_t alike = truths.pitch == 0 ? extent.rows : 1, size = size_of(result.dtype);
-    for (int64_t first = 0; first < extent.rows; first += alike) {
-      for_each_run(truths.row<float>(first), truths.by_lane, extent.lanes, [&](Range lanes, bool is_true) {
-        for (int64_t row = first; row < first + alike; ++row) {
-          char* to = byte_at(target, result.dtype, row, lanes.first);
-          if (!is_true) {
-            std::memset(to, 0, lanes.size() * size);
-          } else if (!source.rest.by_lane) {
-            get(source.at(row, lanes.first), source.step, to, 1, lanes.size());
-          } else if (from.dtype == DType::F32) {
-            for (int64_t i = lanes.first; i < lanes.last; ++i, to += size) std::memcpy(to, source.at(row, i), sizeof(float));
-          } else {
-            for (int64_t i = lanes.first; i < lanes.last; ++i, to += size) get(source.at(row, i), 0, to, 1, 1);
-          }
+  const Register result =
+      make(held_as(from.dtype), from.by_row || truth.by_row, from.by_lane || truth.by_lane);
+  const bool may_stay =
+      from.dtype == result.dtype && !guard && !from.rest.by_row && !from.rest.by_lane;
+  out->emplace_back(
+      [=, find = locator_of(from), get = converter(from.dtype, result.dtype)](Tile& tile) {
+        const Place source = find(tile);
+        if (may_stay && (source.step == 0 || source.step == 1)) {
+          tile[result] = {source.at(0, 0), source.pitch, source.step == 1};
+          return;
+        }
+        const Grid truths = tile[truth], target = tile.fresh(result);
+        const Extent extent = tile.extent_of(result);
+        const int64_t alike = truths.pitch == 0 ? extent.rows : 1, size = size_of(result.dtype);
+        for (int64_t first = 0; first < extent.rows; first += alike) {
+          for_each_run(truths.row<float>(first), truths.by_lane, extent.lanes,
+                       [&](Range lanes, bool is_true) {
+                         for (int64_t row = first; row < first + alike; ++row) {
+                           char* to = byte_at(target, result.dtype, row, lanes.first);
+                           if (!is_true) {
+                             std::memset(to, 0, lanes.size() * size);
+                           } else if (!source.rest.by_lane) {
+                             get(source.at(row, lanes.first), source.step, to, 1, lanes.size());
+                           } else if (from.dtype == DType::F32) {
+                             for (int64_t i = lanes.first; i < lanes.last; ++i, to += size)
+                               std::memcpy(to, source.at(row, i), sizeof(float));
+                           } else {
+                             for (int64_t i = lanes.first; i < lanes.last; ++i, to += size)
+                               get(source.at(row, i), 0, to, 1, 1);
+                           }
+                         }
+                       });
         }
       });
-    }
-  });
   return result;
 }
 
@@ -168,12 +185,13 @@ void TileBuilder::store(const Access& to, const Register& x) {
     const Place target = find(tile);
     const Grid source = tile[x];
     const auto [rows, lanes] = tile.extent_of({.by_row = to.by_row, .by_lane = to.by_lane});
-    for (int64_t row = 0; row < rows; ++row) put(byte_at(source, x.dtype, row), source.by_lane, target.at(row, 0), target.step, lanes);
+    for (int64_t row = 0; row < rows; ++row)
+      put(byte_at(source, x.dtype, row), source.by_lane, target.at(row, 0), target.step, lanes);
   });
 }
 
-Register TileBuilder::lookup(const Register& x, const Register& extent, bool wraps, const Register& guard,
-                             std::function<void(int64_t, int64_t)> refuse) {
+Register TileBuilder::lookup(const Register& x, const Register& extent, bool wraps,
+                             const Register& guard, std::function<void(int64_t, int64_t)> refuse) {
   const Register result = make(DType::I64, x.by_row || guard.by_row, x.by_lane || guard.by_lane);
   out->emplace_back([=, refuse = std::move(refuse)](Tile& tile) {
     const Grid indices = tile[x], truths = tile[guard], target = tile.fresh(result);
@@ -191,16 +209,21 @@ Register TileBuilder::lookup(const Register& x, const Register& extent, bool wra
   return result;
 }
 
-Register TileBuilder::fold(TileProgram::Phase& phase, ScalarOp function, const Register& x, const Register& neutral) {
-  const auto is_kept = [&](int position) { return position != Tiling::kNone && position < tiling_.outer; };
-  const Register totals = make(x.dtype == DType::F32 ? DType::F64 : x.dtype, is_kept(tiling_.row), is_kept(tiling_.lane));
+Register TileBuilder::fold(TileProgram::Phase& phase, ScalarOp function, const Register& x,
+                           const Register& neutral) {
+  const auto is_kept = [&](int position) {
+    return position != Tiling::kNone && position < tiling_.outer;
+  };
+  const Register totals = make(x.dtype == DType::F32 ? DType::F64 : x.dtype, is_kept(tiling_.row),
+                               is_kept(tiling_.lane));
   phase.start.emplace_back([=, put = converter(neutral.dtype, totals.dtype)](Tile& tile) {
     const auto [rows, lanes] = tile.extent_of(totals);
     put(tile[neutral].data, 0, tile.fresh(totals).data, 1, rows * lanes);
   });
   if (x.dtype != DType::F32) {
     with_number_type(x.dtype, [&]<class T>(T) {
-      phase.each.emplace_back([=](Tile& tile) { merge<T, T>(function, tile[totals], tile[x], tile.extent); });
+      phase.each.emplace_back(
+          [=](Tile& tile) { merge<T, T>(function, tile[totals], tile[x], tile.extent); });
     });
     return totals;
   }
@@ -209,13 +232,15 @@ Register TileBuilder::fold(TileProgram::Phase& phase, ScalarOp function, const R
   phase.each.emplace_back([=, join = grid_function(function, DType::F32)](Tile& tile) {
     const Grid values = tile[x], partial = tile.fresh(parts);
     const auto [rows, lanes] = tile.extent;
-    if (!values.by_lane || function == ScalarOp::Mul || (totals.by_lane && (totals.by_row || rows == 1)))
+    if (!values.by_lane || function == ScalarOp::Mul ||
+        (totals.by_lane && (totals.by_row || rows == 1)))
       return merge<double, float>(function, tile[totals], values, tile.extent);
     if (totals.by_lane) {
       std::copy_n(values.row<float>(0), lanes, partial.row<float>(0));
       join(partial, {partial, Grid{values.row<float>(1), values.pitch, true}}, {rows - 1, lanes});
     } else {
-      for (int64_t row = 0; row < rows; ++row) *partial.row<float>(row) = vector_kernels().fold(function, values.row<float>(row), lanes);
+      for (int64_t row = 0; row < rows; ++row)
+        *partial.row<float>(row) = vector_kernels().fold(function, values.row<float>(row), lanes);
     }
     merge<double, float>(function, tile[totals], partial, tile.extent_of(parts));
   });

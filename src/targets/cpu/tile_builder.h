@@ -48,7 +48,8 @@ class TileBuilder {
   Register lookup(const Register& x, const Register& extent, bool wraps, const Register& guard,
                   std::function<void(int64_t, int64_t)> refuse);
   /// Over the columns, from `neutral`. Sums of floats are float64.
-  Register fold(TileProgram::Phase& phase, ScalarOp function, const Register& x, const Register& neutral);
+  Register fold(TileProgram::Phase& phase, ScalarOp function, const Register& x,
+                const Register& neutral);
 
  protected:
   const Tiling tiling_;

@@ -35,16 +35,19 @@ class TileCompiler : public TileBuilder {
     for (size_t i = 0; i < kernel_.stores.size(); ++i) {
       const Store& each = kernel_.stores[i];
       if (each.once_per_row == once_per_row)
-        stores.emplace_back(access(wiring_.outputs[i], each.output->dtype(), each.offset), value(each.value));
+        stores.emplace_back(access(wiring_.outputs[i], each.output->dtype(), each.offset),
+                            value(each.value));
     }
     // They come last, as they may overwrite an input.
     for (const auto& [to, x] : stores) store(to, x);
   }
 
   Register value(int id) {
-    if (const auto found = known_.values.find(id); found != known_.values.end()) return found->second;
+    if (const auto found = known_.values.find(id); found != known_.values.end())
+      return found->second;
     const Instruction& instruction = kernel_.instructions[id];
-    const Register result = std::visit([&](const auto& op) { return compile(op, instruction, id); }, instruction.op);
+    const Register result =
+        std::visit([&](const auto& op) { return compile(op, instruction, id); }, instruction.op);
     return known_.values[id] = result;
   }
 
@@ -54,35 +57,48 @@ class TileCompiler : public TileBuilder {
     std::vector<std::pair<Dim, Register>> integers;
   };
 
-  Register compile(const Literal& op, const Instruction& in, int) { return number(held_as(in.dtype), op.value); }
-  Register compile(const Index& op, const Instruction& in, int) { return cast(integer(op.value), in.dtype); }
-  Register compile(const Test& op, const Instruction&, int) { return apply(LessEqual, {integer(0), integer(op.value)}); }
+  Register compile(const Literal& op, const Instruction& in, int) {
+    return number(held_as(in.dtype), op.value);
+  }
+  Register compile(const Index& op, const Instruction& in, int) {
+    return cast(integer(op.value), in.dtype);
+  }
+  Register compile(const Test& op, const Instruction&, int) {
+    return apply(LessEqual, {integer(0), integer(op.value)});
+  }
 
   Register compile(const Load& op, const Instruction& in, int) {
-    return load(access(wiring_.inputs[op.input], in.dtype, op.offset), in.guard == kNoGuard ? std::nullopt : std::optional(value(in.guard)));
+    return load(access(wiring_.inputs[op.input], in.dtype, op.offset),
+                in.guard == kNoGuard ? std::nullopt : std::optional(value(in.guard)));
   }
 
   Register compile(const Apply& op, const Instruction& in, int) {
     const auto operands = mapped(in.operands, [&](int operand) { return value(operand); });
     if (op.function == Cast) return cast(operands[0], in.dtype);
-    if (op.function == Bitcast) return convert(operands[0], kernel_.instructions[in.operands[0]].dtype, in.dtype);
+    if (op.function == Bitcast)
+      return convert(operands[0], kernel_.instructions[in.operands[0]].dtype, in.dtype);
     const Register result = apply(op.function, operands);
     return is_integer(in.dtype) ? cast(result, in.dtype) : result;
   }
 
   Register compile(const Lookup& op, const Instruction& in, int) {
-    const auto refuse = [origin = wiring_.origins[op.fault], rule = kernel_.faults[op.fault].gather->as<op::Gather>()->rule](int64_t index, int64_t extent) {
+    const auto refuse = [origin = wiring_.origins[op.fault],
+                         rule = kernel_.faults[op.fault].gather->as<op::Gather>()->rule](
+                            int64_t index, int64_t extent) {
       reject("{}: {}", origin, index_error(rule, index, extent));
     };
-    return lookup(value(in.operands[0]), size(op.extent), op.wraps, in.guard == kNoGuard ? number(DType::F32, 1) : value(in.guard), refuse);
+    return lookup(value(in.operands[0]), size(op.extent), op.wraps,
+                  in.guard == kNoGuard ? number(DType::F32, 1) : value(in.guard), refuse);
   }
 
   Register compile(const Reduce& op, const Instruction& in, int id) {
     if (!totals_.contains(id)) {
       add_phase(id, [&](TileProgram::Phase& phase) {
-        const Register total = fold(phase, function_of(op.reducer), value(in.operands[0]), neutral(op.reducer, in.dtype));
+        const Register total = fold(phase, function_of(op.reducer), value(in.operands[0]),
+                                    neutral(op.reducer, in.dtype));
         out = &phase.finish;
-        return std::vector{cast(op.reducer == Reducer::Mean ? mean(total) : total, is_float(in.dtype) ? held_as(in.dtype) : in.dtype)};
+        return std::vector{cast(op.reducer == Reducer::Mean ? mean(total) : total,
+                                is_float(in.dtype) ? held_as(in.dtype) : in.dtype)};
       });
     }
     return totals_.at(id)[0];
@@ -95,11 +111,17 @@ class TileCompiler : public TileBuilder {
     if (totals_.contains(id)) return totals_.at(id)[0];
     const Register centre = compile(Reduce{Reducer::Mean}, in, id);
     add_phase(id, [&](TileProgram::Phase& phase) {
-      const Register distance = apply(Sub, {value(in.operands[0]), centre}), zero = number(DType::F64, 0);
-      const Register sum = fold(phase, Add, distance, zero), squares = fold(phase, Add, apply(Mul, {distance, distance}), zero);
+      const Register distance = apply(Sub, {value(in.operands[0]), centre}),
+                     zero = number(DType::F64, 0);
+      const Register sum = fold(phase, Add, distance, zero),
+                     squares = fold(phase, Add, apply(Mul, {distance, distance}), zero);
       out = &phase.finish;
-      const Register error = mean(sum), variance = apply(Max, {apply(Sub, {mean(squares), apply(Mul, {error, error})}), zero});
-      return std::vector{centre, cast(error, held), cast(apply(Rsqrt, {apply(Add, {variance, number(DType::F64, op.epsilon)})}), held)};
+      const Register error = mean(sum),
+                     variance = apply(
+                         Max, {apply(Sub, {mean(squares), apply(Mul, {error, error})}), zero});
+      return std::vector{
+          centre, cast(error, held),
+          cast(apply(Rsqrt, {apply(Add, {variance, number(DType::F64, op.epsilon)})}), held)};
     });
     return centre;
   }
@@ -117,26 +139,40 @@ class TileCompiler : public TileBuilder {
     program.phases.push_back(std::move(phase));
   }
 
-  Register mean(const Register& total) { return apply(Div, {total, cast(size(product(extents_of(kernel_.columns))), total.dtype)}); }
+  Register mean(const Register& total) {
+    return apply(Div, {total, cast(size(product(extents_of(kernel_.columns))), total.dtype)});
+  }
 
   Register neutral(Reducer reducer, DType dtype) {
-    if (reducer != Reducer::Min && reducer != Reducer::Max) return size(reducer == Reducer::Product ? 1 : 0);
+    if (reducer != Reducer::Min && reducer != Reducer::Max)
+      return size(reducer == Reducer::Product ? 1 : 0);
     const Tensor extreme = extreme_of(dtype, reducer == Reducer::Min);
-    return is_float(dtype) ? number(DType::F64, extreme.values<double>()[0]) : size(extreme.values<int64_t>()[0]);
+    return is_float(dtype) ? number(DType::F64, extreme.values<double>()[0])
+                           : size(extreme.values<int64_t>()[0]);
   }
 
   Access access(const plan::Address& address, DType dtype, const Dim& offset) {
-    const auto variable_at = [&](int position) { return position == Tiling::kNone ? Dim() : tiling_.variables[position]; };
+    const auto variable_at = [&](int position) {
+      return position == Tiling::kNone ? Dim() : tiling_.variables[position];
+    };
     const Dim row = variable_at(tiling_.row), lane = variable_at(tiling_.lane);
     const Dim pitch = stride_of(offset, row), step = stride_of(offset, lane);
     const Register rest = integer(offset - pitch * row - step * lane);
-    return {address, dtype, rest, integer(pitch), integer(step), pitch != 0 || rest.by_row, step != 0 || rest.by_lane};
+    return {address,
+            dtype,
+            rest,
+            integer(pitch),
+            integer(step),
+            pitch != 0 || rest.by_row,
+            step != 0 || rest.by_lane};
   }
 
   Register integer(const Dim& dim) {
     const auto found = std::ranges::find(known_.integers, dim, &std::pair<Dim, Register>::first);
     if (found != known_.integers.end()) return found->second;
-    const Register result = !mentions_variable(dim) ? size(dim) : dim.atom() ? atom(*dim.atom()) : polynomial(dim);
+    const Register result = !mentions_variable(dim) ? size(dim)
+                            : dim.atom()            ? atom(*dim.atom())
+                                                    : polynomial(dim);
     return known_.integers.emplace_back(dim, result).second;
   }
 
@@ -144,13 +180,16 @@ class TileCompiler : public TileBuilder {
     if (x.kind == Atom::Index) {
       if (x.id >= kFirstLookup) return value(x.id - kFirstLookup);
       const auto is_it = [&](const Dim& other) { return other.atom()->id == x.id; };
-      return variable(static_cast<int>(std::ranges::find_if(tiling_.variables, is_it) - tiling_.variables.begin()));
+      return variable(static_cast<int>(std::ranges::find_if(tiling_.variables, is_it) -
+                                       tiling_.variables.begin()));
     }
     const Register left = integer(x.left), right = integer(x.right);
-    if (x.kind == Atom::Min || x.kind == Atom::Max) return apply(x.kind == Atom::Min ? Min : Max, {left, right});
+    if (x.kind == Atom::Min || x.kind == Atom::Max)
+      return apply(x.kind == Atom::Min ? Min : Max, {left, right});
     if (x.kind == Atom::Remainder) return apply(Mod, {left, right});
     const bool truncates_down = is_nonnegative(x.left) && is_nonnegative(x.right);
-    return apply(Div, {truncates_down ? left : apply(Sub, {left, apply(Mod, {left, right})}), right});
+    return apply(Div,
+                 {truncates_down ? left : apply(Sub, {left, apply(Mod, {left, right})}), right});
   }
 
   Register polynomial(const Dim& dim) {
@@ -160,7 +199,8 @@ class TileCompiler : public TileBuilder {
       Dim coefficient = term.coefficient;
       std::vector<Register> factors;
       for (const AtomPtr& factor : term.factors)
-        mentions_variable(Dim(factor)) ? factors.push_back(integer(Dim(factor))) : void(coefficient *= Dim(factor));
+        mentions_variable(Dim(factor)) ? factors.push_back(integer(Dim(factor)))
+                                       : void(coefficient *= Dim(factor));
       if (factors.empty()) {
         fixed += coefficient;
         continue;
@@ -174,8 +214,11 @@ class TileCompiler : public TileBuilder {
 
   /// Those that vary least come first, as they cost least.
   Register join_all(ScalarOp function, std::vector<Register> operands) {
-    std::ranges::sort(operands, {}, [](const Register& x) { return std::pair(x.by_lane, x.by_row); });
-    return std::accumulate(operands.begin() + 1, operands.end(), operands[0], [&](const Register& a, const Register& b) { return apply(function, {a, b}); });
+    std::ranges::sort(operands, {},
+                      [](const Register& x) { return std::pair(x.by_lane, x.by_row); });
+    return std::accumulate(
+        operands.begin() + 1, operands.end(), operands[0],
+        [&](const Register& a, const Register& b) { return apply(function, {a, b}); });
   }
 
   const Kernel& kernel_;
@@ -193,9 +236,11 @@ TileProgram compile_tiles(const Kernel& kernel, const Wiring& wiring, const Tili
   return std::move(compiler.program);
 }
 
-TileProgram compile_value(const Kernel& kernel, const Wiring& wiring, const Tiling& tiling, Register& result) {
+TileProgram compile_value(const Kernel& kernel, const Wiring& wiring, const Tiling& tiling,
+                          Register& result) {
   TileCompiler compiler(kernel, wiring, tiling);
-  compiler.compile_into(compiler.program.stores, [&] { result = compiler.value(kernel.stores[0].value); });
+  compiler.compile_into(compiler.program.stores,
+                        [&] { result = compiler.value(kernel.stores[0].value); });
   return std::move(compiler.program);
 }
 
@@ -217,7 +262,8 @@ Dim stride_of(const Dim& offset, const Dim& variable) {
   Dim stride;
   for (const Dim::Term& term : offset.terms()) {
     Dim coefficient = term.coefficient, varying = 1;
-    for (const AtomPtr& factor : term.factors) (mentions_variable(Dim(factor)) ? varying : coefficient) *= Dim(factor);
+    for (const AtomPtr& factor : term.factors)
+      (mentions_variable(Dim(factor)) ? varying : coefficient) *= Dim(factor);
     if (varying == variable) stride += coefficient;
   }
   return stride;

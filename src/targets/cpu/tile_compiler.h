@@ -14,10 +14,12 @@ struct Wiring {
 TileProgram compile_tiles(const kernel::Kernel& kernel, const Wiring& wiring, const Tiling& tiling);
 
 /// The same, but that its one value is not stored: after the `stores`, a tile has it in `result`.
-TileProgram compile_value(const kernel::Kernel& kernel, const Wiring& wiring, const Tiling& tiling, Register& result);
+TileProgram compile_value(const kernel::Kernel& kernel, const Wiring& wiring, const Tiling& tiling,
+                          Register& result);
 
 /// The kernel with each of `variables` replaced, in all but its rows and columns.
-kernel::Kernel substituted(kernel::Kernel kernel, const Coordinates& variables, const Coordinates& replacements);
+kernel::Kernel substituted(kernel::Kernel kernel, const Coordinates& variables,
+                           const Coordinates& replacements);
 
 /// How far `offset` moves for a step of `variable`, leaving out terms that are not linear in it.
 Dim stride_of(const Dim& offset, const Dim& variable);

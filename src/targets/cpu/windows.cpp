@@ -15,10 +15,15 @@ struct Convolution final : Products {
   DType dtype;
   int64_t group_channels;
 
-  Convolution(const PlannedWindows& p, int groups, const PlannedFactors& filters, const Frame& frame)
-      : windows(p, frame), weights(filters.bind(frame)), dtype(p.type.dtype), group_channels(windows.channels / groups) {
+  Convolution(const PlannedWindows& p, int groups, const PlannedFactors& filters,
+              const Frame& frame)
+      : windows(p, frame),
+        weights(filters.bind(frame)),
+        dtype(p.type.dtype),
+        group_channels(windows.channels / groups) {
     count = groups, is_side_by_side = true;
-    rows = windows.lines * windows.axes[2].positions, columns = frame(p.result.back()) / groups, depth = windows.taps * group_channels;
+    rows = windows.lines * windows.axes[2].positions, columns = frame(p.result.back()) / groups,
+    depth = windows.taps * group_channels;
   }
 
   FloatRows left(int64_t group, Range pixels, Range terms, float* room) const override {
@@ -35,10 +40,14 @@ struct Convolution final : Products {
       if (taps_met < windows.taps) std::fill_n(to, alike * terms.size(), 0.F);
       windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
         for (int64_t tap = inside.first; tap < inside.last; tap += together) {
-          const int64_t term = (first_tap + tap) * group_channels, first = std::max(term, terms.first);
-          const int64_t last = std::min(term + std::min(together, inside.last - tap) * group_channels, terms.last);
-          const Matrix source = image.moved((first_pixel + x.source(position, tap)) * windows.channels + group * group_channels);
-          copy_rows(source, {0, alike}, {first - term, last - term}, to + first - terms.first, terms.size());
+          const int64_t term = (first_tap + tap) * group_channels,
+                        first = std::max(term, terms.first);
+          const int64_t last =
+              std::min(term + std::min(together, inside.last - tap) * group_channels, terms.last);
+          const Matrix source = image.moved(
+              (first_pixel + x.source(position, tap)) * windows.channels + group * group_channels);
+          copy_rows(source, {0, alike}, {first - term, last - term}, to + first - terms.first,
+                    terms.size());
         }
       });
       pixel += alike;
@@ -49,7 +58,8 @@ struct Convolution final : Products {
   Matrix right(int64_t group) const override { return weights[group]; }
 };
 
-void slide_windows(const Windows& windows, ScalarOp function, const float* weights, const Destination& destination, const Frame& frame) {
+void slide_windows(const Windows& windows, ScalarOp function, const float* weights,
+                   const Destination& destination, const Frame& frame) {
   const Axis& x = windows.axes[2];
   const int64_t channels = windows.channels;
   share_out(frame.team, windows.lines, x.positions * channels * windows.taps / 4, [&](Range lines) {
@@ -59,8 +69,11 @@ void slide_windows(const Windows& windows, ScalarOp function, const float* weigh
     for (int64_t line = lines.first; line < lines.last; ++line) {
       // The last lines of the image that the next line of windows reads are new to the cache.
       int64_t next_end = 0;
-      if (line + 1 < lines.last) windows.for_each_line(line + 1, [&](int64_t, int64_t first_pixel) { next_end = first_pixel + x.size; });
-      const int64_t pixel_bytes = channels * sizeof(float), fresh = std::min(windows.axes[1].stride * x.size, next_end);
+      if (line + 1 < lines.last)
+        windows.for_each_line(
+            line + 1, [&](int64_t, int64_t first_pixel) { next_end = first_pixel + x.size; });
+      const int64_t pixel_bytes = channels * sizeof(float),
+                    fresh = std::min(windows.axes[1].stride * x.size, next_end);
       for (int64_t first = 0, last = 0; first < x.positions; first = last) {
         const Range inside = x.taps_inside(first);
         last = first + x.count_alike(first, x.positions);
@@ -68,12 +81,19 @@ void slide_windows(const Windows& windows, ScalarOp function, const float* weigh
         Tap* end = taps;
         windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
           for (int64_t tap = inside.first; tap < inside.last; ++tap) {
-            *end++ = {reinterpret_cast<const float*>(windows.image) + (first_pixel + x.source(first, tap)) * channels,
+            *end++ = {reinterpret_cast<const float*>(windows.image) +
+                          (first_pixel + x.source(first, tap)) * channels,
                       weights ? weights + (first_tap + tap) * channels : nullptr};
           }
         });
-        vector_kernels().slide({function, {taps, end}, last - first, channels, x.stride * channels, destination.sink.from(line * x.positions + first, 0),
- {windows.image + (next_end - fresh) * pixel_bytes + first * share, static_cast<size_t>((last - first) * share)}});
+        vector_kernels().slide({function,
+                                {taps, end},
+                                last - first,
+                                channels,
+                                x.stride * channels,
+                                destination.sink.from(line * x.positions + first, 0),
+                                {windows.image + (next_end - fresh) * pixel_bytes + first * share,
+                                 static_cast<size_t>((last - first) * share)}});
       }
       finish({line * x.positions, (line + 1) * x.positions}, {0, channels});
     }
@@ -99,20 +119,29 @@ Task lower_windows(StepBuilder& b, const Group& group, const Epilogue& epilogue)
   const auto& [sliding, groups, is_transformed] = *node->as<op::Conv>();
   const Value weights = node->inputs[1];
   planned.taps = sublist(weights->shape(), 0, weights->rank() - 2), planned.sliding = sliding;
-  const Dim depth = product(planned.taps) * weights->dim(-2), columns = floor_div(node->dim(-1), groups);
+  const Dim depth = product(planned.taps) * weights->dim(-2),
+            columns = floor_div(node->dim(-1), groups);
   b.step.flops = 2 * node->type.count() * (is_transformed ? 9 * weights->dim(-2) : depth);
   if (is_transformed) {
     const Dim channels = weights->dim(-2);
-    const PlannedFactors planes = b.read_factors({{group.operands[1].base, 0, {channels * columns, columns, 1}}, 16, channels, columns});
-    return [=](const Frame& frame) { convolve_by_winograd({planned, frame}, frame(columns), planes.bind(frame), epilogue.bind(frame), frame); };
+    const PlannedFactors planes = b.read_factors(
+        {{group.operands[1].base, 0, {channels * columns, columns, 1}}, 16, channels, columns});
+    return [=](const Frame& frame) {
+      convolve_by_winograd({planned, frame}, frame(columns), planes.bind(frame),
+                           epilogue.bind(frame), frame);
+    };
   }
   if (is_depthwise(node)) {
     return [=, address = b.read(group.operands[1].base)](const Frame& frame) {
-      slide_windows({planned, frame}, ScalarOp::Mul, frame.at<float>(address), epilogue.bind(frame), frame);
+      slide_windows({planned, frame}, ScalarOp::Mul, frame.at<float>(address), epilogue.bind(frame),
+                    frame);
     };
   }
-  const PlannedFactors filters = b.read_factors({{group.operands[1].base, 0, {columns, node->dim(-1), 1}}, groups, depth, columns});
-  return [=, count = groups](const Frame& frame) { multiply(Convolution(planned, count, filters, frame), epilogue.bind(frame), frame); };
+  const PlannedFactors filters = b.read_factors(
+      {{group.operands[1].base, 0, {columns, node->dim(-1), 1}}, groups, depth, columns});
+  return [=, count = groups](const Frame& frame) {
+    multiply(Convolution(planned, count, filters, frame), epilogue.bind(frame), frame);
+  };
 }
 
 }  // namespace kiln::cpu

@@ -10,7 +10,9 @@ namespace kiln::cpu {
 struct Axis {
   int64_t size = 1, positions = 1, taps = 1, before = 0, stride = 1, dilation = 1;
 
-  int64_t source(int64_t position, int64_t tap) const { return position * stride + tap * dilation - before; }
+  int64_t source(int64_t position, int64_t tap) const {
+    return position * stride + tap * dilation - before;
+  }
 
   Range taps_inside(int64_t position) const {
     const auto taps_below = [&](int64_t end) {
@@ -23,7 +25,8 @@ struct Axis {
   /// How many windows from this one on, up to `most`, have the same taps inside.
   int64_t count_alike(int64_t position, int64_t most) const {
     if (taps_inside(position).size() < taps) return 1;
-    return std::min({(size - 1 - source(position, taps - 1)) / stride + 1, positions - position, most});
+    return std::min(
+        {(size - 1 - source(position, taps - 1)) / stride + 1, positions - position, most});
   }
 };
 
@@ -40,10 +43,12 @@ struct Windows {
   const char* image;
   int64_t channels, lines, taps = 1;
 
-  Windows(const PlannedWindows& p, const Frame& frame) : image(frame.at(p.image)), channels(frame(p.type.shape.back())) {
+  Windows(const PlannedWindows& p, const Frame& frame)
+      : image(frame.at(p.image)), channels(frame(p.type.shape.back())) {
     for (size_t i = 0; i < p.taps.size(); ++i) {
-      axes[kMostImageAxes - p.taps.size() + i] = {frame(p.type.shape[1 + i]), frame(p.result[1 + i]), frame(p.taps[i]),
-                                                  frame(p.sliding.before[i]), p.sliding.strides[i], p.sliding.dilations[i]};
+      axes[kMostImageAxes - p.taps.size() + i] = {
+          frame(p.type.shape[1 + i]), frame(p.result[1 + i]), frame(p.taps[i]),
+          frame(p.sliding.before[i]), p.sliding.strides[i],   p.sliding.dilations[i]};
       taps *= frame(p.taps[i]);
     }
     lines = frame(p.result[0]) * axes[0].positions * axes[1].positions;
@@ -54,17 +59,20 @@ struct Windows {
   template <class Visit>
   void for_each_line(int64_t line, const Visit& visit) const {
     const auto& [z, y, x] = axes;
-    const int64_t row = line % y.positions, layer = line / y.positions % z.positions, item = line / y.positions / z.positions;
+    const int64_t row = line % y.positions, layer = line / y.positions % z.positions,
+                  item = line / y.positions / z.positions;
     const Range deep = z.taps_inside(layer), high = y.taps_inside(row);
     for (int64_t i = deep.first; i < deep.last; ++i) {
       for (int64_t j = high.first; j < high.last; ++j)
-        visit((i * y.taps + j) * x.taps, ((item * z.size + z.source(layer, i)) * y.size + y.source(row, j)) * x.size);
+        visit((i * y.taps + j) * x.taps,
+              ((item * z.size + z.source(layer, i)) * y.size + y.source(row, j)) * x.size);
     }
   }
 };
 
 /// The weights of a convolution of 3 by 3 taps, for op::Conv::is_transformed.
 Value transform_for_winograd(Builder& b, Value weights);
-void convolve_by_winograd(const Windows& windows, int64_t filters, const Stack& weights, const Destination& destination, const Frame& frame);
+void convolve_by_winograd(const Windows& windows, int64_t filters, const Stack& weights,
+                          const Destination& destination, const Frame& frame);
 
 }  // namespace kiln::cpu

@@ -1,5 +1,5 @@
-// Winograd's F(2 by 2, 3 by 3) makes a square of four results with 16 products in place of 36. Larger
-// squares would save more, but lose digits.
+// Winograd's F(2 by 2, 3 by 3) makes a square of four results with 16 products in place of 36.
+// Larger squares would save more, but lose digits.
 
 #include "support/algorithm.h"
 #include "targets/cpu/memory.h"
@@ -13,7 +13,11 @@ constexpr int64_t kPlanes = 16, kMostSquares = 54;
 class Squares {
  public:
   explicit Squares(const Windows& windows)
-      : windows_(windows), y_(windows.axes[1]), x_(windows.axes[2]), down_(ceil_div(y_.positions, 2)), across_(ceil_div(x_.positions, 2)) {}
+      : windows_(windows),
+        y_(windows.axes[1]),
+        x_(windows.axes[2]),
+        down_(ceil_div(y_.positions, 2)),
+        across_(ceil_div(x_.positions, 2)) {}
 
   int64_t count() const { return windows_.lines / y_.positions * down_ * across_; }
 
@@ -23,7 +27,9 @@ class Squares {
     for (int i = 0; i < kPlanes; ++i) {
       const int64_t row = y_.source(top, i / 4), column = x_.source(left, i % 4);
       const bool is_inside = row >= 0 && row < y_.size && column >= 0 && column < x_.size;
-      pixels[i] = is_inside ? reinterpret_cast<const float*>(windows_.image) + ((item * y_.size + row) * x_.size + column) * windows_.channels : zeros;
+      pixels[i] = is_inside ? reinterpret_cast<const float*>(windows_.image) +
+                                  ((item * y_.size + row) * x_.size + column) * windows_.channels
+                            : zeros;
     }
     return pixels;
   }
@@ -33,7 +39,9 @@ class Squares {
     std::array<int64_t, 4> results;
     for (int i = 0; i < 4; ++i) {
       const int64_t row = top + i / 2, column = left + i % 2;
-      results[i] = row < y_.positions && column < x_.positions ? (item * y_.positions + row) * x_.positions + column : -1;
+      results[i] = row < y_.positions && column < x_.positions
+                       ? (item * y_.positions + row) * x_.positions + column
+                       : -1;
     }
     return results;
   }
@@ -52,7 +60,9 @@ class Squares {
   }
 
  private:
-  std::array<int64_t, 3> place_of(int64_t square) const { return {square / across_ / down_, square / across_ % down_ * 2, square % across_ * 2}; }
+  std::array<int64_t, 3> place_of(int64_t square) const {
+    return {square / across_ / down_, square / across_ % down_ * 2, square % across_ * 2};
+  }
 
   const Windows& windows_;
   const Axis &y_, &x_;
@@ -63,39 +73,57 @@ class Squares {
 
 Value transform_for_winograd(Builder& b, Value weights) {
   constexpr std::array<double, 12> kOneAxis = {1, 0, 0, 0.5, 0.5, 0.5, 0.5, -0.5, 0.5, 0, 0, 1};
-  const auto both = mapped(sequence(0, kPlanes * 9), [&](int i) { return kOneAxis[i / 36 * 3 + i % 9 / 3] * kOneAxis[i / 9 % 4 * 3 + i % 3]; });
-  const Value planes = b.matmul(b.constant(Tensor::of(DType::F32, {kPlanes, 9}, both)), b.reshape(weights, {9, weights->dim(2) * weights->dim(3)}));
+  const auto both = mapped(sequence(0, kPlanes * 9), [&](int i) {
+    return kOneAxis[i / 36 * 3 + i % 9 / 3] * kOneAxis[i / 9 % 4 * 3 + i % 3];
+  });
+  const Value planes = b.matmul(b.constant(Tensor::of(DType::F32, {kPlanes, 9}, both)),
+                                b.reshape(weights, {9, weights->dim(2) * weights->dim(3)}));
   return b.reshape(planes, {4, 4, weights->dim(2), weights->dim(3)});
 }
 
-void convolve_by_winograd(const Windows& windows, int64_t filters, const Stack& weights, const Destination& destination, const Frame& frame) {
+void convolve_by_winograd(const Windows& windows, int64_t filters, const Stack& weights,
+                          const Destination& destination, const Frame& frame) {
   ensure(weights.first.is_packed, "transformed weights are not packed");
   const VectorKernels& kernels = vector_kernels();
   const Squares squares(windows);
   const int64_t channels = windows.channels;
-  const Blocking blocking({1, squares.count(), filters, kPlanes * channels}, kMostSquares, frame.team.threads());
+  const Blocking blocking({1, squares.count(), filters, kPlanes * channels}, kMostSquares,
+                          frame.team.threads());
   frame.team.run(blocking.blocks(), [&](int64_t block) {
     const Range own = blocking.rows_of(block), panels = blocking.panels_of(block);
     // The planes are kept from falling on the same sets of the cache.
-    const int64_t in_size = round_up(own.size() * channels, 64) + 16, out_size = own.size() * kernels.panel + 16;
+    const int64_t in_size = round_up(own.size() * channels, 64) + 16,
+                  out_size = own.size() * kernels.panel + 16;
     thread_local Scratch room;
-    float *const in = room.room_for<float>(kPlanes * (in_size + out_size) + channels), *const out = in + kPlanes * in_size, *const zeros = out + kPlanes * out_size;
+    float *const in = room.room_for<float>(kPlanes * (in_size + out_size) + channels),
+                 *const out = in + kPlanes * in_size, *const zeros = out + kPlanes * out_size;
     std::fill_n(zeros, channels, 0.F);
-    for (int64_t i = 0; i < own.size(); ++i) kernels.spread_square(squares.pixels_of(own.first + i, zeros), channels, in + i * channels, in_size);
+    for (int64_t i = 0; i < own.size(); ++i)
+      kernels.spread_square(squares.pixels_of(own.first + i, zeros), channels, in + i * channels,
+                            in_size);
 
     const auto weights_of = [&](int64_t number) {
-      return packed_part(weights[number % kPlanes], channels, {0, channels}, columns_of(number / kPlanes, filters));
+      return packed_part(weights[number % kPlanes], channels, {0, channels},
+                         columns_of(number / kPlanes, filters));
     };
     Finisher finish(destination, frame);
     for (int64_t panel = panels.first; panel < panels.last; ++panel) {
       const Range columns = columns_of(panel, filters);
       for (int64_t plane = 0, number = panel * kPlanes; plane < kPlanes; ++plane, ++number) {
-        kernels.multiply({own.size(), round_up(columns.size(), kernels.lanes), channels, in + plane * in_size, channels, 1,
-                          reinterpret_cast<const float*>(weights_of(number).data()), {out + plane * out_size, kernels.panel},
+        kernels.multiply({own.size(),
+                          round_up(columns.size(), kernels.lanes),
+                          channels,
+                          in + plane * in_size,
+                          channels,
+                          1,
+                          reinterpret_cast<const float*>(weights_of(number).data()),
+                          {out + plane * out_size, kernels.panel},
                           weights_of(std::min(number + 1, panels.last * kPlanes - 1))});
       }
       for (int64_t i = 0; i < own.size(); ++i)
-        kernels.join_square(out + i * kernels.panel, out_size, columns.size(), destination.sink.from(0, columns.first), squares.results_of(own.first + i));
+        kernels.join_square(out + i * kernels.panel, out_size, columns.size(),
+                            destination.sink.from(0, columns.first),
+                            squares.results_of(own.first + i));
       squares.for_each_run(own, [&](Range rows) { finish(rows, columns); });
     }
   });

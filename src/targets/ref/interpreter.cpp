@@ -53,7 +53,7 @@ class Interpreter final : public Session {
     for (size_t i = 0; i < outputs.size(); ++i) copy(outputs[i], values[graph.outputs[i]->id]);
   }
 
-  private:
+ private:
   void time_node(const Graph& graph, Value node, const std::vector<Tensor>& operands,
                  SizeValues sizes) const {
     const Stopwatch stopwatch;
@@ -81,7 +81,8 @@ class Reference final : public Backend {
             return b.constant(constant->value.cloned());
           const Value node = b.copy(old);
           const auto* attention = node->as<op::Attention>();
-          return attention ? decompose_attention(b, *attention, node->inputs).result : decompose_windows(b, node);
+          return attention ? decompose_attention(b, *attention, node->inputs).result
+                           : decompose_windows(b, node);
         }));
   }
 

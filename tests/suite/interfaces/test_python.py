@@ -286,4 +286,18 @@ assert os.wait()[1] == 0 and works()
 def test_the_pool_rests_when_idle_and_is_made_anew_in_a_forked_child(tmp_path):
     onnx.save(model("(float[n, n] x) => (y) { y = MatMul(x, x) }"), tmp_path / "model.onnx")
     alone = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
-    assert execute(sys.executable, "-c", THREADS + "print('done')", cwd=tmp_path, env=alone) == "done\n"
+    assert (
+        execute(sys.executable, "-c", THREADS + "print('done')", cwd=tmp_path, env=alone)
+        == "done\n"
+    )
+
+
+@pytest.mark.parametrize("cache", ["cache", "model.onnx/no folder"])
+def test_a_large_table_outlives_the_rewriting_of_its_model(tmp_path, monkeypatch, cache):
+    table, path = normal(9000, 1000), tmp_path / "model.onnx"
+    onnx.save(model("(int64[n] i) => (y) { y = Gather(table, i) }", table=table), path)
+    monkeypatch.setenv("GRAPHKILN_CACHE_DIR", str(tmp_path / cache))
+    program = graphkiln.compile(path, target="cpu")
+    path.write_bytes(b"")
+    np.testing.assert_array_equal(program.run({"i": [0, 8999]})["y"], table[[0, 8999]])
+    assert [file for file in tmp_path.rglob("*") if file.is_file()] == [path]

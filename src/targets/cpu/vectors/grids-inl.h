@@ -66,8 +66,11 @@ GridFunction find_among(ScalarOp function) {
 GridFunction function_for(ScalarOp function) {
   using enum ScalarOp;
   switch (traits_of(function).arity) {
-    case 1: return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Tanh, Erf, Sigmoid, Gelu, GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
-    case 2: return find_among<2, Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual, And, Or>(function);
+    case 1:
+      return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Tanh, Erf, Sigmoid, Gelu,
+                        GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
+    case 2:
+      return find_among<2, Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual, And, Or>(function);
     default: return find_among<3, Select>(function);
   }
 }
@@ -79,10 +82,13 @@ float fold_by(float neutral, const float* x, int64_t count) {
   std::array<Vector, kChains> chains = {start, start, start, start};
   int64_t i = 0;
   for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
-    for (int k = 0; k < kChains; ++k) chains[k] = apply<Function>(chains[k], load(x + i + k * kLanes), start);
+    for (int k = 0; k < kChains; ++k)
+      chains[k] = apply<Function>(chains[k], load(x + i + k * kLanes), start);
   }
-  Vector total = apply<Function>(apply<Function>(chains[0], chains[1], start), apply<Function>(chains[2], chains[3], start), start);
-  for (; i < count; i += kLanes) total = apply<Function>(total, hn::LoadNOr(start, kFloats, x + i, count - i), start);
+  Vector total = apply<Function>(apply<Function>(chains[0], chains[1], start),
+                                 apply<Function>(chains[2], chains[3], start), start);
+  for (; i < count; i += kLanes)
+    total = apply<Function>(total, hn::LoadNOr(start, kFloats, x + i, count - i), start);
   if (Function == ScalarOp::Add) return hn::ReduceSum(kFloats, total);
   if (!hn::AllFalse(kFloats, hn::IsNaN(total))) return NAN;
   return Function == ScalarOp::Max ? hn::ReduceMax(kFloats, total) : hn::ReduceMin(kFloats, total);
@@ -90,7 +96,8 @@ float fold_by(float neutral, const float* x, int64_t count) {
 
 float fold(ScalarOp function, const float* x, int64_t count) {
   if (function == ScalarOp::Add) return fold_by<ScalarOp::Add>(0, x, count);
-  return function == ScalarOp::Max ? fold_by<ScalarOp::Max>(-HUGE_VALF, x, count) : fold_by<ScalarOp::Min>(HUGE_VALF, x, count);
+  return function == ScalarOp::Max ? fold_by<ScalarOp::Max>(-HUGE_VALF, x, count)
+                                   : fold_by<ScalarOp::Min>(HUGE_VALF, x, count);
 }
 
 // The narrow side goes by bytes, as a model's weights need not be aligned.
@@ -104,13 +111,17 @@ constexpr bool kHasHalves = HWY_TARGET != HWY_SSE2 && HWY_TARGET != HWY_EMU128;
 
 void widen(DType dtype, const char* from, float* to, int64_t count) {
   if (!kHasHalves && dtype == DType::F16) {
-    for (Float16 x; count > 0; --count, from += 2) std::memcpy(&x, from, 2), *to++ = static_cast<float>(static_cast<double>(x));
+    for (Float16 x; count > 0; --count, from += 2)
+      std::memcpy(&x, from, 2), *to++ = static_cast<float>(static_cast<double>(x));
   }
   for (int64_t i = 0; i < count; i += kLanes) {
     const auto* source = reinterpret_cast<const uint8_t*>(from) + 2 * i;
-    const auto bytes = count - i >= kLanes ? hn::LoadU(kHalfBytes, source) : hn::LoadN(kHalfBytes, source, 2 * (count - i));
-    store(to + i, dtype == DType::F16 ? hn::PromoteTo(kFloats, hn::BitCast(kHalves, bytes))
-                                      : hn::PromoteTo(kFloats, hn::BitCast(kBrainFloats, bytes)), count - i);
+    const auto bytes = count - i >= kLanes ? hn::LoadU(kHalfBytes, source)
+                                           : hn::LoadN(kHalfBytes, source, 2 * (count - i));
+    store(to + i,
+          dtype == DType::F16 ? hn::PromoteTo(kFloats, hn::BitCast(kHalves, bytes))
+                              : hn::PromoteTo(kFloats, hn::BitCast(kBrainFloats, bytes)),
+          count - i);
   }
 }
 
@@ -123,6 +134,7 @@ void narrow(DType dtype, const float* from, char* to, int64_t count) {
     const auto bytes = dtype == DType::F16 ? hn::BitCast(kHalfBytes, hn::DemoteTo(kHalves, x))
                                            : hn::BitCast(kHalfBytes, hn::DemoteTo(kBrainFloats, x));
     auto* target = reinterpret_cast<uint8_t*>(to) + 2 * i;
-    count - i >= kLanes ? hn::StoreU(bytes, kHalfBytes, target) : hn::StoreN(bytes, kHalfBytes, target, 2 * (count - i));
+    count - i >= kLanes ? hn::StoreU(bytes, kHalfBytes, target)
+                        : hn::StoreN(bytes, kHalfBytes, target, 2 * (count - i));
   }
 }

@@ -45,7 +45,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 // clang-format on
 
 constexpr VectorKernels kernels_named(std::string_view name) {
-  return {name, kLanes, kLanes * kPanelVectors, function_for, fold, widen, narrow, multiply, slide, weigh, spread_square, join_square};
+  return {name,  kLanes, kLanes * kPanelVectors, function_for, fold, widen, narrow, multiply,
+          slide, weigh,  spread_square,          join_square};
 }
 
 }  // namespace
@@ -59,10 +60,13 @@ namespace {
 /// The best comes first.
 std::vector<VectorKernels> usable_kernels() {
 #ifdef __x86_64__
-  constexpr VectorKernels kAvx512 = N_AVX3::kernels_named("avx512"), kAvx2 = N_AVX2::kernels_named("avx2");
+  constexpr VectorKernels kAvx512 = N_AVX3::kernels_named("avx512"),
+                          kAvx2 = N_AVX2::kernels_named("avx2");
   std::vector<VectorKernels> usable;
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
-  if (has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw"))
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                        __builtin_cpu_supports("bmi2");
+  if (has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw"))
     usable.push_back(kAvx512);
   if (has_avx2) usable.push_back(kAvx2);
   return joined(usable, {N_SSE2::kernels_named("sse2")});
@@ -78,7 +82,8 @@ VectorKernels choose_kernels() {
   const auto found = std::ranges::find(usable, wanted, &VectorKernels::name);
   if (found == usable.end()) {
     reject("GRAPHKILN_CPU_ISA must be one of {} on this processor, found '{}'",
-           bracketed(mapped(usable, [](const VectorKernels& kernels) { return kernels.name; })), wanted);
+           bracketed(mapped(usable, [](const VectorKernels& kernels) { return kernels.name; })),
+           wanted);
   }
   return *found;
 }

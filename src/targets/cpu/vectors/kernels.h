@@ -21,7 +21,9 @@ struct Grid {
   bool by_lane = false;
 
   template <class T>
-  T* row(int64_t number) const { return static_cast<T*>(data) + number * pitch; }
+  T* row(int64_t number) const {
+    return static_cast<T*>(data) + number * pitch;
+  }
 };
 
 /// One scalar function on every element. A truth is the float 0 or 1.
@@ -37,7 +39,9 @@ struct Sink {
 
   Sink from(int64_t row, int64_t column) const {
     const int64_t offset = row * pitch + column;
-    return {data + offset, pitch, bias ? bias + column : nullptr, addend ? addend + offset : nullptr, low, high};
+    return {
+        data + offset, pitch, bias ? bias + column : nullptr, addend ? addend + offset : nullptr,
+        low,           high};
   }
 };
 
@@ -94,8 +98,10 @@ struct VectorKernels {
   void (*weigh)(const Weighing&);
   /// Winograd's transforms: from 4 by 4 pixels to 16 planes, and from those to 2 by 2 results. A
   /// result's row in the sink is negative if there is none.
-  void (*spread_square)(const std::array<const float*, 16>& pixels, int64_t channels, float* planes, int64_t plane_size);
-  void (*join_square)(const float* planes, int64_t plane_size, int64_t channels, const Sink&, const std::array<int64_t, 4>& rows);
+  void (*spread_square)(const std::array<const float*, 16>& pixels, int64_t channels, float* planes,
+                        int64_t plane_size);
+  void (*join_square)(const float* planes, int64_t plane_size, int64_t channels, const Sink&,
+                      const std::array<int64_t, 4>& rows);
 };
 
 /// The best that this processor has, or those that GRAPHKILN_CPU_ISA names.

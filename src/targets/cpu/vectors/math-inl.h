@@ -18,8 +18,12 @@ HWY_INLINE void store(float* to, Vector x, int64_t count) {
   count >= kLanes ? store(to, x) : hn::StoreN(x, kFloats, to, count);
 }
 
-HWY_INLINE Vector greater_of(Vector a, Vector b) { return hn::IfThenElse(hn::Or(a > b, hn::IsNaN(a)), a, b); }
-HWY_INLINE Vector lesser_of(Vector a, Vector b) { return hn::IfThenElse(hn::Or(a < b, hn::IsNaN(a)), a, b); }
+HWY_INLINE Vector greater_of(Vector a, Vector b) {
+  return hn::IfThenElse(hn::Or(a > b, hn::IsNaN(a)), a, b);
+}
+HWY_INLINE Vector lesser_of(Vector a, Vector b) {
+  return hn::IfThenElse(hn::Or(a < b, hn::IsNaN(a)), a, b);
+}
 HWY_INLINE Vector at_least(Vector x, Vector low) { return hn::IfThenElse(x < low, low, x); }
 HWY_INLINE Vector at_most(Vector x, Vector high) { return hn::IfThenElse(x > high, high, x); }
 
@@ -36,18 +40,24 @@ HWY_INLINE Vector polynomial(Vector x, float constant, Rest... rest) {
 /// exp(x) 2^shift, where that is a normal number.
 HWY_INLINE Vector scaled_exp(Vector x, Vector shift) {
   // The sum rounds x / ln 2 to a whole number, and leaves it in the low bits as a biased exponent.
-  const Vector magic = splat(0x1.8p23F + 127), sum = hn::MulAdd(x, splat(1.44269504F), magic), whole = sum - magic;
-  const Vector rest = hn::MulAdd(whole, splat(2.12194440e-4F), hn::NegMulAdd(whole, splat(0.693359375F), x));
+  const Vector magic = splat(0x1.8p23F + 127), sum = hn::MulAdd(x, splat(1.44269504F), magic),
+               whole = sum - magic;
+  const Vector rest =
+      hn::MulAdd(whole, splat(2.12194440e-4F), hn::NegMulAdd(whole, splat(0.693359375F), x));
   const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, sum + shift)));
-  return power * polynomial(rest, 1.F, 1.F, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
+  return power *
+         polynomial(rest, 1.F, 1.F, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
 }
 
 /// For x <= 0. Zero stands for what is so small that it would soon be subnormal, and slow.
-HWY_INLINE Vector decay(Vector x) { return hn::IfThenZeroElse(x < splat(-80), scaled_exp(x, splat(-0.F))); }
+HWY_INLINE Vector decay(Vector x) {
+  return hn::IfThenZeroElse(x < splat(-80), scaled_exp(x, splat(-0.F)));
+}
 
 HWY_INLINE Vector exp(Vector x) {
   const auto is_low = x < splat(0);
-  return scaled_exp(at_most(at_least(x, splat(-105)), splat(90)), hn::IfThenElse(is_low, splat(32), splat(-32))) *
+  return scaled_exp(at_most(at_least(x, splat(-105)), splat(90)),
+                    hn::IfThenElse(is_low, splat(32), splat(-32))) *
          hn::IfThenElse(is_low, splat(0x1p-32F), splat(0x1p32F));
 }
 
@@ -60,14 +70,17 @@ HWY_INLINE Vector tanh(Vector x) { return hn::IfThenElse(hn::IsNaN(x), x, hn::Ta
 
 /// For x >= 0. The polynomials here are minimax fits.
 HWY_INLINE Vector erfc(Vector x) {
-  const Vector slope = polynomial(x, -1.12837946F, -0.636612892F, -0.102820911F, 0.0192851406F, -5.48150856e-05F,
-                                  -0.00146997394F, 0.000531613536F, -9.0538997e-05F, 6.32512365e-06F);
+  const Vector slope =
+      polynomial(x, -1.12837946F, -0.636612892F, -0.102820911F, 0.0192851406F, -5.48150856e-05F,
+                 -0.00146997394F, 0.000531613536F, -9.0538997e-05F, 6.32512365e-06F);
   return hn::IfThenZeroElse(x > splat(4), scaled_exp(x * slope, splat(-0.F)));
 }
 
 HWY_INLINE Vector erf(Vector x) {
-  const Vector near = x * polynomial(x * x, 1.12837911F, -0.3761262F, 0.112833768F, -0.026834622F, 0.00511434162F, -0.000674948038F);
-  return hn::IfThenElse(hn::Abs(x) > splat(0.75F), hn::CopySign(splat(1) - erfc(hn::Abs(x)), x), near);
+  const Vector near = x * polynomial(x * x, 1.12837911F, -0.3761262F, 0.112833768F, -0.026834622F,
+                                     0.00511434162F, -0.000674948038F);
+  return hn::IfThenElse(hn::Abs(x) > splat(0.75F), hn::CopySign(splat(1) - erfc(hn::Abs(x)), x),
+                        near);
 }
 
 HWY_INLINE Vector gelu(Vector x) {
@@ -75,7 +88,9 @@ HWY_INLINE Vector gelu(Vector x) {
   return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
 }
 
-HWY_INLINE Vector gelu_tanh(Vector x) { return x * sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F)); }
+HWY_INLINE Vector gelu_tanh(Vector x) {
+  return x * sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F));
+}
 
 /// `fast`, if all lanes lie in the range where that is valid, and else the C library's answers.
 HWY_INLINE Vector within(float low, float high, Vector x, Vector fast, float (*exact)(float)) {

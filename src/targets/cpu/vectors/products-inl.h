@@ -7,7 +7,8 @@ constexpr int kPanelVectors = HWY_REGISTERS / 8;
 template <int Rows, int Vectors>
 using Sums = std::array<std::array<Vector, Vectors>, Rows>;
 
-#define EACH(i, count) HWY_UNROLL(8) for (int i = 0; i < (count); ++i)  // NOLINT(bugprone-macro-parentheses)
+#define EACH(i, count) \
+  HWY_UNROLL(8) for (int i = 0; i < (count); ++i)  // NOLINT(bugprone-macro-parentheses)
 
 /// Only the last vector of a row may reach beyond `columns`.
 template <int Rows, int Vectors>
@@ -21,7 +22,9 @@ HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns
   }
   if (sink.addend) {
     EACH(r, Rows)
-      EACH(v, Vectors) sums[r][v] += load(sink.addend + r * sink.pitch + v * kLanes, v + 1 < Vectors ? kLanes : last);
+      EACH(v, Vectors)
+        sums[r][v] +=
+            load(sink.addend + r * sink.pitch + v * kLanes, v + 1 < Vectors ? kLanes : last);
   }
   if (sink.low > -HUGE_VALF) {
     EACH(r, Rows)
@@ -32,11 +35,13 @@ HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns
       EACH(v, Vectors) sums[r][v] = at_most(sums[r][v], splat(sink.high));
   }
   EACH(r, Rows)
-    EACH(v, Vectors) store(sink.data + r * sink.pitch + v * kLanes, sums[r][v], v + 1 < Vectors ? kLanes : last);
+    EACH(v, Vectors)
+      store(sink.data + r * sink.pitch + v * kLanes, sums[r][v], v + 1 < Vectors ? kLanes : last);
 }
 
 template <int Rows, int Vectors>
-HWY_INLINE void add_term(Sums<Rows, Vectors>& sums, const float* a, int64_t a_pitch, const float* b) {
+HWY_INLINE void add_term(Sums<Rows, Vectors>& sums, const float* a, int64_t a_pitch,
+                         const float* b) {
   std::array<Vector, Vectors> right;
   EACH(v, Vectors) right[v] = load(b + v * kLanes);
   EACH(r, Rows) {
@@ -49,7 +54,8 @@ HWY_INLINE void add_term(Sums<Rows, Vectors>& sums, const float* a, int64_t a_pi
 template <int Rows, int Vectors>
 void multiply_tiles(const Product& p, int64_t first, int64_t tiles) {
   const int64_t a_pitch = p.a_pitch, a_step = p.a_step, depth = p.depth;
-  const int64_t lines = first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, depth);
+  const int64_t lines =
+      first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, depth);
   const char* next = p.next.data();
   for (int64_t row = first; row < first + tiles * Rows; row += Rows) {
     Sums<Rows, Vectors> sums;
@@ -58,12 +64,14 @@ void multiply_tiles(const Product& p, int64_t first, int64_t tiles) {
     const float *a = p.a + row * a_pitch, *b = p.b;
     const Sink sink = p.sink.from(row, 0);
     EACH(r, Rows)
-      EACH(v, Vectors) __builtin_prefetch((sink.addend ? sink.addend : sink.data) + r * sink.pitch + v * kLanes);
+      EACH(v, Vectors)
+        __builtin_prefetch((sink.addend ? sink.addend : sink.data) + r * sink.pitch + v * kLanes);
     for (int64_t k = 0; k < lines; ++k, a += a_step, b += Vectors * kLanes, next += kLineBytes) {
       __builtin_prefetch(next, 0, 2);
       add_term<Rows, Vectors>(sums, a, a_pitch, b);
     }
-    for (int64_t k = lines; k < depth; ++k, a += a_step, b += Vectors * kLanes) add_term<Rows, Vectors>(sums, a, a_pitch, b);
+    for (int64_t k = lines; k < depth; ++k, a += a_step, b += Vectors * kLanes)
+      add_term<Rows, Vectors>(sums, a, a_pitch, b);
     pour<Rows, Vectors>(sums, sink, p.columns);
   }
 }
@@ -74,8 +82,10 @@ constexpr auto tile_functions(std::integer_sequence<int, Shapes...>) {
 }
 
 void multiply(const Product& p) {
-  static constexpr auto kFunctions = tile_functions(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
-  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, whole = p.rows / kTileRows, rest = p.rows % kTileRows;
+  static constexpr auto kFunctions =
+      tile_functions(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, whole = p.rows / kTileRows,
+                rest = p.rows % kTileRows;
   if (whole > 0) kFunctions[(kTileRows - 1) * kPanelVectors + vectors - 1](p, 0, whole);
   if (rest > 0) kFunctions[(rest - 1) * kPanelVectors + vectors - 1](p, whole * kTileRows, 1);
 }
@@ -88,7 +98,8 @@ HWY_INLINE void slide_vector(const Slide& s, int64_t first, int64_t channel, int
     const Vector weight = Function == ScalarOp::Mul ? load(tap.weights + channel, count) : splat(1);
     EACH(w, Windows) {
       const Vector x = load(tap.x + (first + w) * s.step + channel, count);
-      sums[w][0] = Function == ScalarOp::Max ? greater_of(sums[w][0], x) : hn::MulAdd(x, weight, sums[w][0]);
+      sums[w][0] =
+          Function == ScalarOp::Max ? greater_of(sums[w][0], x) : hn::MulAdd(x, weight, sums[w][0]);
     }
   }
   pour<Windows, 1>(sums, s.sink.from(first, channel), count);
@@ -102,10 +113,12 @@ void slide_from(const Slide s, int64_t first) {
     const int64_t piece = Windows * share * kLanes / s.channels;
     int64_t channel = 0;
     for (; channel + kLanes <= s.channels; channel += kLanes) {
-      for (const char* last = std::min(next + piece, end); next < last; next += kLineBytes) __builtin_prefetch(next, 0, 2);
+      for (const char* last = std::min(next + piece, end); next < last; next += kLineBytes)
+        __builtin_prefetch(next, 0, 2);
       slide_vector<Function, Windows>(s, first, channel, kLanes);
     }
-    if (channel < s.channels) slide_vector<Function, Windows>(s, first, channel, s.channels - channel);
+    if (channel < s.channels)
+      slide_vector<Function, Windows>(s, first, channel, s.channels - channel);
   }
   if constexpr (Windows > 1) {
     if (first < s.windows) slide_from<Function, Windows - 1>(s, first);

@@ -1,4 +1,5 @@
-// Attention's softmax. With a query to each lane, it needs no sum across lanes. Part of kernels.cpp.
+// Attention's softmax. With a query to each lane, it needs no sum across lanes. Part of
+// kernels.cpp.
 
 HWY_INLINE Vector capped(const Weighing& w, Vector score, Vector bias) {
   const Vector cap = splat(w.softcap);
@@ -30,6 +31,7 @@ void weigh(const Weighing& weighing) {
       total += weight;
     }
     store(w.total + lane, hn::MulAdd(load(w.total + lane), shrink, total));
-    for (int64_t i = lane; i < w.value_size * w.width; i += w.width) store(w.sums + i, load(w.sums + i) * shrink);
+    for (int64_t i = lane; i < w.value_size * w.width; i += w.width)
+      store(w.sums + i, load(w.sums + i) * shrink);
   }
 }

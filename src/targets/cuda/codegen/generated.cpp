@@ -228,7 +228,7 @@ void lower_generated(StepBuilder& b, const Kernel& kernel) {
     const Store& store = kernel.stores[i];
     parameters.add(fmt::format("{}*", storage_type(store.output->dtype())), fmt::format("out{}", i),
                    b.write(store.output));
-    }
+  }
   b.allow_overwriting(kernel);
   for (const Schedule& schedule : schedules_for(kernel, b.device())) {
     b.step.variants.push_back(lower_variant(b, kernel, schedule, parameters));

@@ -65,7 +65,9 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  const Graph unfolded = Rewriter::rebuild(optimised, options.passes.builder_options(), [](Rewriter& b, Value old) { return decompose_windows(b, b.copy(old)); });
+  const Graph unfolded =
+      Rewriter::rebuild(optimised, options.passes.builder_options(),
+                        [](Rewriter& b, Value old) { return decompose_windows(b, b.copy(old)); });
   const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
   const auto [graph, weights] = extract_weights(legal, options.passes.has(Pass::PrecomputeWeights));
   blueprint.plan = plan_for(graph, device, options, blueprint.modules);

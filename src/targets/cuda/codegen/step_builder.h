@@ -21,7 +21,8 @@ struct Parameters {
 /// Builds a plan whose steps are launches.
 class StepBuilder : public plan::Builder {
  public:
-  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers, const DeviceInfo& device, plan::Modules& modules)
+  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers,
+              const DeviceInfo& device, plan::Modules& modules)
       : Builder(graph, is_stored, reuses_buffers), device_(device), modules_(modules) {}
 
   const DeviceInfo& device() const { return device_; }

@@ -34,7 +34,8 @@ struct alignas(16) Box {
   DEVICE bool covers(const Box& other, float threshold) const {
     const float height = -fmaxf(-bottom, -other.bottom) - fmaxf(top, other.top);
     const float width = -fmaxf(-right, -other.right) - fmaxf(left, other.left);
-    return height > 0 && width > 0 && height * width / (area() + other.area() - height * width) > threshold;
+    return height > 0 && width > 0 &&
+           height * width / (area() + other.area() - height * width) > threshold;
   }
 };
 
