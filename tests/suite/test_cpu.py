@@ -86,7 +86,8 @@ def test_products_of_every_shape_of_tile(engine, isa, kind):
 
 def residual_block():
     body = """
-        a = Conv <pads = [1, 1, 1, 1]> (x, wide) b = BatchNormalization (a, scale, shift, shift, scale)
+        a = Conv <pads = [1, 1, 1, 1]> (x, wide)
+        b = BatchNormalization (a, scale, shift, shift, scale)
         c = Relu (b) d = MaxPool <kernel_shape = [3, 3], strides = [2, 2]> (c)
         e = Conv <pads = [1, 1, 1, 1], group = 100> (d, each, shift) f = Clip (e, low, high)
         g = Conv <pads = [1, 1, 1, 1]> (f, square) h = HardSwish (g)

@@ -60,7 +60,7 @@ def test_read_prints_the_graph_before_and_after_optimisation(ref, tmp_path):
 
 def test_the_target_is_announced_unless_logging_is_off(ref):
     assert re.search(
-        r"Target: (ref \(no GPU is usable: .+|gpu \(.+default)", ref.command("run", BERT).stderr
+        r"Target: (cpu \(no GPU is usable: .+|gpu \(.+default)", ref.command("run", BERT).stderr
     )
     assert not ref.command("run", BERT, "--log-level", "error").stderr
 
