@@ -8,9 +8,13 @@ import pytest
 from harness import ROOT, Engine
 
 
+def absolute(path):
+    return Path(path).resolve()
+
+
 def pytest_addoption(parser):
     parser.addoption("--targets", default="ref,cpu,emulated", help="also gpu")
-    parser.addoption("--binaries", type=Path, default=ROOT / "build/bin")
+    parser.addoption("--binaries", type=absolute, default=ROOT / "build/bin")
     parser.addoption("--full", action="store_true", help="add the slow tests")
 
 
@@ -18,7 +22,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow(*targets): needs --full, on these targets or on all")
     config.addinivalue_line("markers", "targets(*names): makes sense on these targets alone")
     os.environ.setdefault("GRAPHKILN_CACHE_DIR", str(ROOT / "build/cache"))
-    package = str(config.getoption("binaries").resolve() / "python")
+    package = str(config.getoption("binaries") / "python")
     sys.path.insert(0, package)
     os.environ["PYTHONPATH"] = package
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <numbers>
 #include <vector>
 
 #include "ir/ops.h"

@@ -40,10 +40,11 @@ HWY_INLINE Vector polynomial(Vector x, float constant, Rest... rest) {
 /// exp(x) 2^shift, where that is a normal number.
 HWY_INLINE Vector scaled_exp(Vector x, Vector shift) {
   // The sum rounds x / ln 2 to a whole number, and leaves it in the low bits as a biased exponent.
-  const Vector magic = splat(0x1.8p23F + 127), sum = hn::MulAdd(x, splat(1.44269504F), magic),
-               whole = sum - magic;
-  const Vector rest =
-      hn::MulAdd(whole, splat(2.12194440e-4F), hn::NegMulAdd(whole, splat(0.693359375F), x));
+  const Vector magic = splat(0x1.8p23F + 127),
+               sum = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), magic), whole = sum - magic;
+  // The first part of ln 2 has so few bits that its multiples are exact.
+  constexpr float kCoarse = 355.F / 512, kFine = std::numbers::ln2 - kCoarse;
+  const Vector rest = hn::NegMulAdd(whole, splat(kFine), hn::NegMulAdd(whole, splat(kCoarse), x));
   const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, sum + shift)));
   return power *
          polynomial(rest, 1.F, 1.F, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
