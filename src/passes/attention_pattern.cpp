@@ -79,7 +79,8 @@ AttentionPattern match_attention(Value matmul, const std::function<bool(Value)>&
       without_float_casts(without_regrouping(without_float_casts(matmul->inputs[0])));
   // Exporters add select(is_nan(p), 0, p) for rows with no visible key.
   const bool is_guarded = weights->applies(Select) && weights->inputs[0]->applies(IsNan) &&
-                          weights->inputs[0]->inputs[0] == weights->inputs[2] &&
+                          without_float_casts(weights->inputs[0]->inputs[0]) ==
+                              without_float_casts(weights->inputs[2]) &&
                           splat_value(weights->inputs[1]) == 0.0;
   const Value softmax = without_float_casts(is_guarded ? weights->inputs[2] : weights);
   if (!softmax->is<op::Softmax>())

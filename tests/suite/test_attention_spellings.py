@@ -70,6 +70,15 @@ def test_hidden_rows_are_nan_without_a_guard(engine, flags):
     assert np.isnan(y[1]).all()
 
 
+@pytest.mark.parametrize("tested", ["Identity(w)", "Cast <to = 11> (w)"])
+def test_a_guard_gives_zeros_in_whichever_type_it_tests(engine, tested):
+    guard = f"w = Softmax(scores) t = {tested} bad = IsNaN(t) weights = Where(bad, zero, w)"
+    proto = spelled("p = MatMul(q, turned) scores = Where(kept, p, never)", guard)
+    inputs = inputs_with_a_hidden_row()
+    engine.check_with_onnxruntime(proto, inputs)
+    assert engine.command("read", engine.save(proto), "-O").stdout.count("= attention") == 1
+
+
 PLAIN = "scores = MatMul(q, turned)"
 UNFUSED = {
     "something else reads the weights": spelled(PLAIN, outputs="y, weights"),
