@@ -15,8 +15,8 @@ from pathlib import Path
 import graphkiln
 import numpy as np
 import torch
+from driver import BUILT, Driver
 from exporting import export, input_names
-from run import Driver
 from workloads import WORKLOADS, instantiate
 
 # In a process of its own, with an empty kernel cache. A first, empty model starts CUDA.
@@ -78,9 +78,7 @@ def measure(name: str, binary: Path, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["bert-base-b1"], metavar="WORKLOAD")
-    parser.add_argument(
-        "--driver", type=Path, default=Path(__file__).parents[1] / "build/bin/graphkiln"
-    )
+    parser.add_argument("--driver", type=Path, default=BUILT)
     arguments = parser.parse_args()
     torch.set_grad_enabled(False)
     for workload in arguments.names:

@@ -11,8 +11,22 @@ from workloads import Inputs
 REPLAYS = 10
 
 
-def replay_ms(call: Callable[[], object]) -> float:
-    """The median of half a second of back-to-back runs, as `graphkiln perf` measures its own."""
+def queued_ms(call: Callable[[], object], seconds: float) -> float:
+    """The median of back-to-back runs, as `graphkiln perf` measures its own."""
+    samples: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(samples) < 3 or time.perf_counter() < deadline:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(REPLAYS):
+            call()
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) / REPLAYS)
+    return statistics.median(samples)
+
+
+def replay_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -22,17 +36,7 @@ def replay_ms(call: Callable[[], object]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         call()
-    samples: list[float] = []
-    deadline = time.perf_counter() + 0.5
-    while len(samples) < 5 or time.perf_counter() < deadline:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(REPLAYS):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        samples.append(start.elapsed_time(end) / REPLAYS)
-    return statistics.median(samples)
+    return queued_ms(graph.replay, seconds)
 
 
 def call_ms(call: Callable[[], object]) -> float:

@@ -4,131 +4,77 @@ A ratio is the time of the faster of eager and compiled PyTorch over Graphkiln's
 """
 
 import argparse
-import copy
 import json
+import multiprocessing
 import os
-import statistics
+import re
+import shlex
 import subprocess
 import sys
 import tempfile
-import time
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import onnx
-import peer
 import torch
-from exporting import export, input_names
-from torch import Tensor, nn
-from workloads import WORKLOADS, Inputs, Workload, cast_floats, instantiate
+from contest import Contest, Row
+from driver import BUILT, Driver
+from workloads import WORKLOADS
 
-Row = dict[str, Any]
 DEFAULT_WORKLOADS = ["attention-fp16", "layernorm-long", "layernorm-rows"]
+contests: dict[str, Contest] = {}  # Of a worker, between its two jobs.
 
 
-class Driver:
-    """The graphkiln command on one model, with a kernel cache that starts empty."""
-
-    def __init__(self, binary: Path, folder: Path, flags: list[str]) -> None:
-        self.binary, self.folder, self.flags = binary, folder, flags
-        self.model = folder / "model.onnx"
-        self.inputs: list[str] = []
-
-    def feed(self, inputs: Inputs) -> None:
-        self.inputs = []
-        for name, x in zip(input_names(inputs), inputs, strict=True):
-            np.save(self.folder / f"{name}.npy", x.cpu().numpy())
-            self.inputs += ["--input", f"{name}={self.folder / name}.npy"]
-
-    def call(self, command: str, *words: str) -> str:
-        line = [str(self.binary), command, str(self.model), "--gpu", "--log-level", "warning"]
-        environment = os.environ | {"GRAPHKILN_CACHE_DIR": str(self.folder / "cache")}
-        return subprocess.check_output(
-            line + self.flags + self.inputs + list(words), text=True, env=environment
-        )
-
-    def output(self) -> Tensor:
-        self.call("run", "--outputs", str(self.folder))
-        array = onnx.numpy_helper.to_array(onnx.load_tensor(self.folder / "output_0.pb"))
-        return torch.tensor(array, device="cuda")
-
-    def perf(self) -> Row:
-        report: Row = json.loads(self.call("perf", "--json", "-n", "10"))
-        return report
-
-
-def relative_error(got: Tensor, want: Tensor) -> float:
-    if not want.is_floating_point():
-        return float(not torch.equal(got, want))
-    return float((got.float() - want).norm(dtype=torch.float64) / want.norm(dtype=torch.float64))
-
-
-def check_answers(driver: Driver, workload: Workload, model: nn.Module, inputs: Inputs) -> Row:
-    """Ours may be twice as far from float32 as PyTorch's, and another input's must be further."""
-    own = model(*inputs)
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    want = copy.deepcopy(model).float()(*cast_floats(inputs, torch.float32))
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = workload.tf32
-    limit = max(2 * relative_error(own, want), 1e-5)
-    error = relative_error(driver.output(), want)
-    driver.feed((inputs[0].roll(1, int(inputs[0].shape[1] > 1)), *inputs[1:]))
-    other_error = relative_error(driver.output(), want)
-    return {"error": error, "error_limit": limit, "correct": error <= limit < other_error}
-
-
-def measure(name: str, arguments: argparse.Namespace, folder: Path) -> Row:
+def set_up(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     workload = WORKLOADS[name]
-    torch.backends.cuda.matmul.allow_tf32 = workload.tf32
-    model, inputs = instantiate(workload, "cuda")
-    flags = ["--tf32"] * workload.tf32 + [f"--disable-pass={p}" for p in arguments.disable_pass]
-    driver = Driver(arguments.driver, folder, flags)
-    export(model, inputs, driver.model)
-    driver.feed(inputs)
-    cold = driver.perf()
+    driver = Driver(arguments.driver, folder, ["--tf32"] * workload.tf32 + arguments.flags)
+    contests[name] = Contest(workload, driver, compiles_peer=not arguments.eager_only)
 
-    peers = {"eager_ms": lambda: model(*inputs)}
-    if workload.compiles and not arguments.eager_only:
-        peers["compiled_ms"] = peer.compiled(model, inputs)
-    ours, clock = ("replay_ms", peer.replay_ms) if workload.replays else ("median_ms", peer.call_ms)
-    # The card slows as it warms, so the contenders take turns, each after a rest.
-    reports: list[Row] = []
-    times: dict[str, list[float]] = {key: [] for key in peers}
-    for _ in range(arguments.rounds):
-        reports.append(driver.perf())
-        for key, call in peers.items():
-            time.sleep(0.5)
-            times[key].append(clock(call))
-    warm = sorted(reports, key=lambda report: report[ours])[len(reports) // 2]
-    medians = {key: statistics.median_high(samples) for key, samples in times.items()}
-    return {
-        "workload": name,
-        "ratio": min(medians.values()) / warm[ours],
-        "graphkiln_ms": warm[ours],
-        **medians,
-        "cold_s": cold["compile_s"] + cold["first_run_s"],
-        "warm_s": warm["compile_s"] + warm["first_run_s"],
-        "cuda_start_s": warm["startup_s"],
-        "peak_mb": warm["peak_bytes"] / 1e6,
-        "peer_peak_mb": peer.peak_bytes(model, inputs) / 1e6,
-        **check_answers(driver, workload, model, inputs),
-        "kernels": warm["kernels"],
-    }
+
+def measure(name: str, rounds: int) -> Row:
+    return contests[name].measure(rounds)
+
+
+def run_together(names: list[str], arguments: argparse.Namespace) -> Iterator[tuple[str, Row]]:
+    """Exports and compiles side by side, each in a process. Then they are timed one by one."""
+    with ExitStack() as stack:
+        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in names]
+        spawn = multiprocessing.get_context("spawn")
+        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
+        ready = [w.submit(set_up, names[i], arguments, folders[i]) for i, w in enumerate(workers)]
+        wait(ready)
+        for name, worker, setting_up in zip(names, workers, ready, strict=True):
+            try:
+                setting_up.result()
+                yield name, worker.submit(measure, name, arguments.rounds).result()
+            except Exception as error:
+                traceback.print_exc()
+                yield name, {"failure": traceback.format_exception_only(error)[0].strip()}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(WORKLOADS))
     parser.add_argument("--json", type=Path, default=Path("bench.json"), help="where results go")
+    parser.add_argument("--driver", type=Path, default=BUILT)
     parser.add_argument(
-        "--driver", type=Path, default=Path(__file__).parents[1] / "build/bin/graphkiln"
+        "--flags", type=shlex.split, default=[], help="for the driver: --flags='--use matmul=ours'"
     )
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
-    parser.add_argument("--disable-pass", action="append", default=[], metavar="NAME")
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=max(len(os.sched_getaffinity(0)) // 2, 1),
+        help="workloads that are set up at once",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
+    if min(arguments.rounds, arguments.jobs) < 1:
+        parser.error("--rounds and --jobs must be at least 1")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     return arguments
@@ -136,18 +82,24 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    torch.set_grad_enabled(False)
-    rows: list[Row] = []
-    for name in arguments.names or DEFAULT_WORKLOADS:
-        with tempfile.TemporaryDirectory() as folder:
-            rows.append(measure(name, arguments, Path(folder)))
-        figures = [
-            f"{key}={value:.4g}" for key, value in rows[-1].items() if isinstance(value, float)
-        ]
-        print(name, "correct" if rows[-1]["correct"] else "WRONG", *figures, flush=True)
-        results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": rows}
-        arguments.json.write_text(json.dumps(results, indent=1))
-    return 0 if all(row["correct"] for row in rows) else 1
+    names = list(dict.fromkeys(arguments.names or DEFAULT_WORKLOADS))
+    version = subprocess.check_output([arguments.driver, "--version"], text=True)
+    rows: dict[str, Row] = {name: {"failure": "the benchmark was cut short"} for name in names}
+    results = {
+        "commit": re.findall(r"commit (\w+)", version)[0],
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "flags": arguments.flags,
+        "rows": rows,
+    }
+    for first in range(0, len(names), arguments.jobs):
+        for name, row in run_together(names[first : first + arguments.jobs], arguments):
+            rows[name] = row
+            verdict = row.get("failure") or ("correct" if row["correct"] else "WRONG")
+            figures = [f"{key}={x:.4g}" for key, x in row.items() if isinstance(x, float)]
+            print(name, verdict, *figures, flush=True)
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    return 0 if all(row.get("correct") for row in rows.values()) else 1
 
 
 if __name__ == "__main__":

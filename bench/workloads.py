@@ -139,6 +139,22 @@ def whisper_tiny_encoder() -> Built:
     return model, (torch.randn(1, 80, 3000),)
 
 
+def vit_base(batch: int) -> Built:
+    from transformers import ViTConfig, ViTModel
+
+    model = FirstOutput(ViTModel(ViTConfig(), add_pooling_layer=False), "pixel_values")
+    return model, (torch.randn(batch, 3, 224, 224),)
+
+
+def t5_base_encoder(batch: int, length: int) -> Built:
+    from transformers import T5Config, T5EncoderModel
+
+    config = T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12)
+    model = FirstOutput(T5EncoderModel(config), "input_ids", "attention_mask")
+    tokens = torch.randint(config.vocab_size, (batch, length))
+    return model, (tokens, key_mask(batch, length).long())
+
+
 def classifier(name: str, batch: int) -> Workload:
     def build() -> Built:
         from torchvision.models import get_model
@@ -179,6 +195,10 @@ WORKLOADS = {
     "minilm-b1": Workload(lambda: bert(6, 384, 1, 32, head_size=32)),
     "minilm-b32": Workload(lambda: bert(6, 384, 32, 128, head_size=32)),
     "whisper-tiny-encoder": Workload(whisper_tiny_encoder),
+    "vit-base-b1": Workload(lambda: vit_base(1)),
+    "vit-base-b32": Workload(lambda: vit_base(32)),
+    "t5-base-encoder-b1": Workload(lambda: t5_base_encoder(1, 128)),
+    "t5-base-encoder-b32": Workload(lambda: t5_base_encoder(32, 384)),
     "resnet50-b1": classifier("resnet50", 1),
     "resnet50-b8": classifier("resnet50", 8),
     "mobilenet-v2-b1": classifier("mobilenet_v2", 1),
