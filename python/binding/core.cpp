@@ -178,6 +178,7 @@ void bind_programs(nb::module_& module) {
       .def_rw("fixed_dims", &Request::fixed_dims)
       .def_rw("input_ranges", &Request::input_ranges)
       .def_rw("device", &Request::device)
+      .def_rw("exhaustive_tune", &Request::exhaustive_tune)
       .def_rw("threads", &Request::threads)
       .def_rw("memory_limit", &Request::memory_limit, "limit"_a.none());
 

@@ -36,6 +36,7 @@ class Request:
     fixed_dims: dict[str, int]
     input_ranges: _Ranges
     device: int
+    exhaustive_tune: bool
     threads: int
     memory_limit: int | None
     def set_target(self, name: str, /) -> None: ...

@@ -218,6 +218,7 @@ def compile(
     device: int = 0,
     threads: int | None = None,
     memory_limit: int | None = None,
+    exhaustive_tune: bool = False,
 ) -> Program:
     """Compiles an ONNX model for every size of its inputs.
 
@@ -229,9 +230,10 @@ def compile(
         device: Which of the visible GPUs.
         threads: For a run on "cpu". By default one for each usable core.
         memory_limit: The most bytes of weights and activations that the program may hold.
+        exhaustive_tune: On "gpu", the first run at each size times the kernels for it.
     """
     request = _request(target, device, threads, memory_limit)
-    request.fixed_dims = dict(fixed_dims or {})
+    request.fixed_dims, request.exhaustive_tune = dict(fixed_dims or {}), exhaustive_tune
     if precision is not None:
         request.set_precision(precision)
     if isinstance(model, str | os.PathLike):

@@ -168,7 +168,8 @@ class program:
         fast_math: bool = True,
         exhaustive_tune: bool = False,
     ) -> None:
-        """`fast_math` and `exhaustive_tune` change nothing."""
+        """`fast_math` changes nothing."""
+        self._request.exhaustive_tune = exhaustive_tune
         self._request.set_target(t.name)
         self._compiled = build(self._source, self._request)
         self._offloads = offload_copy or t.name != "gpu"

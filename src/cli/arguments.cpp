@@ -71,6 +71,10 @@ void add_compile_flags(CLI::App& command, Arguments& a) {
       ->type_name("BYTES");
   add_repeatable(command, "--disable-pass", a.disabled_passes, "NAME",
                  "Switch off one optimisation");
+  command.add_flag("--exhaustive-tune", a.exhaustive_tune,
+                   "Time the GPU's kernels at each size, and keep the fastest");
+  add_repeatable(command, "--use", a.uses, "matmul=library|ours,attention=library|ours",
+                 "Force a kind of kernel, for comparisons");
   add_repeatable(command, "--fix-dim", a.fixed_dims, "NAME=N",
                  "Compile for this size of a named dimension only");
 }

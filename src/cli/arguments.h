@@ -22,7 +22,8 @@ struct Arguments {
   std::string target, precision;  ///< Empty if no flag names one.
   int device = 0, threads = 0;
   std::optional<int64_t> memory_limit;
-  Words disabled_passes, fixed_dims;
+  Words disabled_passes, fixed_dims, uses;
+  bool exhaustive_tune = false;
 
   std::string input_folder;
   Words input_files, dim_params, input_dims, zeros, ones;

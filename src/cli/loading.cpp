@@ -100,7 +100,9 @@ Request request_of(const Arguments& arguments) {
                   .fixed_dims = named_size("--fix-dim", arguments.fixed_dims),
                   .device = arguments.device,
                   .memory_limit = arguments.memory_limit,
-                  .threads = arguments.threads};
+                  .threads = arguments.threads,
+                  .uses = arguments.uses,
+                  .exhaustive_tune = arguments.exhaustive_tune};
   if (!arguments.target.empty()) request.target = target_named(arguments.target);
   if (!arguments.precision.empty()) request.precision = precision_named(arguments.precision);
   return request;
@@ -120,6 +122,13 @@ Loaded load(const Arguments& arguments) {
   Loaded loaded = load_program(arguments);
   const onnx::Model& model = loaded.program->model();
   loaded.inputs = complete_inputs(*loaded.program, input_request(arguments, model));
+  if (loaded.program->options().exhaustive_tune) {
+    // The first run at a size is the one that tunes.
+    const Stopwatch stopwatch;
+    const ProgressMeter meter(arguments);
+    loaded.program->run(loaded.inputs);
+    loaded.compile_seconds += stopwatch.seconds();
+  }
   return loaded;
 }
 

@@ -41,14 +41,14 @@ Value rotate(Builder& b, Value x, Value cos, Value sin, bool interleaved) {
   };
   const Value c = for_each_head(cos), s = for_each_head(sin);
 
-  const int axis = interleaved ? 4 : 3;
   const auto mix = [&](ScalarOp sign, Value along, Value across) {
-    return b.unsqueeze(
-        b.cast(b.apply(sign, {b.apply(Mul, {along, c}), b.apply(Mul, {across, s})}), x->dtype()),
-        {axis});
+    const Value mixed =
+        b.cast(b.apply(sign, {b.apply(Mul, {along, c}), b.apply(Mul, {across, s})}), x->dtype());
+    return interleaved ? b.unsqueeze(mixed, {4}) : mixed;
   };
-  const Value turned = b.reshape(b.concat({mix(Sub, first, second), mix(Add, second, first)}, axis),
-                                 {x->dim(0), x->dim(1), x->dim(2), 2 * pairs});
+  const Value turned =
+      b.reshape(b.concat({mix(Sub, first, second), mix(Add, second, first)}, interleaved ? 4 : 3),
+                {x->dim(0), x->dim(1), x->dim(2), 2 * pairs});
   return x->dim(3) == 2 * pairs
              ? turned
              : b.concat({turned, b.slice(x, 3, 2 * pairs, x->dim(3) - 2 * pairs)}, 3);

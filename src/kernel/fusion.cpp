@@ -3,6 +3,7 @@
 
 #include "kernel/fusion.h"
 
+#include <array>
 #include <climits>
 
 #include "support/algorithm.h"
@@ -27,6 +28,11 @@ const Axes* reduction_axes(Value node) {
 bool is_light(Value node) {
   const auto* elementwise = node->as<op::Elementwise>();
   return elementwise ? !is_costly(elementwise->function) : node->is<op::Gather, op::Concat>();
+}
+
+bool widens(Value node) {
+  return node->applies(ScalarOp::Cast) &&
+         size_of(node->dtype()) > size_of(node->inputs[0]->dtype());
 }
 
 /// The variables in `at`, if each coordinate is a different one that spans its whole axis.
@@ -107,11 +113,12 @@ class Grouping {
     if (node->is<op::MatMul, op::Conv, op::Pool, op::Attention, op::Survey>() || node->is_opaque())
       return start_handwritten(node, node);
     if (puts_heads_first(node)) return start_handwritten(node->inputs[0], node);
-    if (can_recompute(node, uses)) {
-      for (const Use& use : uses) compute(node, use);
-    } else if (!try_to_join(node, uses)) {
-      start_generated(node);
-    }
+    const bool is_free =
+        node->inputs.empty() || node->is_view() || (options_.fuse && is_cheap_[node->id]);
+    if (is_free && try_to_recompute(node, uses)) return;
+    if (try_to_join(node, uses)) return;
+    // It is better to store a value before it is widened.
+    if (!(options_.fuse && widens(node) && try_to_recompute(node, uses))) start_generated(node);
   }
 
   /// An attention kernel can store its result in either order.
@@ -122,13 +129,25 @@ class Grouping {
            use_counts_[node->inputs[0]->id] == 1;
   }
 
-  bool can_recompute(Value node, const std::vector<Use>& uses) const {
-    if (is_stored_[node->id]) return false;
-    if (node->inputs.empty() || node->is<op::Reshape>()) return true;
-    if (!node->is_view() && !(options_.fuse && is_cheap_[node->id])) return false;
-    return std::ranges::all_of(uses, [&](const Use& use) {
+  /// Makes `node` part of each group that needs it.
+  bool try_to_recompute(Value node, const std::vector<Use>& uses) {
+    const auto is_within_limits = [&](const Use& use) {
       return use.reshapes <= kMostReshapes &&
              std::ranges::count(uses, use.group, &Use::group) <= kMostUsesInGroup;
+    };
+    const bool has_no_limit = node->inputs.empty() || node->is<op::Reshape>();
+    if (is_stored_[node->id] || !(has_no_limit || std::ranges::all_of(uses, is_within_limits)))
+      return false;
+    for (const Use& use : uses) compute(node, use);
+    return true;
+  }
+
+  bool adds_residual(Value node) const {
+    if (!node->applies(ScalarOp::Add)) return false;
+    return std::ranges::any_of(std::array{0, 1}, [&](int side) {
+      const Value sums = storage_of(node->inputs[side]);
+      return use_counts_[sums->id] == 1 && use_counts_[node->inputs[side]->id] == 1 &&
+             !node->inputs[1 - side]->is<op::Broadcast>() && options_.adds_residuals(sums);
     });
   }
 
@@ -139,6 +158,7 @@ class Grouping {
     Group& group = groups_[use.group];
     if (std::ranges::count(uses, use.group, &Use::group) > 1) return false;
     if (group.members.size() >= kMostMembers || use.reshapes > kMostReshapes) return false;
+    if (group.reduces && adds_residual(node)) return false;
 
     const Element element{node, use.at};
     const bool is_shared = is_stored_[node->id] || uses.size() > 1;

@@ -36,6 +36,8 @@ struct FusionOptions {
   /// Whether the target's kernel for `node` can read this operand with this layout. It must be able
   /// to read a dense one.
   std::function<bool(Value node, int operand, const Layout&)> can_read;
+  /// Whether the kernel for a node can add a residual for nothing, which a norm then need not read.
+  std::function<bool(Value node)> adds_residuals = [](Value) { return false; };
 };
 
 /// For each node, whether it follows in a few light steps from inputs and smaller values, as masks

@@ -26,9 +26,12 @@ enum class Pass : uint8_t {
   UseWgmma,
   UseWinograd,
   FuseKernels,
+  FuseEpilogues,
+  ShareLaunches,
   ReuseBuffers,
   OverlapLaunches,
   CudaGraphs,
+  ParallelBranches,
 };
 
 class PassSet {

@@ -60,15 +60,36 @@ std::vector<bool> choose_weights(const Graph& graph, bool precompute) {
   return is_weight;
 }
 
+std::vector<bool> find_column_major(const Graph& graph,
+                                    const std::function<bool(Value)>& prefers_columns) {
+  std::vector<int> others = graph.use_counts();
+  for (const Value node : graph.nodes()) {
+    if (node->is<op::MatMul>() && node->inputs[1]->rank() == 2 && prefers_columns(node))
+      --others[node->inputs[1]->id];
+  }
+  return mapped(others, [](int count) { return count == 0; });
+}
+
 }  // namespace
 
-WeightedGraph extract_weights(const Graph& graph, bool precompute) {
+WeightedGraph extract_weights(const Graph& graph, bool precompute,
+                              const std::function<bool(Value)>& prefers_columns) {
   const std::vector<bool> is_weight = choose_weights(graph, precompute);
+  const std::vector<bool> is_by_columns = precompute && prefers_columns
+                                              ? find_column_major(graph, prefers_columns)
+                                              : std::vector<bool>(graph.size());
   WeightedGraph result;
   result.graph = Rewriter::rebuild(graph, {.fold_constants = false}, [&](Rewriter& b, Value node) {
     if (!is_weight[node->id]) return b.copy(node);
-    result.weights.push_back(make_weight(graph, node));
-    return b.add(op::Input{fmt::format("weight {}", result.weights.size())}, {}, node->type);
+    Graph& recipe = result.weights.emplace_back(make_weight(graph, node)).recipe;
+    Value& made = recipe.outputs[0];
+    if (is_by_columns[node->id]) {
+      made = recipe.append(op::Transpose{{1, 0}}, {made},
+                           {node->dtype(), {node->dim(1), node->dim(0)}}, node->origins);
+    }
+    const Value input =
+        b.add(op::Input{fmt::format("weight {}", result.weights.size())}, {}, made->type);
+    return is_by_columns[node->id] ? b.transpose(input, {1, 0}) : input;
   });
   return result;
 }

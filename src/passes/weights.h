@@ -17,6 +17,8 @@ struct WeightedGraph {
 };
 
 /// Takes the constants out of a graph and, if `precompute`, the work that depends on them alone.
-WeightedGraph extract_weights(const Graph& graph, bool precompute);
+/// A matrix is stored by columns if each of its readers is a matmul that `prefers_columns`.
+WeightedGraph extract_weights(const Graph& graph, bool precompute,
+                              const std::function<bool(Value matmul)>& prefers_columns = {});
 
 }  // namespace kiln

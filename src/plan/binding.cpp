@@ -1,12 +1,14 @@
 #include "plan/binding.h"
 
-#include <map>
-
+#include "plan/lanes.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 
 namespace kiln::plan {
 namespace {
+
+/// Steps side by side need more memory, and gain nothing where each one fills the device.
+constexpr int64_t kLargestBranchingArena = 64 << 20;
 
 /// Hands out the lowest gap that fits.
 class Arena {
@@ -30,34 +32,47 @@ class Arena {
   int64_t size_ = 0;
 };
 
-void place_temporaries(const Plan& plan, Binding& binding) {
-  const auto touched_by = [](const Step& step) {
-    return joined(joined(step.reads, step.writes), step.scratch);
+/// Without `lanes`, each step ends before the next one starts.
+void place_temporaries(const Plan& plan, const Lanes* lanes, Binding& binding) {
+  const auto made_by = [&](int i) {
+    const std::vector<int> made = joined(plan.steps[i].writes, plan.steps[i].scratch);
+    return binding.variants[i] ? joined(made, binding.variants[i]->scratch) : made;
   };
-  std::vector<const Step*> last_step(plan.buffers.size());
-  for (const Step& step : plan.steps) {
-    for (const int buffer : touched_by(step)) last_step[buffer] = &step;
+  const auto touched_by = [&](int i) { return joined(plan.steps[i].reads, made_by(i)); };
+  std::vector<int> last_step(plan.buffers.size()), spent;
+  std::vector<Lanes::Front> users(plan.buffers.size());
+  for (int i = 0; i < std::ssize(plan.steps); ++i) {
+    for (const int buffer : touched_by(i)) {
+      last_step[buffer] = i;
+      if (lanes) users[buffer].include(lanes->through(i));
+    }
   }
   Arena arena;
   std::vector<bool> holds_space(plan.buffers.size());
-  for (const Step& step : plan.steps) {
+  for (int i = 0; i < std::ssize(plan.steps); ++i) {
+    std::erase_if(spent, [&](int buffer) {
+      const bool is_free = !lanes || lanes->settled_at(i).covers(users[buffer]);
+      if (is_free) arena.release(binding.offsets[buffer]);
+      return is_free;
+    });
     const auto ends_here = [&](int buffer) {
-      return plan.reuses_buffers && holds_space[buffer] && last_step[buffer] == &step;
+      return plan.reuses_buffers && holds_space[buffer] && last_step[buffer] == i;
     };
-    for (const int buffer : joined(step.writes, step.scratch)) {
+    const auto can_inherit = [&](int buffer) {
+      return ends_here(buffer) && (!lanes || lanes->through(i).covers(users[buffer]));
+    };
+    for (const int buffer : made_by(i)) {
       if (plan.buffers[buffer].kind != Buffer::Temporary || binding.bytes[buffer] == 0) continue;
       const std::vector<int>& candidates = plan.buffers[buffer].overwrites;
-      const auto old = std::ranges::find_if(candidates, ends_here);
+      const auto old = std::ranges::find_if(candidates, can_inherit);
       const bool inherits = old != candidates.end();
       binding.offsets[buffer] =
           inherits ? binding.offsets[*old] : arena.take(binding.bytes[buffer]);
       if (inherits) holds_space[*old] = false;
       holds_space[buffer] = true;
     }
-    for (const int buffer : touched_by(step)) {
-      if (!ends_here(buffer)) continue;
-      arena.release(binding.offsets[buffer]);
-      holds_space[buffer] = false;
+    for (const int buffer : touched_by(i)) {
+      if (ends_here(buffer)) spent.push_back(buffer), holds_space[buffer] = false;
     }
   }
   binding.arena_bytes = arena.size();
@@ -65,7 +80,7 @@ void place_temporaries(const Plan& plan, Binding& binding) {
 
 }  // namespace
 
-Binding bind(const Plan& plan, SizeValues sizes) {
+Binding bind(const Plan& plan, SizeValues sizes, const Choices& choices) {
   Binding binding{.sizes = {sizes.begin(), sizes.end()}, .offsets = Extents(plan.buffers.size())};
   binding.bytes =
       mapped(plan.buffers, [&](const Buffer& buffer) { return buffer.bytes.evaluate(sizes); });
@@ -76,7 +91,20 @@ Binding bind(const Plan& plan, SizeValues sizes) {
     binding.variants.push_back(is_idle ? nullptr
                                        : &*std::ranges::min_element(step.variants, {}, cost));
   }
-  place_temporaries(plan, binding);
+  for (const auto& [step, variant] : choices)
+    binding.variants[step] = &plan.steps[step].variants[variant];
+  const auto lanes = plan.may_branch ? std::optional(Lanes(plan, binding.variants)) : std::nullopt;
+  if (lanes && lanes->is_worthwhile()) {
+    place_temporaries(plan, &*lanes, binding);
+    if (binding.arena_bytes <= kLargestBranchingArena) {
+      binding.waits = lanes->waits();
+      return binding;
+    }
+  }
+  // A smaller size may branch, and should find room in the arena of this one.
+  const int64_t least = std::min(binding.arena_bytes, kLargestBranchingArena);
+  place_temporaries(plan, nullptr, binding);
+  binding.arena_bytes = std::max(binding.arena_bytes, least);
   return binding;
 }
 

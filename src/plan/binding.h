@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "plan/plan.h"
 
 namespace kiln::plan {
@@ -14,8 +16,13 @@ struct Binding {
   Extents bytes;                         ///< For each buffer.
   Extents offsets;  ///< For each buffer; those of temporaries are in the arena.
   int64_t arena_bytes = 0;
+  /// For each step, those that it must wait for. Empty where each waits for the one before.
+  std::vector<std::vector<int>> waits;
 };
 
-Binding bind(const Plan& plan, SizeValues sizes);
+/// For some steps, the number of the variant to take whatever it costs.
+using Choices = std::map<int, int>;
+
+Binding bind(const Plan& plan, SizeValues sizes, const Choices& choices = {});
 
 }  // namespace kiln::plan

@@ -20,6 +20,8 @@ class Builder {
   /// `offset` counts elements.
   Address read(Value stored, const Dim& offset = 0);
   Address write(Value stored);
+  /// For what the step does not count as reading or writing.
+  Address address_of(Value stored) const { return {buffer_of_[stored->id], 0}; }
   Address scratch(const Dim& bytes);
   /// Lets the results of `kernel` take the places of its inputs, should it be the last to read
   /// them.

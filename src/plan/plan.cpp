@@ -26,7 +26,7 @@ std::vector<int> buffers_of(const Call& call) {
 }
 
 Dim forbid_excess(const Dim& needed, const Dim& available) {
-  return indicate_less(available, needed) * (int64_t{1} << 50);
+  return indicate_less(available, needed) * kForbidden;
 }
 
 }  // namespace kiln::plan

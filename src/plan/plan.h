@@ -30,6 +30,7 @@ struct TensorMap {
   std::array<Dim, 4> extents;
   std::array<Dim, 3> strides;  ///< In bytes, of all axes but the first.
   std::array<int, 2> box{};
+  bool rounds_to_tf32 = false;
 };
 
 /// The records in which a kernel reports bad indices, from this one of the plan's.
@@ -85,7 +86,12 @@ std::vector<int> buffers_of(const Call& call);
 struct Variant {
   Dim cost;
   std::vector<Call> calls;
+  std::string name;          ///< Tuning chooses among those that have one.
+  std::vector<int> scratch;  ///< Buffers that no other variant needs.
 };
+
+/// The least cost of a variant that is not valid.
+constexpr int64_t kForbidden = int64_t{1} << 50;
 
 /// A cost to add where a variant is not valid: where `needed` is more than `available`.
 Dim forbid_excess(const Dim& needed, const Dim& available);
@@ -114,6 +120,7 @@ struct Plan {
   std::vector<Type> outputs;
   std::vector<FaultSite> faults;
   bool reuses_buffers = true;
+  bool may_branch = false;  ///< Whether independent steps may run side by side instead.
 };
 
 /// The source text of the kernels of any number of plans.

@@ -35,6 +35,11 @@ struct CompileOptions {
   int device = 0;            ///< Among the visible GPUs.
   std::optional<int64_t> memory_limit;  ///< In bytes.
   int threads = 0;                      ///< Of the cpu target. Zero for all the usable cores.
+  std::string matmul;                   ///< The GPU's kernel, or empty for whichever is fastest.
+  bool exhaustive_tune = false;
+
+  /// Takes "matmul=library,attention=ours", or the like.
+  void use(std::string_view choices);
 };
 
 struct TargetChoice {

@@ -21,7 +21,8 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& k
   if (options.target == Target::Cpu)
     return cpu::make_backend(options.passes, options.threads, options.memory_limit);
   return cuda::make_backend(cuda::open_device(options.device),
-                            {options.passes, options.precision == Precision::Tf32},
+                            {options.passes, options.precision == Precision::Tf32, options.matmul,
+                             options.exhaustive_tune},
                             options.memory_limit, kernels);
 }
 

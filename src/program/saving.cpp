@@ -36,6 +36,7 @@ void read_options(std::string_view text, Source& source) {
     json.at("input_ranges").get_to(saved.input_ranges);
     json.at("disabled_passes").get_to(saved.disabled_passes);
     json.at("custom_operators").get_to(source.custom_operators);
+    saved.exhaustive_tune = json.value("exhaustive_tune", false);
     // A pass that is no more is as good as disabled.
     std::erase_if(saved.disabled_passes,
                   [](const std::string& name) { return !contains(pass_names(), name); });
@@ -53,6 +54,7 @@ void write_saved(const onnx::Model& model, std::optional<Target> target,
                      {"fixed_dims", options.fixed_dims},
                      {"input_ranges", ranges},
                      {"disabled_passes", options.passes.disabled()},
+                     {"exhaustive_tune", options.exhaustive_tune},
                      {"custom_operators", custom_operators_of(model)}};
   Sections sections = {{"options", Bytes::of(json.dump(1))}, {"model", model.proto}};
   for (const auto& [location, bytes] : model.weight_files)
@@ -104,7 +106,8 @@ CompileOptions options_for(const Source& source, const Request& request) {
                          .input_ranges = first.input_ranges,
                          .device = request.device,
                          .memory_limit = request.memory_limit,
-                         .threads = request.threads};
+                         .threads = request.threads,
+                         .exhaustive_tune = first.exhaustive_tune || request.exhaustive_tune};
   if (source.saved && (request.precision || !request.fixed_dims.empty())) {
     reject(
         "{}: a saved program keeps its precision, which is {}, and its fixed sizes; compile the "
@@ -113,6 +116,7 @@ CompileOptions options_for(const Source& source, const Request& request) {
   }
   for (const std::string& name : joined(first.disabled_passes, request.disabled_passes))
     options.passes.disable(name);
+  for (const std::string& choices : request.uses) options.use(choices);
   return options;
 }
 

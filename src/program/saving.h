@@ -15,6 +15,8 @@ struct Request {
   int device = 0;
   std::optional<int64_t> memory_limit;
   int threads = 0;
+  std::vector<std::string> uses;  ///< As CompileOptions::use() takes them.
+  bool exhaustive_tune = false;
 };
 
 /// All that a program is compiled from.

@@ -23,7 +23,7 @@ class BlobStore {
 
   void add(const std::string& name, const Bytes& bytes) {
     const std::scoped_lock lock(mutex_);
-    blobs_.emplace(name, bytes);
+    blobs_.insert_or_assign(name, bytes);
   }
 
   Blobs all() const {

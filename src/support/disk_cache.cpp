@@ -45,7 +45,10 @@ std::optional<std::string> DiskCache::find(std::string_view key) const {
   try {
     const Bytes file = map_file(folder_ / name);
     const std::string_view value = file.view.substr(std::min(name.size(), file.view.size()));
-    if (!file.view.starts_with(content_hash(value))) return std::nullopt;
+    if (!file.view.starts_with(content_hash(value))) {
+      log(LogLevel::Warning, "{} is damaged, and is dropped", (folder_ / name).string());
+      return std::nullopt;
+    }
     std::error_code ignored;
     fs::last_write_time(folder_ / name, fs::file_time_type::clock::now(), ignored);
     return std::string(value);

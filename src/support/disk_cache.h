@@ -10,8 +10,8 @@ namespace kiln {
 /// GRAPHKILN_CACHE_DIR, or else "graphkiln" in the user's cache folder. Empty if there is no home.
 Path cache_folder();
 
-/// Values by key, in files that any number of processes may share. A damaged entry counts as
-/// missing, and a folder that cannot be written costs only a warning.
+/// Values by key, in files that any number of processes may share. A damaged entry, or a folder
+/// that cannot be written, costs only a warning.
 class DiskCache {
  public:
   explicit DiskCache(std::string_view name);

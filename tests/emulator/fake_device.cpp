@@ -14,9 +14,32 @@ using Work = std::function<void()>;
 
 struct FakeRecording final : Recording {
   std::vector<Work> work;
-  std::vector<size_t> kernels;  ///< Their positions in the work.
+  std::vector<size_t> kernels;          ///< Their positions in the work.
+  std::vector<std::vector<int>> waits;  ///< For each piece of work.
+  std::vector<std::string> calls;
+  std::vector<int> ends, next_waits;
 
   int launches() const override { return static_cast<int>(work.size()); }
+
+  void add(const std::string& call, const Work& next) {
+    calls.push_back(call);
+    waits.push_back(std::exchange(next_waits, {launches()}));
+    work.push_back(next);
+  }
+
+  /// Runs the last work that can run, again and again, so that a missing wait shows.
+  void replay() const {
+    std::vector<int> left = sequence(0, launches());
+    std::vector<bool> is_done(work.size());
+    const auto is_ready = [&](int i) {
+      return std::ranges::all_of(waits[i], [&](int earlier) -> bool { return is_done[earlier]; });
+    };
+    while (!left.empty()) {
+      const int next = *std::find_if(left.rbegin(), left.rend(), is_ready);
+      work[next](), is_done[next] = true;
+      std::erase(left, next);
+    }
+  }
 };
 
 class FakeStream final : public Stream {
@@ -93,9 +116,17 @@ class FakeStream final : public Stream {
     return std::move(recording_);
   }
 
+  void note_end() override { recording_->ends.push_back(recording_->launches() - 1); }
+
+  void wait_for_only(std::span<const int> ends) override {
+    device_.note("wait_for_only");
+    recording_->next_waits = mapped(ends, [&](int end) { return recording_->ends.at(end); });
+    last_call_ = ends.size() == 1 ? recording_->calls[recording_->next_waits[0]] : "";
+  }
+
   void replay(const Recording& recording) override {
     device_.note("replay");
-    for (const Work& work : dynamic_cast<const FakeRecording&>(recording).work) work();
+    dynamic_cast<const FakeRecording&>(recording).replay();
   }
 
   void mark(int number) override {
@@ -139,7 +170,7 @@ class FakeStream final : public Stream {
   void enqueue(const std::string& call, const Work& work) {
     device_.note(call);
     last_call_ = call;
-    recording_ ? recording_->work.push_back(work) : work();
+    recording_ ? recording_->add(call, work) : work();
   }
 
   FakeDevice& device_;

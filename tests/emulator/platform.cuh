@@ -6,6 +6,7 @@
 
 #define DEVICE inline
 #define ENTRY(...) void
+#define ENTRY_IN_CLUSTERS(...) void
 #define BLOCK_SHARED static
 #define GRID_CONSTANT
 #define UNROLL

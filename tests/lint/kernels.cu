@@ -69,6 +69,17 @@ constexpr bool B_IS_COLUMN_MAJOR = false;
 #include <matmul_float.cuh>
 }  // namespace float_product
 
+namespace fused_product {
+using Result = half;
+constexpr int COLUMNS = 768, DEPTH = 768, PARTS = 1, V = 8, ITEMS = 4;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SHARERS = 2, SPLITS = 1;
+constexpr int STAGES = 3, SHARED_BYTES = 227 << 10, A_BOX = 128, B_BOX = 128;
+constexpr bool A_ALONG_DEPTH = true, B_ALONG_DEPTH = true, A_IS_BATCHED = false,
+               B_IS_BATCHED = false, B_IS_READY = true, BIAS_IS_READY = true;
+#define WGMMA(d, a, b, adds) mma<Element, 1>(d, a, (b) + (adds))
+#include <matmul_wgmma.cuh>
+}  // namespace fused_product
+
 namespace surveying {
 constexpr bool IS_RELATIVE = true;
 #include <survey.cuh>

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx
 import onnx.parser
 import onnx.printer
 import onnxruntime
+import pytest
 from onnx import numpy_helper
 
 ROOT = Path(__file__).parents[2]
@@ -166,6 +168,14 @@ class Engine:
 
     def check_with_onnxruntime(self, proto, *all_inputs, **options):
         self.check(proto, [(x, onnxruntime_outputs(proto, x)) for x in all_inputs], **options)
+
+    def sanitize(self, tool, *words):
+        """Runs a command under one of compute-sanitizer's tools, which must find nothing."""
+        if not shutil.which("compute-sanitizer"):
+            pytest.skip("compute-sanitizer is not installed")
+        options = ["--tool", tool, "--error-exitcode", 9]
+        report = execute("compute-sanitizer", *options, self.binary, *words, self.flag)
+        assert " 0 errors" in report.replace("(", " ")
 
     def launches(self, proto, *flags):
         """How often each kernel is launched in a run."""

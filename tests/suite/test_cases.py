@@ -1,8 +1,5 @@
 """Models as exporters write them, and small ones for faults that engines have shipped."""
 
-import shutil
-import subprocess
-
 import pytest
 from harness import CASES
 
@@ -28,9 +25,12 @@ PASSES = [
     "use_wgmma",
     "use_winograd",
     "fuse_kernels",
+    "fuse_epilogues",
+    "share_launches",
     "reuse_buffers",
     "overlap_launches",
     "cuda_graphs",
+    "parallel_branches",
 ]
 
 
@@ -107,21 +107,4 @@ def test_results_do_not_depend_on_a_pass(engine, disabled):
 )
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_is_clean(engine, name, precision, tool):
-    sanitizer = shutil.which("compute-sanitizer")
-    if not sanitizer:
-        pytest.skip("compute-sanitizer is not installed")
-    line = [
-        sanitizer,
-        "--tool",
-        tool,
-        "--error-exitcode",
-        "9",
-        engine.binary,
-        "verify",
-        "--gpu",
-        *first_inputs(name),
-        *precision,
-    ]
-    result = subprocess.run(line, capture_output=True, text=True, timeout=600, check=False)
-    assert result.returncode == 0, result.stdout[-4000:] + result.stderr
-    assert " 0 errors" in result.stdout.replace("(", " ")
+    engine.sanitize(tool, "verify", *first_inputs(name), *precision)

@@ -41,6 +41,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                  kTensorMapFloat16,
                                  kTensorMapFloat32,
                                  kTensorMapBFloat16,
+                                 kTensorMapTFloat32,
+                                 kSetCaptureDependencies,
                                  kSwizzle128,
                                  kL2Promotion128};
   const std::vector<int> theirs = {CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
@@ -60,6 +62,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                    CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
                                    CU_TENSOR_MAP_DATA_TYPE_FLOAT32,
                                    CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                                   CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+                                   CU_STREAM_SET_CAPTURE_DEPENDENCIES,
                                    CU_TENSOR_MAP_SWIZZLE_128B,
                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
   EXPECT_EQ(ours, theirs);
@@ -74,6 +78,7 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
   EXPECT_EQ(offsetof(Memcpy2D, to.device), offsetof(CUDA_MEMCPY2D, dstDevice));
   EXPECT_SAME_CALL(cuStreamGetCaptureInfo_v3);
   EXPECT_SAME_CALL(cuGraphExecKernelNodeSetParams_v2);
+  EXPECT_SAME_CALL(cuStreamUpdateCaptureDependencies_v2);
   EXPECT_SAME_CALL(cuLaunchKernelEx);
   EXPECT_SAME_CALL(cuTensorMapEncodeTiled);
   EXPECT_SAME_CALL(cuMemsetD8Async);

@@ -104,6 +104,25 @@ TEST(Nvrtc, TheFloatMatmulCompilesForWeightsThatLieEitherWay) {
   expect_clean(blueprint.modules, 90);
 }
 
+TEST(Nvrtc, EveryMatmulTilingCompiles) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, 768]
+      %w = constant value=... : float16[768, 776]
+      %bias = constant value=... : float16[776]
+      %residual = input name="residual" : float16[s0, 776]
+      %sums = matmul %x, %w, %bias : float16[s0, 776]
+      %active = gelu %sums : float16[s0, 776]
+      %y = add %active, %residual : float16[s0, 776]
+      %vocabulary = constant value=... : float16[776, 1001]
+      %logits = matmul %y, %vocabulary : float16[s0, 1001]
+      return %logits)");
+  const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
+  // "library" is a variant, and "ours" is not.
+  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::matmul_choices().size() - 1);
+  expect_shared_memory_fits(blueprint.plan, 90);
+  expect_clean(blueprint.modules, 90);
+}
+
 INSTANTIATE_TEST_SUITE_P(Nvrtc, OnMainArchitectures, testing::Values(80, 90));
 
 struct AttentionForm {

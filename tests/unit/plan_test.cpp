@@ -3,6 +3,7 @@
 #include <climits>
 #include <set>
 
+#include "ir/text_form.h"
 #include "plan/binding.h"
 #include "support/algorithm.h"
 #include "unit/fixtures.h"
@@ -68,6 +69,37 @@ void expect_sound(const plan::Plan& plan, const Extents& sizes) {
   }
 }
 
+/// Where steps run side by side, any two that meet in memory must be ordered, unless both only
+/// read.
+void expect_ordered(const plan::Plan& plan, const plan::Binding& binding) {
+  const auto meet = [&](int a, int b) {
+    if (binding.bytes[a] == 0 || binding.bytes[b] == 0) return false;
+    if (plan.buffers[a].kind != Buffer::Temporary || plan.buffers[b].kind != Buffer::Temporary)
+      return a == b;
+    return binding.offsets[a] < binding.offsets[b] + binding.bytes[b] &&
+           binding.offsets[b] < binding.offsets[a] + binding.bytes[a];
+  };
+  const auto touched = mapped(binding.variants, [](const plan::Variant* variant) {
+    return variant ? buffers_of(*variant) : std::set<int>();
+  });
+  const auto writes = [&](int step, int buffer) {
+    return plan.buffers[buffer].kind != Buffer::Input && !contains(plan.steps[step].reads, buffer);
+  };
+  std::vector<std::set<int>> ancestors(binding.waits.size());
+  for (int late = 0; late < std::ssize(binding.waits); ++late) {
+    for (const int step : binding.waits[late]) {
+      ancestors[late].insert(step);
+      ancestors[late].insert(ancestors[step].begin(), ancestors[step].end());
+    }
+    for (int early = 0; early < late; ++early) {
+      for (const int a : ancestors[late].contains(early) ? std::set<int>() : touched[early]) {
+        for (const int b : touched[late])
+          EXPECT_FALSE(meet(a, b) && (writes(early, a) || writes(late, b))) << early << " " << late;
+      }
+    }
+  }
+}
+
 TEST(Plans, AreSoundAtEverySize) {
   for (const std::string& name : model_cases()) {
     SCOPED_TRACE(name);
@@ -75,22 +107,47 @@ TEST(Plans, AreSoundAtEverySize) {
       const plan::Plan plan = lower_graph(import_case(name), narrow).plan;
       // An image has three open sizes, and would outgrow any card.
       for (const int64_t scale : {0, 1, 3, contains(transformer_cases(), name) ? 200 : 20}) {
-        expect_sound(plan, mapped(sizes_of_case(name), [&](int64_t size) { return size * scale; }));
+        const Extents sizes = mapped(sizes_of_case(name), [&](int64_t x) { return x * scale; });
+        expect_sound(plan, sizes);
+        expect_ordered(plan, plan::bind(plan, sizes));
       }
     }
   }
 }
 
+TEST(Plans, BranchesRunSideBySideUnlessEachFillsTheDevice) {
+  const plan::Plan plan = lower_graph(parse_graph(R"(
+      %x = input name="x" : float32[s0, 64]
+      %a = softmax %x axes=[1] : float32[s0, 64]
+      %b = softmax %a axes=[0] : float32[s0, 64]
+      %c = scan %x by=sum : float32[s0, 64]
+      %d = scan %c by=sum : float32[s0, 64]
+      %e = add %b, %d : float32[s0, 64]
+      %f = scan %e by=sum : float32[s0, 64]
+      return %f)"))
+                              .plan;
+  const plan::Binding small = plan::bind(plan, Extents{8});
+  EXPECT_EQ(std::ranges::count_if(small.waits, [](const auto& steps) { return steps.empty(); }), 2);
+  expect_ordered(plan, small);
+  EXPECT_THAT(plan::bind(plan, Extents{1 << 20}).waits, testing::IsEmpty());
+  int64_t last = 0;
+  for (int64_t rows = 1; rows < 1 << 20; rows += 1 + rows / 8) {
+    const int64_t bytes = plan::bind(plan, Extents{rows}).arena_bytes;
+    EXPECT_GE(bytes, last) << rows;
+    last = bytes;
+  }
+}
+
 class Bert : public testing::TestWithParam<const char*> {};
 
-TEST_P(Bert, ALayerIsEightLaunchesInFloat16) {
+TEST_P(Bert, ALayerIsSevenLaunchesInFloat16) {
   const plan::Plan plan = lower_graph(import_case(GetParam()), DType::F16).plan;
   const std::vector<std::string> names = step_names(plan);
   // From one layer's attention to the next one's. The mask was surveyed before, once for them all.
   const size_t first = std::ranges::find(names, "attention_bias") - names.begin();
-  EXPECT_THAT(sublist(names, first, first + 9),
-              ElementsAre("attention_bias", "matmul_bias", "add_layer_norm", "matmul_bias", "gelu",
-                          "matmul_bias", "add_layer_norm", "matmul_bias", "attention_bias"));
+  EXPECT_THAT(sublist(names, first, first + 8),
+              ElementsAre("attention_bias", "matmul_bias_add", "layer_norm", "matmul_bias_gelu",
+                          "matmul_bias_add", "layer_norm", "matmul_bias", "attention_bias"));
   EXPECT_LE(first, 6);
   for (const plan::Variant* variant : plan::bind(plan, sizes_of_case(GetParam())).variants)
     EXPECT_EQ(variant->calls.size(), 1);

@@ -1,6 +1,7 @@
 #include "targets/cpu/lower.h"
 
 #include "ir/decompose.h"
+#include "kernel/bundles.h"
 #include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
@@ -50,29 +51,6 @@ Value legal_windows(Builder& b, Value node, bool may_transform) {
   return b.add(op::Conv{node->as<op::Conv>()->sliding, 1, true}, operands, node->type);
 }
 
-bool has_sums(const Group& group) {
-  return group.is_handwritten() && group.root->is<op::MatMul, op::Conv, op::Pool>();
-}
-
-/// For each group, the one whose sums it alone reads and can finish, or -1.
-std::vector<int> find_leaders(const Graph& graph, const std::vector<Group>& groups,
-                              const std::vector<kernel::Kernel>& kernels) {
-  std::vector<int> readers(graph.size()), maker(graph.size(), -1), leaders(groups.size(), -1);
-  for (const Value output : graph.outputs) ++readers[storage_of(output)->id];
-  for (size_t i = 0; i < groups.size(); ++i) {
-    for (const Layout& operand : groups[i].operands) ++readers[operand.base->id];
-    for (const Value input : kernels[i].inputs) ++readers[input->id];
-    if (has_sums(groups[i])) maker[groups[i].root->id] = static_cast<int>(i);
-  }
-  for (size_t i = 0; i < groups.size(); ++i) {
-    for (const Value input : groups[i].is_handwritten() ? Values() : kernels[i].inputs) {
-      if (maker[input->id] > leaders[i] && readers[input->id] == 1 && can_follow(kernels[i], input))
-        leaders[i] = maker[input->id];
-    }
-  }
-  return leaders;
-}
-
 Task lower_sums(StepBuilder& b, const Group& group, const kernel::Kernel* tail) {
   const Epilogue epilogue = lower_epilogue(b, group, tail);
   return (group.root->is<op::MatMul>() ? lower_matmul : lower_windows)(b, group, epilogue);
@@ -114,32 +92,23 @@ Schedule lower(const Graph& graph, const PassSet& passes, int first_weight) {
   const std::vector<Group>& groups = parts.groups;
   const auto kernels = mapped(
       groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
-  const std::vector<int> leaders =
-      fuses ? find_leaders(graph, groups, kernels) : std::vector(groups.size(), -1);
-  std::vector<bool> is_leader(groups.size());
-  for (const int leader : leaders) {
-    if (leader >= 0) is_leader[leader] = true;
-  }
+  const auto can_finish = [&](const Group& head, const kernel::Kernel& tail, bool is_only_reader) {
+    return fuses && passes.has(Pass::FuseEpilogues) && is_only_reader &&
+           head.root->is<op::MatMul, op::Conv, op::Pool>() && can_follow(tail, head.root);
+  };
 
   StepBuilder b(graph, parts.is_stored, passes.has(Pass::ReuseBuffers), first_weight);
   std::vector<Task> tasks;
-  for (size_t i = 0; i < groups.size(); ++i) {
-    if (is_leader[i]) continue;
+  for (const kernel::Bundle& bundle : kernel::find_bundles(graph, groups, kernels, {can_finish})) {
     report_progress("Planning");
-    const Group& group = groups[i];
-    if (leaders[i] >= 0) {
-      const Group& leader = groups[leaders[i]];
-      b.begin_step(kernel::name_of(leader) + "_" + kernel::name_of(group),
-                   joined(leader.members, group.members));
-      tasks.push_back(lower_sums(b, leader, &kernels[i]));
-    } else {
-      b.begin_step(kernel::name_of(group), group.members);
-      tasks.push_back(!group.is_handwritten()   ? lower_generated(b, kernels[i])
-                      : group.root->is_opaque() ? lower_opaque(b, group)
-                      : group.root->is<op::Attention>()
-                          ? lower_attention(b, group, kernels[i], passes.has(Pass::SkipHiddenKeys))
-                          : lower_sums(b, group, nullptr));
-    }
+    const Group* head = bundle.head;
+    const kernel::Kernel* generated = bundle.kernels.empty() ? nullptr : bundle.kernels[0];
+    b.begin_step(bundle.name, bundle.members);
+    tasks.push_back(!head                     ? lower_generated(b, *generated)
+                    : head->root->is_opaque() ? lower_opaque(b, *head)
+                    : head->root->is<op::Attention>()
+                        ? lower_attention(b, *head, *bundle.bias, passes.has(Pass::SkipHiddenKeys))
+                        : lower_sums(b, *head, generated));
     b.step.variants = {{}};
     b.end_step();
   }

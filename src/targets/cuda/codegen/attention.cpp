@@ -162,7 +162,9 @@ class AttentionLowering {
       const plan::KernelCall call{b_.add_module(source),      "attention_wgmma",
                                   minimum(tiles, processors), 128 * (tiling.consumers + 1),
                                   kHopperSharedBytes,         parameters.arguments};
-      b_.step.variants.push_back({ceil_div(tiles, processors) * tiling.tile_time, {call}});
+      b_.step.variants.push_back({ceil_div(tiles, processors) * tiling.tile_time,
+                                  {call},
+                                  fmt::format("{}x{}", 64 * tiling.consumers, tiling.key_block)});
     }
   }
 

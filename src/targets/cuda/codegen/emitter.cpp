@@ -14,17 +14,23 @@ using namespace kernel;
 
 constexpr int kRow = kFirstLookup - 3, kVector = kRow + 1, kElement = kRow + 2;
 
+bool has_narrow_form(const Instruction& instruction) {
+  using enum ScalarOp;
+  return is_narrow_float(instruction.dtype) &&
+         contains(std::array{Gelu, GeluTanh, Sigmoid}, instruction.as<Apply>()->function);
+}
+
 }  // namespace
 
-Emitter::Emitter(const Kernel& kernel, int width)
-    : kernel_(kernel), width_(width), variables_(joined(kernel.rows, kernel.columns)) {
-  const Shape rows = extents_of(kernel.rows), columns = extents_of(kernel.columns);
-  vector_ = Dim::index(kVector, floor_div(product(columns), width));
-  element_ = Dim::index(kElement, width);
-  may_lack_columns_ = kernel.reduces && !is_less(0, product(columns));
-  localised_ = joined(unflatten(rows, Dim::index(kRow, product(rows))),
-                      unflatten(columns, vector_ * width + element_));
-  find_levels();
+Emitter::Emitter(const Kernel& kernel, int width) : kernel_(kernel), width_(width) {
+  set_variables(extents_of(kernel.rows), extents_of(kernel.columns));
+}
+
+Emitter::Emitter(const Kernel& kernel, int width, Sums sums)
+    : kernel_(kernel), width_(width), sums_(sums) {
+  const Shape extents = extents_of(kernel.columns);
+  set_variables(sublist(extents, 0, sums.row_axes),
+                sublist(extents, sums.row_axes, extents.size()));
 }
 
 Emitter::Emitter(const Kernel& kernel, std::vector<std::string> variables)
@@ -32,12 +38,27 @@ Emitter::Emitter(const Kernel& kernel, std::vector<std::string> variables)
   find_levels();
 }
 
+void Emitter::set_variables(const Shape& rows, const Shape& columns) {
+  const Dim row = Dim::index(kRow, product(rows));
+  if (sums_) row_ = row;
+  vector_ = Dim::index(kVector, floor_div(product(columns), width_));
+  element_ = Dim::index(kElement, width_);
+  may_lack_columns_ = kernel_.reduces && !is_less(0, product(columns));
+  variables_ = joined(kernel_.rows, kernel_.columns);
+  localised_ = joined(unflatten(rows, row), unflatten(columns, vector_ * width_ + element_));
+  find_levels();
+}
+
+bool Emitter::reads_sums(const Instruction& instruction) const {
+  return sums_ && instruction.as<Load>() && instruction.as<Load>()->input == sums_->input;
+}
+
 void Emitter::find_levels() {
   for (const Instruction& instruction : kernel_.instructions) {
     const Dim local = local_expression(instruction);
-    Level level = local.mentions(element_)  ? Level::Element
-                  : local.mentions(vector_) ? Level::Vector
-                                            : Level::Row;
+    Level level = local.mentions(element_) || reads_sums(instruction) ? Level::Element
+                  : local.mentions(vector_) || local.mentions(row_)   ? Level::Vector
+                                                                      : Level::Row;
     for (const int dependency : instruction.dependencies())
       level = std::max(level, levels_[dependency]);
     levels_.push_back(instruction.is_reduction() ? Level::Row : level);
@@ -67,6 +88,10 @@ void Emitter::emit(int value) {
 
   line(fmt::format("{} v{}[ITEMS]{};", type, value, level == Level::Element ? "[V]" : ""));
   const auto* load = instruction.as<Load>();
+  if (reads_sums(instruction)) {
+    const int64_t distance = expand_remainders(load->offset).offset() - sums_->first_column;
+    return line(fmt::format("EACH(k, ITEMS) tile.read(v{}[k], k, {});", value, distance));
+  }
   const bool has_one_guard =
       instruction.guard == kNoGuard || levels_[instruction.guard] != Level::Element;
   if (const auto offset =
@@ -100,8 +125,8 @@ std::string Emitter::expression(const Instruction& instruction, Level level) con
                   fmt::format("<{}, {}>", storage_type(instruction.dtype),
                               storage_type(kernel_.instructions[instruction.operands[0]].dtype));
             }
-            return fmt::format("op::{}{}({})", traits_of(apply.function).name, target,
-                               join(operands));
+            return fmt::format("op::{}{}{}({})", has_narrow_form(instruction) ? "narrow::" : "",
+                               traits_of(apply.function).name, target, join(operands));
           },
           [&](const Lookup& lookup) {
             return fmt::format("lookup<{}>({}, {}, faults[{}], {})", lookup.wraps, operands[0],
@@ -188,7 +213,7 @@ std::optional<Dim> Emitter::vector_offset(const Dim& local) const {
 std::string Emitter::spell_local(const Dim& local) const {
   return spell(local, [&](int id) -> std::string {
     if (id >= kFirstLookup) return element(id - kFirstLookup);
-    return id == kRow       ? "team.row"
+    return id == kRow       ? (sums_ ? "tile.row(k)" : "team.row")
            : id == kVector  ? "tile.at(k)"
            : id == kElement ? "i64(e)"
                             : names_.at(id);

@@ -12,6 +12,14 @@ class Emitter {
 
   /// For code that walks tiles of rows, in vectors of `width` elements.
   Emitter(const kernel::Kernel& kernel, int width);
+  /// What the epilogue of a matmul takes from shared memory.
+  struct Sums {
+    int input;
+    size_t row_axes;           ///< How many of the kernel's variables count the matmul's rows.
+    int64_t first_column = 0;  ///< Where the kernel's columns start among the matmul's.
+  };
+  /// For such an epilogue, whose tiles have vectors from several rows.
+  Emitter(const kernel::Kernel& kernel, int width, Sums sums);
   /// For code in which each variable has a name, by its number.
   Emitter(const kernel::Kernel& kernel, std::vector<std::string> variables);
 
@@ -43,12 +51,15 @@ class Emitter {
   /// The offset of a vector's first element, if the rest follow it and it is aligned.
   std::optional<Dim> vector_offset(const Dim& local) const;
   std::string spell_local(const Dim& local) const;
+  void set_variables(const Shape& rows, const Shape& columns);
+  bool reads_sums(const kernel::Instruction& instruction) const;
   void find_levels();
 
   const kernel::Kernel& kernel_;
   int width_ = 1;
   bool may_lack_columns_ = false;
-  Dim vector_, element_;
+  std::optional<Sums> sums_;
+  Dim row_, vector_, element_;  ///< The first only where it varies within a tile.
   Coordinates variables_, localised_;
   std::vector<std::string> names_;
   std::vector<Level> levels_;

@@ -65,11 +65,11 @@ std::string finish_total(const Instruction& instruction, int value, const std::s
 /// The body of one launch.
 class Body {
  public:
-  Body(const Kernel& kernel, const Schedule& schedule, bool backwards)
+  Body(const Kernel& kernel, const Schedule& schedule, bool backwards, const Dim& first_block = 0)
       : kernel_(kernel), schedule_(schedule), out_(kernel, schedule.width) {
     out_.line(fmt::format("constexpr int ITEMS = {}, V = {};", schedule.items, schedule.width));
     out_.line(fmt::format("const auto team = Team<{}, {}, ITEMS>::{};", schedule.threads,
-                          schedule.lanes, place(backwards)));
+                          schedule.lanes, place(backwards, first_block)));
     out_.line("await_previous_kernel();");
     if (schedule.threads > schedule.lanes)
       out_.line(fmt::format("if (team.row >= {}) return;", spell(schedule.rows)));
@@ -122,11 +122,12 @@ class Body {
     return schedule_.kind == Schedule::Streamed || schedule_.kind == Schedule::Split;
   }
 
-  std::string place(bool backwards) const {
+  std::string place(bool backwards, const Dim& first_block) const {
     if (schedule_.kind == Schedule::Split)
       return fmt::format("on_part({}, {})", spell(schedule_.rows), backwards);
-    return schedule_.kind == Schedule::Pointwise ? "in_block(0, block_index())"
-                                                 : "in_block(block_index())";
+    if (schedule_.kind != Schedule::Pointwise) return "in_block(block_index())";
+    return first_block == 0 ? "in_block(0, block_index())"
+                            : fmt::format("in_block(0, block_index() - ({}))", spell(first_block));
   }
 
   void over_tiles(const std::vector<int>& values, const std::function<void()>& use) {
@@ -222,17 +223,39 @@ plan::Variant lower_variant(StepBuilder& b, const Kernel& kernel, const Schedule
 
 }  // namespace
 
-void lower_generated(StepBuilder& b, const Kernel& kernel) {
-  Parameters parameters = b.inputs_of(kernel);
-  for (size_t i = 0; i < kernel.stores.size(); ++i) {
-    const Store& store = kernel.stores[i];
-    parameters.add(fmt::format("{}*", storage_type(store.output->dtype())), fmt::format("out{}", i),
-                   b.write(store.output));
+plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& parts) {
+  Parameters parameters;
+  std::vector<std::string> branches;
+  Dim blocks;
+  int threads = 0;
+  for (const auto& [kernel, own] : parts) {
+    const Schedule schedule = schedules_for(*kernel, b.device())[0];
+    Body body(*kernel, schedule, false, blocks);
+    body.store();
+    blocks += schedule.chunks(), threads = schedule.threads;
+    branches.push_back(fmt::format("if (block_index() < {}) {}", spell(blocks),
+                                   parameters.adopt(own, body.code())));
   }
-  b.allow_overwriting(kernel);
-  for (const Schedule& schedule : schedules_for(kernel, b.device())) {
-    b.step.variants.push_back(lower_variant(b, kernel, schedule, parameters));
+  const std::string code = join(branches, "else "), entry = b.step.name + "_kernel";
+  parameters.add_sizes(code);
+  const int module =
+      b.add_module(fmt::format("#include <prelude.cuh>\n\nENTRY({}) {}({}) {{\n{}}}\n", threads,
+                               entry, join(parameters.declarations), code));
+  return {module, entry, blocks, threads, 0, parameters.arguments};
+}
+
+void lower_generated(StepBuilder& b, const std::vector<const Kernel*>& kernels) {
+  const auto parts = mapped(kernels, [&](const Kernel* kernel) { return b.connect(*kernel); });
+  for (const Kernel* kernel : kernels) {
+    const auto shares_an_input = [&](const Kernel* other) {
+      return other != kernel &&
+             std::ranges::find_first_of(kernel->inputs, other->inputs) != kernel->inputs.end();
+    };
+    if (std::ranges::none_of(kernels, shares_an_input)) b.allow_overwriting(*kernel);
   }
+  if (parts.size() > 1) return b.step.variants.push_back({0, {launch_together(b, parts)}});
+  for (const Schedule& schedule : schedules_for(*kernels[0], b.device()))
+    b.step.variants.push_back(lower_variant(b, *kernels[0], schedule, parts[0].parameters));
 }
 
 }  // namespace kiln::cuda

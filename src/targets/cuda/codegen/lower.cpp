@@ -1,11 +1,13 @@
 #include "targets/cuda/codegen/lower.h"
 
 #include "ir/decompose.h"
+#include "kernel/bundles.h"
 #include "passes/attention_pattern.h"
 #include "passes/rewriter.h"
+#include "passes/rules.h"
 #include "passes/weights.h"
 #include "support/algorithm.h"
-#include "targets/cuda/codegen/step_builder.h"
+#include "targets/cuda/codegen/matmul.h"
 #include "targets/cuda/codegen/survey.h"
 
 namespace kiln::cuda {
@@ -35,27 +37,58 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
   return simplify(legal, passes);
 }
 
+/// For each bundle, the weights that the next matmul after it reads, if it has any.
+Values find_next_weights(const std::vector<kernel::Bundle>& bundles) {
+  Values weights(bundles.size());
+  Value next = nullptr;
+  for (auto i = std::ssize(bundles) - 1; i >= 0; --i) {
+    weights[i] = next;
+    const Group* head = bundles[i].head;
+    if (!head || !head->root->is<op::MatMul>()) continue;
+    next = head->operands[1].base;
+    if (!next->is<op::Input>()) next = nullptr;
+  }
+  return weights;
+}
+
+void lower_bundle(StepBuilder& b, const kernel::Bundle& bundle, Value next_weights,
+                  const LoweringOptions& options) {
+  if (!bundle.head) return lower_generated(b, bundle.kernels);
+  const Value root = bundle.head->root;
+  if (root->is<op::MatMul>()) return lower_matmul(b, {bundle, next_weights}, options);
+  if (root->is<op::Attention>()) return lower_attention(b, *bundle.head, *bundle.bias, options);
+  if (root->is<op::Survey>()) return lower_survey(b, root, *bundle.bias);
+  lower_opaque(b, *bundle.head);
+}
+
 plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const LoweringOptions& options,
                     plan::Modules& modules) {
+  const bool fuses = options.passes.has(Pass::FuseKernels),
+             has_epilogues = fuses && options.passes.has(Pass::FuseEpilogues);
   const auto can_read = [](Value node, int operand, const Layout& layout) {
     return (node->is<op::MatMul>() ? matmul_can_read : attention_can_read)(node, operand, layout);
   };
-  const auto [groups, is_stored] =
-      partition(graph, {options.passes.has(Pass::FuseKernels), can_read});
-  StepBuilder b(graph, is_stored, options.passes.has(Pass::ReuseBuffers), device, modules);
-  for (const Group& group : groups) {
-    b.begin_step(kernel::name_of(group), group.members);
-    if (group.root->is<op::MatMul>()) {
-      lower_matmul(b, group, options);
-    } else if (group.root->is_opaque()) {
-      lower_opaque(b, group);
-    } else if (group.root->is<op::Survey>()) {
-      lower_survey(b, group.root, kernel::build_kernel(group, is_stored));
-    } else if (group.root->is<op::Attention>()) {
-      lower_attention(b, group, kernel::build_kernel(group, is_stored), options);
-    } else {
-      lower_generated(b, kernel::build_kernel(group, is_stored));
-    }
+  const auto adds_residuals = [&](Value node) {
+    return has_epilogues && suits_wgmma(node, device, options);
+  };
+  const Partition parts = partition(graph, {fuses, can_read, adds_residuals});
+  const std::vector<Group>& groups = parts.groups;
+  const auto kernels = mapped(
+      groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
+  const auto can_finish = [&](const Group& head, const kernel::Kernel& tail, bool is_only_reader) {
+    const auto found = has_epilogues && fits_wgmma(head, device, options)
+                           ? Tail::of(tail, head.root)
+                           : std::nullopt;
+    return found && (is_only_reader || found->parts == 1);
+  };
+  const std::vector<kernel::Bundle> bundles = kernel::find_bundles(
+      graph, groups, kernels, {can_finish, fuses && options.passes.has(Pass::ShareLaunches)});
+  const Values next_weights = find_next_weights(bundles);
+
+  StepBuilder b(graph, parts.is_stored, options.passes.has(Pass::ReuseBuffers), device, modules);
+  for (size_t i = 0; i < bundles.size(); ++i) {
+    b.begin_step(bundles[i].name, bundles[i].members);
+    lower_bundle(b, bundles[i], next_weights[i], options);
     b.end_step();
   }
   return std::move(b).finish();
@@ -65,12 +98,20 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  const Graph unfolded =
+  Graph unfolded =
       Rewriter::rebuild(optimised, options.passes.builder_options(),
                         [](Rewriter& b, Value old) { return decompose_windows(b, b.copy(old)); });
+  // Convolutions of the same windows are now matmuls of the same rows.
+  if (options.passes.has(Pass::MergeProjections) &&
+      std::ranges::any_of(optimised.nodes(), &Node::is<op::Conv>))
+    unfolded = merge_projections(unfolded, options.passes.builder_options());
   const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
-  const auto [graph, weights] = extract_weights(legal, options.passes.has(Pass::PrecomputeWeights));
+  const auto [graph, weights] =
+      extract_weights(legal, options.passes.has(Pass::PrecomputeWeights),
+                      [&](Value matmul) { return suits_wgmma(matmul, device, options); });
   blueprint.plan = plan_for(graph, device, options, blueprint.modules);
+  blueprint.plan.may_branch =
+      options.passes.has(Pass::ParallelBranches) && options.passes.has(Pass::CudaGraphs);
   for (const Weight& weight : weights) {
     blueprint.weights.push_back(
         {plan_for(weight.recipe, device, options, blueprint.modules), weight.sources});

@@ -9,7 +9,12 @@ namespace kiln::cuda {
 struct LoweringOptions {
   PassSet passes;
   bool allows_tf32 = false;
+  std::string matmul;  ///< One of matmul_choices(), or empty for whatever is fastest.
+  bool tunes = false;  ///< Whether every variant is to be timed, and so must be compiled.
 };
+
+/// "library", "ours", and the name of each of our tilings.
+std::vector<std::string> matmul_choices();
 
 struct PlannedWeight {
   plan::Plan recipe;

@@ -1,6 +1,8 @@
+#include "targets/cuda/codegen/matmul.h"
+
 #include "support/algorithm.h"
 #include "support/text.h"
-#include "targets/cuda/codegen/step_builder.h"
+#include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
 namespace {
@@ -50,17 +52,59 @@ int first_row_axis(Value node, int operand) {
   return node->inputs[1]->rank() == 2 ? 0 : node->inputs[operand]->rank() - 2;
 }
 
-bool fits_float_kernel(const plan::MatMulCall& call) {
-  const auto is_aligned = [](const plan::Matrix& matrix) {
-    return exact_div(matrix.address.offset, 16) && exact_div(matrix.leading_stride, 4);
+/// With offsets, but no buffers yet.
+plan::MatMulCall describe(const Group& group, const LoweringOptions& options) {
+  const Value node = group.root;
+  const auto matrix = [&](int operand) {
+    const Layout& layout = group.operands[operand];
+    const Value input = node->inputs[operand];
+    // A dense operand that is empty has strides of zero, and is never read.
+    plan::Matrix result = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand))
+                              .value_or(plan::Matrix());
+    result.address.offset = layout.offset * size_of(input->dtype());
+    return result;
   };
+  const int first_row = first_row_axis(node, 0);
+  return {.operand_type = node->inputs[0]->dtype(),
+          .result_type = node->dtype(),
+          .allows_tf32 = options.allows_tf32,
+          .batch = product(sublist(node->shape(), 0, first_row)),
+          .rows = product(sublist(node->shape(), first_row, node->rank() - 1)),
+          .columns = node->dim(-1),
+          .depth = node->inputs[0]->dim(-1),
+          .a = matrix(0),
+          .b = matrix(1)};
+}
+
+bool can_map(const plan::MatMulCall& call) {
+  const auto is_aligned = [&](const plan::Matrix& matrix) {
+    const int unit = 16 / size_of(call.operand_type);
+    return exact_div(matrix.address.offset, 16) && exact_div(matrix.leading_stride, unit) &&
+           (call.batch == 1 || exact_div(matrix.batch_stride, unit));
+  };
+  return is_aligned(call.a) && is_aligned(call.b);
+}
+
+bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& options) {
+  const auto is_fixed = [](const Dim& size) {
+    return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 30;
+  };
+  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && options.matmul != "library" &&
+         node->is<op::MatMul>() && node->type.count() != 0 && is_fixed(node->dim(-1)) &&
+         is_fixed(node->inputs[0]->dim(-1));
+}
+
+bool fits_float_kernel(const plan::MatMulCall& call) {
   return call.operand_type == DType::F32 && !call.allows_tf32 && call.batch == 1 &&
-         call.columns.is_constant() && call.depth.is_constant() && is_less(0, call.depth) &&
-         !call.a.is_column_major && is_aligned(call.a) && is_aligned(call.b);
+         !call.a.is_column_major && can_map(call);
+}
+
+bool forces_ours(const LoweringOptions& options) {
+  return !options.matmul.empty() && options.matmul != "library";
 }
 
 /// The library multiplies float32 without the tensor cores, which wins only on a few tiles.
-void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call) {
+void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call, bool is_forced) {
   constexpr int kTile = 128, kStep = 32, kThreads = 384;
   // A tile takes as long as the library does for this many of its rows.
   constexpr int kTileTime = 36;
@@ -84,13 +128,43 @@ void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call) {
                                join(parameters.declarations), call.bias ? "bias" : "nullptr"));
   const int processors = b.device().processors;
   const Dim across = ceil_div(call.columns, kTile), tiles = ceil_div(call.rows, kTile) * across;
-  b.step.variants[0].cost = call.rows * across;
-  b.step.variants.push_back(
-      {kTileTime * ceil_div(tiles, processors) * processors +
-           plan::forbid_excess(call.rows, INT32_MAX - kTile),
-       {plan::KernelCall{module, "matmul_float", minimum(tiles, processors), kThreads,
-                         kHopperSharedBytes, parameters.arguments}}});
+  b.step.variants[0].cost = is_forced ? plan::kForbidden : call.rows * across;
+  b.step.variants.push_back({kTileTime * ceil_div(tiles, processors) * processors +
+                                 plan::forbid_excess(call.rows, INT32_MAX - kTile),
+                             {plan::KernelCall{module, "matmul_float", minimum(tiles, processors),
+                                               kThreads, kHopperSharedBytes, parameters.arguments}},
+                             "ours"});
   b.step.flop_cost = 4;
+}
+
+std::vector<Tiling> tilings_for(const Product& product, const DeviceInfo& device,
+                                const LoweringOptions& options) {
+  std::vector<Tiling> named, usable;
+  for (const Tiling& tiling : all_tilings()) {
+    if (product.can_use(tiling))
+      (tiling.name() == options.matmul ? named : usable).push_back(tiling);
+  }
+  return !named.empty() ? named : options.tunes ? usable : product.shortlist(device);
+}
+
+void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMulCall& call,
+                       const LoweringOptions& options) {
+  const kernel::Bundle& bundle = step.bundle;
+  const Epilogue epilogue(b, bundle);
+  const Product product{call, epilogue.parts(), epilogue.block(), !epilogue.is_skewed()};
+  const bool has_tails = !bundle.kernels.empty();
+  plan::Variant& library = b.step.variants[0];
+  library.cost = forces_ours(options) ? plan::kForbidden : product.library_time(has_tails);
+  if (has_tails) library.calls.emplace_back(epilogue.launch_apart(b));
+  if (!bundle.stores_head) library.scratch = {call.result.buffer};
+  // Other blocks may still read an operand when one stores its tile.
+  const auto is_read_by_tail = [&](const Layout& operand) {
+    return contains(bundle.kernels[0]->inputs, operand.base);
+  };
+  if (bundle.kernels.size() == 1 && !bundle.stores_head &&
+      std::ranges::none_of(bundle.head->operands, is_read_by_tail))
+    b.allow_overwriting(*bundle.kernels[0]);
+  add_wgmma_variants(b, step, product, tilings_for(product, b.device(), options), epilogue);
 }
 
 }  // namespace
@@ -101,36 +175,41 @@ bool matmul_can_read(Value node, int operand, const Layout& layout) {
       .has_value();
 }
 
-void lower_matmul(StepBuilder& b, const Group& group, const LoweringOptions& options) {
+std::vector<std::string> matmul_choices() {
+  return joined({"library", "ours"}, mapped(all_tilings(), std::mem_fn(&Tiling::name)));
+}
+
+bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& options) {
+  if (!may_use_ours(node, device, options)) return false;
+  const DType dtype = node->inputs[0]->dtype();
+  return (is_narrow_float(dtype) || (dtype == DType::F32 && options.allows_tf32)) &&
+         exact_div(node->inputs[0]->dim(-1), 16 / size_of(dtype)).has_value();
+}
+
+bool fits_wgmma(const Group& group, const DeviceInfo& device, const LoweringOptions& options) {
+  if (!suits_wgmma(group.root, device, options)) return false;
+  const plan::MatMulCall call = describe(group, options);
+  // The tensor cores transpose only what has 16 bits.
+  return can_map(call) && (is_narrow_float(call.operand_type) ||
+                           (!call.a.is_column_major && call.b.is_column_major));
+}
+
+void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options) {
+  const Group& group = *step.bundle.head;
   const Value node = group.root;
-  const auto matrix = [&](int operand) {
-    const Layout& layout = group.operands[operand];
-    const Shape& shape = node->inputs[operand]->shape();
-    // A dense operand that is empty has strides of zero, and is never read.
-    plan::Matrix result =
-        as_matrix(shape, layout.strides, first_row_axis(node, operand)).value_or(plan::Matrix());
-    result.address = b.read(layout.base, layout.offset);
-    return result;
-  };
-  const int first_row = first_row_axis(node, 0);
-  plan::MatMulCall call{.operand_type = node->inputs[0]->dtype(),
-                        .result_type = node->dtype(),
-                        .allows_tf32 = options.allows_tf32,
-                        .batch = product(sublist(node->shape(), 0, first_row)),
-                        .rows = product(sublist(node->shape(), first_row, node->rank() - 1)),
-                        .columns = node->dim(-1),
-                        .depth = node->inputs[0]->dim(-1),
-                        .a = matrix(0),
-                        .b = matrix(1),
-                        .result = b.write(node)};
+  plan::MatMulCall call = describe(group, options);
+  call.a.address.buffer = b.read(group.operands[0].base).buffer;
+  call.b.address.buffer = b.read(group.operands[1].base).buffer;
+  call.result = step.bundle.stores_head ? b.write(node) : b.address_of(node);
   if (group.operands.size() == 3) call.bias = b.read(group.operands[2].base);
   b.step.flops = 2 * node->type.count() * call.depth;
   b.step.flop_cost = is_narrow_float(call.operand_type)                    ? 1
                      : call.allows_tf32 && call.operand_type == DType::F32 ? 2
                                                                            : 16;
-  b.step.variants.push_back({0, {call}});
-  if (b.device().has_wgmma() && options.passes.has(Pass::UseWgmma) && fits_float_kernel(call))
-    add_float_kernel(b, call);
+  b.step.variants.push_back({0, {call}, "library"});
+  if (fits_wgmma(group, b.device(), options)) return add_fused_kernels(b, step, call, options);
+  if (may_use_ours(node, b.device(), options) && fits_float_kernel(call))
+    add_float_kernel(b, call, forces_ours(options));
   b.clear_if_empty(node, call.depth);
 }
 

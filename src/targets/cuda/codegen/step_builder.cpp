@@ -30,19 +30,43 @@ void Parameters::add_sizes(std::string_view code) {
   }
 }
 
-Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel) {
-  Parameters parameters;
-  for (const Value input : kernel.inputs) {
-    parameters.add(fmt::format("const {}*", storage_type(input->dtype())),
-                   fmt::format("in{}", parameters.names.size()), read(input));
+std::string Parameters::adopt(const Parameters& part, const std::string& code) {
+  const std::string suffix = fmt::format("_{}", names.size());
+  std::string block = "{\n";
+  for (size_t i = 0; i < part.names.size(); ++i) {
+    declarations.push_back(part.declarations[i] + suffix);
+    names.push_back(part.names[i] + suffix);
+    arguments.push_back(part.arguments[i]);
+    block += fmt::format("  {} = {};\n", part.declarations[i], names.back());
   }
-  step.finds_faults = !kernel.faults.empty();
-  if (step.finds_faults)
+  return block + code + "}\n";
+}
+
+Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel, Value except) {
+  Parameters parameters;
+  for (size_t i = 0; i < kernel.inputs.size(); ++i) {
+    const Value input = kernel.inputs[i];
+    if (input == except) continue;
+    parameters.add(fmt::format("const {}*", storage_type(input->dtype())), fmt::format("in{}", i),
+                   read(input));
+  }
+  step.finds_faults |= !kernel.faults.empty();
+  if (!kernel.faults.empty())
     parameters.add("Fault*", "faults", plan::FaultRecords{static_cast<int>(plan_.faults.size())});
   for (const kernel::Fault& fault : kernel.faults)
     plan_.faults.push_back(
         {graph_.origin_of(fault.gather), fault.gather->as<op::Gather>()->rule, fault.extent});
   return parameters;
+}
+
+Connected StepBuilder::connect(const kernel::Kernel& kernel, Value except) {
+  Parameters parameters = inputs_of(kernel, except);
+  for (size_t i = 0; i < kernel.stores.size(); ++i) {
+    const Value output = kernel.stores[i].output;
+    parameters.add(fmt::format("{}*", storage_type(output->dtype())), fmt::format("out{}", i),
+                   write(output));
+  }
+  return {&kernel, parameters};
 }
 
 int StepBuilder::add_module(const std::string& source) { return find_or_append(modules_, source); }

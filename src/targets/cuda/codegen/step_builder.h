@@ -16,6 +16,15 @@ struct Parameters {
   }
   /// Adds each size symbol that `code` names.
   void add_sizes(std::string_view code);
+  /// Adds those of one of the kernels that share a launch. Returns `code`, which uses them, as a
+  /// block.
+  std::string adopt(const Parameters& part, const std::string& code);
+};
+
+/// A generated kernel with its inputs and outputs.
+struct Connected {
+  const kernel::Kernel* kernel;
+  Parameters parameters;
 };
 
 /// Builds a plan whose steps are launches.
@@ -28,7 +37,9 @@ class StepBuilder : public plan::Builder {
   const DeviceInfo& device() const { return device_; }
 
   /// The inputs of `kernel`, and its fault records.
-  Parameters inputs_of(const kernel::Kernel& kernel);
+  Parameters inputs_of(const kernel::Kernel& kernel, Value except = nullptr);
+  /// Those and its outputs.
+  Connected connect(const kernel::Kernel& kernel, Value except = nullptr);
 
   /// Identical sources are one module.
   int add_module(const std::string& source);
@@ -43,10 +54,11 @@ class StepBuilder : public plan::Builder {
 
 // Each kind of group has a file of its own. `can_read` is as in FusionOptions.
 
-void lower_generated(StepBuilder& b, const kernel::Kernel& kernel);
+/// Several must all be pointwise.
+void lower_generated(StepBuilder& b, const std::vector<const kernel::Kernel*>& kernels);
 
-bool matmul_can_read(Value node, int operand, const Layout& layout);
-void lower_matmul(StepBuilder& b, const Group& group, const LoweringOptions& options);
+/// One launch for pointwise kernels, each of which gets a range of its blocks.
+plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& parts);
 
 void lower_opaque(StepBuilder& b, const Group& group);
 

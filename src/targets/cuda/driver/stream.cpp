@@ -19,7 +19,8 @@ driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
                                 steps = {1, 1, 1, 1};
   driver::TensorMap encoded{};
   check(api().cuTensorMapEncodeTiled(&encoded,
-                                     map.dtype == DType::F32   ? driver::kTensorMapFloat32
+                                     map.rounds_to_tf32        ? driver::kTensorMapTFloat32
+                                     : map.dtype == DType::F32 ? driver::kTensorMapFloat32
                                      : map.dtype == DType::F16 ? driver::kTensorMapFloat16
                                                                : driver::kTensorMapBFloat16,
                                      4, frame(map.address), extents.data(), strides.data(),
@@ -61,6 +62,7 @@ struct DriverRecording final : Recording {
   std::shared_ptr<driver::OpaqueGraph> graph;  ///< Its nodes name those of `handle`.
   std::shared_ptr<driver::OpaqueGraphExec> handle;
   std::vector<driver::GraphNode> kernels;
+  std::vector<std::vector<driver::GraphNode>> ends;
   size_t nodes = 0;
 
   int launches() const override { return static_cast<int>(nodes); }
@@ -151,7 +153,7 @@ class DriverStream final : public Stream {
                                       stream_,   &overlap,   overlaps ? 1U : 0U};
     check(api().cuLaunchKernelEx(&config, node.function, node.arguments, nullptr),
           "launch " + kernel.entry);
-    if (recording_) recording_->kernels.push_back(last_recorded_node());
+    if (recording_) recording_->kernels.push_back(last_recorded_nodes().at(0));
   }
 
   void multiply(const plan::MatMulCall& matmul, const Frame& frame) override {
@@ -180,6 +182,15 @@ class DriverStream final : public Stream {
     call("instantiate a graph", api().cuGraphInstantiateWithFlags, &executable, graph, 0);
     recording->handle = own(context_, executable, api().cuGraphExecDestroy);
     return recording;
+  }
+
+  void note_end() override { recording_->ends.push_back(last_recorded_nodes()); }
+
+  void wait_for_only(std::span<const int> ends) override {
+    std::vector<driver::GraphNode> nodes;
+    for (const int end : ends) nodes = joined(std::move(nodes), recording_->ends[end]);
+    call("branch in a graph", api().cuStreamUpdateCaptureDependencies_v2, stream_, nodes.data(),
+         nullptr, nodes.size(), driver::kSetCaptureDependencies);
   }
 
   void patch(Recording& recording, int number, const Module& module, const plan::KernelCall& kernel,
@@ -232,15 +243,15 @@ class DriverStream final : public Stream {
     return own(context_, event, api().cuEventDestroy_v2);
   }
 
-  driver::GraphNode last_recorded_node() const {
+  std::vector<driver::GraphNode> last_recorded_nodes() const {
     int status = 0;
     const driver::GraphNode* nodes = nullptr;
     const void* edges = nullptr;
     size_t count = 0;
     call("inspect a graph", api().cuStreamGetCaptureInfo_v3, stream_, &status, nullptr, nullptr,
          &nodes, &edges, &count);
-    if (count != 1) fail("cannot capture a CUDA graph");
-    return nodes[0];
+    if (count == 0) fail("cannot capture a CUDA graph");
+    return {nodes, nodes + count};
   }
 
   /// Null if the capture failed.

@@ -124,8 +124,13 @@ DEVICE void produce_labels(const Bias& bias, const Problem& problem) {
     const Work work = tiles[t];
     for_each_block(problem, work, [&](u32 label) {
       if (!BIAS_VARIES_BY_QUERY && label & 1) {
-        NO_UNROLL for (int i = threadIdx.x % 32; i < KEY_BLOCK; i += 32) {
-          SHARED.bias[n % STAGES][i] = bias_at(bias, problem, work, 0, (label & ~LABEL_FLAGS) + i);
+        // Where there are registers for it, the loads do not wait for each other.
+        constexpr int AT_ONCE = CONSUMERS == 2 ? KEY_BLOCK / 32 : 1;
+        NO_UNROLL for (int i = threadIdx.x % 32; i < KEY_BLOCK; i += 32 * AT_ONCE) {
+          const int key = (label & ~LABEL_FLAGS) + i;
+          float terms[AT_ONCE];
+          EACH(j, AT_ONCE) terms[j] = bias_at(bias, problem, work, 0, key + 32 * j);
+          EACH(j, AT_ONCE) SHARED.bias[n % STAGES][i + 32 * j] = terms[j];
         }
       }
       submit(label);
@@ -328,6 +333,7 @@ DEVICE void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, c
     SHARED.q_ring.init(1, 4 * CONSUMERS);
     SHARED.key_ring.init(2, 4 * CONSUMERS);
   }
+  if (threadIdx.x == 32) q.prefetch(), k.prefetch(), v.prefetch(), out.prefetch();
   publish_stores();
   __syncthreads();
   await_previous_kernel();

@@ -30,6 +30,24 @@ DEVICE void take_registers() {
 
 // ---- Barriers ----------------------------------------------------------------------------------
 
+// The same place in the shared memory of another block of the cluster.
+DEVICE u32 address_in(u32 block, const void* own) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(own)), "r"(block));
+  return address;
+}
+
+// After these two, other blocks and TMA may use the barriers that a thread has set up.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  publish_stores();
+}
+DEVICE void cluster_barrier() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 struct Barrier {
   u64 state;
 
@@ -42,6 +60,17 @@ struct Barrier {
         "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             shared_address(this))
         : "memory");
+  }
+  // These two count once for each thread that calls them.
+  DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+  DEVICE void arrive_in(u32 block) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, this))
+                 : "memory");
   }
   DEVICE void expect(u32 bytes) {
     asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
@@ -79,11 +108,51 @@ struct Ring {
   DEVICE void release(u32 n) { empty[n % SLOTS].arrive(); }
 };
 
+// Stores two floats in a block of the cluster, and counts their bytes on its barrier.
+DEVICE void send_pair(u32 block, float* to, float x, float y, Barrier& full) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(
+          address_in(block, to)),
+      "f"(x), "f"(y), "r"(address_in(block, &full))
+      : "memory");
+}
+
 // ---- TMA ---------------------------------------------------------------------------------------
 
 struct alignas(64) TensorMap {
   u64 opaque[16];
+
+  DEVICE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
 };
+
+// In elements, from the contiguous axis outward.
+struct Place {
+  int column, row, inner = 0, outer = 0;
+};
+
+// One thread asks for a box, on behalf of the first BLOCKS of its cluster. What lies outside the
+// tensor arrives as zeros, and counts as bytes.
+template <int BLOCKS = 1>
+DEVICE void fetch_box(void* to, Barrier& full, const TensorMap& map, Place at) {
+#define COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS                                                                                 \
+  "r"(shared_address(to)), "l"(&map), "r"(at.column), "r"(at.row), "r"(at.inner), "r"(at.outer), \
+      "r"(shared_address(&full))
+  if constexpr (BLOCKS == 1) {
+    asm volatile(COPY " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::OPERANDS : "memory");
+  } else {
+    asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::OPERANDS,
+                 "h"(u16((1 << BLOCKS) - 1))
+                 : "memory");
+  }
+#undef OPERANDS
+#undef COPY
+}
+
+// Both are multiples of 16.
+DEVICE void fetch_to_l2(const void* start, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
 
 // A matrix as the 128-byte swizzle lays it out: panels of 128 bytes to a row, in which 16-byte
 // chunk c of row r sits at c ^ (r % 8). The pattern follows address bits 7 to 9.
@@ -92,8 +161,7 @@ struct alignas(1024) Swizzled {
   uint4 panel[PANELS][ROWS][8];
 };
 
-// Fetches boxes of a panel's width and up to 64 rows. What lies outside the tensor arrives as
-// zeros, and counts as bytes.
+// Fetches boxes of a panel's width and up to 64 rows.
 template <class Element, int ROWS, int PANELS>
 DEVICE void fetch(Swizzled<ROWS, PANELS>& to, Barrier& full, const TensorMap& map, int column,
                   int row, int inner = 0, int outer = 0) {
@@ -101,12 +169,8 @@ DEVICE void fetch(Swizzled<ROWS, PANELS>& to, Barrier& full, const TensorMap& ma
   full.expect(sizeof(to));
   EACH(p, PANELS) {
     EACH(box, (ROWS + 63) / 64) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to.panel[p][64 * box])),
-          "l"(&map), "r"(column + p * int(128 / sizeof(Element))), "r"(row + 64 * box), "r"(inner),
-          "r"(outer), "r"(shared_address(&full))
-          : "memory");
+      fetch_box(to.panel[p][64 * box], full, map,
+                {column + p * int(128 / sizeof(Element)), row + 64 * box, inner, outer});
     }
   }
 }
@@ -136,15 +200,19 @@ DEVICE void await_sent() {
   __syncwarp();
 }
 
-// Writes columns 16 * step onward of a warp's 16 rows, from packed accumulators.
+// Writes 16 x 16 packed accumulators. A lane names row lane % 16, from column lane / 16 * 8.
+DEVICE void write_matrices(void* to, const u32 (&a)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+      : "memory");
+}
+
+// Writes columns 16 * step onward of a warp's 16 rows.
 template <int PANELS>
 DEVICE void write_fragment(Swizzled<16, PANELS>& to, int step, const u32 (&a)[4]) {
   const int lane = threadIdx.x % 32;
-  const uint4* chunk = &to.panel[step / 4][lane % 16][((2 * step + lane / 16) ^ lane) % 8];
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(chunk)),
-               "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
-               : "memory");
+  write_matrices(&to.panel[step / 4][lane % 16][((2 * step + lane / 16) ^ lane) % 8], a);
 }
 
 // Reads columns 16 * step onward of 16 rows, as an operand for mma_from_registers().
@@ -165,7 +233,8 @@ DEVICE void read_fragment(u32 (&a)[4], const Swizzled<ROWS, PANELS>& from, int f
 // In 16-byte units: the start at bit 0, the distance between panels at bit 16, and that between
 // groups of 8 rows at bit 32. Bit 62 selects the swizzle.
 DEVICE u64 descriptor(const void* base, u32 offset, u32 panel_bytes) {
-  const u32 low = shared_address(base) / 16 + offset / 16 + (panel_bytes / 16 << 16);
+  // In a cluster, the high bits of an address number its block.
+  const u32 low = shared_address(base) % (1 << 18) / 16 + offset / 16 + (panel_bytes / 16 << 16);
   return u64(1) << 62 | u64(1024 / 16) << 32 | low;
 }
 
@@ -188,7 +257,7 @@ DEVICE u64 rows_of(const Swizzled<ROWS, PANELS>& m, int step) {
                "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(shape, operands, ...)                                                               \
+#define OF_ELEMENT(shape, operands, ...)                                                               \
   if constexpr (is_same<Element, half>)                                                           \
     asm volatile("wgmma.mma_async.sync.aligned." shape ".f32.f16.f16 " operands : __VA_ARGS__);   \
   else                                                                                            \
@@ -199,9 +268,9 @@ DEVICE u64 rows_of(const Swizzled<ROWS, PANELS>& m, int step) {
 template <class Element, int ADD, int N>
 DEVICE void mma(float (&d)[N], u64 a, u64 b) {
   if constexpr (N == 32) {
-    WGMMA("m64n64k16", "{" LIST32 "}, %32, %33, %34, 1, 1, 0, 0;", D32(0) : "l"(a), "l"(b), "n"(ADD));
+    OF_ELEMENT("m64n64k16", "{" LIST32 "}, %32, %33, %34, 1, 1, 0, 0;", D32(0) : "l"(a), "l"(b), "n"(ADD));
   } else {
-    WGMMA("m64n128k16", "{" LIST64 "}, %64, %65, %66, 1, 1, 0, 0;", D32(0), D32(32) : "l"(a), "l"(b), "n"(ADD));
+    OF_ELEMENT("m64n128k16", "{" LIST64 "}, %64, %65, %66, 1, 1, 0, 0;", D32(0), D32(32) : "l"(a), "l"(b), "n"(ADD));
   }
 }
 
@@ -215,9 +284,9 @@ DEVICE void mma_from_registers(float (&d)[N], const u32* a, u64 b) {
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 "
                  "{" LIST64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1;" : D32(0), D32(32) : OPERANDS);
   } else if constexpr (N == 32) {
-    WGMMA("m64n64k16", "{" LIST32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;", D32(0) : OPERANDS);
+    OF_ELEMENT("m64n64k16", "{" LIST32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;", D32(0) : OPERANDS);
   } else {
-    WGMMA("m64n128k16", "{" LIST64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;", D32(0), D32(32) : OPERANDS);
+    OF_ELEMENT("m64n128k16", "{" LIST64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;", D32(0), D32(32) : OPERANDS);
   }
 }
 // clang-format on
@@ -225,7 +294,10 @@ DEVICE void mma_from_registers(float (&d)[N], const u32* a, u64 b) {
 // Orders ordinary writes of accumulators and fragments before the wgmma that follow.
 DEVICE void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int PENDING = 0>
+DEVICE void mma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Fences and waits name no registers, so the compiler would move arithmetic across them.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }

@@ -3,6 +3,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define ENTRY(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define ENTRY_IN_CLUSTERS(blocks, ...) ENTRY(__VA_ARGS__) __cluster_dims__(blocks, 1, 1)
 #define BLOCK_SHARED __shared__
 #define GRID_CONSTANT __grid_constant__
 #define UNROLL _Pragma("unroll")

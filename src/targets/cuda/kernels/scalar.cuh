@@ -126,6 +126,26 @@ DEVICE T gelu_tanh(T x) {
   return T(0.5) * x * (1 + tanh(x * (T(0.79788456080286536) + T(0.035677408136300125) * x * x)));
 }
 
+// For results of 16 bits, these are as good in a third of the instructions.
+namespace narrow {
+
+DEVICE float sigmoid(float x) { return reciprocal_fast(1 + exp2_fast(x * -1.44269504F)); }
+
+DEVICE float gelu_tanh(float x) {
+  return x * reciprocal_fast(1 + exp2_fast(x * (-2.30220819F - 0.102943240F * x * x)));
+}
+
+// The polynomial is a minimax fit of the logarithm of the normal distribution's tail. Its error is
+// under a seventh of a step of float16, and it falls for ever, so nothing need be clamped.
+DEVICE float gelu(float x) {
+  const float t = abs(x);
+  const float high = (-0.000330731227F * t + 0.00592614728F) * t - 0.0485726256F;
+  const float tail = exp2_fast(((high * t - 0.463643628F) * t - 1.14943817F) * t - 1.00009606F);
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+}  // namespace narrow
+
 // The one integer quotient that overflows is that of the lowest value and -1.
 template <class T>
 DEVICE T div(T a, T b) {

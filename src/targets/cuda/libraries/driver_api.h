@@ -25,8 +25,9 @@ constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kEventRecordExternal = 1;
 constexpr int kEventDisableTiming = 2, kHostAllocDeviceMap = 2, kMemoryTypeDevice = 2;
-constexpr int kProgrammaticStreamSerialization = 6;
-constexpr int kTensorMapFloat16 = 6, kTensorMapFloat32 = 7, kTensorMapBFloat16 = 9;
+constexpr int kProgrammaticStreamSerialization = 6, kSetCaptureDependencies = 1;
+constexpr int kTensorMapFloat16 = 6, kTensorMapFloat32 = 7, kTensorMapBFloat16 = 9,
+              kTensorMapTFloat32 = 11;
 constexpr int kSwizzle128 = 3, kL2Promotion128 = 2;
 
 struct LaunchAttribute {
@@ -117,6 +118,8 @@ struct Api {
   LIBRARY_FUNCTION(cuStreamEndCapture, Result(Stream, Graph*));
   LIBRARY_FUNCTION(cuStreamGetCaptureInfo_v3, Result(Stream, int*, uint64_t*, Graph*,
                                                      const GraphNode**, const void**, size_t*));
+  LIBRARY_FUNCTION(cuStreamUpdateCaptureDependencies_v2,
+                   Result(Stream, GraphNode*, const void*, size_t, unsigned));
   LIBRARY_FUNCTION(cuGraphExecKernelNodeSetParams_v2,
                    Result(GraphExec, GraphNode, const KernelNodeParams*));
   LIBRARY_FUNCTION(cuGraphGetNodes, Result(Graph, void**, size_t*));

@@ -8,9 +8,10 @@
 namespace kiln::cuda {
 
 BoundPlan::BoundPlan(const plan::Plan& plan, const LoadedModules& kernels, SizeValues sizes,
-                     const std::vector<bool>& outside, LaunchOptions options)
+                     const std::vector<bool>& outside, LaunchOptions options,
+                     const plan::Choices& choices)
     : plan_(&plan), kernels_(&kernels), options_(options), outside_(outside) {
-  const plan::Binding binding = plan::bind(plan, sizes);
+  const plan::Binding binding = plan::bind(plan, sizes, choices);
   frame = {binding.sizes, binding.bytes, std::vector<DevicePointer>(plan.buffers.size())};
   offsets_ = binding.offsets;
   arena_bytes_ = binding.arena_bytes;
@@ -19,23 +20,42 @@ BoundPlan::BoundPlan(const plan::Plan& plan, const LoadedModules& kernels, SizeV
     offsets_[i] = arena_bytes_;
     arena_bytes_ = checked_add(arena_bytes_, round_up(binding.bytes[i], plan::kAlignment));
   }
-
-  int64_t until_faults_are_known = 0;
-  for (int step = 0; step < std::ssize(plan.steps); ++step) {
-    if (!binding.variants[step]) continue;
-    for (const plan::Call& call : binding.variants[step]->calls) add_launches(step, call);
-    if (plan.steps[step].finds_faults) until_faults_are_known = std::ssize(launches_);
-  }
-  if (options.marks_faults && !plan.faults.empty())
-    launches_.insert(launches_.begin() + until_faults_are_known, {nullptr, -1});
+  list_launches(binding);
 }
 
-void BoundPlan::add_launches(int step, const plan::Call& call) {
+void BoundPlan::list_launches(const plan::Binding& binding) {
+  has_branches_ = !binding.waits.empty();
+  const std::vector<plan::Step>& steps = plan_->steps;
+  int last_finder = -1;
+  for (int step = 0; step < std::ssize(steps); ++step) {
+    if (steps[step].finds_faults) last_finder = step;
+  }
+  std::vector<std::vector<int>> ends(steps.size());  // What to wait for, for each step to be done.
+  std::vector<int> finders;
+  const auto mark_faults_after = [&](int step) {
+    if (options_.marks_faults && !plan_->faults.empty() && step == last_finder)
+      launches_.push_back({.call = nullptr, .step = -1, .waits = finders});
+  };
+  mark_faults_after(-1);
+  for (int step = 0; step < std::ssize(steps); mark_faults_after(step++)) {
+    if (!binding.variants[step]) continue;
+    for (const int earlier : has_branches_ ? binding.waits[step] : std::vector<int>())
+      ends[step] = joined(std::move(ends[step]), ends[earlier]);
+    for (const plan::Call& call : binding.variants[step]->calls)
+      add_launches(step, call, ends[step]);
+    if (steps[step].finds_faults) finders = joined(std::move(finders), ends[step]);
+  }
+}
+
+void BoundPlan::add_launches(int step, const plan::Call& call, std::vector<int>& waits) {
   Launch launch{&call, step, 0, plan::buffers_of(call)};
   std::erase_if(launch.outside, [&](int buffer) { return !outside_[buffer]; });
   const plan::KernelCall* kernel = launch.kernel();
   const int64_t rounds = !kernel ? 1 : frame(kernel->blocks) > 0 ? frame(kernel->rounds) : 0;
-  for (; launch.round < rounds; ++launch.round) launches_.push_back(launch);
+  for (; launch.round < rounds; ++launch.round) {
+    if (has_branches_) launch.waits = std::exchange(waits, {static_cast<int>(launches_.size())});
+    launches_.push_back(launch);
+  }
 }
 
 void BoundPlan::place(DevicePointer arena, DevicePointer faults) {
@@ -59,8 +79,11 @@ void BoundPlan::enqueue_step(Stream& stream, int step) {
   launch_all(stream, {first, std::find_if_not(first, launches_.end(), is_own)});
 }
 
-void BoundPlan::launch_all(Stream& stream, std::span<const Launch> launches) {
-  bool overlaps = false;
+bool BoundPlan::can_overlap(const Launch& earlier) const {
+  return options_.overlaps && (earlier.kernel() || std::get_if<plan::MatMulCall>(earlier.call));
+}
+
+void BoundPlan::launch(Stream& stream, const Launch& launch, bool overlaps) {
   const Overloaded launch_one{
       [&](const plan::KernelCall& kernel) {
         stream.launch(*kernels_->modules[kernel.module], kernel, frame, overlaps);
@@ -73,11 +96,30 @@ void BoundPlan::launch_all(Stream& stream, std::span<const Launch> launches) {
       [&](const plan::ClearCall& clear) {
         stream.clear(frame.buffers[clear.target], frame.bytes[clear.target]);
       }};
-  for (const Launch& launch : launches) {
-    frame.round = launch.round;
-    launch.call ? std::visit(launch_one, *launch.call) : stream.mark(kFaultMark);
-    overlaps = options_.overlaps && (launch.kernel() || std::get_if<plan::MatMulCall>(launch.call));
+  frame.round = launch.round;
+  launch.call ? std::visit(launch_one, *launch.call) : stream.mark(kFaultMark);
+}
+
+void BoundPlan::launch_all(Stream& stream, std::span<const Launch> launches) {
+  for (size_t i = 0; i < launches.size(); ++i)
+    launch(stream, launches[i], i > 0 && can_overlap(launches[i - 1]));
+}
+
+void BoundPlan::record_branches(Stream& stream, std::span<const Launch> launches) {
+  const auto first = static_cast<int>(launches.data() - launches_.data());
+  std::vector<int> open_ends;
+  for (int i = 0; i < std::ssize(launches); ++i) {
+    std::vector<int> waits;
+    for (const int earlier : launches[i].waits) {
+      if (earlier >= first) find_or_append(waits, earlier - first);
+    }
+    stream.wait_for_only(waits);
+    launch(stream, launches[i], waits.size() == 1 && can_overlap(launches[waits[0]]));
+    stream.note_end();
+    std::erase_if(open_ends, [&](int end) { return contains(waits, end); });
+    open_ends.push_back(i);
   }
+  stream.wait_for_only(open_ends);
 }
 
 std::vector<BoundPlan::Piece> BoundPlan::record(Stream& stream) {
@@ -87,8 +129,10 @@ std::vector<BoundPlan::Piece> BoundPlan::record(Stream& stream) {
                           ? first + 1
                           : std::ranges::find(first, launches_.end(), true, &Launch::is_loose);
     Piece& piece = pieces.emplace_back(Piece{{first, last}});
-    if (!first->is_loose)
-      piece.recording = stream.record([&] { launch_all(stream, piece.launches); });
+    const auto enqueue = [&] {
+      has_branches_ ? record_branches(stream, piece.launches) : launch_all(stream, piece.launches);
+    };
+    if (!first->is_loose) piece.recording = stream.record(enqueue);
     first = last;
   }
   return pieces;

@@ -18,7 +18,8 @@ class BoundPlan {
  public:
   /// The inputs and outputs that are not `outside` get a place in the arena.
   BoundPlan(const plan::Plan& plan, const LoadedModules& kernels, SizeValues sizes,
-            const std::vector<bool>& outside, LaunchOptions options);
+            const std::vector<bool>& outside, LaunchOptions options,
+            const plan::Choices& choices = {});
 
   const plan::Plan& plan() const { return *plan_; }
   int64_t arena_bytes() const { return arena_bytes_; }
@@ -38,6 +39,7 @@ class BoundPlan {
     int step;
     int64_t round = 0;
     std::vector<int> outside;  ///< The buffers that it touches there.
+    std::vector<int> waits;    ///< Where there are branches, the launches that must end first.
     bool is_loose = false;     ///< Whether it stays out of graphs.
 
     const plan::KernelCall* kernel() const { return std::get_if<plan::KernelCall>(call); }
@@ -48,8 +50,12 @@ class BoundPlan {
     std::unique_ptr<Recording> recording;  ///< Null for a loose launch.
   };
 
-  void add_launches(int step, const plan::Call& call);
+  void list_launches(const plan::Binding& binding);
+  void add_launches(int step, const plan::Call& call, std::vector<int>& waits);
+  bool can_overlap(const Launch& earlier) const;
+  void launch(Stream& stream, const Launch& launch, bool overlaps);
   void launch_all(Stream& stream, std::span<const Launch> launches);
+  void record_branches(Stream& stream, std::span<const Launch> launches);
   std::vector<Piece> record(Stream& stream);
   void follow_moved_buffers(Stream& stream);
 
@@ -60,7 +66,7 @@ class BoundPlan {
   Extents offsets_;
   int64_t arena_bytes_;
   std::vector<Launch> launches_;
-  bool has_run_ = false;
+  bool has_branches_ = false, has_run_ = false;
   std::vector<Piece> pieces_;
   std::vector<DevicePointer> recorded_buffers_;
 };

@@ -83,6 +83,10 @@ class Stream {
 
   /// Captures what `enqueue` queues, without running it.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
+  /// While recording: numbers the work so far, from zero, and lets the next wait for only the work
+  /// with certain numbers.
+  virtual void note_end() = 0;
+  virtual void wait_for_only(std::span<const int> ends) = 0;
   /// Gives new arguments, from the next replay on, to the launch() with this number in a recording.
   virtual void patch(Recording& recording, int launch, const Module& module,
                      const plan::KernelCall& call, const Frame& frame) = 0;

@@ -3,6 +3,7 @@
 #include "targets/backend.h"
 #include "targets/cuda/codegen/lower.h"
 #include "targets/cuda/runtime/context.h"
+#include "targets/cuda/runtime/tuner.h"
 
 namespace kiln::cuda {
 
@@ -22,6 +23,7 @@ struct GpuExecutable final : Executable {
   LoadedModules kernels;
   Allocation weights;
   std::vector<std::pair<int, DevicePointer>> weight_buffers;
+  std::unique_ptr<Tuner> tuner;  ///< Null where estimates choose the variants.
 };
 
 }  // namespace kiln::cuda

@@ -61,31 +61,42 @@ class GpuSession final : public Session {
     key.insert(key.end(), sizes.begin(), sizes.end());
     for (size_t i = 0; i < buffers.size(); ++i) key.push_back(is_used_in_place(tensor(i)));
 
-    // Another binding would read the records of faults as its own.
-    if (key != last_key_) await_faults();
-    BoundPlan& bound = context_->find_or_bind(key, [&] {
+    const auto bind = [&](const plan::Choices& choices) {
       std::vector<bool> outside(own.plan.buffers.size());
       for (size_t i = 0; i < buffers.size(); ++i) outside[buffers[i]] = is_used_in_place(tensor(i));
       for (const auto& [buffer, address] : own.weight_buffers) outside[buffer] = true;
       return BoundPlan(own.plan, own.kernels, sizes, outside,
-                       {own.options.overlaps, own.options.records, is_borrowed_});
+                       {own.options.overlaps, own.options.records, is_borrowed_}, choices);
+    };
+    const auto feed = [&](BoundPlan& bound) {
+      std::vector<DevicePointer>& places = bound.frame.buffers;
+      for (const auto& [buffer, address] : own.weight_buffers) places[buffer] = address;
+      for (size_t i = 0; i < buffers.size(); ++i) {
+        if (is_used_in_place(tensor(i))) {
+          places[buffers[i]] = address_of(tensor(i));
+        } else if (own.is_read[buffers[i]] && i < inputs.size()) {
+          copy_in(places[buffers[i]], inputs[i]);
+        }
+      }
+    };
+    const auto trial = [&](const plan::Choices& choices) {
+      BoundPlan bound = bind(choices);
+      context_->place(bound), feed(bound);
+      return time_trial(bound);
+    };
+
+    // Another binding would read the records of faults as its own.
+    if (key != last_key_) await_faults();
+    BoundPlan& bound = context_->find_or_bind(key, [&] {
+      return bind(own.tuner ? own.tuner->choose(own.plan, sizes, trial) : plan::Choices());
     });
     last_key_ = std::move(key), last_executable_ = executable;
-
-    std::vector<DevicePointer>& places = bound.frame.buffers;
-    for (const auto& [buffer, address] : own.weight_buffers) places[buffer] = address;
-    for (size_t i = 0; i < buffers.size(); ++i) {
-      if (is_used_in_place(tensor(i))) {
-        places[buffers[i]] = address_of(tensor(i));
-      } else if (own.is_read[buffers[i]] && i < inputs.size()) {
-        copy_in(places[buffers[i]], inputs[i]);
-      }
-    }
+    feed(bound);
     if (!own.plan.faults.empty()) unchecked_ = &bound;
     bound.enqueue(stream_);
     if (profile) time_steps(bound);
     for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!is_used_in_place(outputs[i])) copy_out(outputs[i], places[own.outputs[i]]);
+      if (!is_used_in_place(outputs[i])) copy_out(outputs[i], bound.frame.buffers[own.outputs[i]]);
     }
   }
 
@@ -146,6 +157,25 @@ class GpuSession final : public Session {
 
   void check_faults() {
     if (const BoundPlan* bound = std::exchange(unchecked_, nullptr)) context_->check_faults(*bound);
+  }
+
+  /// The least of a few samples. The second run is the first that is a graph.
+  double time_trial(BoundPlan& bound) {
+    constexpr int kSamples = 3;
+    constexpr double kSampleMilliseconds = 1.5;
+    const auto mean_of = [&](int runs) {
+      bound.enqueue(stream_);  // The device must not wait for the host.
+      const auto enqueue_all = [&] {
+        for (int run = 0; run < runs; ++run) bound.enqueue(stream_);
+      };
+      return time(enqueue_all).value_or(0) / runs;
+    };
+    bound.enqueue(stream_);
+    double least = mean_of(1);
+    context_->check_faults(bound);
+    const int runs = static_cast<int>(kSampleMilliseconds / std::max(least, 0.02));
+    for (int sample = 1; sample < kSamples; ++sample) least = std::min(least, mean_of(runs + 1));
+    return least;
   }
 
   void time_steps(BoundPlan& bound) {

@@ -1,0 +1,119 @@
+#include "kernel/bundles.h"
+
+#include <climits>
+#include <utility>
+
+#include "support/algorithm.h"
+#include "support/text.h"
+
+namespace kiln::kernel {
+namespace {
+
+/// Keeps a launch's code, and its parameters, small.
+constexpr int kMostKernels = 8, kMostInputs = 16;
+
+class Bundling {
+ public:
+  Bundling(const Graph& graph, const std::vector<Group>& groups, const std::vector<Kernel>& kernels)
+      : groups_(groups), kernels_(kernels), readers_(graph.size()), ending_at_(groups.size()) {
+    for (int i = 0; i < std::ssize(groups); ++i) {
+      for (const Layout& operand : groups[i].operands) readers_[operand.base->id].push_back(i);
+      for (const Value input : kernels[i].inputs) readers_[input->id].push_back(i);
+      ending_at_[i] = {i};
+    }
+    for (const Value output : graph.outputs) readers_[storage_of(output)->id].push_back(kCaller);
+  }
+
+  /// A head takes its first readers. A tail that reads two goes with the later.
+  void attach_tails(const BundlingOptions& options) {
+    for (int head = static_cast<int>(groups_.size()) - 1; head >= 0; --head) {
+      if (!groups_[head].is_handwritten()) continue;
+      const std::vector<int>& readers = readers_[groups_[head].root->id];
+      int last = head;
+      for (const int reader : readers) {
+        if (reader == kCaller || !can_join(last, reader) ||
+            !options.can_finish(groups_[head], kernels_[reader], readers.size() == 1))
+          break;
+        join_into(std::exchange(last, reader), reader);
+      }
+    }
+  }
+
+  void join_neighbours() {
+    int last = -1;
+    for (int i = 0; i < std::ssize(groups_); ++i) {
+      if (ending_at_[i].empty()) continue;
+      if (last >= 0 && is_pointwise(ending_at_[last][0]) && can_join(last, i)) join_into(last, i);
+      last = i;
+    }
+  }
+
+  std::vector<Bundle> finish() const {
+    std::vector<Bundle> bundles;
+    for (const std::vector<int>& numbers : ending_at_) {
+      if (!numbers.empty()) bundles.push_back(describe(numbers));
+    }
+    return bundles;
+  }
+
+ private:
+  static constexpr int kCaller = INT_MAX;
+
+  bool is_pointwise(int i) const { return !groups_[i].is_handwritten() && !groups_[i].reduces; }
+
+  /// Whether the bundle that ends at `last` can wait for the group `next`, and run with it.
+  bool can_join(int last, int next) const {
+    const auto can_wait = [&](int i) {
+      return !is_pointwise(i) || std::ranges::all_of(kernels_[i].stores, [&](const Store& store) {
+        const std::vector<int>& readers = readers_[store.output->id];
+        return readers.empty() || readers[0] > next;
+      });
+    };
+    const bool is_first_tail = !is_pointwise(last);
+    return is_pointwise(next) && ending_at_[next].size() == 1 &&
+           ending_at_[last].size() < kMostKernels &&
+           (is_first_tail || kernels_[next].inputs.size() <= kMostInputs) &&
+           std::ranges::all_of(ending_at_[last], can_wait);
+  }
+
+  void join_into(int last, int next) {
+    ending_at_[next] = joined(std::exchange(ending_at_[last], {}), {next});
+  }
+
+  Bundle describe(const std::vector<int>& numbers) const {
+    constexpr size_t kMostNames = 3;
+    Bundle bundle;
+    std::vector<std::string> names;
+    for (const int i : numbers) {
+      if (names.size() < kMostNames) find_or_append(names, name_of(groups_[i]));
+      bundle.members = joined(std::move(bundle.members), groups_[i].members);
+      if (groups_[i].is_handwritten()) {
+        bundle.head = &groups_[i], bundle.bias = &kernels_[i];
+        bundle.stores_head =
+            numbers.size() == 1 || readers_[groups_[i].root->id].size() >= numbers.size();
+      } else {
+        bundle.kernels.push_back(&kernels_[i]);
+      }
+    }
+    bundle.name = join(names, bundle.head ? "_" : "_and_");
+    return bundle;
+  }
+
+  const std::vector<Group>& groups_;
+  const std::vector<Kernel>& kernels_;
+  std::vector<std::vector<int>> readers_;    // Of each node, in order.
+  std::vector<std::vector<int>> ending_at_;  // A bundle runs in the place of its last group.
+};
+
+}  // namespace
+
+std::vector<Bundle> find_bundles(const Graph& graph, const std::vector<Group>& groups,
+                                 const std::vector<Kernel>& kernels,
+                                 const BundlingOptions& options) {
+  Bundling bundling(graph, groups, kernels);
+  bundling.attach_tails(options);
+  if (options.joins_neighbours) bundling.join_neighbours();
+  return bundling.finish();
+}
+
+}  // namespace kiln::kernel

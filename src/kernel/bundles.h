@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernel/kernel.h"
+
+namespace kiln::kernel {
+
+/// Groups that run as one step.
+struct Bundle {
+  const Group* head = nullptr;   ///< A handwritten one, or null.
+  const Kernel* bias = nullptr;  ///< The head's own kernel.
+  /// Generated ones, of which none reads another. They are the head's tails if there is a head.
+  std::vector<const Kernel*> kernels;
+  bool stores_head = true;  ///< False where the tails are all that read it.
+
+  std::string name;
+  Values members;
+};
+
+struct BundlingOptions {
+  /// Whether the kernel of `head` can run `tail` on its results, before they reach memory.
+  std::function<bool(const Group& head, const Kernel& tail, bool is_only_reader)> can_finish;
+  /// Whether pointwise kernels that come one after another share a launch.
+  bool joins_neighbours = false;
+};
+
+/// In an order in which they can run. `kernels` are those of `groups`.
+std::vector<Bundle> find_bundles(const Graph& graph, const std::vector<Group>& groups,
+                                 const std::vector<Kernel>& kernels,
+                                 const BundlingOptions& options);
+
+}  // namespace kiln::kernel

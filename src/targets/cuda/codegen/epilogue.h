@@ -1,0 +1,49 @@
+#pragma once
+
+#include "kernel/bundles.h"
+#include "targets/cuda/codegen/emitter.h"
+#include "targets/cuda/codegen/step_builder.h"
+
+namespace kiln::cuda {
+
+/// A pointwise kernel that a matmul can run on a range of its columns. Each visit reads the sum at
+/// its own row and column, and may read others in that row.
+struct Tail {
+  kernel::Kernel kernel;  ///< With its variables in the order of the sums.
+  Emitter::Sums sums;
+  int64_t width;
+  /// With two, as for SwiGLU, it has half the columns and reads a sum from each half.
+  int parts = 1;
+  /// Otherwise it reads within aligned blocks of this many columns, as rotary does within a head.
+  int64_t block = 1;
+
+  static std::optional<Tail> of(const kernel::Kernel& kernel, Value sums);
+};
+
+/// All that a matmul does with its sums: its tails, and a plain store if others read them too.
+class Epilogue {
+ public:
+  Epilogue(StepBuilder& b, const kernel::Bundle& bundle);
+
+  int parts() const { return tails_[0].parts; }
+  /// What a tile's width must be a multiple of.
+  int64_t block() const;
+  /// Whether it only stores long rows that are not whole vectors, as a vocabulary's often are.
+  bool is_skewed() const;
+  /// The elements in a vector, and the most vectors that a thread has registers for.
+  int vector_width() const;
+  int most_items() const;
+
+  /// The body of a function of `chunk`. Adds what it needs to `parameters`.
+  std::string code(Parameters& parameters) const;
+  /// The tails as a launch of their own, on sums in memory.
+  plan::KernelCall launch_apart(StepBuilder& b) const;
+
+ private:
+  Value sums_;
+  std::vector<Tail> tails_;
+  std::vector<Connected> connected_;  // As the bundle has them. The plain store is not among them.
+  Parameters of_store_;
+};
+
+}  // namespace kiln::cuda

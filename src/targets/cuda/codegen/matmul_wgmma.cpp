@@ -1,0 +1,136 @@
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+#include "support/text.h"
+#include "targets/cuda/codegen/matmul.h"
+#include "targets/cuda/codegen/spelling.h"
+
+namespace kiln::cuda {
+namespace {
+
+using fmt::arg;
+
+/// Small beside L2, so that what is fetched ahead does not push out what is in use.
+constexpr int64_t kMostBytesAhead = 12 << 20;
+
+constexpr std::string_view kPreamble = R"(#include <prelude.cuh>
+
+using Element = {element};
+using Result = {result};
+constexpr int COLUMNS = {columns}, DEPTH = {depth}, PARTS = {parts}, V = {width};
+constexpr bool A_ALONG_DEPTH = {a_along}, A_IS_BATCHED = {a_batched};
+constexpr bool B_ALONG_DEPTH = {b_along}, B_IS_BATCHED = {b_batched};
+constexpr bool B_IS_READY = {b_ready}, HAS_BIAS = {has_bias}, BIAS_IS_READY = {bias_ready};)";
+
+constexpr std::string_view kKernel = R"({preamble}
+constexpr int TILE_ROWS = {rows}, TILE_COLUMNS = {columns}, SHARERS = {sharers}, SPLITS = {splits};
+constexpr int STAGES = {stages}, SHARED_BYTES = {bytes}, A_BOX = {a_box}, B_BOX = {b_box};
+constexpr int ITEMS = {items};
+#define WGMMA(d, a, b, adds) {wgmma}
+#include <matmul_wgmma.cuh>
+
+{entry}THREADS, {per_processor}) {name}({parameters}) {{
+  multiply(a, b, {bias}, Tiles{{{sizes}}}, Ahead{{ahead, u32(bytes_ahead)}}, [&](const Chunk& chunk) {{
+{epilogue}  }});
+}}
+)";
+
+/// Inline PTX has to name each accumulator.
+std::string spell_wgmma(const plan::MatMulCall& call, int columns) {
+  const std::vector<int> sums = sequence(0, columns / 2);
+  const bool is_tf32 = call.operand_type == DType::F32;
+  return fmt::format(R"(asm volatile("{{ .reg .pred p; setp.ne.u32 p, %{adds}, 0; )"
+                     R"(wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{type}.{type} )"
+                     R"({{%{names}}}, %{a}, %{b}, p, 1, 1{transposes}; }}" )"
+                     R"(: "+f"(d[{operands}]) : "l"(a), "l"(b), "r"(adds)))",
+                     arg("columns", columns), arg("depth", is_tf32 ? 8 : 16),
+                     arg("type", is_tf32                           ? "tf32"
+                                 : call.operand_type == DType::F16 ? "f16"
+                                                                   : "bf16"),
+                     arg("names", join(sums, ", %")), arg("operands", join(sums, R"(]), "+f"(d[)")),
+                     arg("a", sums.size()), arg("b", sums.size() + 1), arg("adds", sums.size() + 2),
+                     arg("transposes", is_tf32 ? ""
+                                               : fmt::format(", {:d}, {:d}", call.a.is_column_major,
+                                                             !call.b.is_column_major)));
+}
+
+bool is_batched(const plan::MatMulCall& call, const plan::Matrix& matrix) {
+  return call.batch != 1 && matrix.batch_stride != 0;
+}
+
+/// `across` is the operand's other extent than the depth, and `box` how much of it a copy moves.
+plan::TensorMap map_of(const plan::MatMulCall& call, const plan::Matrix& matrix,
+                       bool is_along_depth, const Dim& across, int box) {
+  const int size = size_of(call.operand_type), step = 128 / size;
+  const bool has_batch = is_batched(call, matrix);
+  return {matrix.address,
+          call.operand_type,
+          {is_along_depth ? call.depth : across, is_along_depth ? across : call.depth,
+           has_batch ? call.batch : 1, 1},
+          {size * matrix.leading_stride, has_batch ? size * matrix.batch_stride : 16, 16},
+          is_along_depth ? std::array{step, box} : std::array{box, step},
+          call.operand_type == DType::F32};
+}
+
+/// Enough chunks for the warps that share a block's last tile, and no more.
+int items_for(const Tiling& tiling, const Epilogue& epilogue) {
+  const int elements = tiling.rows / tiling.splits * tiling.columns / epilogue.parts();
+  const auto share =
+      static_cast<int>(ceil_div(elements, epilogue.vector_width() * 2 * tiling.rows));
+  return std::min(std::max(share, 2), epilogue.most_items());
+}
+
+}  // namespace
+
+void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
+                        const std::vector<Tiling>& tilings, const Epilogue& epilogue) {
+  const plan::MatMulCall& call = product.call;
+  const std::vector<Layout>& operands = step.bundle.head->operands;
+  const auto is_ready = [&](size_t operand) {
+    return operand >= operands.size() || operands[operand].base->is<op::Input>();
+  };
+  const std::string preamble = fmt::format(
+      kPreamble, arg("element", storage_type(call.operand_type)),
+      arg("result", storage_type(call.result_type)), arg("columns", call.columns),
+      arg("depth", call.depth), arg("parts", product.parts), arg("width", epilogue.vector_width()),
+      arg("a_along", !call.a.is_column_major), arg("a_batched", is_batched(call, call.a)),
+      arg("b_along", call.b.is_column_major), arg("b_batched", is_batched(call, call.b)),
+      arg("b_ready", is_ready(1)), arg("has_bias", call.bias.has_value()),
+      arg("bias_ready", is_ready(2)));
+  Parameters common;
+  const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
+  if (call.bias) common.add("const Result*", "bias", *call.bias);
+  const Value ahead = step.next_weights;
+  common.add("const char*", "ahead", b.address_of(ahead ? ahead : operands[1].base));
+  common.add("i64", "bytes_ahead",
+             ahead ? 16 * floor_div(minimum(ahead->type.bytes(), kMostBytesAhead), 16) : Dim(0));
+  common.add_sizes(code + sizes);
+
+  for (const Tiling& tiling : tilings) {
+    const int a_box = call.a.is_column_major ? 64 : tiling.rows, b_box = product.box_of_b(tiling);
+    Parameters own = common;
+    own.add("a", map_of(call, call.a, !call.a.is_column_major, call.rows, a_box));
+    own.add("b", map_of(call, call.b, call.b.is_column_major, call.columns, b_box));
+    const std::string name = fmt::format("{}_{}x{}", b.step.name, tiling.rows, tiling.columns);
+    const int bytes = tiling.shared_bytes(call.result_type);
+    const std::string source = fmt::format(
+        kKernel, arg("preamble", preamble), arg("rows", tiling.rows),
+        arg("columns", tiling.columns), arg("sharers", tiling.sharers),
+        arg("splits", tiling.splits), arg("stages", tiling.stages(call.result_type)),
+        arg("bytes", bytes), arg("a_box", a_box), arg("b_box", b_box),
+        arg("items", items_for(tiling, epilogue)), arg("wgmma", spell_wgmma(call, tiling.columns)),
+        arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),
+        arg("per_processor", tiling.is_compact && tiling.rows == 64 ? 2 : 1), arg("name", name),
+        arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
+        arg("sizes", sizes), arg("epilogue", code));
+    // The kernel counts rows and tiles in 32 bits.
+    const Dim limits = plan::forbid_excess(call.rows, 1 << 30) +
+                       plan::forbid_excess(product.tiles(tiling), 1 << 28);
+    b.step.variants.push_back(
+        {product.time(tiling, b.device()) + limits,
+         {plan::KernelCall{b.add_module(source), name, product.blocks(tiling, b.device()),
+                           tiling.threads(), bytes, own.arguments}},
+         tiling.name()});
+  }
+}
+
+}  // namespace kiln::cuda

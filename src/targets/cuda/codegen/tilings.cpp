@@ -1,0 +1,140 @@
+#include "targets/cuda/codegen/tilings.h"
+
+#include <cmath>
+
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+
+namespace kiln::cuda {
+namespace {
+
+constexpr int kCompactBytes = 113 << 10, kBarrierBytes = 256, kMostStages = 12;
+
+// The times are fitted to whole runs of BERT's layers on an H100, at widths of 384 to 1,024.
+constexpr auto kTilings = std::to_array<Tiling>({
+    {128, 256, 2, 1, false, 600, 3800},
+    {128, 192, 2, 1, false, 452, 3500},
+    {128, 128, 1, 1, false, 300, 3160},
+    {128, 96, 1, 1, false, 216, 3090},
+    {128, 64, 1, 1, false, 160, 2780},
+    {64, 96, 1, 1, true, 166, 2820},
+    {64, 64, 1, 1, false, 127, 2820},
+    {64, 64, 1, 1, true, 140, 2600},
+    {64, 32, 1, 1, true, 108, 2550},
+    {64, 64, 1, 4, true, 172, 2390},
+    {64, 32, 1, 2, true, 101, 1930},
+    {64, 32, 1, 4, true, 99, 2060},
+});
+constexpr int kTileTime = 380, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'000;
+
+int stage_bytes(const Tiling& tiling) { return 128 * (tiling.rows + tiling.columns); }
+
+int staging_bytes(const Tiling& tiling, DType result) {
+  return tiling.rows * (tiling.columns + 8) * (tiling.splits > 1 ? 4 : size_of(result));
+}
+
+int64_t steps_of(const plan::MatMulCall& call, const Tiling& tiling) {
+  return ceil_div(call.depth.offset() * size_of(call.operand_type), 128 * tiling.splits);
+}
+
+}  // namespace
+
+std::string Tiling::name() const {
+  return fmt::format("{}x{}{}{}{}", rows, columns, splits > 1 ? fmt::format("/{}", splits) : "",
+                     sharers > 1 ? "s" : "", is_compact ? "c" : "");
+}
+
+int Tiling::stages(DType result) const {
+  const int room = (is_compact ? kCompactBytes : kHopperSharedBytes) - kBarrierBytes;
+  return std::min((room - staging_bytes(*this, result)) / stage_bytes(*this), kMostStages);
+}
+
+int Tiling::shared_bytes(DType result) const {
+  const int bytes = stages(result) * stage_bytes(*this) + staging_bytes(*this, result);
+  return static_cast<int>(round_up(bytes + kBarrierBytes, 1024));
+}
+
+std::span<const Tiling> all_tilings() { return kTilings; }
+
+bool Product::can_use(const Tiling& tiling) const {
+  return tiling.stages(call.result_type) >= 3 && (can_split || tiling.splits == 1) &&
+         tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
+}
+
+int Product::box_of_b(const Tiling& tiling) const {
+  return call.b.is_column_major ? tiling.columns / std::max(tiling.sharers, parts) : 64;
+}
+
+Dim Product::tiles(const Tiling& tiling) const {
+  return call.batch * ceil_div(call.rows, tiling.rows * tiling.sharers) *
+         ceil_div(call.columns, tiling.columns);
+}
+
+Dim Product::blocks(const Tiling& tiling, const DeviceInfo& device) const {
+  const Dim all = tiles(tiling);
+  return (tiling.splits > 1 ? all : minimum(all, device.processors / tiling.sharers)) *
+         tiling.cluster();
+}
+
+Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
+  const int64_t steps = steps_of(call, tiling);
+  const Dim waves = ceil_div(tiles(tiling), std::max(device.processors / tiling.cluster(), 1));
+  const int64_t wave_time =
+      steps * tiling.step_time + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
+  const int64_t fetched =
+      128 * steps * tiling.splits * (tiling.rows * tiling.sharers + tiling.columns);
+  return tiling.launch_time +
+         maximum(waves * wave_time, tiles(tiling) * (fetched / kCacheBytesPerNanosecond));
+}
+
+Dim Product::library_time(bool has_tail) const {
+  constexpr int kLaunchTime = 7000, kTailLaunchTime = 1800, kRows = 64;
+  // In a nanosecond: the bytes of operands that it multiplies, and those that memory moves.
+  constexpr double kMultiplied = 800'000, kMoved = 3500;
+  const auto columns = static_cast<double>(call.columns.offset());
+  const int64_t read = call.depth.offset() * size_of(call.operand_type),
+                written = call.columns.offset() * size_of(call.result_type);
+  // It has no fast kernel for rows that do not start at multiples of 16 bytes.
+  const double slowdown = written % 16 == 0 ? 1 : 4;
+  const double row_time = std::max(slowdown * columns * static_cast<double>(read) / kMultiplied,
+                                   static_cast<double>(read + written) / kMoved) +
+                          (has_tail ? 2 * static_cast<double>(written) / kMoved : 0);
+  return kLaunchTime + (has_tail ? kTailLaunchTime : 0) +
+         ceil_div(call.batch * call.rows, kRows) *
+             static_cast<int64_t>(std::ceil(kRows * row_time));
+}
+
+std::vector<Tiling> Product::shortlist(const DeviceInfo& device) const {
+  std::vector<Tiling> usable;
+  for (const Tiling& tiling : kTilings) {
+    if (can_use(tiling)) usable.push_back(tiling);
+  }
+  // times[sample][tiling], at row counts that grow by a quarter each time.
+  std::vector<std::vector<double>> times;
+  Product sample = *this;
+  for (int64_t rows = 48; rows < 100'000; rows += rows / 4) {
+    sample.call.rows = call.rows.constant().value_or(rows);
+    sample.call.batch = call.batch.constant().value_or(rows / 48);
+    times.push_back(mapped(usable, [&](const Tiling& tiling) {
+      return static_cast<double>(sample.time(tiling, device).offset());
+    }));
+  }
+  // Each round adds the tiling that saves the most, as a share of the time at each size.
+  constexpr double kLeastGain = 0.01;
+  std::vector<Tiling> chosen;
+  std::vector<double> best(times.size(), 1e18);
+  for (;;) {
+    const auto gains = mapped(sequence(0, static_cast<int>(usable.size())), [&](int i) {
+      double gain = 0;
+      for (size_t s = 0; s < times.size(); ++s)
+        gain += std::max(std::log(best[s] / times[s][i]), 0.0) / static_cast<double>(times.size());
+      return gain;
+    });
+    const size_t winner = std::ranges::max_element(gains) - gains.begin();
+    if (usable.empty() || gains[winner] < kLeastGain) return chosen;
+    chosen.push_back(usable[winner]);
+    for (size_t s = 0; s < times.size(); ++s) best[s] = std::min(best[s], times[s][winner]);
+  }
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "plan/plan.h"
+#include "targets/cuda/codegen/device_info.h"
+
+/// The ways in which our matmul can cut a product, and how long each takes.
+namespace kiln::cuda {
+
+/// The terms are those of matmul_tiles.cuh.
+struct Tiling {
+  int rows, columns, sharers, splits;
+  /// Whether it leaves half a processor, in which the next kernel can start.
+  bool is_compact;
+  /// In nanoseconds: for 128 bytes of the depth, and for the kernel to start and to end.
+  int step_time, launch_time;
+
+  std::string name() const;
+  int cluster() const { return sharers * splits; }
+  int threads() const { return 2 * rows + 128; }
+  int stages(DType result) const;
+  int shared_bytes(DType result) const;
+};
+
+std::span<const Tiling> all_tilings();
+
+/// A matmul of fixed columns and depth, with the needs of its epilogue.
+struct Product {
+  plan::MatMulCall call;
+  int parts = 1;
+  int64_t block = 1;
+  bool can_split = true;
+
+  bool can_use(const Tiling& tiling) const;
+  /// The columns of b that one copy moves.
+  int box_of_b(const Tiling& tiling) const;
+  /// Each is the work of one cluster.
+  Dim tiles(const Tiling& tiling) const;
+  Dim blocks(const Tiling& tiling, const DeviceInfo& device) const;
+
+  /// Estimates for an H100, in nanoseconds.
+  Dim time(const Tiling& tiling, const DeviceInfo& device) const;
+  Dim library_time(bool has_tail) const;
+
+  /// The few that are enough to be near the best at any number of rows. Each costs a compilation.
+  std::vector<Tiling> shortlist(const DeviceInfo& device) const;
+};
+
+}  // namespace kiln::cuda

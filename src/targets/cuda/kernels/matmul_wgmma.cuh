@@ -1,0 +1,246 @@
+// epilogue(a b + bias) on sm_90a, in 16 bits or TF32.
+//
+// Persistent blocks walk tiles. One thread fetches the operands through a ring. Each warpgroup
+// multiplies 64 rows, and leaves its sums in shared memory. Three more warps run the epilogue on
+// them while the next tile is multiplied, so the main loop knows nothing of it.
+//
+// Beyond what matmul_tiles.cuh lists, the file that includes this one defines:
+//   STAGES, SHARED_BYTES, HAS_BIAS
+//   A_ALONG_DEPTH, B_ALONG_DEPTH   Whether the depth is the operand's contiguous axis.
+//   A_IS_BATCHED, B_IS_BATCHED
+//   A_BOX, B_BOX                   The rows of a, and the columns of b, that one copy moves.
+//   B_IS_READY, BIAS_IS_READY      Whether no kernel writes it.
+//   WGMMA(sums, a, b, adds)        The instruction for a tile's width, on two descriptors.
+
+#include <hopper.cuh>
+#include <matmul_tiles.cuh>
+
+constexpr int STEP = 128 / sizeof(Element), STEPS = (DEPTH + STEP * SPLITS - 1) / (STEP * SPLITS);
+constexpr int SUMS = TILE_COLUMNS / 2;  // To a thread.
+
+struct Shared {
+  Swizzled<TILE_ROWS, 1> a[STAGES];
+  Swizzled<TILE_COLUMNS, 1> b[STAGES];
+  Staging staging;
+  Ring<STAGES> operands;
+  Ring<1> staged;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ Shared shared_memory[];
+#define SHARED shared_memory[0]
+
+// ---- The producer ------------------------------------------------------------------------------
+
+// The weights of the matmul that comes next.
+struct Ahead {
+  const char* start;
+  u32 bytes;
+};
+
+struct Producer {
+  const TensorMap &a, &b;
+  const Tiles& tiles;
+
+  template <bool ALONG_DEPTH>
+  DEVICE static Place place(int across, int step, int batch) {
+    const int depth = (split() * STEPS + step) * STEP;
+    return ALONG_DEPTH ? Place{depth, across, batch} : Place{across, depth, batch};
+  }
+
+  DEVICE void fetch_a(u32 n, Corner corner, int step) const {
+    EACH(box, TILE_ROWS / A_BOX) {
+      fetch_box(SHARED.a[n % STAGES].panel[0][box * A_BOX], SHARED.operands.full[n % STAGES], a,
+                place<A_ALONG_DEPTH>(corner.row + box * A_BOX, step, A_IS_BATCHED * corner.batch));
+    }
+  }
+
+  // Starts item n. Its barrier counts the bytes that land in this block, whoever has asked for
+  // them.
+  DEVICE void fetch_b(u32 n, Corner corner, int step) const {
+    Barrier& full = SHARED.operands.full[n % STAGES];
+    full.arrive_expecting(sizeof(SHARED.a[0]) + sizeof(SHARED.b[0]));
+    EACH(i, (TILE_COLUMNS / B_BOX + SHARERS - 1) / SHARERS) {
+      const int own = (i * SHARERS + sharer()) * B_BOX;
+      if (own >= TILE_COLUMNS) break;
+      fetch_box<SHARERS>(
+          SHARED.b[n % STAGES].panel[0][own], full, b,
+          place<B_ALONG_DEPTH>(corner.column_of(own), step, B_IS_BATCHED * corner.batch));
+    }
+  }
+
+  // With few rows, a kernel is too short to hide the wait for memory behind its own work.
+  DEVICE void fetch_ahead(const Ahead& ahead) const {
+    constexpr u32 PIECE = 8192;
+    if (tiles.count() * CLUSTER > gridDim.x) return;
+    NO_UNROLL for (u32 at = blockIdx.x * PIECE; at < ahead.bytes; at += gridDim.x * PIECE)
+        fetch_to_l2(ahead.start + at, op::min(ahead.bytes - at, PIECE));
+  }
+
+  DEVICE void run(const Ahead& ahead) const {
+    constexpr int EARLY = !B_IS_READY ? 0 : STEPS < STAGES ? STEPS : STAGES;
+    u32 t = tiles.first(), n = 0;
+    Corner corner = tiles[t];
+    NO_UNROLL for (int step = 0; step < EARLY; ++step) fetch_b(step, corner, step);
+    await_previous_kernel();
+    EACH(step, EARLY) fetch_a(n++, corner, step);
+    for (int step = EARLY;; step = 0, corner = tiles[t]) {
+      NO_UNROLL for (; step < STEPS; ++step, ++n) {
+        SHARED.operands.acquire(n);
+        fetch_b(n, corner, step), fetch_a(n, corner, step);
+      }
+      t = tiles.after(t);
+      if (t >= tiles.count()) break;
+    }
+    fetch_ahead(ahead);
+    // The other sharers still arrive on this block's barriers.
+    if (SHARERS > 1)
+      EACH(i, STAGES) SHARED.operands.acquire(n + i);
+  }
+};
+
+// ---- Multipliers -------------------------------------------------------------------------------
+
+// A warp, with 16 rows of the tile.
+struct Multiplier {
+  const int warp, lane;
+  u32 n = 0;
+  float sums[SUMS] = {};
+  Result biases[(TILE_COLUMNS + 31) / 32] = {};  // Of every 32nd column.
+
+  template <bool ALONG_DEPTH, int ROWS>
+  DEVICE static u64 slice_of(const Swizzled<ROWS, 1>& matrix, int first, int slice) {
+    return ALONG_DEPTH ? columns_of(matrix, first, slice)
+                       : descriptor(matrix.panel[0][first], slice * 16 * 128, 64 * 128);
+  }
+
+  DEVICE void release(u32 item) const {
+    if constexpr (SHARERS == 1) {
+      SHARED.operands.release(item);
+    } else if (lane < SHARERS) {
+      SHARED.operands.empty[item % STAGES].arrive_in(lane);
+    }
+  }
+
+  DEVICE void load_biases(const Result* bias, Corner corner) {
+    if (HAS_BIAS)
+      EACH(i, (TILE_COLUMNS + 31) / 32) {
+        const int column = corner.column_of(32 * i + lane);
+        biases[i] = load(bias, column, split() == 0 && column < COLUMNS);
+      }
+  }
+
+  // One step is always in flight, so that the tensor cores have work while this warp waits.
+  DEVICE void multiply() {
+    pin(sums);
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ++n) {
+      SHARED.operands.wait(n);
+      mma_fence();
+      EACH(i, 4) {
+        WGMMA(sums, slice_of<A_ALONG_DEPTH>(SHARED.a[n % STAGES], warp / 4 * 64, i),
+              slice_of<B_ALONG_DEPTH>(SHARED.b[n % STAGES], 0, i), int(step > 0 || i > 0));
+      }
+      mma_commit();
+      mma_wait<1>();
+      if (step > 0) release(n - 1);
+    }
+    mma_wait();
+    release(n - 1);
+    pin(sums);
+  }
+
+  // Columns 16 * group onward, in the order of the accumulators.
+  DEVICE void take(float (&x)[8], int group) const {
+    EACH(i, 8) x[i] = sums[8 * group + i];
+    if (HAS_BIAS)
+      EACH(i, 4) {
+        const int column = 16 * group + i / 2 * 8 + i % 2;
+        const float term =
+            __shfl_sync(ALL_LANES, float(biases[column / 32]), column % 32 + lane % 4 * 2);
+        x[i / 2 * 4 + i % 2] += term, x[i / 2 * 4 + i % 2 + 2] += term;
+      }
+  }
+
+  template <class T>
+  DEVICE void put(T (*rows)[TILE_COLUMNS + 8], int group, const float (&x)[8]) const {
+    if constexpr (is_narrow<T>) {
+      u32 fragment[4];
+      EACH(i, 4) fragment[i] = T::pack(x[2 * i], x[2 * i + 1]);
+      write_matrices(&rows[lane % 16][16 * group + lane / 16 * 8], fragment);
+    } else {
+      EACH(i, 4) {
+        T* to = &rows[lane / 4 + i % 2 * 8][16 * group + i / 2 * 8 + lane % 4 * 2];
+        if constexpr (SPLITS == 1) {
+          *reinterpret_cast<float2*>(to) = {x[2 * i], x[2 * i + 1]};
+        } else {
+          send_pair(16 * warp / OWN_ROWS, to, x[2 * i], x[2 * i + 1], SHARED.staged.full[0]);
+        }
+      }
+    }
+  }
+
+  // Hands the sums of this block's tile number m to the block that finishes them.
+  DEVICE void stage(u32 m) const {
+    if (SPLITS == 1) SHARED.staged.acquire(m);
+    EACH(group, TILE_COLUMNS / 16) {
+      float x[8];
+      take(x, group);
+      put(&SHARED.staging.sums[split()][16 * warp % OWN_ROWS], group, x);
+    }
+    __syncwarp();
+    if (SPLITS == 1) SHARED.staged.submit(m);
+  }
+};
+
+// ---- The whole ---------------------------------------------------------------------------------
+
+DEVICE void await_staging(u32 m) { SHARED.staged.wait(m); }
+
+DEVICE void init_barriers() {
+  SHARED.operands.init(1, MULTIPLIERS * SHARERS);
+  SHARED.staged.init(SPLITS == 1 ? MULTIPLIERS : 1, FINISHERS);
+  if (SPLITS > 1) SHARED.staged.full[0].arrive_expecting(TILE_ROWS * TILE_COLUMNS * sizeof(float));
+  publish_barriers();
+}
+
+// There is at most one cluster to a tile, and with splits there is exactly one.
+template <class Epilogue>
+DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
+                     const Ahead& ahead, const Epilogue& epilogue) {
+  const int warp = warp_index();
+  if (threadIdx.x == 0) init_barriers();
+  if (threadIdx.x == 32) a.prefetch(), b.prefetch();
+  __syncthreads();
+  if (CLUSTER > 1) cluster_barrier();
+  if (warp == MULTIPLIERS) {
+    if (elect()) Producer{a, b, tiles}.run(ahead);
+    return;
+  }
+
+  u32 t = tiles.first(), m = 0;
+  Corner corner = tiles[t];
+  const auto is_last = [&] { return SPLITS > 1 || tiles.after(t) >= tiles.count(); };
+  const auto advance = [&] { t = tiles.after(t), ++m, corner = tiles[t]; };
+  if (warp < MULTIPLIERS) {
+    Multiplier multiplier{warp, int(threadIdx.x % 32)};
+    if (!BIAS_IS_READY) await_previous_kernel();
+    for (;; advance()) {
+      multiplier.load_biases(bias, corner);
+      if (m == 0) await_previous_kernel();
+      multiplier.multiply();
+      multiplier.stage(m);
+      if (is_last()) break;
+    }
+  } else {
+    await_previous_kernel();
+  }
+  // The multipliers have nothing better to do than to help with the last tile.
+  const u32 rank = warp < MULTIPLIERS ? FINISHERS + warp : warp - MULTIPLIERS - 1;
+  for (;; advance()) {
+    finish_tile(SHARED.staging, tiles, corner, m, rank, FINISHERS + (is_last() ? MULTIPLIERS : 0),
+                epilogue);
+    await_staging(m);  // Even with no rows: other blocks must not write to one that has ended.
+    if (is_last()) break;
+    __syncwarp();
+    SHARED.staged.release(m);
+  }
+}

@@ -1,0 +1,57 @@
+// The host's stand-in for the main loop of the matmul, whose instructions only an H100 has. The
+// tensor maps, the walk through the tiles and the epilogue are the real ones.
+
+#include <tensor_map.h>
+
+#include <matmul_tiles.cuh>
+
+struct Ahead {
+  const char* start;
+  u32 bytes;
+};
+
+template <bool ALONG_DEPTH>
+float element_in(const TensorMap& map, i64 batch, i64 across, i64 depth) {
+  const i64 row = ALONG_DEPTH ? across : depth, column = ALONG_DEPTH ? depth : across;
+  if (column >= map.extents[0] || row >= map.extents[1] || batch >= map.extents[2])
+    __builtin_trap();
+  return reinterpret_cast<const Element*>(map.base + batch * map.strides[1] +
+                                          row * map.strides[0])[column];
+}
+
+inline void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Result* bias,
+                       const Tiles& tiles, Corner corner) {
+  for (int i = int(thread_index()); i < OWN_ROWS * TILE_COLUMNS; i += THREADS) {
+    const int row = corner.row + split() * OWN_ROWS + i / TILE_COLUMNS;
+    const int column = corner.column_of(i % TILE_COLUMNS);
+    if (row >= tiles.rows || column >= COLUMNS) continue;
+    double sum = HAS_BIAS ? float(bias[column]) : 0;
+    EACH(k, DEPTH) {
+      sum += element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? corner.batch : 0, row, k) *
+             element_in<B_ALONG_DEPTH>(b, B_IS_BATCHED ? corner.batch : 0, column, k);
+    }
+    EACH(s, SPLITS) {
+      staging.sums[s][i / TILE_COLUMNS][i % TILE_COLUMNS] =
+          op::cast<Staged<SPLITS>::Type>(float(sum / SPLITS));
+    }
+  }
+}
+
+DEVICE void await_staging(u32) {}
+
+template <class Epilogue>
+void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
+              const Ahead& ahead, const Epilogue& epilogue) {
+  static Staging staging;
+  if (block_count() % CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
+  if (SPLITS > 1 && tiles.after(0) != tiles.count()) __builtin_trap();
+  // AddressSanitizer checks that the last byte exists.
+  if (ahead.bytes > 0) (void)*static_cast<const volatile char*>(ahead.start + ahead.bytes - 1);
+  await_previous_kernel();
+  for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
+    stage_tile(staging, a, b, bias, tiles, tiles[t]);
+    block_barrier();
+    finish_tile(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);
+    block_barrier();
+  }
+}
