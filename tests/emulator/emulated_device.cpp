@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <mutex>
 
 #include "emulator/fake_device.h"
 #include "emulator/tensor_map.h"
@@ -15,7 +16,6 @@
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/narrow_float.h"
-#include "support/parallel.h"
 #include "support/shared_library.h"
 #include "support/text.h"
 
@@ -23,11 +23,6 @@ namespace kiln::cuda {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct HostModule final : Module {
-  explicit HostModule(const Path& path) : library(path) {}
-  SharedLibrary library;
-};
 
 /// Adds `call_NAME(void**)` for each entry point.
 std::string with_trampolines(std::string source) {
@@ -68,6 +63,23 @@ Path compile_for_host(const std::string& source) {
   fs::remove(draft + ".cpp");
   return library;
 }
+
+/// Compiled when it is first launched, as most variants never are.
+class HostModule final : public Module {
+ public:
+  explicit HostModule(std::string source) : source_(std::move(source)) {}
+
+  const SharedLibrary& library() const {
+    const std::scoped_lock lock(mutex_);
+    if (!library_) library_ = std::make_unique<SharedLibrary>(compile_for_host(source_));
+    return *library_;
+  }
+
+ private:
+  std::string source_;
+  mutable std::mutex mutex_;
+  mutable std::unique_ptr<SharedLibrary> library_;
+};
 
 /// The copies that one launch works on. Buffers that share their place share a copy.
 class Copies {
@@ -131,12 +143,9 @@ class EmulatedDevice final : public FakeDevice {
   EmulatedDevice() : FakeDevice({.name = "Emulated GPU", .processors = 2}) {}
 
   LoadedModules load(const plan::Modules& sources, BlobStore&) override {
-    std::vector<Path> paths(sources.size());
-    parallel_for(std::ssize(sources), 1,
-                 [&](int64_t i, int64_t) { paths[i] = compile_for_host(sources[i]); });
-    return {mapped(paths,
-                   [](const Path& path) -> std::unique_ptr<Module> {
-                     return std::make_unique<HostModule>(path);
+    return {mapped(sources,
+                   [](const std::string& source) -> std::unique_ptr<Module> {
+                     return std::make_unique<HostModule>(source);
                    }),
             static_cast<int>(sources.size())};
   }
@@ -156,7 +165,7 @@ class EmulatedDevice final : public FakeDevice {
     for (Slot& slot : slots)
       std::visit([&](auto& value) { arguments.push_back(static_cast<void*>(&value)); }, slot);
     set_dynamic_shared_bytes(call.shared_bytes);
-    const SharedLibrary& library = dynamic_cast<const HostModule&>(module).library;
+    const SharedLibrary& library = dynamic_cast<const HostModule&>(module).library();
     run_grid(frame(call.blocks), call.threads,
              library.function<void(void**)>(("call_" + call.entry).c_str()), arguments.data());
     copies.write_back();

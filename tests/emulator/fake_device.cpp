@@ -30,12 +30,13 @@ struct FakeRecording final : Recording {
   /// Runs the last work that can run, again and again, so that a missing wait shows.
   void replay() const {
     std::vector<int> left = sequence(0, launches());
+    std::ranges::reverse(left);
     std::vector<bool> is_done(work.size());
     const auto is_ready = [&](int i) {
       return std::ranges::all_of(waits[i], [&](int earlier) -> bool { return is_done[earlier]; });
     };
     while (!left.empty()) {
-      const int next = *std::find_if(left.rbegin(), left.rend(), is_ready);
+      const int next = *std::ranges::find_if(left, is_ready);
       work[next](), is_done[next] = true;
       std::erase(left, next);
     }

@@ -57,11 +57,11 @@ constexpr int CONSUMERS = 2;
 #include <attention_wgmma.cuh>
 }  // namespace wgmma
 
-namespace mma {
+namespace synchronous {
 constexpr int WARPS = 4, STRIPS = 2, VALUE_SLICE = 64;
 constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false, HEADS_FIRST = false;
 #include <attention_mma.cuh>
-}  // namespace mma
+}  // namespace synchronous
 
 namespace float_product {
 constexpr int COLUMNS = 768, DEPTH = 768;
