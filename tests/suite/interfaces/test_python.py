@@ -233,8 +233,10 @@ def test_messages_go_to_logging_and_nothing_is_printed(target, caplog, capfd):
 def test_a_terminal_shows_progress_and_ctrl_c_ends_it(target, tmp_path):
     chain = " ".join(f"x{i + 1} = Mish(x{i})" for i in range(150_000))
     onnx.save(model(f"(float[n] x0) => (float[n] x150000) {{ {chain} }}"), tmp_path / "long.onnx")
+    # A test run in the background would hand on its deafness to Ctrl-C.
     script = (
-        f"import graphkiln; graphkiln.compile('long.onnx', target='{target}'); print('compiled')"
+        "import graphkiln, signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+        f"graphkiln.compile('long.onnx', target='{target}'); print('compiled')"
     )
     screen, terminal = pty.openpty()
     with subprocess.Popen(

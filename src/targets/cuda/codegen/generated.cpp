@@ -238,8 +238,9 @@ plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& p
   }
   const std::string code = join(branches, "else "), entry = b.step.name + "_kernel";
   parameters.add_sizes(code);
+  // Unless it is told that one block will do, ptxas spills a little to fit one more.
   const int module =
-      b.add_module(fmt::format("#include <prelude.cuh>\n\nENTRY({}) {}({}) {{\n{}}}\n", threads,
+      b.add_module(fmt::format("#include <prelude.cuh>\n\nENTRY({}, 1) {}({}) {{\n{}}}\n", threads,
                                entry, join(parameters.declarations), code));
   return {module, entry, blocks, threads, 0, parameters.arguments};
 }
