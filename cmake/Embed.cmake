@@ -21,6 +21,19 @@ std::span<const kiln::cuda::Header> kiln::cuda::kernel_headers() {
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/kernel_headers.cpp)
 endfunction()
 
+# Defines `function`, which `header` declares, to give the text of `file`.
+function(embed_text target function header file)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  file(READ ${file} text)
+  cmake_path(GET file STEM name)
+  file(CONFIGURE OUTPUT ${name}.cpp @ONLY CONTENT [[
+#include "@header@"
+
+std::string_view @function@() { return R"embedded(@text@)embedded"; }
+]])
+  target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+endfunction()
+
 # Defines version() with the project's version and the commit that is checked out.
 function(embed_version target)
   execute_process(COMMAND git rev-parse --git-path logs/HEAD --short=12 HEAD

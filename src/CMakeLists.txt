@@ -49,6 +49,7 @@ add_layer(program program graphkiln_import graphkiln_ref graphkiln_cpu graphkiln
 add_layer(tools tools graphkiln_program)
 add_layer(api api graphkiln_tools)
 add_layer(cli cli graphkiln_tools graphkiln_cli11)
+embed_text(graphkiln_cli kiln::cli::perf_page cli/perf_report.h cli/perf_page.html)
 
 add_executable(graphkiln main.cpp)
 target_link_libraries(graphkiln PRIVATE graphkiln_cli graphkiln_gpu)

@@ -51,11 +51,16 @@ void add_repeatable(CLI::App& command, const std::string& flag, Words& values,
   command.add_option(flag, values, help)->type_name(form)->allow_extra_args(false);
 }
 
+void add_word(CLI::App& group, std::string& chosen, const std::string& word, const char* help) {
+  group.add_flag_callback("--" + word, [&chosen, word] { chosen = word; }, help);
+}
+
+void add_path(CLI::App& command, const std::string& flag, std::string& path, const char* kind,
+              const char* help) {
+  command.add_option(flag, path, help)->type_name(kind);
+}
+
 void add_compile_flags(CLI::App& command, Arguments& a) {
-  const auto add_word = [](CLI::App& group, std::string& chosen, const std::string& word,
-                           const char* help) {
-    return group.add_flag_callback("--" + word, [&chosen, word] { chosen = word; }, help);
-  };
   CLI::App& target = *command.add_option_group("Target")->require_option(0, 1);
   add_word(target, a.target, "gpu", "An NVIDIA GPU; the default where one is usable");
   add_word(target, a.target, "cpu", "The processor; the default elsewhere");
@@ -85,7 +90,7 @@ void add_model_flags(CLI::App& command, Arguments& a) {
   command.add_flag("--enable-offload-copy", a.includes_copies,
                    "Time the copies to and from the device too");
   add_compile_flags(command, a);
-  command.add_option("--inputs", a.input_folder, "A folder of input_K.pb files")->type_name("DIR");
+  add_path(command, "--inputs", a.input_folder, "DIR", "A folder of input_K.pb files");
   add_repeatable(command, "--input", a.input_files, "NAME=FILE", "One input, from .npy or .pb");
   command.add_option("--batch", a.batch, "The size of open leading dimensions")
       ->check(CLI::Range(int64_t{0}, INT64_MAX).description(""));
@@ -104,6 +109,37 @@ void add_tolerance(CLI::App& command, const std::string& flag, std::optional<dou
   command.add_option(flag, value, help)->check(check);
 }
 
+void add_verify_flags(CLI::App& command, Arguments& a) {
+  add_tolerance(command, "--rms-tol", a.rms_tolerance, "The largest relative L2 error");
+  command.add_flag("--ref-use-double", a.ref_uses_double, "Let the reference store float64");
+  command.add_flag("-b,--bisect", a.bisects, "Find the first kernel that goes wrong");
+  command.add_flag("-i,--per-instruction", a.tries_nodes, "Check each node alone");
+  command.add_flag("-r,--reduce", a.tries_prefixes, "Check ever shorter prefixes of the nodes");
+  add_path(command, "--save-reproducer", a.reproducer, "DIR",
+           "Write the smallest part that fails, as a test case");
+  command.add_flag("--json", a.json, "Print one JSON object");
+}
+
+void add_perf_flags(CLI::App& command, Arguments& a) {
+  command.add_flag("-d,--detailed", a.detailed, "List every step, with its shapes and ONNX nodes");
+  command.add_flag("--json", a.json, "Print one JSON object");
+  add_path(command, "--html", a.page, "FILE", "Write the report as a page, with plots");
+  add_path(command, "--trace", a.trace, "FILE", "Write a trace for Perfetto");
+  add_path(command, "--dump-kernels", a.kernel_folder, "DIR", "Write the GPU kernels' source");
+}
+
+void add_read_flags(CLI::App& command, Arguments& a) {
+  CLI::App& format = *command.add_option_group("Format")->require_option(0, 1);
+  add_word(format, a.format, "text", "One node to a line; the default");
+  add_word(format, a.format, "json", "One JSON object");
+  add_word(format, a.format, "graphviz", "For Graphviz's dot");
+  add_word(format, a.format, "python", "A script that rebuilds the model");
+  command.add_flag("-O,--optimize", a.optimised, "After the optimisations");
+  command.add_option("--trim", a.trim, "Leave out the last N nodes")
+      ->check(CLI::Range(0, INT32_MAX).description(""));
+  add_path(command, "-o,--output", a.outputs, "FILE", "Write to a file");
+}
+
 void add_commands(CLI::App& app, Arguments& a) {
   const auto add = [&](const char* name, ExitStatus (*function)(const Arguments&),
                        const char* help) -> CLI::App& {
@@ -115,13 +151,12 @@ void add_commands(CLI::App& app, Arguments& a) {
     add_model_flags(command, a);
     return command;
   };
-  add_with_model("run", run, "Run once, and summarise the outputs")
-      .add_option("--outputs", a.outputs, "Write output_K.pb here")
-      ->type_name("DIR");
+  CLI::App& run_command = add_with_model("run", run, "Run once, and summarise the outputs");
+  add_path(run_command, "--outputs", a.outputs, "DIR", "Write output_K.pb here");
+  add_path(run_command, "--save-inputs", a.saved_inputs, "DIR", "Write input_K.pb here");
 
   CLI::App& perf_command = add_with_model("perf", perf, "Time the model and each of its kernels");
-  perf_command.add_flag("-d,--detailed", a.detailed, "List every step, with its ONNX nodes");
-  perf_command.add_flag("--json", a.json, "Print one JSON object");
+  add_perf_flags(perf_command, a);
   for (CLI::App* command :
        {&perf_command, &add_with_model("time", time, "Print the mean time of a run")}) {
     command->add_option("-n,--iterations", a.iterations, "How many runs to time")
@@ -130,12 +165,10 @@ void add_commands(CLI::App& app, Arguments& a) {
 
   CLI::App& verify_command =
       add_with_model("verify", verify, "Compare the target with the reference");
-  add_tolerance(verify_command, "--rms-tol", a.rms_tolerance, "The largest relative L2 error");
-  verify_command.add_flag("--ref-use-double", a.ref_uses_double, "Let the reference store float64");
+  add_verify_flags(verify_command, a);
   CLI::App& test_command = add("test", test, "Run folders in the layout of ONNX's backend tests");
   test_command.add_option("DIR", a.folders, "A case, or a folder of cases")->required();
-  test_command.add_option("--outputs", a.outputs, "Keep what each data set gave here")
-      ->type_name("DIR");
+  add_path(test_command, "--outputs", a.outputs, "DIR", "Keep what each data set gave here");
   add_compile_flags(test_command, a);
   for (CLI::App* command : {&verify_command, &test_command}) {
     add_tolerance(*command, "--rtol", a.rtol, "An element's relative tolerance");
@@ -146,10 +179,7 @@ void add_commands(CLI::App& app, Arguments& a) {
       .add_option("-o,--output", a.outputs, "The .kiln file")
       ->type_name("FILE")
       ->required();
-  CLI::App& read_command = add_with_model("read", read, "Print the graph");
-  read_command.add_flag("--text")->description("One node to a line; the default");
-  read_command.add_flag("-O,--optimize", a.optimised, "After the optimisations");
-  read_command.add_option("-o,--output", a.outputs, "Write to a file")->type_name("FILE");
+  add_read_flags(add_with_model("read", read, "Print the graph"), a);
   add_with_model("params", params, "List the inputs");
   CLI::App& onnx_command = add("onnx", list_onnx, "Show what is supported of ONNX");
   onnx_command.add_flag("-l,--list")->description("List the operators")->required();

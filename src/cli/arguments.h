@@ -16,7 +16,7 @@ struct Arguments {
   ExitStatus (*command)(const Arguments&) = nullptr;
   std::string line, log_level = "info";
 
-  std::string model, outputs;
+  std::string model, outputs, saved_inputs;
   Words folders;
 
   std::string target, precision;  ///< Empty if no flag names one.
@@ -32,9 +32,14 @@ struct Arguments {
 
   std::optional<int> iterations;
   bool detailed = false, json = false, includes_copies = false, optimised = false;
+  std::string page, trace, kernel_folder;
+
+  std::string format = "text";
+  int trim = 0;
 
   std::optional<double> rtol, atol, rms_tolerance;
-  bool ref_uses_double = false;
+  bool ref_uses_double = false, bisects = false, tries_nodes = false, tries_prefixes = false;
+  std::string reproducer;
 };
 
 /// Throws InputError on bad usage. After --help or --version, there is no command.

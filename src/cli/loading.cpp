@@ -5,38 +5,11 @@
 #include "model/npy.h"
 #include "model/tensor_proto.h"
 #include "support/error.h"
-#include "support/progress.h"
-#include "support/stopwatch.h"
 #include "support/text.h"
-#include "tools/inputs.h"
 #include "tools/test_cases.h"
 
 namespace kiln::cli {
 namespace {
-
-/// One line on a terminal, once the work has taken long enough to wonder about.
-class ProgressMeter {
- public:
-  explicit ProgressMeter(const Arguments& arguments)
-      : listener_([this, is_wanted = arguments.log_level == "info" && isatty(STDERR_FILENO)](
-                      std::string_view stage, int64_t done, int64_t total) {
-          if (!is_wanted || stopwatch_.seconds() < next_) return;
-          next_ = stopwatch_.seconds() + 0.1, has_drawn_ = true;
-          fmt::print(stderr, "\r{}{}\x1b[K", stage,
-                     total > 0 ? fmt::format(": {} of {}", done, total) : "");
-        }) {}
-  ~ProgressMeter() {
-    if (has_drawn_) std::fputs("\r\x1b[K", stderr);
-  }
-  ProgressMeter(const ProgressMeter&) = delete;
-  ProgressMeter& operator=(const ProgressMeter&) = delete;
-
- private:
-  Stopwatch stopwatch_;
-  double next_ = 0.3;
-  bool has_drawn_ = false;
-  ProgressListener listener_;
-};
 
 std::string without_at(const std::string& name) {
   return name.starts_with('@') ? name.substr(1) : name;
@@ -68,6 +41,21 @@ std::map<std::string, int64_t> named_size(std::string_view flag, const Arguments
   return result;
 }
 
+}  // namespace
+
+ProgressMeter::ProgressMeter(const Arguments& arguments)
+    : listener_([this, is_wanted = arguments.log_level == "info" && isatty(STDERR_FILENO)](
+                    std::string_view stage, int64_t done, int64_t total) {
+        if (!is_wanted || stopwatch_.seconds() < next_) return;
+        next_ = stopwatch_.seconds() + 0.1, has_drawn_ = true;
+        fmt::print(stderr, "\r{}{}\x1b[K", stage,
+                   total > 0 ? fmt::format(": {} of {}", done, total) : "");
+      }) {}
+
+ProgressMeter::~ProgressMeter() {
+  if (has_drawn_) std::fputs("\r\x1b[K", stderr);
+}
+
 InputRequest input_request(const Arguments& arguments, const onnx::Model& model) {
   InputRequest request{.batch = arguments.batch,
                        .labels = named_size("--dim-param", arguments.dim_params),
@@ -93,8 +81,6 @@ InputRequest input_request(const Arguments& arguments, const onnx::Model& model)
   return request;
 }
 
-}  // namespace
-
 Request request_of(const Arguments& arguments) {
   Request request{.disabled_passes = arguments.disabled_passes,
                   .fixed_dims = named_size("--fix-dim", arguments.fixed_dims),
@@ -106,6 +92,12 @@ Request request_of(const Arguments& arguments) {
   if (!arguments.target.empty()) request.target = target_named(arguments.target);
   if (!arguments.precision.empty()) request.precision = precision_named(arguments.precision);
   return request;
+}
+
+void require_distinct(const std::string& report, const std::string& model) {
+  std::error_code ignored;
+  if (std::filesystem::equivalent(report, model, ignored))
+    reject("{}: the report would replace its own model", report);
 }
 
 Loaded load_program(const Arguments& arguments) {

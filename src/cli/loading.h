@@ -2,10 +2,32 @@
 
 #include "cli/arguments.h"
 #include "program/saving.h"
+#include "support/progress.h"
+#include "support/stopwatch.h"
+#include "tools/inputs.h"
 
 namespace kiln::cli {
 
+/// One line on a terminal, once the work has taken long enough to wonder about.
+class ProgressMeter {
+ public:
+  explicit ProgressMeter(const Arguments& arguments);
+  ~ProgressMeter();
+  ProgressMeter(const ProgressMeter&) = delete;
+  ProgressMeter& operator=(const ProgressMeter&) = delete;
+
+ private:
+  Stopwatch stopwatch_;
+  double next_ = 0.3;
+  bool has_drawn_ = false;
+  ProgressListener listener_;
+};
+
 Request request_of(const Arguments& arguments);
+InputRequest input_request(const Arguments& arguments, const onnx::Model& model);
+
+/// Refuses to write a report over its own model.
+void require_distinct(const std::string& report, const std::string& model);
 
 /// A compiled model, and the inputs that the flags ask for.
 struct Loaded {

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "cli/loading.h"
+#include "tools/excerpt.h"
 #include "tools/test_cases.h"
 
 namespace kiln::cli {
@@ -32,6 +33,8 @@ std::string summarise(const Tensor& tensor) {
 ExitStatus run(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
   const onnx::Model& model = loaded.program->model();
+  if (!arguments.saved_inputs.empty())
+    write_inputs(model, Excerpt::all_of(*loaded.program, loaded.inputs).inputs, arguments.saved_inputs);
   const std::vector<Datum> outputs = loaded.program->run(loaded.inputs);
   if (!arguments.outputs.empty()) write_outputs(model, outputs, arguments.outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {

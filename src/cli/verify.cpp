@@ -1,39 +1,70 @@
-#include "tools/verify.h"
-
 #include "cli/loading.h"
+#include "cli/verify_report.h"
+#include "support/error.h"
 #include "support/log.h"
+#include "tools/test_cases.h"
 
 namespace kiln::cli {
+namespace {
+
+std::string test_command(const std::string& folder, const CompileOptions& options) {
+  std::string line = fmt::format("graphkiln test {} --{}", folder, name_of(options.target));
+  if (options.precision != Precision::AsWritten)
+    line += fmt::format(" --{}", name_of(options.precision));
+  if (!options.matmul.empty()) line += " --use matmul=" + options.matmul;
+  for (const std::string& pass : options.passes.disabled()) line += " --disable-pass " + pass;
+  return line;
+}
+
+/// The smallest part that has been seen to fail.
+std::optional<Judge> failing_part(const VerifyReport& report, const Judge& whole) {
+  if (report.bisection && report.bisection->finding && report.bisection->finding->failing)
+    return report.bisection->finding->failing;
+  if (report.nodes && report.nodes->failing) return report.nodes->failing;
+  if (report.prefixes && report.prefixes->failing) return report.prefixes->failing;
+  return first_failure(report.outputs) ? std::optional(whole) : std::nullopt;
+}
+
+VerifyReport examine(const Loaded& loaded, const Arguments& arguments) {
+  const ProgressMeter meter(arguments);
+  const Program& program = *loaded.program;
+  Judge whole(Excerpt::all_of(program, loaded.inputs),
+              Standard::of(program, {arguments.rtol, arguments.atol, arguments.rms_tolerance,
+                                     arguments.ref_uses_double}));
+  VerifyReport report{whole.judge(program.run(loaded.inputs))};
+  if (arguments.tries_nodes) report.nodes = try_each_node(whole);
+  if (arguments.tries_prefixes) report.prefixes = try_prefixes(whole);
+  const bool saves = !arguments.reproducer.empty(),
+             failed = first_failure(report.outputs).has_value(),
+             needs_place = saves && failed && !report.nodes && !report.prefixes;
+  if (arguments.bisects || (needs_place && program.options().target != Target::Ref))
+    report.bisection = bisect(program, whole, failed);
+  if (!saves) return report;
+  if (auto failing = failing_part(report, whole)) {
+    report.reproducer = {arguments.reproducer, test_command(arguments.reproducer, program.options()),
+                         save_reproducer(std::move(*failing), arguments.reproducer)};
+  } else {
+    log(LogLevel::Info, "nothing fails, so no reproducer is written");
+  }
+  return report;
+}
+
+}  // namespace
 
 ExitStatus verify(const Arguments& arguments) {
+  if (!arguments.reproducer.empty()) require_vacant(arguments.reproducer);
   const Loaded loaded = load(arguments);
   const CompileOptions& compiled = loaded.program->options();
+  if (compiled.target == Target::Ref && arguments.bisects)
+    reject("--bisect looks at kernels, and ref has none; use --cpu or --gpu, or else -i or -r");
   if (compiled.target == Target::Ref && compiled.precision <= Precision::Tf32 &&
       !arguments.ref_uses_double) {
     log(LogLevel::Warning,
         "the target is the reference itself; --ref-use-double compares it with a wider one");
   }
-  const VerifyOptions options{arguments.rtol, arguments.atol, arguments.rms_tolerance,
-                              arguments.ref_uses_double};
-  bool passed = true;
-  for (const Verdict& verdict : verify_program(*loaded.program, loaded.inputs, options)) {
-    passed &= verdict.passed;
-    if (!verdict.mismatch.empty()) {
-      fmt::print("{}: FAILED, {}\n", verdict.output, verdict.mismatch);
-      continue;
-    }
-    const Comparison& comparison = verdict.comparison;
-    fmt::print("{}: {}, relative L2 error {:.3g}", verdict.output,
-               verdict.passed ? "passed" : "FAILED", comparison.relative_error);
-    fmt::print("{}\n", verdict.rms_tolerance
-                           ? fmt::format(" (at most {:.3g})", *verdict.rms_tolerance)
-                           : "");
-    if (comparison.outside > 0) fmt::print("  {}\n", comparison.describe_outliers());
-    if (comparison.stray_non_finite > 0)
-      fmt::print("  {} differ by NaN or infinity\n", comparison.stray_non_finite);
-  }
-  fmt::print("Verification {}\n", passed ? "passed" : "FAILED");
-  return passed ? kSuccess : kComparisonFailed;
+  const VerifyReport report = examine(loaded, arguments);
+  fmt::print("{}", arguments.json ? report.as_json() : report.as_text());
+  return report.passed() ? kSuccess : kComparisonFailed;
 }
 
 }  // namespace kiln::cli

@@ -138,6 +138,7 @@ class Translation {
       const auto length = context.lengths().find(i);
       if (length == context.lengths().end()) {
         values_[name] = results[i];
+        add_aliases(results[i]->aliases, {std::make_shared<Alias>(name, results[i]->dtype())});
         continue;
       }
       const Truncation& cut = segment_.truncations.emplace_back(

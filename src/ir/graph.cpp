@@ -43,8 +43,14 @@ void Graph::remove_dead_nodes() {
   std::vector<bool> live(size());
   for (const Value root : joined(inputs, outputs)) live[root->id] = true;
   for (size_t id = size(); id-- > 0;) {
-    if (!live[id]) continue;
-    for (const Value operand : nodes_[id]->inputs) live[operand->id] = true;
+    const Node& node = *nodes_[id];
+    for (const Value operand : node.inputs) {
+      if (live[id]) {
+        live[operand->id] = true;
+      } else {
+        add_aliases(operand->aliases, aliases_beneath(node, node.aliases));
+      }
+    }
   }
   std::erase_if(storage_, [&](const auto& node) { return !live[node->id]; });
   nodes_.clear();

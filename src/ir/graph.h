@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/ops.h"
+#include "ir/alias.h"
 #include "ir/symbols.h"
 
 namespace kiln {
@@ -20,6 +20,7 @@ struct Node {
   Type type;
   int id = 0;               ///< The position in its graph.
   mutable Origins origins;  ///< For messages only: no part of what the node is.
+  mutable Aliases aliases;  ///< Nor are these.
 
   template <class Kind>
   const Kind* as() const {

@@ -41,13 +41,19 @@ std::string references(const Values& values) {
 
 }  // namespace
 
+std::vector<std::pair<std::string, std::string>> attributes_of(const Node& node) {
+  std::vector<std::pair<std::string, std::string>> attributes;
+  Op op = node.op;
+  for_each_field(op, [&](std::string_view name, const auto& value) {
+    attributes.emplace_back(name, spell(value));
+  });
+  return attributes;
+}
+
 std::string to_text(const Node& node) {
   std::string text = fmt::format("%{} = {}", node.id, node.name());
   if (!node.inputs.empty()) text += " " + references(node.inputs);
-  Op op = node.op;
-  for_each_field(op, [&](std::string_view name, const auto& value) {
-    text += fmt::format(" {}={}", name, spell(value));
-  });
+  for (const auto& [name, value] : attributes_of(node)) text += fmt::format(" {}={}", name, value);
   return text + " : " + node.type.to_string();
 }
 

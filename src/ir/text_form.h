@@ -13,6 +13,8 @@ namespace kiln {
 /// A large constant is shown as `value=...`, which parses back as zeros.
 std::string to_text(const Graph& graph);
 std::string to_text(const Node& node);
+/// The name and the text of each.
+std::vector<std::pair<std::string, std::string>> attributes_of(const Node& node);
 
 /// Any word may name a value, and `#` starts a comment. The result is verified.
 Graph parse_graph(std::string_view text);

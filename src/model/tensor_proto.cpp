@@ -48,15 +48,6 @@ Tensor unpacked(DType dtype, const Extents& shape, const Bytes& bytes) {
   return tensor;
 }
 
-Bytes packed(const Tensor& tensor) {
-  const int bits = bits_of(tensor.dtype());
-  if (bits >= 8) return {tensor.bytes(), nullptr};
-  std::vector<uint8_t> bytes(packed_size(tensor.dtype(), tensor.shape()));
-  for (int64_t i = 0; i < tensor.count(); ++i)
-    bytes[i * bits / 8] |= (tensor.bytes()[i] & ((1 << bits) - 1)) << i * bits % 8;
-  return Bytes::of({bytes.begin(), bytes.end()});
-}
-
 /// All of a TensorProto but its data, which need not be copied to follow it.
 std::string tensor_header(const std::string& name, const Tensor& tensor) {
   std::string header;
@@ -79,7 +70,7 @@ std::string container(const std::string& name, const Datum& datum, bool is_optio
   writer.add_int32(kElementKind, nests ? kSequenceElement : kTensorElement);
   if (nests) writer.add_bytes(kSequence, container("", datum, false));
   for (const Tensor& tensor : nests ? std::span<const Tensor>() : tensors_in(datum))
-    writer.add_bytes(kTensors, tensor_header("", tensor).append(packed(tensor).view));
+    writer.add_bytes(kTensors, tensor_message("", tensor));
   return message;
 }
 
@@ -232,6 +223,19 @@ Bytes TensorReader::external(const Proto& proto, int64_t length) {
            location.string(), offset + length, file.view.size());
   }
   return file.part(offset, length);
+}
+
+Bytes packed(const Tensor& tensor) {
+  const int bits = bits_of(tensor.dtype());
+  if (bits >= 8) return {tensor.bytes(), nullptr};
+  std::vector<uint8_t> bytes(packed_size(tensor.dtype(), tensor.shape()));
+  for (int64_t i = 0; i < tensor.count(); ++i)
+    bytes[i * bits / 8] |= (tensor.bytes()[i] & ((1 << bits) - 1)) << i * bits % 8;
+  return Bytes::of({bytes.begin(), bytes.end()});
+}
+
+std::string tensor_message(const std::string& name, const Tensor& tensor) {
+  return tensor_header(name, tensor).append(packed(tensor).view);
 }
 
 Datum read_datum(const Path& path, const ValueInfo& declared) {

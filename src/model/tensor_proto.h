@@ -39,6 +39,10 @@ class TensorReader {
   std::map<std::string, Bytes> weight_files_;
 };
 
+std::string tensor_message(const std::string& name, const Tensor& tensor);
+/// As a TensorProto's raw_data. They may be the tensor's own.
+Bytes packed(const Tensor& tensor);
+
 /// A file with a TensorProto, a SequenceProto or an OptionalProto, whichever `declared` calls for.
 Datum read_datum(const Path& path, const ValueInfo& declared);
 void write_datum(const Path& path, const ValueInfo& declared, const Datum& datum);

@@ -51,6 +51,7 @@ Value Rewriter::operator[](Value old) {
   const Origins outer = std::exchange(origins, old->origins);
   const Value value = translated_[old->id] = translate_(*this, old);
   origins = outer;
+  add_aliases(value->aliases, old->aliases);
   uses_.resize(std::max<size_t>(uses_.size(), value->id + 1));
   uses_[value->id] += old_uses_[old->id];
   return value;

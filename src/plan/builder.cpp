@@ -3,11 +3,32 @@
 #include "support/algorithm.h"
 
 namespace kiln::plan {
+namespace {
+
+/// For each node, its own and those of the views of it that are not stored.
+std::vector<Aliases> gather_aliases(const Graph& graph, const std::vector<bool>& is_stored) {
+  std::vector<Aliases> aliases = mapped(graph.nodes(), [](Value node) { return node->aliases; });
+  for (size_t id = graph.size(); id-- > 0;) {
+    const Node& node = *graph.nodes()[id];
+    if (is_stored[id] || !node.is_view()) continue;
+    add_aliases(aliases[node.inputs[0]->id], aliases_beneath(node, aliases[id]));
+  }
+  // A result that is narrowed in the model's name is widened again for the caller.
+  for (const Value node : graph.nodes()) {
+    if (!node->applies(ScalarOp::Cast) || !aliases[node->id].empty()) continue;
+    const Value operand = node->inputs[0];
+    if (!is_stored[operand->id] && is_narrow_float(operand->dtype()) && is_float(node->dtype()))
+      aliases[node->id] = aliases[operand->id];
+  }
+  return aliases;
+}
+
+}  // namespace
 
 Builder::Builder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers)
     : graph_(graph), plan_{.reuses_buffers = reuses_buffers}, buffer_of_(graph.size(), -1) {
   const auto add = [&](Buffer::Kind kind, Value node, int position) {
-    plan_.buffers.push_back({kind, node->type.bytes(), position});
+    plan_.buffers.push_back({kind, node->type.bytes(), position, {}, node->type});
     return static_cast<int>(plan_.buffers.size()) - 1;
   };
   for (int i = 0; i < std::ssize(graph.inputs); ++i)
@@ -22,6 +43,12 @@ Builder::Builder(const Graph& graph, const std::vector<bool>& is_stored, bool re
   for (const Value node : graph.nodes()) {
     if (is_stored[node->id] && buffer_of_[node->id] < 0)
       buffer_of_[node->id] = add(Buffer::Temporary, node, 0);
+  }
+  std::vector<Aliases> aliases = gather_aliases(graph, is_stored);
+  for (const Value node : graph.nodes()) {
+    if (buffer_of_[node->id] < 0) continue;
+    Buffer& buffer = plan_.buffers[buffer_of_[node->id]];
+    buffer.type = node->type, buffer.aliases = std::move(aliases[node->id]);
   }
 }
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <variant>
 
-#include "ir/type.h"
+#include "ir/alias.h"
 
 /// A compiled graph as plain data, valid at every input size.
 namespace kiln::plan {
@@ -16,6 +16,9 @@ struct Buffer {
   int position = 0;  ///< Among the graph's inputs, or its outputs.
   /// Temporaries whose place this one may take, if the step that writes it is their last.
   std::vector<int> overwrites;
+  /// For tools: the node that it holds, if any, and the model's values in that.
+  std::optional<Type> type;
+  Aliases aliases;
 };
 
 struct Address {

@@ -101,6 +101,8 @@ class Delivery {
 
 }  // namespace
 
+void (*planted_fault)(Session&, const plan::FinishedStep&) = nullptr;
+
 Program::Program(std::shared_ptr<const onnx::Model> model, CompileOptions options,
                  BlobStore::Blobs kernels)
     : model_(std::move(model)),
@@ -115,10 +117,16 @@ Program::Program(std::shared_ptr<const onnx::Model> model, CompileOptions option
 
 std::vector<Datum> Program::run(NamedData inputs, const RunOptions& options,
                                 std::optional<void*> stream) const {
-  const std::unique_ptr<Session> session = backend_->open(stream);
+  const std::unique_ptr<Session> session = open(stream);
   std::vector<Datum> outputs = run(*session, std::move(inputs), options);
   within(model_->source, [&] { session->finish(); });
   return outputs;
+}
+
+std::unique_ptr<Session> Program::open(std::optional<void*> stream) const {
+  std::unique_ptr<Session> session = backend_->open(stream);
+  if (planted_fault) session->watchers.emplace_back(planted_fault);
+  return session;
 }
 
 std::vector<Datum> Program::run(Session& session, NamedData inputs,

@@ -23,6 +23,8 @@ class Program {
   /// outputs on the device may not be ready yet.
   std::vector<Datum> run(NamedData inputs, const RunOptions& options = {},
                          std::optional<void*> stream = {}) const;
+  /// A session for the next function.
+  std::unique_ptr<Session> open(std::optional<void*> stream = {}) const;
   /// The same in an open session, which the caller must finish.
   std::vector<Datum> run(Session& session, NamedData inputs, const RunOptions& options) const;
 
@@ -32,6 +34,7 @@ class Program {
   Backend& backend() const { return *backend_; }
   const BlobStore& kernels() const { return kernels_; }
   std::vector<std::string> unfused() const { return toolchain_.unfused(); }
+  std::vector<std::string> sources() const { return toolchain_.sources(); }
 
   const Signature& signature() const { return routine_->signature(); }
   /// With their shapes in terms of the inputs', where those decide them.
@@ -50,6 +53,9 @@ class Program {
   mutable Toolchain toolchain_;
   std::unique_ptr<Routine> routine_;
 };
+
+/// For tests alone: the first watcher of every session, which may spoil what steps write.
+extern void (*planted_fault)(Session&, const plan::FinishedStep&);
 
 /// The first graph of a model, with nothing compiled.
 std::variant<Segment, Unknowns> import_model(const onnx::Model& model, const Signature& signature);

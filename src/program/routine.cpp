@@ -63,12 +63,25 @@ std::shared_ptr<const Executable> Toolchain::compile(const Graph& graph) {
   std::shared_ptr<const Executable> executable = backend_.compile(graph);
   const std::scoped_lock lock(mutex_);
   for (const std::string& line : executable->unfused()) find_or_append(unfused_, line);
+  std::erase_if(executables_, [](const auto& old) { return old.expired(); });
+  executables_.push_back(executable);
   return executable;
 }
 
 std::vector<std::string> Toolchain::unfused() const {
   const std::scoped_lock lock(mutex_);
   return unfused_;
+}
+
+std::vector<std::string> Toolchain::sources() const {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::string> all;
+  for (const auto& kept : executables_) {
+    const auto executable = kept.lock();
+    if (!executable) continue;
+    for (const std::string& source : executable->sources()) find_or_append(all, source);
+  }
+  return all;
 }
 
 // What a subgraph is given shows only when it runs, so that is when it is compiled.

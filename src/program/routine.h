@@ -26,6 +26,7 @@ class Toolchain {
 
   /// Of all the graphs compiled so far: see Executable.
   std::vector<std::string> unfused() const;
+  std::vector<std::string> sources() const;
 
  private:
   friend class Routine;
@@ -40,6 +41,7 @@ class Toolchain {
   std::atomic<int64_t> draws_ = 0;
   mutable std::mutex mutex_;
   std::vector<std::string> unfused_;
+  std::vector<std::weak_ptr<const Executable>> executables_;
   std::map<const onnx::Graph*, std::unique_ptr<Routine>> subgraphs_;
 };
 

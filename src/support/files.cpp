@@ -113,6 +113,12 @@ void release_pages(std::string_view bytes) {
   madvise(const_cast<char*>(bytes.data() - lead), lead + bytes.size(), MADV_DONTNEED);
 }
 
+void create_folder(const Path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) fail("cannot create {}: {}", folder.string(), error.message());
+}
+
 void write_file(const Path& path, const std::vector<std::string_view>& pieces) {
   write_and_rename(path, pieces, false);
 }

@@ -31,6 +31,9 @@ std::optional<Bytes> private_copy(std::string_view bytes, const Path& folder);
 /// If these bytes lie in a mapped file, they stop counting as resident until they are read again.
 void release_pages(std::string_view bytes);
 
+/// With its parents. It may exist already.
+void create_folder(const Path& folder);
+
 /// Writes the pieces beside `path` and renames, so that no reader sees half a file.
 void write_file(const Path& path, const std::vector<std::string_view>& pieces);
 /// The same, and the file outlives a loss of power.

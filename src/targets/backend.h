@@ -8,6 +8,10 @@
 /// What a program asks of a target.
 namespace kiln {
 
+namespace plan {
+struct FinishedStep;
+}
+
 /// One step of a run, as a profile shows it.
 struct StepTime {
   std::string name;
@@ -17,6 +21,8 @@ struct StepTime {
   int64_t flops = 0, bytes = 0;
   /// The device's most flops in a second or, for a step with none, its most bytes. Zero if unknown.
   double ceiling = 0;
+  std::string shapes;
+  int64_t live_bytes = 0;  ///< Of the results that exist while it runs.
 
   void add(const StepTime& more) {
     launches += more.launches, milliseconds += more.milliseconds;
@@ -31,6 +37,11 @@ struct Profile {
   std::function<void(const void* step, const StepTime&)> note;
 };
 
+class Session;
+
+/// Is called after each step of a plan, before the next one starts.
+using Watcher = std::function<void(Session&, const plan::FinishedStep&)>;
+
 /// A graph that a backend has compiled. Threads may share it.
 class Executable {
  public:
@@ -38,6 +49,8 @@ class Executable {
 
   /// Each softmax between two matmuls that a fusing target has left as it is, and why.
   virtual std::vector<std::string> unfused() const { return {}; }
+  /// The source text that was generated for it.
+  virtual std::vector<std::string> sources() const { return {}; }
 };
 
 /// Equally spaced runs of a tensor's bytes.
@@ -92,6 +105,7 @@ class Session {
   Tensor filled(const Tensor& to, const Tensor& from) { return copy(to, from), to; }
 
   const Profile* profile = nullptr;
+  std::vector<Watcher> watchers;
 };
 
 /// One program's hold on a target. Threads may share it; it must outlive its sessions.

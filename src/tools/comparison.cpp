@@ -7,53 +7,74 @@
 namespace kiln {
 namespace {
 
-std::string describe_element(const Tensor& got, const Tensor& want, int64_t position) {
-  Extents at = got.shape();
-  int64_t rest = position;
-  for (auto axis = at.rbegin(); axis != at.rend(); ++axis) {
+Extents index_of(const Tensor& tensor, int64_t position) {
+  Extents index = tensor.shape();
+  for (auto axis = index.rbegin(); axis != index.rend(); ++axis) {
     const int64_t extent = *axis;
-    *axis = rest % extent, rest /= extent;
+    *axis = position % extent, position /= extent;
   }
-  const auto spell = [&](const Tensor& tensor) {
-    double real = 0;
+  return index;
+}
+
+Comparison::Element element_at(const Tensor& got, const Tensor& want, int64_t position) {
+  Comparison::Element element{index_of(got, position)};
+  const auto read = [&](const Tensor& tensor, double& real) {
     int64_t whole = 0;
     tensor.read<double>(position, {&real, 1}), tensor.read<int64_t>(position, {&whole, 1});
     return is_float(tensor.dtype()) ? fmt::format("{:.8g}", real) : std::to_string(whole);
   };
-  return fmt::format("at {}: expected {}, found {}", bracketed(at), spell(want), spell(got));
+  element.text = fmt::format("at {}: expected {}, found {}", bracketed(element.index),
+                             read(want, element.expected), read(got, element.found));
+  return element;
+}
+
+Comparison::NonFinite find_non_finite(const Tensor& tensor, const std::vector<double>& values) {
+  Comparison::NonFinite result;
+  for (int64_t i = 0; i < tensor.count(); ++i) {
+    if (!std::isfinite(values[i]) && result.count++ == 0) result.first = index_of(tensor, i);
+  }
+  return result;
 }
 
 }  // namespace
 
 std::string Comparison::describe_outliers() const {
-  return fmt::format("{} of {} elements are outside the tolerance; the worst is {}", outside, count,
-                     worst);
+  return fmt::format("{} of {} elements are outside the tolerance{}", outside, count,
+                     worst ? "; the worst is " + worst->text : "");
 }
 
 Comparison compare(const Tensor& got, const Tensor& want, Tolerance tolerance) {
+  constexpr double kLeastAllowance = 1e-100;
   const bool is_exact = !is_float(want.dtype());
   const std::vector<double> found = got.values<double>(), expected = want.values<double>();
   const Extents found_whole = is_exact ? got.values<int64_t>() : Extents(),
                 expected_whole = is_exact ? want.values<int64_t>() : Extents();
-  Comparison result{.count = want.count()};
-  double error_squares = 0, expected_squares = 0, worst_excess = 0;
-  int64_t worst = 0;
+  Comparison result{.count = want.count(),
+                    .found_non_finite = find_non_finite(got, found),
+                    .expected_non_finite = find_non_finite(want, expected)};
+  double error_squares = 0, found_squares = 0, expected_squares = 0, products = 0, worst_share = 0;
+  int64_t worst = -1;
   for (int64_t i = 0; i < result.count; ++i) {
     const double a = found[i], b = expected[i];
-    double excess = std::fabs(a - b) - tolerance.atol - tolerance.rtol * std::fabs(b);
-    if (is_exact)
-      excess = found_whole[i] == expected_whole[i] ? 0 : std::max(std::fabs(a - b), 1.0);
+    double error = std::fabs(a - b), allowed = tolerance.atol + tolerance.rtol * std::fabs(b);
+    if (is_exact) error = found_whole[i] == expected_whole[i] ? 0 : std::max(error, 1.0), allowed = 0;
     if (std::isfinite(a) && std::isfinite(b)) {
-      error_squares += (a - b) * (a - b), expected_squares += b * b;
+      error_squares += (a - b) * (a - b), products += a * b;
+      found_squares += a * a, expected_squares += b * b;
     } else {
-      excess = a == b || (std::isnan(a) && std::isnan(b)) ? 0 : HUGE_VAL;
-      result.stray_non_finite += excess > 0 ? 1 : 0;
+      error = a == b || (std::isnan(a) && std::isnan(b)) ? 0 : HUGE_VAL, allowed = 0;
+      result.stray_non_finite += error > 0 ? 1 : 0;
     }
-    result.outside += excess > 0 ? 1 : 0;
-    if (excess > worst_excess) worst_excess = excess, worst = i;
+    result.outside += error > allowed ? 1 : 0;
+    const double share = error / std::max(allowed, kLeastAllowance);
+    if (share > worst_share) worst_share = share, worst = i;
   }
-  result.relative_error = error_squares == 0 ? 0 : std::sqrt(error_squares / expected_squares);
-  if (result.outside > 0) result.worst = describe_element(got, want, worst);
+  if (error_squares > 0) {
+    result.relative_error = std::sqrt(error_squares / expected_squares);
+    result.cosine =
+        products == 0 ? 0 : products / std::sqrt(found_squares) / std::sqrt(expected_squares);
+  }
+  if (worst >= 0) result.worst = element_at(got, want, worst);
   return result;
 }
 
@@ -63,6 +84,14 @@ double root_mean_square(const Tensor& tensor) {
     if (std::isfinite(x)) squares += x * x, ++count;
   }
   return count == 0 ? 0 : std::sqrt(squares / count);
+}
+
+double largest_magnitude(const Tensor& tensor) {
+  double largest = 0;
+  for (const double x : tensor.values<double>()) {
+    if (std::isfinite(x)) largest = std::max(largest, std::fabs(x));
+  }
+  return largest;
 }
 
 }  // namespace kiln

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "model/tensor.h"
 
 namespace kiln {
@@ -11,19 +13,33 @@ struct Tolerance {
 };
 
 struct Comparison {
+  struct Element {
+    Extents index;
+    double expected, found;
+    std::string text;  ///< "at [0, 2]: expected 1, found 2"
+  };
+
+  /// The NaNs and infinities of one side.
+  struct NonFinite {
+    int64_t count = 0;
+    Extents first;
+  };
+
   int64_t count = 0, outside = 0;
   int64_t stray_non_finite = 0;  ///< Where either side is NaN or infinite, and the other differs.
-  double relative_error = 0;     ///< In the L2 norm, over finite elements.
-  std::string worst;             ///< The element that is furthest outside, with both values.
+  NonFinite found_non_finite, expected_non_finite;
+  double relative_error = 0, cosine = 1;  ///< In the L2 norm, over finite elements.
+  std::optional<Element> worst;           ///< By its share of its tolerance, if any differs.
 
-  /// "3 of 10 elements differ; the worst is ..."
+  /// "3 of 10 elements are outside the tolerance; the worst is ..."
   std::string describe_outliers() const;
 };
 
 /// The shapes must be equal.
 Comparison compare(const Tensor& got, const Tensor& want, Tolerance tolerance);
 
-/// Over finite elements.
+// These are over finite elements.
 double root_mean_square(const Tensor& tensor);
+double largest_magnitude(const Tensor& tensor);
 
 }  // namespace kiln

@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 
 #include "model/onnx_reader.h"
+#include "model/onnx_writer.h"
 #include "model/tensor_proto.h"
 #include "support/error.h"
-#include "tools/comparison.h"
 
 namespace kiln {
 namespace {
@@ -92,13 +92,36 @@ NamedData read_inputs(const onnx::Model& model, const Path& folder) {
   return inputs;
 }
 
+void write_inputs(const onnx::Model& model, const NamedData& inputs, const Path& folder) {
+  create_folder(folder);
+  for (size_t i = 0; i < model.inputs.size(); ++i) {
+    const auto given = inputs.find(model.inputs[i].name);
+    onnx::write_datum(numbered(folder, "input", i), model.inputs[i],
+                      given == inputs.end() ? Nothing{} : given->second);
+  }
+}
+
 void write_outputs(const onnx::Model& model, const std::vector<Datum>& outputs,
                    const Path& folder) {
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error) fail("cannot create {}: {}", folder.string(), error.message());
+  create_folder(folder);
   for (size_t i = 0; i < outputs.size(); ++i)
     onnx::write_datum(numbered(folder, "output", i), model.outputs[i], outputs[i]);
+}
+
+void require_vacant(const Path& folder) {
+  if (fs::exists(folder) && !(fs::is_directory(folder) && fs::is_empty(folder)))
+    reject("{}: it is not an empty folder, and is left as it is", folder.string());
+}
+
+void write_case(const onnx::Model& model, const NamedData& inputs,
+                const std::vector<Datum>& outputs, Tolerance tolerance, const Path& folder) {
+  require_vacant(folder);
+  create_folder(folder);
+  onnx::write_model(folder / "model.onnx", model);
+  write_inputs(model, inputs, folder / "test_data_set_0");
+  write_outputs(model, outputs, folder / "test_data_set_0");
+  const nlohmann::json data = {{"rtol", tolerance.rtol}, {"atol", tolerance.atol}};
+  write_file(folder / "data.json", {data.dump(), "\n"});
 }
 
 std::vector<Path> find_cases(const Path& folder) {

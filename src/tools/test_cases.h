@@ -2,6 +2,7 @@
 
 #include "program/program.h"
 #include "support/files.h"
+#include "tools/comparison.h"
 
 /// Folders in the layout of ONNX's backend tests.
 namespace kiln {
@@ -9,8 +10,15 @@ namespace kiln {
 /// The files input_K.pb that exist, where K counts the inputs that have no initializer.
 NamedData read_inputs(const onnx::Model& model, const Path& folder);
 
-/// Creates the folder, and writes output_K.pb.
+/// These create the folder, and write input_K.pb or output_K.pb.
+void write_inputs(const onnx::Model& model, const NamedData& inputs, const Path& folder);
 void write_outputs(const onnx::Model& model, const std::vector<Datum>& outputs, const Path& folder);
+
+/// Refuses a file, or a folder that holds any.
+void require_vacant(const Path& folder);
+/// With one data set, into a vacant folder.
+void write_case(const onnx::Model& model, const NamedData& inputs,
+                const std::vector<Datum>& outputs, Tolerance tolerance, const Path& folder);
 
 /// `folder` if it holds a model.onnx, and otherwise all such folders below it, sorted.
 std::vector<Path> find_cases(const Path& folder);

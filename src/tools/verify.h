@@ -1,13 +1,31 @@
 #pragma once
 
-#include "program/program.h"
 #include "tools/comparison.h"
+#include "tools/excerpt.h"
 
 namespace kiln {
 
 struct VerifyOptions {
   std::optional<double> rtol, atol, rms_tolerance;
   bool uses_double = false;
+};
+
+/// How a program was compiled, and what it is held to.
+struct Standard {
+  static constexpr double kElementTolerance = 1e-4, kNarrowTolerance = 1e-2;
+
+  CompileOptions compiled;
+  VerifyOptions options;
+  bool model_is_narrow = false;
+
+  static Standard of(const Program& program, const VerifyOptions& options);
+  /// Without the options that name the model's inputs.
+  Standard for_parts() const;
+  /// Of the reference that shows what narrow storage costs.
+  Precision wide_precision() const {
+    return model_is_narrow ? Precision::Double : Precision::AsWritten;
+  }
+  bool is_narrow() const { return model_is_narrow || compiled.precision != Precision::AsWritten; }
 };
 
 struct Verdict {
@@ -18,8 +36,32 @@ struct Verdict {
   std::string mismatch;  ///< Of the shapes, which then leaves nothing to compare.
 };
 
-/// Compares each output of `program` with that of `ref`, by the rules of docs/driver.md.
-std::vector<Verdict> verify_program(const Program& program, const NamedData& inputs,
-                                    const VerifyOptions& options);
+using Verdicts = std::vector<Verdict>;
+
+std::optional<Verdict> first_failure(const Verdicts& verdicts);
+
+/// Compares outputs with those of `ref`, by the rules of docs/driver.md.
+class Judge {
+ public:
+  Judge(Excerpt excerpt, Standard standard)
+      : excerpt_(std::move(excerpt)), standard_(std::move(standard)) {}
+
+  const Excerpt& excerpt() const { return excerpt_; }
+  const Standard& standard() const { return standard_; }
+
+  Verdicts judge(const std::vector<Datum>& outputs);
+  /// Compiles the excerpt, without one pass if that is named, and judges what it gives.
+  Verdicts run(std::string_view disabled_pass = {});
+  /// The outputs of `ref`, computed when they are first needed.
+  const std::vector<Datum>& expected(Precision precision = Precision::AsWritten);
+
+ private:
+  Verdict judge(const Tensor& got, size_t output, size_t item);
+  const Tensor& expected(Precision precision, size_t output, size_t item);
+
+  Excerpt excerpt_;
+  Standard standard_;
+  std::map<Precision, std::vector<Datum>> expected_;
+};
 
 }  // namespace kiln

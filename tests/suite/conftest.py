@@ -59,5 +59,14 @@ def engine(target, tmp_path, pytestconfig):
 
 
 @pytest.fixture
+def faulty(target, tmp_path, pytestconfig):
+    """An engine that heeds the variables of tests/faults/planted_fault.cpp."""
+    engine = Engine(pytestconfig.getoption("binaries"), target, tmp_path)
+    if target != "emulated":
+        engine.binary = engine.binary.with_name("graphkiln-faulty")
+    return engine
+
+
+@pytest.fixture
 def ref(tmp_path, pytestconfig):
     return Engine(pytestconfig.getoption("binaries"), "ref", tmp_path)

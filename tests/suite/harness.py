@@ -18,6 +18,7 @@ from onnx import numpy_helper
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests/cases"
+ODD = "../a\"'`\\ </script><img src=x onerror=alert(1)> &amp; */\n#error \U0001f525 "
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = {"float": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
 
@@ -39,6 +40,20 @@ def token_inputs(batch, length):
     """For the small BERTs among the cases."""
     ids = np.random.default_rng([batch, length]).integers(128, size=(batch, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
+
+
+def oddly_named():
+    """A small model whose every name would break a format that took it for more than text."""
+    proto = model(
+        "(float[n, 8] x) => (float[n, 8] y) { h = MatMul(x, w) r = Relu(h) y = Softmax(r) }",
+        w=normal(8, 8),
+    )
+    for node in proto.graph.node:
+        node.name = ODD + node.op_type
+        node.input[:], node.output[:] = [ODD + x for x in node.input], [ODD + node.output[0]]
+    for value in [*proto.graph.input, *proto.graph.output, *proto.graph.initializer]:
+        value.name = ODD + value.name
+    return proto
 
 
 def minilm_path():

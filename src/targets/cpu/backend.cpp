@@ -63,7 +63,7 @@ class CpuBackend final : public Backend {
       workspace.place(own.schedule.plan, binding, inputs, outputs);
       for (const auto& [buffer, data] : own.weights) workspace.buffers[buffer] = data.get();
       Team team(backend_.threads_);
-      workspace.run(own.schedule, binding, outputs, team, profile);
+      workspace.run(own.schedule, binding, outputs, team, this);
     }
 
    private:

@@ -5,6 +5,7 @@
 
 #include "passes/attention_pattern.h"
 #include "passes/weights.h"
+#include "plan/watching.h"
 #include "support/algorithm.h"
 #include "support/disk_cache.h"
 #include "support/progress.h"
@@ -106,8 +107,11 @@ void Workspace::place(const plan::Plan& plan, const plan::Binding& binding,
 }
 
 void Workspace::run(const Schedule& schedule, const plan::Binding& binding,
-                    const std::vector<Tensor>& outputs, Team& team, const Profile* profile) {
+                    const std::vector<Tensor>& outputs, Team& team, Session* session) {
   const Frame frame{buffers, binding.sizes, team};
+  const Profile* profile = session ? session->profile : nullptr;
+  const bool is_observed = profile || (session && !session->watchers.empty());
+  const Extents live = profile ? plan::live_bytes(schedule.plan, binding.sizes) : Extents();
   for (size_t i = 0; i < schedule.plan.steps.size(); ++i) {
     if (!binding.variants[i]) continue;
     const plan::Step& step = schedule.plan.steps[i];
@@ -117,14 +121,19 @@ void Workspace::run(const Schedule& schedule, const plan::Binding& binding,
                  {buffers[step.reads[0]], static_cast<size_t>(binding.bytes[step.writes[0]])},
                  team);
     };
-    if (!profile) {
+    if (!is_observed) {
       run_step();
       continue;
     }
     const Stopwatch stopwatch;
     run_step();
-    profile->note(&step, {step.name, step.origins, 1, stopwatch.milliseconds(), frame(step.flops),
-                          frame(step.bytes)});
+    if (profile) {
+      profile->note(&step, {step.name, step.origins, 1, stopwatch.milliseconds(), frame(step.flops),
+                            frame(step.bytes), 0,
+                            plan::describe_shapes(schedule.plan, step, binding.sizes), live[i]});
+    }
+    for (const Watcher& watch : session->watchers)
+      watch(*session, {schedule.plan, step, binding.sizes, kHost, [&](int b) { return buffers[b]; }});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = schedule.plan.buffers[i];

@@ -15,9 +15,9 @@ class Workspace {
   /// Places the temporaries, and the caller's tensors. Those that are not aligned get stand-ins.
   void place(const plan::Plan& plan, const plan::Binding& binding,
              const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
-  /// Runs the steps, and fills the outputs that had stand-ins.
+  /// Runs the steps, and fills the outputs that had stand-ins. A session may time and watch them.
   void run(const Schedule& schedule, const plan::Binding& binding,
-           const std::vector<Tensor>& outputs, Team& team, const Profile* profile);
+           const std::vector<Tensor>& outputs, Team& team, Session* session);
 
   void reserve(int64_t bytes);
   int64_t bytes() const { return bytes_; }

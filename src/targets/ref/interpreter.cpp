@@ -9,6 +9,7 @@
 #include "support/error.h"
 #include "support/progress.h"
 #include "support/stopwatch.h"
+#include "support/text.h"
 
 namespace kiln::ref {
 namespace {
@@ -41,8 +42,8 @@ class Interpreter final : public Session {
       values[node->id] =
           within(graph.origin_of(node), [&] { return evaluate(*node, operands, sizes); });
       if (node->inputs.empty()) continue;
-      if (profile) time_node(graph, node, operands, sizes);
       live_bytes += bytes_of(node);
+      if (profile) time_node(graph, node, operands, sizes, live_bytes);
       if (live_bytes > peak_bytes_) peak_bytes_ = live_bytes;
       for (const Value operand : node->inputs) {
         if (--uses_left[operand->id] > 0 || operand->inputs.empty()) continue;
@@ -55,7 +56,7 @@ class Interpreter final : public Session {
 
  private:
   void time_node(const Graph& graph, Value node, const std::vector<Tensor>& operands,
-                 SizeValues sizes) const {
+                 SizeValues sizes, int64_t live_bytes) const {
     const Stopwatch stopwatch;
     for (int i = 0; i < profile->repeats; ++i) evaluate(*node, operands, sizes);
     StepTime step{std::string(node->name()),
@@ -66,6 +67,9 @@ class Interpreter final : public Session {
       step.bytes += value->type.bytes().evaluate(sizes);
     if (node->is<op::MatMul>())
       step.flops = (2 * node->type.count() * node->inputs[0]->dim(-1)).evaluate(sizes);
+    step.shapes = fmt::format("{} -> {} {}", join(mapped(operands, std::mem_fn(&Tensor::describe))),
+                              node->dtype(), bracketed(evaluate(node->shape(), sizes)));
+    step.live_bytes = live_bytes;
     profile->note(node, step);
   }
 

@@ -5,6 +5,7 @@
 #include "support/error.h"
 #include "targets/cuda/driver/blas.h"
 #include "targets/cuda/driver/handles.h"
+#include "targets/cuda/libraries/nvtx.h"
 
 namespace kiln::cuda {
 namespace {
@@ -163,6 +164,11 @@ class DriverStream final : public Stream {
   }
 
   // On the own stream, as the default one cannot be captured.
+  void label(const std::string& name, const std::function<void()>& enqueue) override {
+    const NvtxRange range(name);
+    enqueue();
+  }
+
   std::unique_ptr<Recording> record(const std::function<void()>& enqueue) override {
     auto recording = std::make_unique<DriverRecording>();
     call("begin a graph", api().cuStreamBeginCapture_v2, own_.get(), driver::kCaptureThreadLocal);

@@ -97,7 +97,8 @@ void BoundPlan::launch(Stream& stream, const Launch& launch, bool overlaps) {
         stream.clear(frame.buffers[clear.target], frame.bytes[clear.target]);
       }};
   frame.round = launch.round;
-  launch.call ? std::visit(launch_one, *launch.call) : stream.mark(kFaultMark);
+  if (!launch.call) return stream.mark(kFaultMark);
+  stream.label(plan_->steps[launch.step].name, [&] { std::visit(launch_one, *launch.call); });
 }
 
 void BoundPlan::launch_all(Stream& stream, std::span<const Launch> launches) {

@@ -81,6 +81,9 @@ class Stream {
                       bool overlaps) = 0;
   virtual void multiply(const plan::MatMulCall& call, const Frame& frame) = 0;
 
+  /// Gives a profiler a name for what `enqueue` queues.
+  virtual void label(const std::string& /*name*/, const std::function<void()>& enqueue) { enqueue(); }
+
   /// Captures what `enqueue` queues, without running it.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;
   /// While recording: numbers the work so far, from zero, and lets the next wait for only the work

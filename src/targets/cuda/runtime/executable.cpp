@@ -51,7 +51,8 @@ GpuExecutable::GpuExecutable(Blueprint blueprint, Device& device, const Allocato
       inputs(buffers_of(plan, Buffer::Input)),
       outputs(buffers_of(plan, Buffer::Output)),
       is_read(plan.buffers.size()),
-      kernels(device.load(blueprint.modules, store)) {
+      modules(std::move(blueprint.modules)),
+      kernels(device.load(modules, store)) {
   for (const plan::Step& step : plan.steps) {
     for (const int buffer : step.reads) is_read[buffer] = true;
   }

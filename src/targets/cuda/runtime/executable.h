@@ -13,6 +13,7 @@ struct GpuExecutable final : Executable {
                 LaunchOptions launching);
 
   std::vector<std::string> unfused() const override { return unfused_attentions; }
+  std::vector<std::string> sources() const override { return modules; }
 
   int64_t serial;  ///< No other has it, before or after.
   LaunchOptions options;
@@ -20,6 +21,7 @@ struct GpuExecutable final : Executable {
   std::vector<std::string> unfused_attentions;
   std::vector<int> inputs, outputs;  ///< Buffers, in the order of the graph's.
   std::vector<bool> is_read;         ///< For each buffer.
+  plan::Modules modules;
   LoadedModules kernels;
   Allocation weights;
   std::vector<std::pair<int, DevicePointer>> weight_buffers;

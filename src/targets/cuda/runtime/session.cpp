@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "plan/watching.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 #include "targets/cuda/runtime/executable.h"
@@ -93,7 +94,7 @@ class GpuSession final : public Session {
     last_key_ = std::move(key), last_executable_ = executable;
     feed(bound);
     if (!own.plan.faults.empty()) unchecked_ = &bound;
-    bound.enqueue(stream_);
+    watchers.empty() ? bound.enqueue(stream_) : watch_steps(bound);
     if (profile) time_steps(bound);
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!is_used_in_place(outputs[i])) copy_out(outputs[i], bound.frame.buffers[own.outputs[i]]);
@@ -178,8 +179,23 @@ class GpuSession final : public Session {
     return least;
   }
 
+  void watch_steps(BoundPlan& bound) {
+    const plan::Plan& plan = bound.plan();
+    const auto address_of = [&](int buffer) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      return reinterpret_cast<const void*>(bound.frame.buffers[buffer]);
+    };
+    for (int i = 0; i < std::ssize(plan.steps); ++i) {
+      bound.enqueue_step(stream_, i);
+      stream_.synchronize(), context_->check_faults(bound);
+      for (const Watcher& watch : watchers)
+        watch(*this, {plan, plan.steps[i], bound.frame.sizes, device(), address_of});
+    }
+  }
+
   void time_steps(BoundPlan& bound) {
     const std::vector<plan::Step>& all = bound.plan().steps;
+    const Extents live = plan::live_bytes(bound.plan(), bound.frame.sizes);
     std::vector<int> steps;
     std::vector<StepTime> times;
     for (int i = 0; i < std::ssize(all); ++i) {
@@ -187,7 +203,8 @@ class GpuSession final : public Session {
       if (launches == 0) continue;
       steps.push_back(i);
       times.push_back({all[i].name, all[i].origins, launches, 0, bound.frame(all[i].flops),
-                       bound.frame(all[i].bytes), ceiling_of(all[i], device_)});
+                       bound.frame(all[i].bytes), ceiling_of(all[i], device_),
+ plan::describe_shapes(bound.plan(), all[i], bound.frame.sizes), live[i]});
     }
     // Inside a graph, the gaps between marks hold no time of the host's.
     const auto marked = stream_.record([&] {

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+
+#include "ir/ops.h"
+
+namespace kiln {
+
+/// How a value of the model is seen in a node. Passes carry these along and never heed them, so
+/// that a compiled program can be compared with its model as it is.
+struct Alias {
+  std::string name;
+  DType dtype;                             ///< In the model.
+  std::vector<std::pair<Op, Shape>> views;  ///< From the node to the value.
+
+  /// Whether the value has all of the node's elements.
+  bool is_whole() const;
+  /// The value, given the node's.
+  Tensor see(Tensor tensor, SizeValues sizes) const;
+};
+
+using Aliases = std::vector<std::shared_ptr<const Alias>>;
+
+/// One whole alias is enough, and the first is kept.
+void add_aliases(Aliases& aliases, const Aliases& more);
+
+struct Node;
+
+/// The aliases of `view`, as its operand would have them. There are none unless it is a view that
+/// repeats no element.
+Aliases aliases_beneath(const Node& view, const Aliases& aliases);
+
+}  // namespace kiln

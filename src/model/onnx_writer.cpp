@@ -1,0 +1,160 @@
+#include "model/onnx_writer.h"
+
+#include <climits>
+#include <protozero/pbf_writer.hpp>
+
+#include "model/tensor_proto.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+
+// The bare numbers below are the field numbers of onnx.proto.
+
+namespace kiln::onnx {
+namespace {
+
+/// A subgraph makes its outputs itself, under names that no outer graph has.
+Graph standard_graph(Graph graph, const Node* owner, const std::string& role) {
+  for (Node& node : graph.nodes) {
+    for (auto& [name, attribute] : node.attributes) {
+      if (std::holds_alternative<Opaque>(attribute))
+        reject("{}: its attribute '{}' is of a kind that cannot be written", node.describe(), name);
+      if (auto* body = std::get_if<Subgraph>(&attribute))
+        *body = std::make_shared<Graph>(standard_graph(**body, &node, name));
+    }
+  }
+  for (size_t i = 0; owner && i < graph.outputs.size(); ++i) {
+    std::string& name = graph.outputs[i].name;
+    const std::string own = fmt::format("{}#{}.{}.{}", name, owner->number, role, i);
+    const auto maker = std::ranges::find_if(
+        graph.nodes, [&](const Node& node) { return contains(node.outputs, name); });
+    if (maker == graph.nodes.end()) {
+      graph.nodes.push_back({.op_type = "Identity", .opset = 1, .inputs = {name}, .outputs = {own}});
+      name = own;
+    } else if (contains(owner->outputs, name)) {
+      maker->outputs = {name = own};
+    }
+  }
+  return graph;
+}
+
+std::map<std::string, int64_t> opsets_of(const Graph& graph) {
+  constexpr int64_t kAnyOpset = 21;
+  std::map<std::string, int64_t> opsets;
+  for (const Node* node : all_nodes(graph)) {
+    const bool is_made_up = node->op_type == "Identity" && node->opset == 1;
+    if (!is_made_up) opsets[node->domain] = std::max({opsets[node->domain], node->opset, int64_t{1}});
+  }
+  opsets.try_emplace("", kAnyOpset);
+  return opsets;
+}
+
+/// The oldest that has the opset, since engines refuse one that they do not know.
+int ir_version_for(int64_t opset) {
+  return opset <= 18 ? 8 : opset <= 20 ? 9 : opset <= 22 ? 10 : static_cast<int>(opset) - 12;
+}
+
+template <class Fill>
+std::string message(const Fill& fill) {
+  std::string bytes;
+  protozero::pbf_writer writer(bytes);
+  fill(writer);
+  return bytes;
+}
+
+std::string holding(uint32_t number, const std::string& bytes) {
+  return message([&](auto& writer) { writer.add_bytes(number, bytes); });
+}
+
+std::string write_type(const ValueInfo& value) {
+  std::string shape;
+  for (const Axis& axis : value.shape.value_or(std::vector<Axis>())) {
+    shape += holding(1, message([&](auto& writer) {
+                       if (axis.size) writer.add_int64(1, *axis.size);
+                       if (!axis.size && !axis.label.empty()) writer.add_string(2, axis.label);
+                     }));
+  }
+  std::string type = holding(1, message([&](auto& writer) {
+                               writer.add_int32(1, onnx_code(value.dtype));
+                               if (value.shape) writer.add_bytes(2, shape);
+                             }));
+  if (value.kind == ValueInfo::Sequence) type = holding(4, holding(1, type));
+  return value.is_optional ? holding(9, holding(1, type)) : type;
+}
+
+std::string write_value_info(const ValueInfo& value) {
+  return holding(1, value.name) +
+         (value.kind == ValueInfo::Unknown ? "" : holding(2, write_type(value)));
+}
+
+std::string write_graph(const Graph& graph);
+
+std::string write_attribute(const std::string& name, const Attribute& attribute) {
+  std::string bytes = holding(1, name);
+  protozero::pbf_writer out(bytes);
+  // Each gives the attribute's kind.
+  const Overloaded write{
+      [&](float x) { return out.add_float(2, x), 1; },
+      [&](int64_t x) { return out.add_int64(3, x), 2; },
+      [&](const std::string& x) { return out.add_bytes(4, x), 3; },
+      [&](const Tensor& x) { return out.add_bytes(5, tensor_message("", x)), 4; },
+      [&](const Subgraph& x) { return out.add_bytes(6, write_graph(*x)), 5; },
+      [&](const std::vector<float>& x) { return out.add_packed_float(7, x.begin(), x.end()), 6; },
+      [&](const Extents& x) { return out.add_packed_int64(8, x.begin(), x.end()), 7; },
+      [&](const std::vector<std::string>& x) {
+        for (const std::string& item : x) out.add_bytes(9, item);
+        return 8;
+      },
+      [](const auto&) -> int { internal_error("an attribute has no standard form"); }};
+  out.add_int32(20, std::visit(write, attribute));
+  return bytes;
+}
+
+std::string write_node(const Node& node) {
+  return message([&](auto& writer) {
+    for (const std::string& name : node.inputs) writer.add_string(1, name);
+    for (const std::string& name : node.outputs) writer.add_string(2, name);
+    writer.add_string(3, node.name), writer.add_string(4, node.op_type);
+    for (const auto& [name, attribute] : node.attributes)
+      writer.add_bytes(5, write_attribute(name, attribute));
+    writer.add_string(7, node.domain);
+  });
+}
+
+std::string write_graph(const Graph& graph) {
+  return message([&](auto& writer) {
+    for (const Node& node : graph.nodes) writer.add_bytes(1, write_node(node));
+    writer.add_string(2, "graph");
+    for (const auto& [name, tensor] : graph.initializers)
+      writer.add_bytes(5, tensor_message(name, tensor));
+    for (const ValueInfo& input : graph.inputs) writer.add_bytes(11, write_value_info(input));
+    for (const ValueInfo& output : graph.outputs) writer.add_bytes(12, write_value_info(output));
+  });
+}
+
+}  // namespace
+
+StandardModel::StandardModel(const Graph& normal)
+    : graph(standard_graph(normal, nullptr, "")),
+      opsets(opsets_of(graph)),
+      ir_version(ir_version_for(opsets.at(""))) {}
+
+void write_model(const Path& path, const Graph& normal) {
+  size_t weights = 0;
+  for (const auto& [name, tensor] : normal.initializers) weights += tensor.bytes().size();
+  if (weights > INT_MAX)
+    reject("{}: {} bytes of weights are more than one ONNX file holds", path.string(), weights);
+  const StandardModel model(normal);
+  write_file(path, {message([&](auto& writer) {
+               writer.add_int64(1, model.ir_version);
+               writer.add_string(2, "graphkiln");
+               writer.add_bytes(7, write_graph(model.graph));
+               for (const auto& opset : model.opsets) {
+                 writer.add_bytes(8, message([&](auto& entry) {
+                                    entry.add_string(1, opset.first);
+                                    entry.add_int64(2, opset.second);
+                                  }));
+               }
+             })});
+}
+
+}  // namespace kiln::onnx

@@ -1,0 +1,43 @@
+#include "targets/cuda/libraries/nvtx.h"
+
+#include <cstdlib>
+#include <optional>
+
+#include "support/error.h"
+#include "support/log.h"
+#include "targets/cuda/libraries/search.h"
+
+namespace kiln::cuda {
+namespace {
+
+struct Api {
+  SharedLibrary library = open_toolkit_library("libnvtx3interop.so.1");
+  LIBRARY_FUNCTION(nvtxRangePushA, int(const char*));
+  LIBRARY_FUNCTION(nvtxRangePop, int());
+};
+
+const std::optional<Api>& api() {
+  static const auto instance = []() -> std::optional<Api> {
+    // This is how a tool tells NVTX where to find it.
+    if (!std::getenv("NVTX_INJECTION64_PATH")) return std::nullopt;
+    try {
+      return Api();
+    } catch (const SystemError& error) {
+      log(LogLevel::Warning, "kernels get no NVTX ranges: {}", error.what());
+      return std::nullopt;
+    }
+  }();
+  return instance;
+}
+
+}  // namespace
+
+NvtxRange::NvtxRange(const std::string& name) {
+  if (const auto& nvtx = api()) nvtx->nvtxRangePushA(name.c_str());
+}
+
+NvtxRange::~NvtxRange() {
+  if (const auto& nvtx = api()) nvtx->nvtxRangePop();
+}
+
+}  // namespace kiln::cuda
