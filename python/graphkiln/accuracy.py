@@ -178,7 +178,9 @@ def _first_difference(path: Path, flags: Sequence[str], rule: _Rule, folder: Pat
         if found[name]:
             title = f"'{node.name}'" if node.name else f"that makes '{name}'"
             return f"The first that differs is {node.op_type} node {title}: {found[name]}"
-    return "No node differs once all are outputs, which undoes fusion. Try graphkiln verify --bisect"
+    return (
+        "No node differs once all are outputs, which undoes fusion. Try graphkiln verify --bisect"
+    )
 
 
 def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, Path, list[str]]:

@@ -134,6 +134,7 @@ void add_read_flags(CLI::App& command, Arguments& a) {
   add_word(format, a.format, "json", "One JSON object");
   add_word(format, a.format, "graphviz", "For Graphviz's dot");
   add_word(format, a.format, "python", "A script that rebuilds the model");
+  format.add_flag_callback("--py", [&a] { a.format = "python"; })->group("");
   command.add_flag("-O,--optimize", a.optimised, "After the optimisations");
   command.add_option("--trim", a.trim, "Leave out the last N nodes")
       ->check(CLI::Range(0, INT32_MAX).description(""));

@@ -9,7 +9,8 @@ namespace kiln::cli {
 namespace {
 
 Outline::Item item_of(const onnx::Node& node) {
-  Outline::Item item{node.name, node.domain.empty() ? node.op_type : node.domain + "." + node.op_type,
+  Outline::Item item{node.name,
+                     node.domain.empty() ? node.op_type : node.domain + "." + node.op_type,
                      node.inputs, node.outputs, node.captures};
   const Overloaded spell{[](int64_t x) { return fmt::format("{}", x); },
                          [](float x) { return fmt::format("{}", x); },
@@ -32,8 +33,11 @@ Json json_of(const Outline& outline) {
     return mapped(list, [](const auto& x) { return Json{{"name", x.name}, {"type", x.type}}; });
   };
   const auto node = [](const Outline::Item& item) {
-    Json json = {{"name", item.name}, {"op", item.op}, {"inputs", item.inputs},
-                 {"outputs", item.outputs}, {"attributes", Json::object()}};
+    Json json = {{"name", item.name},
+                 {"op", item.op},
+                 {"inputs", item.inputs},
+                 {"outputs", item.outputs},
+                 {"attributes", Json::object()}};
     for (const auto& [name, text] : item.attributes) json["attributes"][name] = text;
     for (const auto& [name, body] : item.subgraphs) json["attributes"][name] = json_of(body);
     if (!item.type.empty()) json["type"] = item.type;
@@ -53,8 +57,8 @@ std::string label_of(const std::vector<std::string>& lines) {
     if (!label.empty()) label += "\\n";
     for (const char c : Json::parse(dump(line)).get<std::string>()) {
       const bool is_control = static_cast<unsigned char>(c) < ' ';
-      label += is_control ? fmt::format("\\\\x{:02x}", static_cast<int>(c))
-               : c == '&' ? "&amp;"
+      label += is_control              ? fmt::format("\\\\x{:02x}", static_cast<int>(c))
+               : c == '&'              ? "&amp;"
                : c == '"' || c == '\\' ? std::string{'\\', c}
                                        : std::string{c};
     }
@@ -66,9 +70,10 @@ std::string label_of(const std::vector<std::string>& lines) {
 
 Outline Outline::of(const onnx::Graph& graph) {
   const auto value = [](const onnx::ValueInfo& info) { return Value{info.name, info.describe()}; };
-  return {mapped(graph.inputs, value),
-          mapped(graph.initializers, [](const auto& x) { return Value{x.first, x.second.describe()}; }),
-          mapped(graph.outputs, value), mapped(graph.nodes, item_of)};
+  return {
+      mapped(graph.inputs, value),
+      mapped(graph.initializers, [](const auto& x) { return Value{x.first, x.second.describe()}; }),
+      mapped(graph.outputs, value), mapped(graph.nodes, item_of)};
 }
 
 Outline Outline::of(const Graph& graph) {
@@ -98,7 +103,8 @@ std::string Outline::as_graphviz() const {
   std::map<std::string, int> makers;
   int count = 0;
   const auto draw = [&](const std::vector<std::string>& lines, std::string_view shape,
-                        const std::vector<std::string>& reads, const std::vector<std::string>& makes) {
+                        const std::vector<std::string>& reads,
+                        const std::vector<std::string>& makes) {
     text += fmt::format("  n{} [label={}, shape={}];\n", ++count, label_of(lines), shape);
     for (const std::string& name : reads) {
       if (!name.empty() && makers.contains(name))

@@ -19,7 +19,9 @@ PerfReport measure(const Loaded& loaded, const Arguments& arguments) {
   Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
   const Timings timings = rehearsal.time_runs({arguments.iterations, arguments.includes_copies});
-  return {arguments.model, arguments.line, name_of(program.options().target),
+  return {arguments.model,
+          arguments.line,
+          name_of(program.options().target),
           batch_of(loaded),
           loaded.startup_seconds,
           loaded.compile_seconds,
@@ -42,12 +44,14 @@ void dump_kernels(const Program& program, const Path& folder) {
 }  // namespace
 
 ExitStatus perf(const Arguments& arguments) {
-  require_distinct(arguments.page, arguments.model), require_distinct(arguments.trace, arguments.model);
+  require_distinct(arguments.page, arguments.model),
+      require_distinct(arguments.trace, arguments.model);
   const Loaded loaded = load(arguments);
   if (!arguments.kernel_folder.empty() && loaded.program->options().target != Target::Gpu)
     reject("--dump-kernels needs --gpu, since no other target generates source");
   const PerfReport report = measure(loaded, arguments);
-  arguments.json ? fmt::print("{}", report.as_json(arguments.detailed)) : report.print(arguments.detailed);
+  arguments.json ? fmt::print("{}", report.as_json(arguments.detailed))
+                 : report.print(arguments.detailed);
   if (!arguments.page.empty()) write_file(arguments.page, {report.as_page()});
   if (!arguments.trace.empty()) write_file(arguments.trace, {report.as_trace()});
   if (!arguments.kernel_folder.empty()) dump_kernels(*loaded.program, arguments.kernel_folder);

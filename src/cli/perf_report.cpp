@@ -20,13 +20,18 @@ std::string throughput(const StepTime& step) {
 }
 
 Json json_of(const StepTime& step) {
-  return {{"name", step.name}, {"count", step.launches}, {"ms", step.milliseconds},
-          {"flops", step.flops}, {"bytes", step.bytes}};
+  return {{"name", step.name},
+          {"count", step.launches},
+          {"ms", step.milliseconds},
+          {"flops", step.flops},
+          {"bytes", step.bytes}};
 }
 
 Json details_of(const StepTime& step) {
   Json json = json_of(step);
-  json.update({{"nodes", step.origins}, {"shapes", step.shapes}, {"live_bytes", step.live_bytes},
+  json.update({{"nodes", step.origins},
+               {"shapes", step.shapes},
+               {"live_bytes", step.live_bytes},
                {"ceiling", step.ceiling}});
   return json;
 }
@@ -40,8 +45,8 @@ void PerfReport::print(bool lists_steps) const {
   for (const StepTime& kernel : kernels) kernels_ms += kernel.milliseconds;
   if (lists_steps) {
     for (const StepTime& step : steps)
-      fmt::print("{}: {:.4f}ms, {}; {}; {}\n", step.name, step.milliseconds, throughput(step), step.shapes,
-                 join(step.origins));
+      fmt::print("{}: {:.4f}ms, {}; {}; {}\n", step.name, step.milliseconds, throughput(step),
+                 step.shapes, join(step.origins));
     fmt::print("\n");
   }
   fmt::print("Summary:\n");
@@ -51,8 +56,7 @@ void PerfReport::print(bool lists_steps) const {
                100 * kernel.milliseconds / std::max(kernels_ms, 1e-9));
   }
   // Runs queued back to back hide the host's share of the time.
-  const double total = t.typical(),
-               host_ms = std::max(total - replay_ms.value_or(kernels_ms), 0.0);
+  const double total = t.typical(), host_ms = std::max(total - replay_ms.value_or(kernels_ms), 0.0);
   fmt::print("\nBatch size: {}\nRate: {:.6g} inferences/sec\n", batch,
              1e3 * static_cast<double>(batch) / total);
   fmt::print(
@@ -65,10 +69,9 @@ void PerfReport::print(bool lists_steps) const {
   fmt::print("Overhead: {:.0f}%, {:.0f}%\n\n", 100 * host_ms / total,
              100 * (total - kernels_ms) / total);
 
-  fmt::print("Target: {}\nCompile time: {:.3f}s, {} kernels compiled\n", target,
-             compile_seconds, kernels_compiled);
-  fmt::print("Peak memory: {:.1f} MiB\nThroughput:\n",
-             static_cast<double>(peak_bytes) / (1 << 20));
+  fmt::print("Target: {}\nCompile time: {:.3f}s, {} kernels compiled\n", target, compile_seconds,
+             kernels_compiled);
+  fmt::print("Peak memory: {:.1f} MiB\nThroughput:\n", static_cast<double>(peak_bytes) / (1 << 20));
   for (const StepTime& kernel : kernels)
     fmt::print("  {} at {}\n", kernel.name, throughput(kernel));
   for (const std::string& line : unfused) fmt::print("Attention not fused: {}\n", line);
@@ -104,16 +107,27 @@ std::string PerfReport::as_page() const {
 }
 
 std::string PerfReport::as_trace() const {
-  Json events = Json::array({{{"ph", "M"}, {"pid", 1}, {"name", "process_name"},
+  Json events = Json::array({{{"ph", "M"},
+                              {"pid", 1},
+                              {"name", "process_name"},
                               {"args", {{"name", fmt::format("{} on {}", model, target)}}}}});
   int64_t now = 0;  // In nanoseconds, so that no rounding lets two steps overlap.
-  const auto microseconds = [](int64_t nanoseconds) { return static_cast<double>(nanoseconds) / 1e3; };
+  const auto microseconds = [](int64_t nanoseconds) {
+    return static_cast<double>(nanoseconds) / 1e3;
+  };
   for (const StepTime& step : steps) {
     const auto duration = static_cast<int64_t>(step.milliseconds * 1e6);
-    events.push_back({{"ph", "X"}, {"pid", 1}, {"tid", 1}, {"name", step.name},
-                      {"ts", microseconds(now)}, {"dur", microseconds(duration)},
+    events.push_back({{"ph", "X"},
+                      {"pid", 1},
+                      {"tid", 1},
+                      {"name", step.name},
+                      {"ts", microseconds(now)},
+                      {"dur", microseconds(duration)},
                       {"args", details_of(step)}});
-    events.push_back({{"ph", "C"}, {"pid", 1}, {"name", "live results"}, {"ts", microseconds(now)},
+    events.push_back({{"ph", "C"},
+                      {"pid", 1},
+                      {"name", "live results"},
+                      {"ts", microseconds(now)},
                       {"args", {{"bytes", step.live_bytes}}}});
     now += duration + 1;
   }

@@ -40,7 +40,8 @@ class Script {
     const auto opsets = mapped(model.opsets, [](const auto& opset) {
       return fmt::format("helper.make_opsetid({}, {})", literal(opset.first), opset.second);
     });
-    return fmt::format(R"("""Rebuilds an ONNX model, and saves it under the name given, or as rebuilt.onnx."""
+    return fmt::format(
+        R"("""Rebuilds an ONNX model, and saves it under the name given, or as rebuilt.onnx."""
 
 import sys
 
@@ -63,7 +64,7 @@ WEIGHTS = [
 if __name__ == "__main__":
     onnx.save(make_model(), sys.argv[1] if len(sys.argv) > 1 else "rebuilt.onnx")
 )",
-                       graph, model.ir_version, bracketed(opsets), weights_);
+        graph, model.ir_version, bracketed(opsets), weights_);
   }
 
  private:

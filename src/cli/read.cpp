@@ -27,7 +27,9 @@ onnx::Model trimmed(const onnx::Model& model, int count, const CompileOptions& o
 }
 
 /// A name with a line break must not end the comment.
-std::string comment(const std::string& text) { return "# " + join(split(text, '\n'), "\n# ") + "\n"; }
+std::string comment(const std::string& text) {
+  return "# " + join(split(text, '\n'), "\n# ") + "\n";
+}
 
 std::string describe_cost(const Graph& prepared, const Signature& signature,
                           const CompileOptions& options, const InputRequest& request) {
@@ -35,22 +37,26 @@ std::string describe_cost(const Graph& prepared, const Signature& signature,
   for (const auto& [name, shape] : request.shapes) input_named(signature.inputs, name);
   const Extents sizes = choose_sizes(signature, &prepared, request);
   if (const Check* broken = prepared.symbols->first_broken(sizes))
-    return comment(fmt::format("This graph does not serve these sizes: {}.", broken->explain(sizes)));
+    return comment(
+        fmt::format("This graph does not serve these sizes: {}.", broken->explain(sizes)));
   const auto shapes = mapped(prepared.inputs, [&](Value input) {
-    return fmt::format("{} {}", input->as<op::Input>()->name, bracketed(evaluate(input->shape(), sizes)));
+    return fmt::format("{} {}", input->as<op::Input>()->name,
+                       bracketed(evaluate(input->shape(), sizes)));
   });
   const Estimate cost = estimate(prepared, options, sizes);
   const auto mib = [](int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); };
   return comment(fmt::format(
       "On {}, with {}:\n{} launches, and {:.2f} MiB of weights, {:.2f} MiB of activations, and "
       "{:.2f} MiB of inputs and outputs.",
-      options.target == Target::Cpu ? "the cpu" : "an H100", shapes.empty() ? "no inputs" : join(shapes),
-      cost.launches, mib(cost.weight_bytes), mib(cost.activation_bytes), mib(cost.tensor_bytes)));
+      options.target == Target::Cpu ? "the cpu" : "an H100",
+      shapes.empty() ? "no inputs" : join(shapes), cost.launches, mib(cost.weight_bytes),
+      mib(cost.activation_bytes), mib(cost.tensor_bytes)));
 }
 
 std::string why_unknown(const Unknowns& unknowns) {
-  return fmt::format("is not known until it is run: it depends on the shapes of {} and the values of {}",
-                     bracketed(unknowns.shapes), bracketed(unknowns.values));
+  return fmt::format(
+      "is not known until it is run: it depends on the shapes of {} and the values of {}",
+      bracketed(unknowns.shapes), bracketed(unknowns.values));
 }
 
 /// Each graph that is known before a run, and what the host does between them.
@@ -65,14 +71,16 @@ std::string describe_graphs(const onnx::Model& model, const CompileOptions& opti
     if (arguments.format != "text") {
       if (!segment->is_whole())
         reject("it runs as several graphs, which -O shows with --text alone");
-      return arguments.format == "json" ? Outline::of(graph).as_json() : Outline::of(graph).as_graphviz();
+      return arguments.format == "json" ? Outline::of(graph).as_json()
+                                        : Outline::of(graph).as_graphviz();
     }
     if (arguments.optimised && text.empty()) {
       cost = (segment->is_whole() ? "" : comment("The first graph alone:")) +
              describe_cost(graph, signature, options, input_request(arguments, model));
     }
     text += to_text(graph);
-    if (!segment->is_whole()) text += comment(fmt::format("These are {}.", bracketed(segment->results)));
+    if (!segment->is_whole())
+      text += comment(fmt::format("These are {}.", bracketed(segment->results)));
     for (const Truncation& cut : segment->truncations)
       text += comment(fmt::format("The host cuts '{}' to its length.", cut.name));
     for (const onnx::Node* node : segment->host_nodes)
@@ -85,10 +93,13 @@ std::string describe_graphs(const onnx::Model& model, const CompileOptions& opti
   return text + comment(fmt::format("The rest {}.", cause)) + cost;
 }
 
-std::string describe(const onnx::Model& model, const CompileOptions& options, const Arguments& arguments) {
-  if (arguments.optimised || arguments.format == "text") return describe_graphs(model, options, arguments);
+std::string describe(const onnx::Model& model, const CompileOptions& options,
+                     const Arguments& arguments) {
+  if (arguments.optimised || arguments.format == "text")
+    return describe_graphs(model, options, arguments);
   if (arguments.format == "python") return python_script(model);
-  return arguments.format == "json" ? Outline::of(model).as_json() : Outline::of(model).as_graphviz();
+  return arguments.format == "json" ? Outline::of(model).as_json()
+                                    : Outline::of(model).as_graphviz();
 }
 
 }  // namespace
@@ -99,11 +110,14 @@ ExitStatus read(const Arguments& arguments) {
   require_distinct(arguments.outputs, arguments.model);
   const Source source = read_source(arguments.model);
   CompileOptions options = options_for(source, request_of(arguments));
-  options.target = !arguments.optimised ? Target::Ref : arguments.target == "cpu" ? Target::Cpu : Target::Gpu;
+  options.target = !arguments.optimised        ? Target::Ref
+                   : arguments.target == "cpu" ? Target::Cpu
+                                               : Target::Gpu;
   const onnx::Model& model = *source.model;
   const std::string text = within(model.source, [&] {
-    return arguments.trim == 0 ? describe(model, options, arguments)
-                               : describe(trimmed(model, arguments.trim, options), options, arguments);
+    return arguments.trim == 0
+               ? describe(model, options, arguments)
+               : describe(trimmed(model, arguments.trim, options), options, arguments);
   });
   arguments.outputs.empty() ? fmt::print("{}", text) : write_file(arguments.outputs, {text});
   return kSuccess;

@@ -34,7 +34,8 @@ ExitStatus run(const Arguments& arguments) {
   const Loaded loaded = load(arguments);
   const onnx::Model& model = loaded.program->model();
   if (!arguments.saved_inputs.empty())
-    write_inputs(model, Excerpt::all_of(*loaded.program, loaded.inputs).inputs, arguments.saved_inputs);
+    write_inputs(model, Excerpt::all_of(*loaded.program, loaded.inputs).inputs,
+                 arguments.saved_inputs);
   const std::vector<Datum> outputs = loaded.program->run(loaded.inputs);
   if (!arguments.outputs.empty()) write_outputs(model, outputs, arguments.outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {

@@ -41,7 +41,8 @@ VerifyReport examine(const Loaded& loaded, const Arguments& arguments) {
     report.bisection = bisect(program, whole, failed);
   if (!saves) return report;
   if (auto failing = failing_part(report, whole)) {
-    report.reproducer = {arguments.reproducer, test_command(arguments.reproducer, program.options()),
+    report.reproducer = {arguments.reproducer,
+                         test_command(arguments.reproducer, program.options()),
                          save_reproducer(std::move(*failing), arguments.reproducer)};
   } else {
     log(LogLevel::Info, "nothing fails, so no reproducer is written");

@@ -38,10 +38,9 @@ std::string text_of(const Verdict& verdict, std::string_view indent = "") {
 }
 
 std::string headline_of(const Finding& finding, int steps) {
-  const std::string place =
-      finding.step > 0
-          ? fmt::format("kernel {} of {}, {}", finding.step, steps, finding.kernels.back())
-          : "the outputs";
+  const std::string place = finding.step > 0 ? fmt::format("kernel {} of {}, {}", finding.step,
+                                                           steps, finding.kernels.back())
+                                             : "the outputs";
   if (const auto& peak = finding.overflow) {
     return fmt::format("Overflow: {} reaches {:.6g}, and float16 ends at 65504. It shows in {}",
                        peak->node, peak->magnitude, place);
@@ -72,7 +71,8 @@ std::string text_of_nodes(const Trials& trials) {
   std::string text;
   size_t failed = 0;
   for (const Trial& trial : trials.all) {
-    if (trial.failure) text += trial.node + " fails alone\n" + text_of(*trial.failure, "  "), ++failed;
+    if (trial.failure)
+      text += trial.node + " fails alone\n" + text_of(*trial.failure, "  "), ++failed;
   }
   return text + fmt::format("{} of {} nodes fail alone\n", failed, trials.all.size());
 }
@@ -80,7 +80,8 @@ std::string text_of_nodes(const Trials& trials) {
 std::string text_of_prefixes(const Trials& trials) {
   std::string text, shortest;
   for (const Trial& trial : trials.all) {
-    text += fmt::format("The first {} nodes: {}\n", trial.length, trial.failure ? "FAILED" : "passed");
+    text +=
+        fmt::format("The first {} nodes: {}\n", trial.length, trial.failure ? "FAILED" : "passed");
     if (!trial.failure) continue;
     shortest = fmt::format("The shortest prefix found to fail ends with {}\n{}", trial.node,
                            text_of(*trial.failure, "  "));

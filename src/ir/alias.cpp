@@ -11,8 +11,11 @@ bool Alias::is_whole() const {
 }
 
 Tensor Alias::see(Tensor tensor, SizeValues sizes) const {
-  for (const auto& [op, shape] : views)
-    tensor = evaluate({op, {}, {tensor.dtype(), shape}}, {tensor}, sizes);
+  for (const auto& [op, type] : views) {
+    // A pass may have narrowed the node since the view was noted.
+    const DType result = std::holds_alternative<op::Elementwise>(op) ? type.dtype : tensor.dtype();
+    tensor = evaluate({op, {}, {result, type.shape}}, {tensor}, sizes);
+  }
   if (tensor.dtype() == dtype) return tensor;
   return evaluate({op::Elementwise{ScalarOp::Cast}, {}, {dtype, to_shape(tensor.shape())}},
                   {tensor}, sizes);
@@ -24,11 +27,11 @@ void add_aliases(Aliases& aliases, const Aliases& more) {
   }
 }
 
-Aliases aliases_beneath(const Node& view, const Aliases& aliases) {
-  if (!view.is<op::Reshape, op::Transpose, op::Slice>()) return {};
+Aliases aliases_beneath(const Node& node, const Aliases& aliases) {
+  if (node.is<op::Broadcast>()) return {};
   return mapped(aliases, [&](const std::shared_ptr<const Alias>& alias) {
     return std::make_shared<const Alias>(
-        Alias{alias->name, alias->dtype, joined({{view.op, view.shape()}}, alias->views)});
+        Alias{alias->name, alias->dtype, joined({{node.op, node.type}}, alias->views)});
   });
 }
 

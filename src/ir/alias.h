@@ -11,7 +11,7 @@ namespace kiln {
 struct Alias {
   std::string name;
   DType dtype;                             ///< In the model.
-  std::vector<std::pair<Op, Shape>> views;  ///< From the node to the value.
+  std::vector<std::pair<Op, Type>> views;  ///< And casts, from the node to the value.
 
   /// Whether the value has all of the node's elements.
   bool is_whole() const;
@@ -26,8 +26,7 @@ void add_aliases(Aliases& aliases, const Aliases& more);
 
 struct Node;
 
-/// The aliases of `view`, as its operand would have them. There are none unless it is a view that
-/// repeats no element.
-Aliases aliases_beneath(const Node& view, const Aliases& aliases);
+/// The aliases of a view or a cast, as its operand would have them. A broadcast passes on none.
+Aliases aliases_beneath(const Node& node, const Aliases& aliases);
 
 }  // namespace kiln

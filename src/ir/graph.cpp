@@ -47,7 +47,7 @@ void Graph::remove_dead_nodes() {
     for (const Value operand : node.inputs) {
       if (live[id]) {
         live[operand->id] = true;
-      } else {
+      } else if (node.is_view()) {
         add_aliases(operand->aliases, aliases_beneath(node, node.aliases));
       }
     }

@@ -28,7 +28,8 @@ Graph standard_graph(Graph graph, const Node* owner, const std::string& role) {
     const auto maker = std::ranges::find_if(
         graph.nodes, [&](const Node& node) { return contains(node.outputs, name); });
     if (maker == graph.nodes.end()) {
-      graph.nodes.push_back({.op_type = "Identity", .opset = 1, .inputs = {name}, .outputs = {own}});
+      graph.nodes.push_back(
+          {.op_type = "Identity", .opset = 1, .inputs = {name}, .outputs = {own}});
       name = own;
     } else if (contains(owner->outputs, name)) {
       maker->outputs = {name = own};
@@ -42,7 +43,8 @@ std::map<std::string, int64_t> opsets_of(const Graph& graph) {
   std::map<std::string, int64_t> opsets;
   for (const Node* node : all_nodes(graph)) {
     const bool is_made_up = node->op_type == "Identity" && node->opset == 1;
-    if (!is_made_up) opsets[node->domain] = std::max({opsets[node->domain], node->opset, int64_t{1}});
+    if (!is_made_up)
+      opsets[node->domain] = std::max({opsets[node->domain], node->opset, int64_t{1}});
   }
   opsets.try_emplace("", kAnyOpset);
   return opsets;

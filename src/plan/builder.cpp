@@ -5,12 +5,14 @@
 namespace kiln::plan {
 namespace {
 
-/// For each node, its own and those of the views of it that are not stored.
+/// For each node, its own and those of the views and roundings of it that are not stored.
 std::vector<Aliases> gather_aliases(const Graph& graph, const std::vector<bool>& is_stored) {
   std::vector<Aliases> aliases = mapped(graph.nodes(), [](Value node) { return node->aliases; });
   for (size_t id = graph.size(); id-- > 0;) {
     const Node& node = *graph.nodes()[id];
-    if (is_stored[id] || !node.is_view()) continue;
+    const bool rounds = node.applies(ScalarOp::Cast) && is_narrow_float(node.dtype()) &&
+                        node.inputs[0]->dtype() == DType::F32;
+    if (is_stored[id] || !(node.is_view() || rounds)) continue;
     add_aliases(aliases[node.inputs[0]->id], aliases_beneath(node, aliases[id]));
   }
   // A result that is narrowed in the model's name is widened again for the caller.

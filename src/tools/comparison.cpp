@@ -21,6 +21,7 @@ Comparison::Element element_at(const Tensor& got, const Tensor& want, int64_t po
   const auto read = [&](const Tensor& tensor, double& real) {
     int64_t whole = 0;
     tensor.read<double>(position, {&real, 1}), tensor.read<int64_t>(position, {&whole, 1});
+    if (std::isnan(real)) return std::string("nan");  // Whatever its sign.
     return is_float(tensor.dtype()) ? fmt::format("{:.8g}", real) : std::to_string(whole);
   };
   element.text = fmt::format("at {}: expected {}, found {}", bracketed(element.index),
@@ -57,7 +58,8 @@ Comparison compare(const Tensor& got, const Tensor& want, Tolerance tolerance) {
   for (int64_t i = 0; i < result.count; ++i) {
     const double a = found[i], b = expected[i];
     double error = std::fabs(a - b), allowed = tolerance.atol + tolerance.rtol * std::fabs(b);
-    if (is_exact) error = found_whole[i] == expected_whole[i] ? 0 : std::max(error, 1.0), allowed = 0;
+    if (is_exact)
+      error = found_whole[i] == expected_whole[i] ? 0 : std::max(error, 1.0), allowed = 0;
     if (std::isfinite(a) && std::isfinite(b)) {
       error_squares += (a - b) * (a - b), products += a * b;
       found_squares += a * a, expected_squares += b * b;
@@ -74,6 +76,8 @@ Comparison compare(const Tensor& got, const Tensor& want, Tolerance tolerance) {
     result.cosine =
         products == 0 ? 0 : products / std::sqrt(found_squares) / std::sqrt(expected_squares);
   }
+  if (result.count > 0 && result.stray_non_finite == result.count)
+    result.relative_error = result.cosine = NAN;
   if (worst >= 0) result.worst = element_at(got, want, worst);
   return result;
 }

@@ -12,7 +12,8 @@ namespace {
 
 plan::Plan plan_for(const Graph& prepared, const CompileOptions& options) {
   if (options.target != Target::Cpu) {
-    return cuda::lower(prepared, {}, {options.passes, options.precision == Precision::Tf32, options.matmul})
+    return cuda::lower(prepared, {},
+                       {options.passes, options.precision == Precision::Tf32, options.matmul})
         .plan;
   }
   std::vector<std::string> unfused;
@@ -25,7 +26,9 @@ int64_t launches_of(const plan::Variant& variant, SizeValues sizes) {
   int64_t launches = variant.calls.empty() ? 1 : 0;  // The cpu's steps are tasks, not calls.
   for (const plan::Call& call : variant.calls) {
     const auto* kernel = std::get_if<plan::KernelCall>(&call);
-    launches += !kernel ? 1 : kernel->blocks.evaluate(sizes) > 0 ? kernel->rounds.evaluate(sizes) : 0;
+    launches += !kernel                              ? 1
+                : kernel->blocks.evaluate(sizes) > 0 ? kernel->rounds.evaluate(sizes)
+                                                     : 0;
   }
   return launches;
 }
@@ -39,7 +42,8 @@ Estimate estimate(const Graph& prepared, const CompileOptions& options, SizeValu
   std::set<int> touched;
   for (size_t i = 0; i < plan.steps.size(); ++i) {
     if (binding.variants[i]) result.launches += launches_of(*binding.variants[i], sizes);
-    for (const int buffer : joined(plan.steps[i].reads, plan.steps[i].writes)) touched.insert(buffer);
+    for (const int buffer : joined(plan.steps[i].reads, plan.steps[i].writes))
+      touched.insert(buffer);
   }
   for (const int number : touched) {
     const plan::Buffer& buffer = plan.buffers[number];

@@ -2,6 +2,7 @@
 
 #include "support/algorithm.h"
 #include "support/error.h"
+#include "support/log.h"
 #include "support/progress.h"
 #include "tools/test_cases.h"
 
@@ -44,8 +45,8 @@ Tolerance tolerance_for(Judge& failing) {
       pairs.emplace_back(got[k], want[k]);
     }
   }
-  double share = failing.standard().is_narrow() ? 4 * Standard::kNarrowTolerance
-                                                : Standard::kElementTolerance;
+  double share =
+      failing.standard().is_narrow() ? 4 * Standard::kNarrowTolerance : Standard::kElementTolerance;
   const auto differs = [&](const auto& pair) {
     const auto& [got, want] = pair;
     return got.shape() != want.shape() || compare(got, want, {share, share * scale}).outside > 0;
@@ -105,7 +106,11 @@ std::vector<std::string> find_cures(Judge& failing) {
   std::vector<std::string> cures;
   for (const std::string_view pass : pass_names()) {
     report_progress("Switching off each pass");
-    if (!first_failure(failing.run(pass))) cures.emplace_back(pass);
+    try {
+      if (!first_failure(failing.run(pass))) cures.emplace_back(pass);
+    } catch (const SystemError& error) {  // Unfused, it may need too much memory.
+      log(LogLevel::Warning, "it does not run without {}: {}", pass, error.what());
+    }
   }
   return cures;
 }
@@ -118,7 +123,8 @@ int save_reproducer(Judge failing, const Path& folder) {
     if (output.kind == onnx::ValueInfo::Unknown)
       output = declare(output.name, smallest.expected()[i]);
   }
-  write_case(model, smallest.excerpt().inputs, smallest.expected(), tolerance_for(smallest), folder);
+  write_case(model, smallest.excerpt().inputs, smallest.expected(), tolerance_for(smallest),
+             folder);
   return static_cast<int>(model.nodes.size());
 }
 

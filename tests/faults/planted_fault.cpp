@@ -1,6 +1,7 @@
 // Linked into a driver, this spoils what certain kernels write, for tests of the tools that must
 // find them. GRAPHKILN_FAULTY_NODE describes one of their ONNX nodes, or GRAPHKILN_FAULTY_KERNEL
-// is their name. With GRAPHKILN_FAULTY_SHARE, each element is only that much too large.
+// is their name. With GRAPHKILN_FAULTY_SHARE, each element is only that much too large. With
+// GRAPHKILN_FAULTY_RACE, the fault hides from any other watcher, as a race would.
 
 #include <cstdlib>
 
@@ -27,6 +28,7 @@ Tensor spoilt(const Tensor& tensor) {
 void spoil(Session& session, const plan::FinishedStep& finished) {
   const plan::Step& step = finished.step;
   if (!(kNode && contains(step.origins, kNode)) && !(kKernel && step.name == kKernel)) return;
+  if (std::getenv("GRAPHKILN_FAULTY_RACE") && session.watchers.size() > 1) return;
   for (const int buffer : step.writes) {
     const Tensor result = finished.result(buffer);
     if (is_float(result.dtype())) session.copy(result, spoilt(session.on_host(result)));

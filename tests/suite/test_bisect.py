@@ -124,6 +124,12 @@ def test_small_errors_that_add_up_are_drift(faulty):
     assert found["nodes"] == ["MatMul node that makes 'x5'"]
 
 
+@on_cpu
+def test_a_fault_that_hides_from_a_stepwise_run_is_one_of_timing(faulty):
+    found = verify(faulty, faulty.save(chain(3)), "-b", kernel="matmul", race=1)["bisect"]
+    assert (found["cause"], found["nodes"]) == ("timing", [])
+
+
 @compiled
 @pytest.mark.parametrize("kind", ["float", "float16"])
 def test_the_first_node_that_overflows_is_named_with_its_magnitude(engine, kind, tmp_path):
@@ -144,7 +150,8 @@ def test_the_first_node_that_overflows_is_named_with_its_magnitude(engine, kind,
     assert found["overflow"]["magnitude"] == pytest.approx(70000, rel=5e-3)
     text = engine("verify", *words, "--save-reproducer", tmp_path / "case", status=1).stdout
     assert "Overflow: Add node that makes 'x5' reaches" in text
-    assert "the target has" in text
+    assert "y: FAILED, relative L2 error nan" in text
+    assert "the target has 32 NaN or infinite, the first at [0, 0]" in text
     if kind == "float":
         engine("test", tmp_path / "case", "--fp16", status=1)
         engine("test", tmp_path / "case")

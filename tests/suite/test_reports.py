@@ -126,7 +126,7 @@ document.title = JSON.stringify({
   longest: after(2), shortest: after(2), names: after(1), nodes: column(7),
   marks: ["timeline", "roofline", "memory"].map(id => document.querySelectorAll(`#${id} a`).length),
   images: document.images.length, fetched: performance.getEntriesByType("resource").length,
-  broken: /NaN|Infinity|undefined/.test([...document.querySelectorAll("svg")].map(x => x.innerHTML))});
+  broken: /NaN|Infinity|undefined/.test(byId("plots").innerHTML + byId("timeline").innerHTML)});
 </script></body>"""
 
 

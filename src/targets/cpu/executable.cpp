@@ -133,7 +133,8 @@ void Workspace::run(const Schedule& schedule, const plan::Binding& binding,
                             plan::describe_shapes(schedule.plan, step, binding.sizes), live[i]});
     }
     for (const Watcher& watch : session->watchers)
-      watch(*session, {schedule.plan, step, binding.sizes, kHost, [&](int b) { return buffers[b]; }});
+      watch(*session,
+            {schedule.plan, step, binding.sizes, kHost, [&](int b) { return buffers[b]; }});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = schedule.plan.buffers[i];

@@ -36,9 +36,11 @@ PlannedFactors StepBuilder::read_factors(const Factors& factors) {
   auto found = std::ranges::find(packings, packing, &std::pair<Packing, int>::first);
   if (found == packings.end()) {
     found = packings.insert(found, {packing, static_cast<int>(plan_.buffers.size())});
-    plan_.buffers.push_back(
-        {plan::Buffer::Input, factors.count * size * size_of(base->dtype()), INT32_MAX, {},
-         Type{base->dtype(), to_shape(*shape)}});
+    plan_.buffers.push_back({plan::Buffer::Input,
+                             factors.count * size * size_of(base->dtype()),
+                             INT32_MAX,
+                             {},
+                             Type{base->dtype(), to_shape(*shape)}});
   }
   find_or_append(step.reads, found->second);
   return {{found->second, 0}, base->dtype(), {size, 0, 0}, true};

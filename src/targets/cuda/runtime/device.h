@@ -82,7 +82,9 @@ class Stream {
   virtual void multiply(const plan::MatMulCall& call, const Frame& frame) = 0;
 
   /// Gives a profiler a name for what `enqueue` queues.
-  virtual void label(const std::string& /*name*/, const std::function<void()>& enqueue) { enqueue(); }
+  virtual void label(const std::string& /*name*/, const std::function<void()>& enqueue) {
+    enqueue();
+  }
 
   /// Captures what `enqueue` queues, without running it.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;

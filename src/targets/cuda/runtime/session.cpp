@@ -204,7 +204,7 @@ class GpuSession final : public Session {
       steps.push_back(i);
       times.push_back({all[i].name, all[i].origins, launches, 0, bound.frame(all[i].flops),
                        bound.frame(all[i].bytes), ceiling_of(all[i], device_),
- plan::describe_shapes(bound.plan(), all[i], bound.frame.sizes), live[i]});
+                       plan::describe_shapes(bound.plan(), all[i], bound.frame.sizes), live[i]});
     }
     // Inside a graph, the gaps between marks hold no time of the host's.
     const auto marked = stream_.record([&] {
