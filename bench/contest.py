@@ -45,11 +45,12 @@ class Contest:
 
     def __init__(self, workload: Workload, driver: Driver, *, compiles_peer: bool) -> None:
         torch.set_grad_enabled(False)
-        torch.backends.cuda.matmul.allow_tf32 = workload.tf32
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = workload.tf32
         self.workload, self.driver = workload, driver
         self.model, self.inputs = instantiate(workload, "cuda")
         export(self.model, self.inputs, driver.model)
         self.accuracy = self.check_answers()
+        self.model, self.inputs = peer.with_channels_last(self.model, self.inputs)
         self.peers: dict[str, Callable[[], object]] = {"eager_ms": lambda: self.model(*self.inputs)}
         if workload.compiles and compiles_peer:
             self.peers["compiled_ms"] = peer.compiled(self.model, self.inputs)

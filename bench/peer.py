@@ -50,6 +50,17 @@ def call_ms(call: Callable[[], object]) -> float:
     return statistics.median(samples)
 
 
+def with_channels_last(model: nn.Module, inputs: Inputs) -> tuple[nn.Module, Inputs]:
+    """The layout that cuDNN is fastest in. The peer is not charged for turning its input."""
+    if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
+        return model, inputs
+    torch.backends.cudnn.benchmark = True
+    for parameter in model.parameters():
+        if parameter.dim() == 4:
+            parameter.data = parameter.contiguous(memory_format=torch.channels_last)
+    return model, tuple(x.contiguous(memory_format=torch.channels_last) for x in inputs)
+
+
 def compiled(model: nn.Module, inputs: Inputs) -> Callable[[], object]:
     """Through torch.compile, with frozen weights and fixed shapes."""
     torch.compiler.reset()

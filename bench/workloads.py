@@ -5,7 +5,8 @@ it as it is, and Graphkiln, which gets it as ONNX. Nothing is downloaded.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +89,35 @@ class Suppression(nn.Module):
         return nms(boxes[0], scores[0, 0], self.threshold)
 
 
+class UNet(nn.Module):
+    """Ronneberger's, with padding and batch norms, as it is usually built today."""
+
+    def __init__(self, widths: tuple[int, ...] = (64, 128, 256, 512, 1024)) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(self.block(a, b) for a, b in pairwise((3, *widths)))
+        rising = list(pairwise(reversed(widths)))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(a, b, 2, stride=2) for a, b in rising)
+        self.up = nn.ModuleList(self.block(a, b) for a, b in rising)
+        self.classify = nn.Conv2d(widths[0], 2, 1)
+
+    @staticmethod
+    def block(before: int, after: int) -> nn.Module:
+        layers: list[nn.Module] = []
+        for channels in (before, after):
+            convolution = nn.Conv2d(channels, after, 3, padding=1, bias=False)
+            layers += [convolution, nn.BatchNorm2d(after), nn.ReLU()]
+        return nn.Sequential(*layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skipped: list[Tensor] = []
+        for block in self.down:
+            skipped.append(block(functional.max_pool2d(skipped[-1], 2) if skipped else x))
+        x = skipped.pop()
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([skipped.pop(), enlarge(x)], 1))
+        return self.classify(x)
+
+
 def key_mask(batch: int, length: int) -> Tensor:
     """Hides a few trailing tokens, so that no engine can drop the mask."""
     lengths = torch.randint(length - 8, length, (batch, 1))
@@ -155,11 +185,11 @@ def t5_base_encoder(batch: int, length: int) -> Built:
     return model, (tokens, key_mask(batch, length).long())
 
 
-def classifier(name: str, batch: int) -> Workload:
+def classifier(name: str, batch: int, size: int = 224, **options: object) -> Workload:
     def build() -> Built:
         from torchvision.models import get_model
 
-        return get_model(name), (torch.randn(batch, 3, 224, 224),)
+        return get_model(name, **options), (torch.randn(batch, 3, size, size),)
 
     return Workload(build)
 
@@ -201,8 +231,15 @@ WORKLOADS = {
     "t5-base-encoder-b32": Workload(lambda: t5_base_encoder(32, 384)),
     "resnet50-b1": classifier("resnet50", 1),
     "resnet50-b8": classifier("resnet50", 8),
+    "resnet50-b64": classifier("resnet50", 64),
+    "resnet50-b64-tf32": replace(classifier("resnet50", 64), dtype=torch.float32, tf32=True),
+    "resnext101-b1": classifier("resnext101_32x8d", 1),
+    "densenet121-b32": classifier("densenet121", 32),
+    "inception-v3-b32": classifier("inception_v3", 32, 299, aux_logits=False, init_weights=False),
+    "unet-b2": Workload(lambda: (UNet(), (torch.randn(2, 3, 256, 256),))),
     "mobilenet-v2-b1": classifier("mobilenet_v2", 1),
     "mobilenet-v2-b8": classifier("mobilenet_v2", 8),
+    "mobilenet-v2-b64": classifier("mobilenet_v2", 64),
     "lstm-b1": recurrent(nn.LSTM, 1),
     "lstm-b20": recurrent(nn.LSTM, 20),
     "gru-b1": recurrent(nn.GRU, 1),

@@ -199,7 +199,7 @@ struct Conv {
   static constexpr std::string_view kName = "conv";
   Sliding sliding;
   int groups = 1;
-  /// Whether 3 by 3 taps are given as the 4 by 4 of Winograd's method. Only targets make such.
+  /// Whether the weights are as a target's kernel takes them, which only that target can read.
   bool is_transformed = false;
   void fields(auto& visit) {
     sliding.fields(visit), visit("groups", groups), visit("is_transformed", is_transformed);
@@ -207,7 +207,7 @@ struct Conv {
   bool operator==(const Conv&) const = default;
 };
 
-/// The sum or the greatest of each window of an image, as [N, positions..., C].
+/// The sum or the greatest of each window of an image, as [N, positions..., C], perhaps widened.
 struct Pool {
   static constexpr std::string_view kName = "pool";
   Sliding sliding;

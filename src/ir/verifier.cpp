@@ -163,7 +163,8 @@ struct Rules {
   }
 
   bool operator()(const op::Pool& pool) const {
-    return slides(pool.sliding) && keeps_dtype() && in[0]->dim(-1) == node.dim(-1) &&
+    return slides(pool.sliding) && in.size() == 1 && in[0]->dim(-1) == node.dim(-1) &&
+           (node.dtype() == in[0]->dtype() || node.dtype() == widened(in[0]->dtype())) &&
            pool.taps.size() == pool.sliding.before.size() &&
            (pool.reducer == Reducer::Sum || pool.reducer == Reducer::Max);
   }

@@ -30,6 +30,11 @@ bool is_light(Value node) {
   return elementwise ? !is_costly(elementwise->function) : node->is<op::Gather, op::Concat>();
 }
 
+/// Each costs a load that waits for another, where a mask's gathers often turn into arithmetic.
+bool looks_up_floats(Value node) { return node->is<op::Gather>() && is_float(node->dtype()); }
+
+Value beneath_views(Value node) { return node->is_view() ? beneath_views(node->inputs[0]) : node; }
+
 bool widens(Value node) {
   return node->applies(ScalarOp::Cast) &&
          size_of(node->dtype()) > size_of(node->inputs[0]->dtype());
@@ -269,11 +274,16 @@ std::vector<bool> find_cheap_nodes(const Graph& graph) {
     const auto first = node->inputs.begin() + (node->is<op::Broadcast, op::Gather>() ? 1 : 0);
     if (!std::all_of(first, node->inputs.end(), [&](Value x) -> bool { return is_cheap[x->id]; }))
       continue;
+    // Where the indices must be stored, so may what they pick.
+    if (looks_up_floats(node) && !std::all_of(first, node->inputs.end(), [&](Value x) -> bool {
+          return is_cheap[beneath_views(x)->id];
+        }))
+      continue;
     std::vector<int> own = is_light(node) ? std::vector{node->id} : std::vector<int>();
     for (const Value operand : node->inputs) {
       for (const int step : steps[operand->id]) find_or_append(own, step);
     }
-    is_cheap[node->id] = own.size() <= kMostRecomputedNodes;
+    is_cheap[node->id] = own.size() <= kMostRecomputedNodes && std::ranges::count_if(own, [&](int id) { return looks_up_floats(graph.nodes()[id]); }) <= 1;
     if (is_cheap[node->id]) steps[node->id] = own;
   }
   return is_cheap;

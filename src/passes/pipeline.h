@@ -28,6 +28,7 @@ enum class Pass : uint8_t {
   FuseKernels,
   FuseEpilogues,
   ShareLaunches,
+  AlternateDirections,
   ReuseBuffers,
   OverlapLaunches,
   CudaGraphs,

@@ -18,5 +18,7 @@ Rules bias_rules();
 
 /// Makes one matmul of those that multiply one input by different weights.
 Graph merge_projections(const Graph& graph, Builder::Options options);
+/// The same for convolutions of one image through the same windows.
+Graph merge_convolutions(const Graph& graph, Builder::Options options);
 
 }  // namespace kiln

@@ -62,6 +62,24 @@ Value slice_of_concat(Rewriter& b, Value node) {
   return nullptr;
 }
 
+/// Looks a table up in the order in which the results are read, as T5's position bias needs.
+Value transpose_of_lookup(Rewriter& b, Value node) {
+  const auto* transpose = node->as<op::Transpose>();
+  const Value lookup = transpose ? node->inputs[0] : nullptr;
+  if (!lookup || !lookup->is<op::Gather>() || !lookup->inputs[0]->is<op::Constant>() ||
+      !b.is_used_once(lookup))
+    return nullptr;
+  op::Gather gather = *lookup->as<op::Gather>();
+  const Axes& order = transpose->order;
+  for (int& axis : gather.sources) {
+    if (axis != op::Gather::kIndexed)
+      axis = static_cast<int>(std::ranges::find(order, axis) - order.begin());
+  }
+  Values inputs = lookup->inputs;
+  for (size_t i = 1; i < inputs.size(); ++i) inputs[i] = b.same_view(node, inputs[i]);
+  return b.add(gather, inputs, node->type);
+}
+
 Value drop_empty_parts(Rewriter& b, Value node) {
   const auto* concat = node->as<op::Concat>();
   if (!concat) return nullptr;
@@ -89,7 +107,7 @@ Value sink_broadcast(Rewriter& b, Value node) {
 
 Rules view_rules() {
   return {transpose_to_reshape, view_of_splat,  slice_of_concat,
-          join_views,           drop_idle_view, drop_empty_parts};
+          join_views,           drop_idle_view, drop_empty_parts, transpose_of_lookup};
 }
 
 Rules broadcast_rules() { return {sink_broadcast}; }

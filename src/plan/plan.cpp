@@ -25,6 +25,11 @@ std::vector<int> buffers_of(const Call& call) {
                     call);
 }
 
+int64_t launches_of(const Call& call, SizeValues sizes) {
+  const auto* kernel = std::get_if<KernelCall>(&call);
+  return !kernel ? 1 : kernel->blocks.evaluate(sizes) > 0 ? kernel->rounds.evaluate(sizes) : 0;
+}
+
 Dim forbid_excess(const Dim& needed, const Dim& available) {
   return indicate_less(available, needed) * kForbidden;
 }

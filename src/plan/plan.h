@@ -34,6 +34,14 @@ struct TensorMap {
   std::array<Dim, 3> strides;  ///< In bytes, of all axes but the first.
   std::array<int, 2> box{};
   bool rounds_to_tf32 = false;
+
+  /// Where the windows of a convolution start, on one axis of an image.
+  struct Starts {
+    Dim first, count;
+    int stride = 1;
+  };
+  /// For axes 1 and 2 of an image. The rows of a box are then the pixels of successive windows.
+  std::optional<std::array<Starts, 2>> windows;
 };
 
 /// The records in which a kernel reports bad indices, from this one of the plan's.
@@ -84,6 +92,9 @@ using Call = std::variant<KernelCall, MatMulCall, CopyCall, ClearCall>;
 
 /// Those that it reads or writes.
 std::vector<int> buffers_of(const Call& call);
+
+/// How many launches it takes at these sizes.
+int64_t launches_of(const Call& call, SizeValues sizes);
 
 /// One way to do a step. Binding takes the cheapest, and the first among equals.
 struct Variant {

@@ -24,12 +24,7 @@ plan::Plan plan_for(const Graph& prepared, const CompileOptions& options) {
 
 int64_t launches_of(const plan::Variant& variant, SizeValues sizes) {
   int64_t launches = variant.calls.empty() ? 1 : 0;  // The cpu's steps are tasks, not calls.
-  for (const plan::Call& call : variant.calls) {
-    const auto* kernel = std::get_if<plan::KernelCall>(&call);
-    launches += !kernel                              ? 1
-                : kernel->blocks.evaluate(sizes) > 0 ? kernel->rounds.evaluate(sizes)
-                                                     : 0;
-  }
+  for (const plan::Call& call : variant.calls) launches += plan::launches_of(call, sizes);
   return launches;
 }
 

@@ -115,6 +115,16 @@ TensorMap encode(const plan::TensorMap& map, const Frame& frame, Copies& copies)
     ensure(encoded.strides[axis - 1] > 0 && encoded.strides[axis - 1] % 16 == 0,
            "TMA needs aligned strides");
   }
+  if (!map.windows) return encoded;
+  const auto encode_starts = [&](int i) {
+    const plan::TensorMap::Starts& given = (*map.windows)[i];
+    const TensorMap::Starts starts{frame(given.first), frame(given.count), given.stride};
+    const int64_t last = starts.first + (starts.count - 1) * starts.stride - (encoded.extents[1 + i] - 1);
+    ensure(starts.stride <= 8 && std::max<int64_t>(std::abs(starts.first), std::abs(last)) < 128,
+           "TMA cannot slide so far");
+    return starts;
+  };
+  encoded.x = encode_starts(0), encoded.y = encode_starts(1);
   return encoded;
 }
 

@@ -19,14 +19,33 @@ float element_in(const TensorMap& map, i64 batch, i64 across, i64 depth) {
                                           row * map.strides[0])[column];
 }
 
+// The windows after the first follow from the map alone, as they do for TMA.
+inline double sum_of_window(const TensorMap& a, const TensorMap& b, Windows::Start first, int later,
+                            int column) {
+  const i64 across = (first.x - a.x.first) / a.x.stride + later;
+  const i64 down = (first.y - a.y.first) / a.y.stride + across / a.x.count;
+  const i64 image = first.image + down / a.y.count;
+  double sum = 0;
+  EACH(tap, TAPS_X * TAPS_Y) {
+    const u64 x = a.x.first + across % a.x.count * a.x.stride + tap % TAPS_X * DILATION_X;
+    const u64 y = a.y.first + down % a.y.count * a.y.stride + tap / TAPS_X * DILATION_Y;
+    if (x >= a.extents[1] || y >= a.extents[2] || first.channel >= a.extents[0]) continue;
+    const auto* pixel = reinterpret_cast<const Element*>(a.base + x * a.strides[0] +
+                                                         y * a.strides[1] + image * a.strides[2]);
+    EACH(k, DEPTH) sum += pixel[first.channel + k] * element_in<true>(b, tap, column, k);
+  }
+  return sum;
+}
+
 inline void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Result* bias,
-                       const Tiles& tiles, Corner corner) {
+                       const Tiles& tiles, const Windows& windows, Corner corner) {
   for (int i = int(thread_index()); i < OWN_ROWS * TILE_COLUMNS; i += THREADS) {
     const int row = corner.row + split() * OWN_ROWS + i / TILE_COLUMNS;
     const int column = corner.column_of(i % TILE_COLUMNS);
     if (row >= tiles.rows || column >= COLUMNS) continue;
     double sum = HAS_BIAS ? float(bias[column]) : 0;
-    EACH(k, DEPTH) {
+    if (IS_CONVOLUTION) sum += sum_of_window(a, b, windows[corner], row - corner.row, column);
+    EACH(k, IS_CONVOLUTION ? 0 : DEPTH) {
       sum += element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? corner.batch : 0, row, k) *
              element_in<B_ALONG_DEPTH>(b, B_IS_BATCHED ? corner.batch : 0, column, k);
     }
@@ -41,7 +60,7 @@ DEVICE void await_staging(u32) {}
 
 template <class Epilogue>
 void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-              const Ahead& ahead, const Epilogue& epilogue) {
+              const Windows& windows, const Ahead& ahead, const Epilogue& epilogue) {
   static Staging staging;
   if (block_count() % CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
   if (SPLITS > 1 && tiles.after(0) != tiles.count()) __builtin_trap();
@@ -49,7 +68,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
   if (ahead.bytes > 0) (void)*static_cast<const volatile char*>(ahead.start + ahead.bytes - 1);
   await_previous_kernel();
   for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
-    stage_tile(staging, a, b, bias, tiles, tiles[t]);
+    stage_tile(staging, a, b, bias, tiles, windows, tiles[t]);
     block_barrier();
     finish_tile(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);
     block_barrier();

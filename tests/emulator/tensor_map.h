@@ -4,4 +4,7 @@
 struct TensorMap {
   char* base;
   long long extents[4], strides[3];  // NOLINT(modernize-avoid-c-arrays): kernels have no <array>.
+  struct Starts {
+    long long first, count, stride;
+  } x, y;  ///< For a map of windows.
 };

@@ -69,8 +69,18 @@ constexpr bool B_IS_COLUMN_MAJOR = false;
 #include <matmul_float.cuh>
 }  // namespace float_product
 
-namespace fused_product {
 using Result = half;
+constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
+
+namespace channelwise {
+constexpr int THREADS = 128, CHANNELS = 96, ITEMS = 4, V = 8;
+constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false;
+#include <channelwise.cuh>
+}  // namespace channelwise
+
+namespace fused_product {
+constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1;
+constexpr bool IS_CONVOLUTION = true;
 constexpr int COLUMNS = 768, DEPTH = 768, PARTS = 1, V = 8, ITEMS = 4;
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SHARERS = 2, SPLITS = 1;
 constexpr int STAGES = 3, SHARED_BYTES = 227 << 10, A_BOX = 128, B_BOX = 128;

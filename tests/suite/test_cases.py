@@ -27,6 +27,7 @@ PASSES = [
     "fuse_kernels",
     "fuse_epilogues",
     "share_launches",
+    "alternate_directions",
     "reuse_buffers",
     "overlap_launches",
     "cuda_graphs",

@@ -37,7 +37,7 @@ def test_convolutions_of_one_input_are_one_product(engine):
     )
     engine.check_with_onnxruntime(proto, [normal(2, 8, 6, 6)])
     launches = engine.launches(proto, "--fp16", "--use", "matmul=ours")
-    assert sum(n for name, n in launches.items() if "matmul" in name) == 1
+    assert sum(n for name, n in launches.items() if name.startswith("conv")) == 1
 
 
 def towers(count, depth):

@@ -81,6 +81,7 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
   EXPECT_SAME_CALL(cuStreamUpdateCaptureDependencies_v2);
   EXPECT_SAME_CALL(cuLaunchKernelEx);
   EXPECT_SAME_CALL(cuTensorMapEncodeTiled);
+  EXPECT_SAME_CALL(cuTensorMapEncodeIm2col);
   EXPECT_SAME_CALL(cuMemsetD8Async);
   EXPECT_SAME_CALL(cuGraphInstantiateWithFlags);
 }

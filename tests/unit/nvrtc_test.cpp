@@ -123,6 +123,34 @@ TEST(Nvrtc, EveryMatmulTilingCompiles) {
   expect_clean(blueprint.modules, 90);
 }
 
+TEST(Nvrtc, EveryConvolutionTilingCompiles) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, s1, s2, 72]
+      %w = constant value=... : float16[3, 3, 72, 256]
+      %bias = constant value=... : float16[256]
+      %residual = input name="residual" : float16[s0, s1, s2, 256]
+      %sums = conv %x, %w, %bias before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 is_transformed=false : float16[s0, s1, s2, 256]
+      %y = add %sums, %residual : float16[s0, s1, s2, 256]
+      return %y)");
+  const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
+  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::matmul_choices().size() - 2);
+  expect_clean(blueprint.modules, 90);
+}
+
+TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, 56, 56, 96]
+      %w = constant value=... : float16[3, 3, 1, 96]
+      %v = constant value=... : float16[7, 7, 1, 96]
+      %a = conv %x, %w before=[1, 1] strides=[2, 2] dilations=[1, 1] groups=96 is_transformed=false : float16[s0, 28, 28, 96]
+      %b = conv %a, %v before=[3, 3] strides=[1, 1] dilations=[1, 1] groups=96 is_transformed=false : float16[s0, 28, 28, 96]
+      %y = pool %b before=[1, 1] strides=[2, 2] dilations=[1, 1] taps=[3, 3] by=max : float16[s0, 14, 14, 96]
+      return %y)");
+  const cuda::Blueprint blueprint = lower_graph(graph, {}, GetParam());
+  EXPECT_THAT(step_names(blueprint.plan), testing::ElementsAre("conv", "conv", "pool"));
+  expect_clean(blueprint.modules, GetParam());
+}
+
 INSTANTIATE_TEST_SUITE_P(Nvrtc, OnMainArchitectures, testing::Values(80, 90));
 
 struct AttentionForm {

@@ -96,7 +96,8 @@ class AttentionLowering {
         arg("bias", bias_.definition));
 
     std::string problem = spell_as_ints(
-        {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_});
+        {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_}) + ", int(backwards)";
+    b.add_direction(common_);
     if (survey) problem += ", survey, " + spell_as_ints(sublist(survey->shape(), 0, 3));
     problem_and_bias_ = fmt::format("{{{}}}, {}", problem, bias_.instance);
     if (survey) b.step.finds_faults = false;  // It has looked at the whole bias already.

@@ -134,6 +134,13 @@ Epilogue::Epilogue(StepBuilder& b, const Bundle& bundle) : sums_(bundle.head->ro
     tails_.push_back(Tail::of(*kernel, sums_).value());
     connected_.push_back(b.connect(*kernel, sums_));
   }
+  // Other blocks may still read an operand when one stores its results.
+  const auto is_read_by_tail = [&](const Layout& operand) {
+    return contains(bundle.kernels[0]->inputs, operand.base);
+  };
+  if (bundle.kernels.size() == 1 && !bundle.stores_head &&
+      std::ranges::none_of(bundle.head->operands, is_read_by_tail))
+    b.allow_overwriting(*bundle.kernels[0]);
   if (!bundle.stores_head) return;
   tails_.push_back(plain_store(sums_));
   of_store_ = b.connect(tails_.back().kernel, sums_).parameters;
@@ -146,7 +153,7 @@ int64_t Epilogue::block() const {
 }
 
 bool Epilogue::is_skewed() const {
-  return connected_.empty() && sums_->dim(-1).offset() > kWidestBlock &&
+  return sums_->is<op::MatMul>() && connected_.empty() && sums_->dim(-1).offset() > kWidestBlock &&
          vector_width_of(sums_) * size_of(sums_->dtype()) < 16;
 }
 

@@ -17,10 +17,12 @@ struct Tail {
   /// Otherwise it reads within aligned blocks of this many columns, as rotary does within a head.
   int64_t block = 1;
 
+  bool reads_only_its_own() const { return parts == 1 && block == 1; }
+
   static std::optional<Tail> of(const kernel::Kernel& kernel, Value sums);
 };
 
-/// All that a matmul does with its sums: its tails, and a plain store if others read them too.
+/// All that a matmul, a convolution or a pooling does with its sums: its tails, and a plain store if others read them too.
 class Epilogue {
  public:
   Epilogue(StepBuilder& b, const kernel::Bundle& bundle);

@@ -65,11 +65,12 @@ std::string finish_total(const Instruction& instruction, int value, const std::s
 /// The body of one launch.
 class Body {
  public:
-  Body(const Kernel& kernel, const Schedule& schedule, bool backwards, const Dim& first_block = 0)
+  /// `place` is the call that gives a thread its Team.
+  Body(const Kernel& kernel, const Schedule& schedule, std::string_view place)
       : kernel_(kernel), schedule_(schedule), out_(kernel, schedule.width) {
     out_.line(fmt::format("constexpr int ITEMS = {}, V = {};", schedule.items, schedule.width));
     out_.line(fmt::format("const auto team = Team<{}, {}, ITEMS>::{};", schedule.threads,
-                          schedule.lanes, place(backwards, first_block)));
+                          schedule.lanes, place));
     out_.line("await_previous_kernel();");
     if (schedule.threads > schedule.lanes)
       out_.line(fmt::format("if (team.row >= {}) return;", spell(schedule.rows)));
@@ -122,14 +123,6 @@ class Body {
     return schedule_.kind == Schedule::Streamed || schedule_.kind == Schedule::Split;
   }
 
-  std::string place(bool backwards, const Dim& first_block) const {
-    if (schedule_.kind == Schedule::Split)
-      return fmt::format("on_part({}, {})", spell(schedule_.rows), backwards);
-    if (schedule_.kind != Schedule::Pointwise) return "in_block(block_index())";
-    return first_block == 0 ? "in_block(0, block_index())"
-                            : fmt::format("in_block(0, block_index() - ({}))", spell(first_block));
-  }
-
   void over_tiles(const std::vector<int>& values, const std::function<void()>& use) {
     if (loops()) {
       out_.compute(values, Emitter::Level::Row);
@@ -158,7 +151,9 @@ struct Launch {
 };
 
 Launch single_launch(const Kernel& kernel, const Schedule& schedule) {
-  Body body(kernel, schedule, false);
+  Body body(kernel, schedule,
+            schedule.kind == Schedule::Pointwise ? "in_block(0, block_in_turn(backwards))"
+                                                 : "in_block(block_in_turn(backwards))");
   for (const std::vector<int>& phase : find_phases(kernel)) {
     body.accumulate(phase);
     for (const int value : phase) body.combine(value);
@@ -173,7 +168,8 @@ std::vector<Launch> split_launches(const Kernel& kernel, const Schedule& schedul
   std::vector<Launch> launches;
   for (size_t phase = 0; phase <= phases.size(); ++phase) {
     const bool is_last = phase == phases.size();
-    Body body(kernel, schedule, phase % 2 == 1);
+    Body body(kernel, schedule,
+ fmt::format("on_part({}, {})", spell(schedule.rows), phase % 2 == 1));
     for (size_t earlier = 0; earlier < phase; ++earlier) {
       for (const int value : phases[earlier]) body.restore(value);
     }
@@ -203,6 +199,7 @@ plan::Variant lower_variant(StepBuilder& b, const Kernel& kernel, const Schedule
     for (const int value : phase)
       parameters.add("void*", fmt::format("totals{}", value), b.scratch(bytes));
   }
+  if (!is_split) b.add_direction(parameters);
   parameters.add_sizes(join(mapped(launches, [](const Launch& launch) { return launch.code; })));
 
   const auto entry = [&](size_t i) {
@@ -230,7 +227,7 @@ plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& p
   int threads = 0;
   for (const auto& [kernel, own] : parts) {
     const Schedule schedule = schedules_for(*kernel, b.device())[0];
-    Body body(*kernel, schedule, false, blocks);
+    Body body(*kernel, schedule, fmt::format("in_block(0, block_index() - ({}))", spell(blocks)));
     body.store();
     blocks += schedule.chunks(), threads = schedule.threads;
     branches.push_back(fmt::format("if (block_index() < {}) {}", spell(blocks),

@@ -9,6 +9,7 @@
 #include "support/algorithm.h"
 #include "targets/cuda/codegen/matmul.h"
 #include "targets/cuda/codegen/survey.h"
+#include "targets/cuda/codegen/windows.h"
 
 namespace kiln::cuda {
 namespace {
@@ -37,18 +38,24 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
   return simplify(legal, passes);
 }
 
-/// For each bundle, the weights that the next matmul after it reads, if it has any.
+/// For each bundle, the weights that the next product after it reads, if it has any.
 Values find_next_weights(const std::vector<kernel::Bundle>& bundles) {
   Values weights(bundles.size());
   Value next = nullptr;
   for (auto i = std::ssize(bundles) - 1; i >= 0; --i) {
     weights[i] = next;
     const Group* head = bundles[i].head;
-    if (!head || !head->root->is<op::MatMul>()) continue;
+    if (!head || !head->root->is<op::MatMul, op::Conv>() || is_channelwise(head->root)) continue;
     next = head->operands[1].base;
     if (!next->is<op::Input>()) next = nullptr;
   }
   return weights;
+}
+
+bool can_read(Value node, int operand, const Layout& layout) {
+  if (is_channelwise(node)) return false;
+  if (node->is<op::Conv>()) return convolution_can_read(node, operand, layout);
+  return (node->is<op::MatMul>() ? matmul_can_read : attention_can_read)(node, operand, layout);
 }
 
 void lower_bundle(StepBuilder& b, const kernel::Bundle& bundle, Value next_weights,
@@ -56,6 +63,8 @@ void lower_bundle(StepBuilder& b, const kernel::Bundle& bundle, Value next_weigh
   if (!bundle.head) return lower_generated(b, bundle.kernels);
   const Value root = bundle.head->root;
   if (root->is<op::MatMul>()) return lower_matmul(b, {bundle, next_weights}, options);
+  if (is_channelwise(root)) return lower_channelwise(b, bundle);
+  if (root->is<op::Conv>()) return lower_convolution(b, {bundle, next_weights}, options);
   if (root->is<op::Attention>()) return lower_attention(b, *bundle.head, *bundle.bias, options);
   if (root->is<op::Survey>()) return lower_survey(b, root, *bundle.bias);
   lower_opaque(b, *bundle.head);
@@ -65,27 +74,25 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
                     plan::Modules& modules) {
   const bool fuses = options.passes.has(Pass::FuseKernels),
              has_epilogues = fuses && options.passes.has(Pass::FuseEpilogues);
-  const auto can_read = [](Value node, int operand, const Layout& layout) {
-    return (node->is<op::MatMul>() ? matmul_can_read : attention_can_read)(node, operand, layout);
-  };
   const auto adds_residuals = [&](Value node) {
-    return has_epilogues && suits_wgmma(node, device, options);
+    return has_epilogues && (node->is<op::Conv>() || suits_wgmma(node, device, options));
   };
   const Partition parts = partition(graph, {fuses, can_read, adds_residuals});
   const std::vector<Group>& groups = parts.groups;
   const auto kernels = mapped(
       groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
   const auto can_finish = [&](const Group& head, const kernel::Kernel& tail, bool is_only_reader) {
-    const auto found = has_epilogues && fits_wgmma(head, device, options)
+    const bool slides = head.root->is<op::Conv, op::Pool>();
+    const auto found = has_epilogues && (slides || fits_wgmma(head, device, options))
                            ? Tail::of(tail, head.root)
                            : std::nullopt;
-    return found && (is_only_reader || found->parts == 1);
+    return found && (slides ? found->reads_only_its_own() : is_only_reader || found->parts == 1);
   };
   const std::vector<kernel::Bundle> bundles = kernel::find_bundles(
       graph, groups, kernels, {can_finish, fuses && options.passes.has(Pass::ShareLaunches)});
   const Values next_weights = find_next_weights(bundles);
 
-  StepBuilder b(graph, parts.is_stored, options.passes.has(Pass::ReuseBuffers), device, modules);
+  StepBuilder b(graph, parts.is_stored, options.passes, device, modules);
   for (size_t i = 0; i < bundles.size(); ++i) {
     b.begin_step(bundles[i].name, bundles[i].members);
     lower_bundle(b, bundles[i], next_weights[i], options);
@@ -98,13 +105,12 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  Graph unfolded =
-      Rewriter::rebuild(optimised, options.passes.builder_options(),
-                        [](Rewriter& b, Value old) { return decompose_windows(b, b.copy(old)); });
-  // Convolutions of the same windows are now matmuls of the same rows.
-  if (options.passes.has(Pass::MergeProjections) &&
-      std::ranges::any_of(optimised.nodes(), &Node::is<op::Conv>))
-    unfolded = merge_projections(unfolded, options.passes.builder_options());
+  const Builder::Options building = options.passes.builder_options();
+  const bool merges = options.passes.has(Pass::MergeProjections) &&
+                      std::ranges::any_of(optimised.nodes(), &Node::is<op::Conv>);
+  const auto legalise_one = [&](Rewriter& b, Value old) { return legalise_windows(b, b.copy(old), device, options); };
+  const Graph unfolded = merges ? Rewriter::rebuild(merge_convolutions(optimised, building), building, legalise_one)
+   : Rewriter::rebuild(optimised, building, legalise_one);
   const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
   const auto [graph, weights] =
       extract_weights(legal, options.passes.has(Pass::PrecomputeWeights),

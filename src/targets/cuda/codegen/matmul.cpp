@@ -85,12 +85,15 @@ bool can_map(const plan::MatMulCall& call) {
   return is_aligned(call.a) && is_aligned(call.b);
 }
 
+bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options) {
+  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && options.matmul != "library";
+}
+
 bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& options) {
   const auto is_fixed = [](const Dim& size) {
     return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 30;
   };
-  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && options.matmul != "library" &&
-         node->is<op::MatMul>() && node->type.count() != 0 && is_fixed(node->dim(-1)) &&
+  return allows_wgmma(device, options) && node->is<op::MatMul>() && node->type.count() != 0 && is_fixed(node->dim(-1)) &&
          is_fixed(node->inputs[0]->dim(-1));
 }
 
@@ -137,16 +140,6 @@ void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call, bool is_forc
   b.step.flop_cost = 4;
 }
 
-std::vector<Tiling> tilings_for(const Product& product, const DeviceInfo& device,
-                                const LoweringOptions& options) {
-  std::vector<Tiling> named, usable;
-  for (const Tiling& tiling : all_tilings()) {
-    if (product.can_use(tiling))
-      (tiling.name() == options.matmul ? named : usable).push_back(tiling);
-  }
-  return !named.empty() ? named : options.tunes ? usable : product.shortlist(device);
-}
-
 void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMulCall& call,
                        const LoweringOptions& options) {
   const kernel::Bundle& bundle = step.bundle;
@@ -157,14 +150,7 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
   library.cost = forces_ours(options) ? plan::kForbidden : product.library_time(has_tails);
   if (has_tails) library.calls.emplace_back(epilogue.launch_apart(b));
   if (!bundle.stores_head) library.scratch = {call.result.buffer};
-  // Other blocks may still read an operand when one stores its tile.
-  const auto is_read_by_tail = [&](const Layout& operand) {
-    return contains(bundle.kernels[0]->inputs, operand.base);
-  };
-  if (bundle.kernels.size() == 1 && !bundle.stores_head &&
-      std::ranges::none_of(bundle.head->operands, is_read_by_tail))
-    b.allow_overwriting(*bundle.kernels[0]);
-  add_wgmma_variants(b, step, product, tilings_for(product, b.device(), options), epilogue);
+  add_wgmma_variants(b, step, product, epilogue, options);
 }
 
 }  // namespace
@@ -179,10 +165,15 @@ std::vector<std::string> matmul_choices() {
   return joined({"library", "ours"}, mapped(all_tilings(), std::mem_fn(&Tiling::name)));
 }
 
+bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options) {
+  return allows_wgmma(device, options) &&
+         (is_narrow_float(dtype) || (dtype == DType::F32 && options.allows_tf32));
+}
+
 bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& options) {
   if (!may_use_ours(node, device, options)) return false;
   const DType dtype = node->inputs[0]->dtype();
-  return (is_narrow_float(dtype) || (dtype == DType::F32 && options.allows_tf32)) &&
+  return wgmma_takes(dtype, device, options) &&
          exact_div(node->inputs[0]->dim(-1), 16 / size_of(dtype)).has_value();
 }
 

@@ -8,11 +8,20 @@ namespace kiln::cuda {
 /// As in FusionOptions.
 bool matmul_can_read(Value node, int operand, const Layout& layout);
 
-/// Whether our kernel for 16 bits and TF32 takes a node of this kind, type and size.
+/// Whether our kernel for 16 bits and TF32 may be used on this type.
+bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options);
+
+/// Whether it takes a node of this kind, type and size.
 bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& options);
 
 /// Whether it can read the operands as they lie, too.
 bool fits_wgmma(const Group& group, const DeviceInfo& device, const LoweringOptions& options);
+
+/// How a product's rows lie in an image.
+struct ImageWindows {
+  plan::TensorMap map;
+  std::string constants, instance;  ///< As matmul_tiles.cuh needs them, and its Windows.
+};
 
 struct MatMulStep {
   const kernel::Bundle& bundle;
@@ -21,8 +30,13 @@ struct MatMulStep {
 
 void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
-/// One variant for each of `tilings`.
+/// For a convolution that legalise_windows() has left to the tensor cores.
+bool convolution_can_read(Value node, int operand, const Layout& layout);
+void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
+
+/// One variant for each tiling that is worth compiling.
 void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
-                        const std::vector<Tiling>& tilings, const Epilogue& epilogue);
+                        const Epilogue& epilogue, const LoweringOptions& options,
+                        const ImageWindows* windows = nullptr);
 
 }  // namespace kiln::cuda

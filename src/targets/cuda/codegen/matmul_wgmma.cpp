@@ -3,6 +3,7 @@
 #include "support/text.h"
 #include "targets/cuda/codegen/matmul.h"
 #include "targets/cuda/codegen/spelling.h"
+#include "targets/cuda/codegen/windows.h"
 
 namespace kiln::cuda {
 namespace {
@@ -19,17 +20,21 @@ using Result = {result};
 constexpr int COLUMNS = {columns}, DEPTH = {depth}, PARTS = {parts}, V = {width};
 constexpr bool A_ALONG_DEPTH = {a_along}, A_IS_BATCHED = {a_batched};
 constexpr bool B_ALONG_DEPTH = {b_along}, B_IS_BATCHED = {b_batched};
-constexpr bool B_IS_READY = {b_ready}, HAS_BIAS = {has_bias}, BIAS_IS_READY = {bias_ready};)";
+constexpr bool B_IS_READY = {b_ready}, HAS_BIAS = {has_bias}, BIAS_IS_READY = {bias_ready};
+constexpr bool IS_CONVOLUTION = {is_convolution};
+constexpr int GROUPS = {groups};
+{sliding})";
 
 constexpr std::string_view kKernel = R"({preamble}
 constexpr int TILE_ROWS = {rows}, TILE_COLUMNS = {columns}, SHARERS = {sharers}, SPLITS = {splits};
 constexpr int STAGES = {stages}, SHARED_BYTES = {bytes}, A_BOX = {a_box}, B_BOX = {b_box};
-constexpr int ITEMS = {items};
+constexpr int FINISHERS = {finishers}, STAGINGS = {stagings}, ITEMS = {items};
 #define WGMMA(d, a, b, adds) {wgmma}
 #include <matmul_wgmma.cuh>
 
 {entry}THREADS, {per_processor}) {name}({parameters}) {{
-  multiply(a, b, {bias}, Tiles{{{sizes}}}, Ahead{{ahead, u32(bytes_ahead)}}, [&](const Chunk& chunk) {{
+  multiply(a, b, {bias}, Tiles{{{sizes}, int(backwards)}}, Windows{{{windows}}},
+           Ahead{{ahead, u32(bytes_ahead)}}, [&](const Chunk& chunk) {{
 {epilogue}  }});
 }}
 )";
@@ -76,13 +81,25 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
   const int elements = tiling.rows / tiling.splits * tiling.columns / epilogue.parts();
   const auto share =
       static_cast<int>(ceil_div(elements, epilogue.vector_width() * 2 * tiling.rows));
-  return std::min(std::max(share, 2), epilogue.most_items());
+  // More warps have fewer registers each.
+  const int most = std::max(epilogue.most_items() / (tiling.finishers > 7 ? 4 : tiling.finishers > 3 ? 2 : 1), 1);
+  return std::min(std::max(share, 2), most);
+}
+
+std::vector<Tiling> tilings_for(const Product& product, const DeviceInfo& device,
+                                const LoweringOptions& options) {
+  std::vector<Tiling> named, usable;
+  for (const Tiling& tiling : all_tilings()) {
+    if (product.can_use(tiling))
+      (tiling.name() == options.matmul ? named : usable).push_back(tiling);
+  }
+  return !named.empty() ? named : options.tunes ? usable : product.shortlist(device);
 }
 
 }  // namespace
 
 void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
-                        const std::vector<Tiling>& tilings, const Epilogue& epilogue) {
+                        const Epilogue& epilogue, const LoweringOptions& options, const ImageWindows* windows) {
   const plan::MatMulCall& call = product.call;
   const std::vector<Layout>& operands = step.bundle.head->operands;
   const auto is_ready = [&](size_t operand) {
@@ -95,7 +112,8 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("a_along", !call.a.is_column_major), arg("a_batched", is_batched(call, call.a)),
       arg("b_along", call.b.is_column_major), arg("b_batched", is_batched(call, call.b)),
       arg("b_ready", is_ready(1)), arg("has_bias", call.bias.has_value()),
-      arg("bias_ready", is_ready(2)));
+      arg("bias_ready", is_ready(2)), arg("is_convolution", windows != nullptr), arg("groups", product.groups),
+ arg("sliding", windows ? windows->constants : spell_sliding({}, {})));
   Parameters common;
   const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
   if (call.bias) common.add("const Result*", "bias", *call.bias);
@@ -103,13 +121,21 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
   common.add("const char*", "ahead", b.address_of(ahead ? ahead : operands[1].base));
   common.add("i64", "bytes_ahead",
              ahead ? 16 * floor_div(minimum(ahead->type.bytes(), kMostBytesAhead), 16) : Dim(0));
-  common.add_sizes(code + sizes);
+  const std::string instance = windows ? windows->instance : "";
+  b.add_direction(common);
+  common.add_sizes(code + sizes + instance);
 
-  for (const Tiling& tiling : tilings) {
+  for (const Tiling& tiling : tilings_for(product, b.device(), options)) {
     const int a_box = call.a.is_column_major ? 64 : tiling.rows, b_box = product.box_of_b(tiling);
     Parameters own = common;
-    own.add("a", map_of(call, call.a, !call.a.is_column_major, call.rows, a_box));
-    own.add("b", map_of(call, call.b, call.b.is_column_major, call.columns, b_box));
+    plan::TensorMap first = map_of(call, call.a, !call.a.is_column_major, call.rows, a_box),
+                    second = map_of(call, call.b, call.b.is_column_major, call.columns, b_box);
+    if (windows) {
+      first = windows->map, first.box = {second.box[0], tiling.rows};
+      second.extents[2] = product.taps, second.strides[1] = call.depth * size_of(call.operand_type);
+    }
+    own.add("a", first);
+    own.add("b", second);
     const std::string name = fmt::format("{}_{}x{}", b.step.name, tiling.rows, tiling.columns);
     const int bytes = tiling.shared_bytes(call.result_type);
     const std::string source = fmt::format(
@@ -121,13 +147,15 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
         arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),
         arg("per_processor", tiling.is_compact && tiling.rows == 64 ? 2 : 1), arg("name", name),
         arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
-        arg("sizes", sizes), arg("epilogue", code));
+        arg("sizes", sizes), arg("windows", instance), arg("finishers", tiling.finishers), arg("stagings", tiling.stagings()), arg("epilogue", code));
     // The kernel counts rows and tiles in 32 bits.
     const Dim limits = plan::forbid_excess(call.rows, 1 << 30) +
                        plan::forbid_excess(product.tiles(tiling), 1 << 28);
+    // Where no other variant is valid, the launch is refused.
+    const Dim blocks = product.blocks(tiling, b.device()) + limits;
     b.step.variants.push_back(
         {product.time(tiling, b.device()) + limits,
-         {plan::KernelCall{b.add_module(source), name, product.blocks(tiling, b.device()),
+         {plan::KernelCall{b.add_module(source), name, blocks,
                            tiling.threads(), bytes, own.arguments}},
          tiling.name()});
   }

@@ -69,6 +69,12 @@ Connected StepBuilder::connect(const kernel::Kernel& kernel, Value except) {
   return {&kernel, parameters};
 }
 
+void StepBuilder::add_direction(Parameters& parameters) {
+  const size_t number = plan_.steps.size();
+  if (alternates_ && number > 0 && last_backwards_ != number - 1) last_backwards_ = number;
+  parameters.add("i64", "backwards", Dim(last_backwards_ == number));
+}
+
 int StepBuilder::add_module(const std::string& source) { return find_or_append(modules_, source); }
 
 void StepBuilder::clear_if_empty(Value result, const Dim& terms) {

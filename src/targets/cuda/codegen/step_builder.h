@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernel/bundles.h"
 #include "plan/builder.h"
 #include "targets/cuda/codegen/lower.h"
 
@@ -30,9 +31,10 @@ struct Connected {
 /// Builds a plan whose steps are launches.
 class StepBuilder : public plan::Builder {
  public:
-  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers,
+  StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, const PassSet& passes,
               const DeviceInfo& device, plan::Modules& modules)
-      : Builder(graph, is_stored, reuses_buffers), device_(device), modules_(modules) {}
+      : Builder(graph, is_stored, passes.has(Pass::ReuseBuffers)), device_(device), modules_(modules),
+        alternates_(passes.has(Pass::AlternateDirections)) {}
 
   const DeviceInfo& device() const { return device_; }
 
@@ -40,6 +42,9 @@ class StepBuilder : public plan::Builder {
   Parameters inputs_of(const kernel::Kernel& kernel, Value except = nullptr);
   /// Those and its outputs.
   Connected connect(const kernel::Kernel& kernel, Value except = nullptr);
+
+  /// Adds the parameter `backwards`, which is set if the step before went forwards.
+  void add_direction(Parameters& parameters);
 
   /// Identical sources are one module.
   int add_module(const std::string& source);
@@ -50,6 +55,8 @@ class StepBuilder : public plan::Builder {
  private:
   const DeviceInfo& device_;
   plan::Modules& modules_;
+  bool alternates_;
+  std::optional<size_t> last_backwards_;  // A step's number.
 };
 
 // Each kind of group has a file of its own. `can_read` is as in FusionOptions.
@@ -61,6 +68,9 @@ void lower_generated(StepBuilder& b, const std::vector<const kernel::Kernel*>& k
 plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& parts);
 
 void lower_opaque(StepBuilder& b, const Group& group);
+
+/// A depthwise convolution or a pooling, with its tails.
+void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle);
 
 void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias);
 

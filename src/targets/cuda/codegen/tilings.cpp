@@ -17,6 +17,13 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {128, 128, 1, 1, false, 300, 3160},
     {128, 96, 1, 1, false, 216, 3090},
     {128, 64, 1, 1, false, 160, 2780},
+    {128, 128, 1, 1, false, 301, 3160, 7},
+    {128, 96, 1, 1, false, 217, 3090, 7},
+    {128, 64, 1, 1, false, 161, 2780, 7},
+    {128, 64, 1, 1, false, 162, 2780, 11},
+    {128, 32, 1, 1, false, 140, 2780, 7},
+    {128, 64, 2, 1, false, 163, 2780, 7},
+    {128, 128, 2, 1, false, 302, 3160},
     {64, 96, 1, 1, true, 166, 2820},
     {64, 64, 1, 1, false, 127, 2820},
     {64, 64, 1, 1, true, 140, 2600},
@@ -30,18 +37,19 @@ constexpr int kTileTime = 380, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'
 int stage_bytes(const Tiling& tiling) { return 128 * (tiling.rows + tiling.columns); }
 
 int staging_bytes(const Tiling& tiling, DType result) {
-  return tiling.rows * (tiling.columns + 8) * (tiling.splits > 1 ? 4 : size_of(result));
+  return tiling.stagings() * tiling.rows * (tiling.columns + 8) * (tiling.splits > 1 ? 4 : size_of(result));
 }
 
-int64_t steps_of(const plan::MatMulCall& call, const Tiling& tiling) {
-  return ceil_div(call.depth.offset() * size_of(call.operand_type), 128 * tiling.splits);
+int64_t steps_of(const Product& product, const Tiling& tiling) {
+  const int64_t bytes = product.call.depth.offset() * size_of(product.call.operand_type);
+  return ceil_div(product.taps * ceil_div(bytes, 128), tiling.splits);
 }
 
 }  // namespace
 
 std::string Tiling::name() const {
-  return fmt::format("{}x{}{}{}{}", rows, columns, splits > 1 ? fmt::format("/{}", splits) : "",
-                     sharers > 1 ? "s" : "", is_compact ? "c" : "");
+  return fmt::format("{}x{}{}{}{}{}", rows, columns, splits > 1 ? fmt::format("/{}", splits) : "",
+                     sharers > 1 ? "s" : "", is_compact ? "c" : "", finishers > 7 ? "ee" : finishers > 3 ? "e" : "");
 }
 
 int Tiling::stages(DType result) const {
@@ -58,6 +66,7 @@ std::span<const Tiling> all_tilings() { return kTilings; }
 
 bool Product::can_use(const Tiling& tiling) const {
   return tiling.stages(call.result_type) >= 3 && (can_split || tiling.splits == 1) &&
+ (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
          tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
 }
 
@@ -77,7 +86,7 @@ Dim Product::blocks(const Tiling& tiling, const DeviceInfo& device) const {
 }
 
 Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
-  const int64_t steps = steps_of(call, tiling);
+  const int64_t steps = steps_of(*this, tiling);
   const Dim waves = ceil_div(tiles(tiling), std::max(device.processors / tiling.cluster(), 1));
   const int64_t wave_time =
       steps * tiling.step_time + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
@@ -112,7 +121,11 @@ std::vector<Tiling> Product::shortlist(const DeviceInfo& device) const {
   // times[sample][tiling], at row counts that grow by a quarter each time.
   std::vector<std::vector<double>> times;
   Product sample = *this;
-  for (int64_t rows = 48; rows < 100'000; rows += rows / 4) {
+  const auto one = [](const AtomPtr& atom) {
+    return atom->is_symbol() ? std::optional(Dim(1)) : std::nullopt;
+  };
+  const int64_t fewest = std::clamp<int64_t>(call.rows.substitute(one).offset(), 48, 1 << 20);
+  for (int64_t rows = fewest; rows < std::max<int64_t>(100'000, 128 * fewest); rows += rows / 4) {
     sample.call.rows = call.rows.constant().value_or(rows);
     sample.call.batch = call.batch.constant().value_or(rows / 48);
     times.push_back(mapped(usable, [&](const Tiling& tiling) {

@@ -13,10 +13,12 @@ struct Tiling {
   bool is_compact;
   /// In nanoseconds: for 128 bytes of the depth, and for the kernel to start and to end.
   int step_time, launch_time;
+  int finishers = 3;
 
   std::string name() const;
   int cluster() const { return sharers * splits; }
-  int threads() const { return 2 * rows + 128; }
+  int threads() const { return 2 * rows + 32 * (1 + finishers); }
+  int stagings() const { return finishers > 3 ? 2 : 1; }
   int stages(DType result) const;
   int shared_bytes(DType result) const;
 };
@@ -29,6 +31,7 @@ struct Product {
   int parts = 1;
   int64_t block = 1;
   bool can_split = true;
+  int64_t taps = 1, groups = 1;  ///< Of a convolution, whose depth is that of one tap of one group.
 
   bool can_use(const Tiling& tiling) const;
   /// The columns of b that one copy moves.

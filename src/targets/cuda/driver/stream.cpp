@@ -15,19 +15,35 @@ using driver::api, driver::check;
 driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
   const auto extents = mapped(map.extents, [&](const Dim& dim) -> uint64_t { return frame(dim); });
   const auto strides = mapped(map.strides, [&](const Dim& dim) -> uint64_t { return frame(dim); });
+  const int type = map.rounds_to_tf32        ? driver::kTensorMapTFloat32
+                   : map.dtype == DType::F32 ? driver::kTensorMapFloat32
+                   : map.dtype == DType::F16 ? driver::kTensorMapFloat16
+                                             : driver::kTensorMapBFloat16;
   const std::array<uint32_t, 4> box = {static_cast<uint32_t>(map.box[0]),
-                                       static_cast<uint32_t>(map.box[1]), 1, 1},
-                                steps = {1, 1, 1, 1};
+                                       static_cast<uint32_t>(map.box[1]), 1, 1};
+  std::array<uint32_t, 4> steps = {1, 1, 1, 1};
   driver::TensorMap encoded{};
-  check(api().cuTensorMapEncodeTiled(&encoded,
-                                     map.rounds_to_tf32        ? driver::kTensorMapTFloat32
-                                     : map.dtype == DType::F32 ? driver::kTensorMapFloat32
-                                     : map.dtype == DType::F16 ? driver::kTensorMapFloat16
-                                                               : driver::kTensorMapBFloat16,
-                                     4, frame(map.address), extents.data(), strides.data(),
-                                     box.data(), steps.data(), 0, driver::kSwizzle128,
-                                     driver::kL2Promotion128, 0),
-        "describe a tensor to the copy engine");
+  if (!map.windows) {
+    check(api().cuTensorMapEncodeTiled(&encoded, type, 4, frame(map.address), extents.data(),
+                                       strides.data(), box.data(), steps.data(), 0,
+                                       driver::kSwizzle128, driver::kL2Promotion128, 0),
+          "describe a tensor to the copy engine");
+    return encoded;
+  }
+  // The first start counts from the first pixel, and the last from the last.
+  std::array<int, 2> first{}, last{};
+  for (const int i : {0, 1}) {
+    const plan::TensorMap::Starts& starts = (*map.windows)[i];
+    steps[1 + i] = starts.stride;
+    first[i] = static_cast<int>(frame(starts.first));
+    last[i] = first[i] + static_cast<int>((frame(starts.count) - 1) * starts.stride -
+                                          (frame(map.extents[1 + i]) - 1));
+  }
+  check(api().cuTensorMapEncodeIm2col(&encoded, type, 4, frame(map.address), extents.data(),
+                                      strides.data(), first.data(), last.data(), box[0], box[1],
+                                      steps.data(), 0, driver::kSwizzle128, driver::kL2Promotion128,
+                                      0),
+        "describe an image to the copy engine");
   return encoded;
 }
 
@@ -163,12 +179,9 @@ class DriverStream final : public Stream {
     blas_->multiply(matmul, frame, stream_);
   }
 
-  // On the own stream, as the default one cannot be captured.
-  void label(const std::string& name, const std::function<void()>& enqueue) override {
-    const NvtxRange range(name);
-    enqueue();
-  }
+  std::shared_ptr<void> label(const std::string& name) override { return open_nvtx_range(name); }
 
+  // On the own stream, as the default one cannot be captured.
   std::unique_ptr<Recording> record(const std::function<void()>& enqueue) override {
     auto recording = std::make_unique<DriverRecording>();
     call("begin a graph", api().cuStreamBeginCapture_v2, own_.get(), driver::kCaptureThreadLocal);

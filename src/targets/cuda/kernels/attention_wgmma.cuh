@@ -53,7 +53,8 @@ struct Tiles {
   }
 
   DEVICE Work operator[](u32 t) const {
-    const u32 head = t / per_head(), i = t % per_head();
+    const u32 turn = t / per_head(), i = t % per_head();
+    const u32 head = problem.backwards ? problem.batch * problem.heads - 1 - turn : turn;
     const u32 position = !BIAS_VARIES_BY_QUERY ? i : i % 2 ? i / 2 : per_head() - 1 - i / 2;
     return {int(head / problem.heads), int(head % problem.heads), int(position * TILE_ROWS)};
   }

@@ -149,6 +149,16 @@ DEVICE void fetch_box(void* to, Barrier& full, const TensorMap& map, Place at) {
 #undef COPY
 }
 
+// The same for a map of windows. Each row is the pixel (x, y) of a window, from the one at `first`.
+DEVICE void fetch_pixels(void* to, Barrier& full, const TensorMap& map, Place first, u16 x, u16 y) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(to)),
+      "l"(&map), "r"(first.column), "r"(first.row), "r"(first.inner), "r"(first.outer),
+      "r"(shared_address(&full)), "h"(x), "h"(y)
+      : "memory");
+}
+
 // Both are multiples of 16.
 DEVICE void fetch_to_l2(const void* start, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));

@@ -1,18 +1,20 @@
 // How a matmul's result is cut into tiles, and a tile into the chunks that its epilogue works on.
 //
 // The file that includes this one defines:
-//   Element, Result         The types of the operands and of the sums.
-//   COLUMNS, DEPTH          The product's.
-//   PARTS                   The epilogue reads this many sums, WIDTH apart, for each of its
-//   results. TILE_ROWS, TILE_COLUMNS SHARERS                 Blocks, one above the other, that
-//   fetch their columns of b together. SPLITS                  Blocks that share a tile. Each takes
-//   a part of the depth, and finishes a
-//                           part of the rows.
-//   ITEMS, V                A thread finishes ITEMS vectors of V elements at a time.
+//   Element, Result    The types of the operands and of the sums.
+//   COLUMNS, DEPTH     The product's.
+//   PARTS              The epilogue reads this many sums, WIDTH apart, for each of its results.
+//   TILE_ROWS, TILE_COLUMNS
+//   SHARERS            Blocks, one above the other, that fetch their columns of b together.
+//   SPLITS             Blocks that share a tile's depth, and each finish some of its rows.
+//   FINISHERS          The warps of the epilogue.
+//   ITEMS, V           A thread finishes ITEMS vectors of V elements at a time.
+//   GROUPS             Of a convolution's columns. Each has DEPTH channels of its own.
+//   TAPS_X, STRIDE_X, DILATION_X, and the same for Y
 
 constexpr int WIDTH = COLUMNS / PARTS, TILE_WIDTH = TILE_COLUMNS / PARTS;
 constexpr int CLUSTER = SHARERS * SPLITS, OWN_ROWS = TILE_ROWS / SPLITS;
-constexpr int MULTIPLIERS = TILE_ROWS / 16, FINISHERS = 3;  // Warps.
+constexpr int MULTIPLIERS = TILE_ROWS / 16;  // Warps.
 constexpr int THREADS = 32 * (MULTIPLIERS + 1 + FINISHERS);
 static_assert(SHARERS == 1 || SPLITS == 1);
 
@@ -33,7 +35,7 @@ struct Corner {
 struct Tiles {
   static constexpr u32 ACROSS = (WIDTH + TILE_WIDTH - 1) / TILE_WIDTH, BAND = 8;
   static constexpr u32 HEIGHT = TILE_ROWS * SHARERS;
-  int batch, rows;
+  int batch, rows, backwards;
 
   DEVICE u32 down() const { return (rows + HEIGHT - 1) / HEIGHT; }
   DEVICE u32 count() const { return batch * down() * ACROSS; }
@@ -42,6 +44,7 @@ struct Tiles {
 
   // A sharer's may lie below the last row.
   DEVICE Corner operator[](u32 t) const {
+    if (backwards) t = count() - 1 - t;
     const u32 matrix = batch == 1 ? 0 : t / (down() * ACROSS), own = t - matrix * down() * ACROSS;
     const u32 top = own / (BAND * ACROSS) * BAND, height = op::min(down() - top, BAND);
     const u32 i = own - top * ACROSS;
@@ -57,6 +60,25 @@ struct Staged {
 template <>
 struct Staged<1> {
   using Type = Result;
+};
+
+// A convolution is a product whose rows are its windows, and whose depth is taken tap by tap.
+struct Windows {
+  int height, width;  // How many there are in an image.
+  int top, left;      // Where the first one starts.
+  int first_channel;
+
+  struct Start {
+    int channel, x, y, image;
+  };
+
+  // Of a tile's first window, in the group of the tile's columns.
+  DEVICE Start operator[](Corner corner) const {
+    const u32 line = u32(corner.row) / width, image = line / height;
+    return {first_channel + corner.column / (COLUMNS / GROUPS) * DEPTH,
+            left + int(corner.row - line * width) * STRIDE_X,
+            top + int(line - image * height) * STRIDE_Y, int(image)};
+  }
 };
 
 // Sums on their way to the epilogue. The padding spreads neighbouring rows over the banks.
@@ -158,6 +180,9 @@ DEVICE void finish_tile(const Staging& staging, const Tiles& tiles, Corner corne
                         u32 warps, const Epilogue& epilogue) {
   const int top = corner.row + split() * OWN_ROWS;
   const u32 rows = op::max(op::min(tiles.rows - top, OWN_ROWS), 0);
+  // Where the chunks do not go round evenly, warps take turns to have one more.
+  constexpr u32 CHUNKS = (OWN_ROWS * Chunk::PER_ROW + Chunk::SIZE - 1) / Chunk::SIZE;
+  if (warps == FINISHERS) rank = (rank + m % FINISHERS * (CHUNKS % FINISHERS)) % FINISHERS;
   NO_UNROLL for (u32 i = rank; i * Chunk::SIZE < rows * Chunk::PER_ROW; i += warps) {
     epilogue(Chunk{staging, i64(corner.batch) * tiles.rows + top, m, rows, u32(corner.column) / V,
                    i * Chunk::SIZE + thread_index() % 32});

@@ -1,11 +1,13 @@
-// epilogue(a b + bias) on sm_90a, in 16 bits or TF32.
+// epilogue(a b + bias) on sm_90a, in 16 bits or TF32, for a matrix `a` or the windows of an image.
 //
 // Persistent blocks walk tiles. One thread fetches the operands through a ring. Each warpgroup
-// multiplies 64 rows, and leaves its sums in shared memory. Three more warps run the epilogue on
+// multiplies 64 rows, and leaves its sums in shared memory. More warps run the epilogue on
 // them while the next tile is multiplied, so the main loop knows nothing of it.
 //
 // Beyond what matmul_tiles.cuh lists, the file that includes this one defines:
-//   STAGES, SHARED_BYTES, HAS_BIAS
+//   STAGES, STAGINGS               How many steps' operands, and tiles' sums, can be held.
+//   SHARED_BYTES, HAS_BIAS
+//   IS_CONVOLUTION                 Then a is a map of windows, and b has a matrix for each tap.
 //   A_ALONG_DEPTH, B_ALONG_DEPTH   Whether the depth is the operand's contiguous axis.
 //   A_IS_BATCHED, B_IS_BATCHED
 //   A_BOX, B_BOX                   The rows of a, and the columns of b, that one copy moves.
@@ -15,15 +17,16 @@
 #include <hopper.cuh>
 #include <matmul_tiles.cuh>
 
-constexpr int STEP = 128 / sizeof(Element), STEPS = (DEPTH + STEP * SPLITS - 1) / (STEP * SPLITS);
+constexpr int STEP = 128 / sizeof(Element), TAPS = TAPS_X * TAPS_Y;
+constexpr int STEPS = ((DEPTH + STEP - 1) / STEP * TAPS + SPLITS - 1) / SPLITS;
 constexpr int SUMS = TILE_COLUMNS / 2;  // To a thread.
 
 struct Shared {
   Swizzled<TILE_ROWS, 1> a[STAGES];
   Swizzled<TILE_COLUMNS, 1> b[STAGES];
-  Staging staging;
+  Staging staging[STAGINGS];
   Ring<STAGES> operands;
-  Ring<1> staged;
+  Ring<STAGINGS> staged;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
@@ -40,23 +43,42 @@ struct Ahead {
 struct Producer {
   const TensorMap &a, &b;
   const Tiles& tiles;
+  const Windows& windows;
+  Corner corner = {};
+  Windows::Start start = {};
 
-  template <bool ALONG_DEPTH>
-  DEVICE static Place place(int across, int step, int batch) {
-    const int depth = (split() * STEPS + step) * STEP;
-    return ALONG_DEPTH ? Place{depth, across, batch} : Place{across, depth, batch};
+  DEVICE void move_to(u32 t) {
+    corner = tiles[t];
+    if (IS_CONVOLUTION) start = windows[corner];
   }
 
-  DEVICE void fetch_a(u32 n, Corner corner, int step) const {
-    EACH(box, TILE_ROWS / A_BOX) {
-      fetch_box(SHARED.a[n % STAGES].panel[0][box * A_BOX], SHARED.operands.full[n % STAGES], a,
-                place<A_ALONG_DEPTH>(corner.row + box * A_BOX, step, A_IS_BATCHED * corner.batch));
+  // The taps change fastest, as they read the same pixels.
+  DEVICE static u32 tap_of(u32 step) { return (split() * STEPS + step) % TAPS; }
+  DEVICE static int depth_of(u32 step) { return (split() * STEPS + step) / TAPS * STEP; }
+
+  template <bool ALONG_DEPTH>
+  DEVICE static Place place(int across, int step, int matrix) {
+    const int depth = depth_of(step);
+    return ALONG_DEPTH ? Place{depth, across, matrix} : Place{across, depth, matrix};
+  }
+
+  DEVICE void fetch_a(u32 n, int step) const {
+    Barrier& full = SHARED.operands.full[n % STAGES];
+    if constexpr (IS_CONVOLUTION) {
+      fetch_pixels(&SHARED.a[n % STAGES], full, a,
+                   {start.channel + depth_of(step), start.x, start.y, start.image},
+                   tap_of(step) % TAPS_X * DILATION_X, tap_of(step) / TAPS_X * DILATION_Y);
+    } else {
+      EACH(box, TILE_ROWS / A_BOX) {
+        fetch_box(SHARED.a[n % STAGES].panel[0][box * A_BOX], full, a,
+                  place<A_ALONG_DEPTH>(corner.row + box * A_BOX, step, A_IS_BATCHED * corner.batch));
+      }
     }
   }
 
   // Starts item n. Its barrier counts the bytes that land in this block, whoever has asked for
   // them.
-  DEVICE void fetch_b(u32 n, Corner corner, int step) const {
+  DEVICE void fetch_b(u32 n, int step) const {
     Barrier& full = SHARED.operands.full[n % STAGES];
     full.arrive_expecting(sizeof(SHARED.a[0]) + sizeof(SHARED.b[0]));
     EACH(i, (TILE_COLUMNS / B_BOX + SHARERS - 1) / SHARERS) {
@@ -64,7 +86,7 @@ struct Producer {
       if (own >= TILE_COLUMNS) break;
       fetch_box<SHARERS>(
           SHARED.b[n % STAGES].panel[0][own], full, b,
-          place<B_ALONG_DEPTH>(corner.column_of(own), step, B_IS_BATCHED * corner.batch));
+          place<B_ALONG_DEPTH>(corner.column_of(own), step, B_IS_BATCHED ? corner.batch : tap_of(step)));
     }
   }
 
@@ -76,17 +98,17 @@ struct Producer {
         fetch_to_l2(ahead.start + at, op::min(ahead.bytes - at, PIECE));
   }
 
-  DEVICE void run(const Ahead& ahead) const {
+  DEVICE void run(const Ahead& ahead) {
     constexpr int EARLY = !B_IS_READY ? 0 : STEPS < STAGES ? STEPS : STAGES;
     u32 t = tiles.first(), n = 0;
-    Corner corner = tiles[t];
-    NO_UNROLL for (int step = 0; step < EARLY; ++step) fetch_b(step, corner, step);
+    move_to(t);
+    NO_UNROLL for (int step = 0; step < EARLY; ++step) fetch_b(step, step);
     await_previous_kernel();
-    EACH(step, EARLY) fetch_a(n++, corner, step);
-    for (int step = EARLY;; step = 0, corner = tiles[t]) {
+    EACH(step, EARLY) fetch_a(n++, step);
+    for (int step = EARLY;; step = 0, move_to(t)) {
       NO_UNROLL for (; step < STEPS; ++step, ++n) {
         SHARED.operands.acquire(n);
-        fetch_b(n, corner, step), fetch_a(n, corner, step);
+        fetch_b(n, step), fetch_a(n, step);
       }
       t = tiles.after(t);
       if (t >= tiles.count()) break;
@@ -184,7 +206,7 @@ struct Multiplier {
     EACH(group, TILE_COLUMNS / 16) {
       float x[8];
       take(x, group);
-      put(&SHARED.staging.sums[split()][16 * warp % OWN_ROWS], group, x);
+      put(&SHARED.staging[m % STAGINGS].sums[split()][16 * warp % OWN_ROWS], group, x);
     }
     __syncwarp();
     if (SPLITS == 1) SHARED.staged.submit(m);
@@ -205,14 +227,14 @@ DEVICE void init_barriers() {
 // There is at most one cluster to a tile, and with splits there is exactly one.
 template <class Epilogue>
 DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-                     const Ahead& ahead, const Epilogue& epilogue) {
+                     const Windows& windows, const Ahead& ahead, const Epilogue& epilogue) {
   const int warp = warp_index();
   if (threadIdx.x == 0) init_barriers();
   if (threadIdx.x == 32) a.prefetch(), b.prefetch();
   __syncthreads();
   if (CLUSTER > 1) cluster_barrier();
   if (warp == MULTIPLIERS) {
-    if (elect()) Producer{a, b, tiles}.run(ahead);
+    if (elect()) Producer{a, b, tiles, windows}.run(ahead);
     return;
   }
 
@@ -236,7 +258,7 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
   // The multipliers have nothing better to do than to help with the last tile.
   const u32 rank = warp < MULTIPLIERS ? FINISHERS + warp : warp - MULTIPLIERS - 1;
   for (;; advance()) {
-    finish_tile(SHARED.staging, tiles, corner, m, rank, FINISHERS + (is_last() ? MULTIPLIERS : 0),
+    finish_tile(SHARED.staging[m % STAGINGS], tiles, corner, m, rank, FINISHERS + (is_last() ? MULTIPLIERS : 0),
                 epilogue);
     await_staging(m);  // Even with no rows: other blocks must not write to one that has ended.
     if (is_last()) break;

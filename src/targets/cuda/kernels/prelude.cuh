@@ -79,6 +79,11 @@ DEVICE T shuffled(const T& own, int distance, u32 lanes = ~0U) {
   return other;
 }
 
+// Going backwards starts with what the launch before has left in L2.
+DEVICE u32 block_in_turn(bool backwards) {
+  return backwards ? block_count() - 1 - block_index() : block_index();
+}
+
 // Which vectors of a row a thread holds. Neighbouring lanes hold neighbouring vectors.
 template <int LANES>
 struct Tile {
@@ -101,10 +106,9 @@ struct Team {
             i64(block) * PER_BLOCK + (PER_BLOCK > 1 ? thread_index() / LANES : 0), part};
   }
 
-  // Neighbouring blocks take the same part of different rows, and share its weights in L2. Going
-  // backwards starts with what the launch before has left there.
+  // Neighbouring blocks take the same part of different rows, and share its weights in L2.
   DEVICE static Team on_part(i64 rows, bool backwards) {
-    const u32 block = backwards ? block_count() - 1 - block_index() : block_index();
+    const u32 block = block_in_turn(backwards);
     const u32 blocks_per_part = (rows + PER_BLOCK - 1) / PER_BLOCK;
     return in_block(block % blocks_per_part, block / blocks_per_part);
   }

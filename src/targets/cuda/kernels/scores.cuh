@@ -20,7 +20,7 @@ struct Work {
 constexpr u32 VISIBLE = 1, BIASED = 2;
 
 struct Problem {
-  int batch, heads, heads_per_group, queries, keys;
+  int batch, heads, heads_per_group, queries, keys, backwards;
   const u8* survey;
   int survey_batch, survey_heads, survey_rows;  // Each is 1 where the bias does not vary.
 

@@ -103,6 +103,10 @@ struct Api {
   LIBRARY_FUNCTION(cuTensorMapEncodeTiled,
                    Result(TensorMap*, int, uint32_t, Pointer, const uint64_t*, const uint64_t*,
                           const uint32_t*, const uint32_t*, int, int, int, int));
+  LIBRARY_FUNCTION(cuTensorMapEncodeIm2col,
+                   Result(TensorMap*, int, uint32_t, Pointer, const uint64_t*, const uint64_t*,
+                          const int*, const int*, uint32_t, uint32_t, const uint32_t*, int, int,
+                          int, int));
 
   LIBRARY_FUNCTION(cuStreamCreate, Result(Stream*, unsigned));
   LIBRARY_FUNCTION(cuStreamDestroy_v2, Result(Stream));

@@ -32,12 +32,11 @@ const std::optional<Api>& api() {
 
 }  // namespace
 
-NvtxRange::NvtxRange(const std::string& name) {
-  if (const auto& nvtx = api()) nvtx->nvtxRangePushA(name.c_str());
-}
-
-NvtxRange::~NvtxRange() {
-  if (const auto& nvtx = api()) nvtx->nvtxRangePop();
+std::shared_ptr<void> open_nvtx_range(const std::string& name) {
+  const auto& nvtx = api();
+  if (!nvtx) return nullptr;
+  nvtx->nvtxRangePushA(name.c_str());
+  return {nullptr, [pop = nvtx->nvtxRangePop](void*) { pop(); }};
 }
 
 }  // namespace kiln::cuda

@@ -1,16 +1,11 @@
 #pragma once
 
+#include <memory>
 #include <string>
 
 namespace kiln::cuda {
 
-/// Names a stretch of this thread's time for Nsight. It does nothing unless a tool listens.
-class NvtxRange {
- public:
-  explicit NvtxRange(const std::string& name);
-  ~NvtxRange();
-  NvtxRange(const NvtxRange&) = delete;
-  NvtxRange& operator=(const NvtxRange&) = delete;
-};
+/// Names this thread's time for Nsight until the result is dropped. Idle unless a tool listens.
+std::shared_ptr<void> open_nvtx_range(const std::string& name);
 
 }  // namespace kiln::cuda

@@ -50,8 +50,7 @@ void BoundPlan::list_launches(const plan::Binding& binding) {
 void BoundPlan::add_launches(int step, const plan::Call& call, std::vector<int>& waits) {
   Launch launch{&call, step, 0, plan::buffers_of(call)};
   std::erase_if(launch.outside, [&](int buffer) { return !outside_[buffer]; });
-  const plan::KernelCall* kernel = launch.kernel();
-  const int64_t rounds = !kernel ? 1 : frame(kernel->blocks) > 0 ? frame(kernel->rounds) : 0;
+  const int64_t rounds = plan::launches_of(call, frame.sizes);
   for (; launch.round < rounds; ++launch.round) {
     if (has_branches_) launch.waits = std::exchange(waits, {static_cast<int>(launches_.size())});
     launches_.push_back(launch);
@@ -98,7 +97,8 @@ void BoundPlan::launch(Stream& stream, const Launch& launch, bool overlaps) {
       }};
   frame.round = launch.round;
   if (!launch.call) return stream.mark(kFaultMark);
-  stream.label(plan_->steps[launch.step].name, [&] { std::visit(launch_one, *launch.call); });
+  const auto label = stream.label(plan_->steps[launch.step].name);
+  std::visit(launch_one, *launch.call);
 }
 
 void BoundPlan::launch_all(Stream& stream, std::span<const Launch> launches) {

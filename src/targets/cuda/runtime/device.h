@@ -81,10 +81,8 @@ class Stream {
                       bool overlaps) = 0;
   virtual void multiply(const plan::MatMulCall& call, const Frame& frame) = 0;
 
-  /// Gives a profiler a name for what `enqueue` queues.
-  virtual void label(const std::string& /*name*/, const std::function<void()>& enqueue) {
-    enqueue();
-  }
+  /// Gives a profiler, if one listens, a name for what is queued while the result lives.
+  virtual std::shared_ptr<void> label(const std::string& /*name*/) { return nullptr; }
 
   /// Captures what `enqueue` queues, without running it.
   virtual std::unique_ptr<Recording> record(const std::function<void()>& enqueue) = 0;

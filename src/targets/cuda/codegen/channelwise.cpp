@@ -1,0 +1,67 @@
+#include "support/text.h"
+#include "targets/cuda/codegen/epilogue.h"
+#include "targets/cuda/codegen/spelling.h"
+#include "targets/cuda/codegen/windows.h"
+
+namespace kiln::cuda {
+namespace {
+
+using fmt::arg;
+
+constexpr int kThreads = 128, kMostItems = 4;
+
+constexpr std::string_view kKernel = R"(#include <prelude.cuh>
+
+using Element = {element};
+using Result = {result};
+constexpr int THREADS = {threads}, CHANNELS = {channels}, ITEMS = {items}, V = {width};
+constexpr bool HAS_WEIGHTS = {has_weights}, HAS_BIAS = {has_bias}, IS_MAXIMUM = {is_maximum};
+{sliding}#include <channelwise.cuh>
+
+ENTRY(THREADS, 1) {name}({parameters}) {{
+  slide({{image, {weights}, {bias}, {sizes}, int(backwards)}}, [&](const Chunk& chunk) {{
+{epilogue}  }});
+}}
+)";
+
+}  // namespace
+
+void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
+  const Value node = bundle.head->root, image = node->inputs[0];
+  const std::vector<Layout>& operands = bundle.head->operands;
+  const Epilogue epilogue(b, bundle);
+  const op::Sliding& sliding = sliding_of(node);
+  const auto* pool = node->as<op::Pool>();
+
+  Parameters parameters;
+  const std::string code = epilogue.code(parameters);
+  const std::string sizes =
+      spell_as_ints({image->dim(0), image->dim(1), image->dim(2), node->dim(1), node->dim(2),
+                     -sliding.before[0], -sliding.before[1]});
+  parameters.add("const Element*", "image", b.read(operands[0].base));
+  if (!pool) parameters.add("const Element*", "weights", b.read(operands[1].base));
+  if (operands.size() == 3) parameters.add("const Result*", "bias", b.read(operands[2].base));
+  b.add_direction(parameters);
+  parameters.add_sizes(code + sizes);
+
+  const int items = std::min(kMostItems, epilogue.most_items());
+  const std::string name = b.step.name + "_channelwise";
+  const int module = b.add_module(fmt::format(
+      kKernel, arg("element", storage_type(image->dtype())),
+      arg("result", storage_type(node->dtype())), arg("threads", kThreads),
+      arg("channels", node->dim(3)), arg("items", items), arg("width", epilogue.vector_width()),
+      arg("has_weights", !pool), arg("has_bias", operands.size() == 3),
+      arg("is_maximum", pool && pool->reducer == Reducer::Max),
+      arg("sliding", spell_sliding(taps_of(node), sliding)), arg("name", name),
+      arg("parameters", join(parameters.declarations)), arg("weights", pool ? "nullptr" : "weights"),
+      arg("bias", operands.size() == 3 ? "bias" : "nullptr"), arg("sizes", sizes),
+      arg("epilogue", code)));
+  const Dim threads = node->dim(0) * ceil_div(node->dim(1), items) * node->dim(2) *
+                      floor_div(node->dim(3), epilogue.vector_width());
+  // The kernel counts threads in 32 bits, so with more the launch is refused.
+  const Dim blocks = ceil_div(threads, kThreads) + plan::forbid_excess(threads, INT32_MAX);
+  b.step.variants.push_back(
+      {0, {plan::KernelCall{module, name, blocks, kThreads, 0, parameters.arguments}}});
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,200 @@
+#include "targets/cuda/codegen/windows.h"
+
+#include <utility>
+
+#include "ir/decompose.h"
+#include "passes/match.h"
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+#include "targets/cuda/codegen/matmul.h"
+
+namespace kiln::cuda {
+namespace {
+
+/// What TMA can do: how far apart windows start, and how far from an image's edges.
+constexpr int kLargestStride = 8, kFarthestStart = 127;
+/// What the channelwise kernel can hold in registers, and unroll.
+constexpr int kMostTapsDown = 13, kLongestReach = 64;
+
+/// A Conv or a Pool of two axes, while it is being reshaped.
+struct Form {
+  Value image, weights = nullptr, bias = nullptr;
+  op::Sliding sliding;
+  Shape taps, positions;
+  int groups = 1;
+
+  /// A node of one axis gets another of size 1, at `spare_axis`.
+  Form(Builder& b, Value node, int spare_axis)
+      : image(node->inputs[0]),
+        sliding(sliding_of(node)),
+        taps(taps_of(node)),
+        positions(sublist(node->shape(), 1, node->rank() - 1)) {
+    if (const auto* conv = node->as<op::Conv>()) weights = node->inputs[1], groups = conv->groups;
+    if (node->inputs.size() == 3) bias = node->inputs[2];
+    if (node->rank() == 4) return;
+    const auto insert = [&](auto& list, int value) { list.insert(list.begin() + spare_axis, value); };
+    insert(sliding.before, 0), insert(sliding.strides, 1), insert(sliding.dilations, 1);
+    insert(taps, 1), insert(positions, 1);
+    image = b.unsqueeze(image, {1 + spare_axis});
+    if (weights) weights = b.unsqueeze(weights, {spare_axis});
+  }
+
+  int64_t channels() const { return weights->dim(2).offset(); }
+  int64_t span(int axis) const { return (taps[axis].offset() - 1) * sliding.dilations[axis] + 1; }
+
+  Value add(Builder& b, const Op& op, const Type& result) const {
+    Values operands = {image, weights, bias};
+    std::erase(operands, nullptr);
+    const Shape shape = {image->dim(0), positions[0], positions[1], result.shape.back()};
+    return b.add(op, operands, {result.dtype, shape});
+  }
+};
+
+/// Padding is the same at every size to within a stride, so any large one tells how much there is.
+int64_t roughly(const Dim& padding) {
+  return padding
+      .substitute([](const AtomPtr& atom) {
+        return atom->is_symbol() ? std::optional(Dim(1 << 16)) : std::nullopt;
+      })
+      .offset();
+}
+
+bool tma_can_slide(const Form& form) {
+  return std::ranges::all_of(std::array{0, 1}, [&](int axis) {
+    const int stride = form.sliding.strides[axis];
+    const Dim first = -form.sliding.before[axis],
+              last = first + (form.positions[axis] - 1) * stride - (form.image->dim(1 + axis) - 1);
+    const int64_t farthest =
+        std::max({std::abs(roughly(first)), std::abs(roughly(last)), form.span(axis)});
+    return stride <= kLargestStride && farthest + stride <= kFarthestStart;
+  });
+}
+
+/// Joins neighbouring groups, with zeros between them, until each fills a tile and a step.
+void widen_groups(Builder& b, Form& form) {
+  const int size = size_of(form.image->dtype());
+  const int64_t filters = form.weights->dim(3).offset() / form.groups;
+  const auto suffices = [&](int count) {
+    const int64_t bytes = count * form.channels() * size;
+    return form.groups % count == 0 && count * filters % 32 == 0 && bytes % 16 == 0 && bytes >= 128;
+  };
+  int count = 1;
+  while (count < form.groups && !suffices(count)) ++count;
+  if (count == 1) return;
+  form.groups /= count;
+  const Shape shape = {product(form.taps), count, form.channels(), form.groups, count, filters};
+  const Value is_own = b.apply(ScalarOp::Equal, {b.line(shape, 1), b.line(shape, 4)});
+  const Value spread =
+      b.apply(ScalarOp::Select, {is_own, b.reshape(form.weights, collapsed(shape, {1})), 0.0});
+  form.weights =
+      b.reshape(spread, joined(form.taps, {count * form.channels(), form.weights->dim(3)}));
+}
+
+/// Copies the image with its padding, and with channels that are whole vectors. Where they are few,
+/// each cell of a stride's pixels becomes one pixel, and the windows slide by one.
+void pack_image(Builder& b, Form& form, int unit) {
+  Shape cell = {1, 1}, cells = cell, split;
+  for (const int axis : {0, 1}) {
+    int& stride = form.sliding.strides[axis];
+    if (form.channels() < unit && form.sliding.dilations[axis] == 1)
+      cell[axis] = std::exchange(stride, 1);
+    form.taps[axis] = ceil_div(form.taps[axis], cell[axis]);
+    form.weights = b.pad(form.weights, axis, form.taps[axis] * cell[axis], 0);
+    cells[axis] = maximum((form.positions[axis] - 1) * stride + form.span(axis), 0);
+    split = joined(split, {form.taps[axis], cell[axis]});
+  }
+  const auto cell_sizes = mapped(cell, [](const Dim& x) { return static_cast<int>(x.offset()); });
+  const Dim depth = product(cell) * form.channels(), filters = form.weights->dim(3);
+  const int64_t whole = round_up(depth.offset(), unit);
+  const Value pixels = unfold(b, form.image, {form.sliding.before, cell_sizes, {1, 1}}, cell, cells,
+                              b.scalar(form.image->dtype(), 0));
+  form.image = b.pad(b.reshape(pixels, {pixels->dim(0), cells[0], cells[1], depth}), 3, whole, 0);
+  form.sliding.before = {0, 0};
+  const Value by_cell = b.transpose(
+      b.reshape(form.weights, joined(split, {form.channels(), filters})), {0, 2, 1, 3, 4, 5});
+  form.weights = b.pad(b.reshape(by_cell, joined(form.taps, {depth, filters})), 2, whole, 0);
+}
+
+bool is_plain_matmul(const Form& form) {
+  return form.groups == 1 && form.taps == Shape{1, 1} && form.sliding.before == Shape{0, 0} &&
+         form.sliding.strides == Axes{1, 1} && form.positions == sublist(form.image->shape(), 1, 3);
+}
+
+Value for_tensor_cores(Builder& b, Value node) {
+  Form form(b, node, 0);
+  const int unit = 16 / size_of(form.image->dtype());
+  widen_groups(b, form);
+  if (form.channels() % unit != 0) pack_image(b, form, unit);
+  if (is_plain_matmul(form))
+    return decompose_windows(b, form.add(b, op::Conv{form.sliding}, node->type));
+  if (!tma_can_slide(form)) return nullptr;
+  form.weights = b.reshape(b.move_axis(form.weights, 3, 0), form.weights->shape());
+  return form.add(b, op::Conv{form.sliding, form.groups, true}, node->type);
+}
+
+Value for_channelwise_kernel(Builder& b, Value node) {
+  Form form(b, node, 1);
+  if (form.taps[0].offset() > kMostTapsDown ||
+      form.span(0) + 3 * int64_t{form.sliding.strides[0]} > kLongestReach ||
+      form.span(1) * node->dim(-1).offset() > INT32_MAX)
+    return nullptr;
+  const auto* pool = node->as<op::Pool>();
+  if (!pool) return form.add(b, op::Conv{form.sliding, form.groups}, node->type);
+  if (form.image->applies(ScalarOp::Cast) && is_narrow_float(form.image->inputs[0]->dtype()) &&
+      node->dtype() == DType::F32)
+    form.image = form.image->inputs[0];
+  // One that has its channels first would be turned twice, where a generated kernel reads in place.
+  if (without<op::Reshape>(form.image)->is<op::Transpose>()) return nullptr;
+  return form.add(b, op::Pool{form.sliding, form.taps, pool->reducer}, node->type);
+}
+
+}  // namespace
+
+Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
+                       const LoweringOptions& options) {
+  if (!node->is<op::Conv, op::Pool>()) return node;
+  const auto is_fixed = [](const Dim& size) {
+    return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 24;
+  };
+  const DType dtype = node->inputs[0]->dtype();
+  const Dim channels = node->inputs[0]->dim(-1);
+  Value legal = nullptr;
+  if (node->rank() <= 4 && (is_narrow_float(dtype) || dtype == DType::F32) &&
+      node->type.count() != 0 && node->inputs[0]->type.count() != 0 &&
+      std::ranges::all_of(joined(taps_of(node), {channels, node->dim(-1)}), is_fixed)) {
+    const auto* conv = node->as<op::Conv>();
+    if (!conv || (channels == conv->groups && node->dim(-1) == channels)) {
+      legal = for_channelwise_kernel(b, node);
+    } else if (wgmma_takes(dtype, device, options)) {
+      legal = for_tensor_cores(b, node);
+    }
+  }
+  return legal ? b.reshape(legal, node->shape()) : decompose_windows(b, node);
+}
+
+bool is_channelwise(Value node) {
+  const auto* conv = node->as<op::Conv>();
+  return conv ? !conv->is_transformed : node->is<op::Pool>();
+}
+
+Shape taps_of(Value node) {
+  const auto* pool = node->as<op::Pool>();
+  return pool ? pool->taps : sublist(node->inputs[1]->shape(), 0, node->rank() - 2);
+}
+
+const op::Sliding& sliding_of(Value node) {
+  const auto* pool = node->as<op::Pool>();
+  return pool ? pool->sliding : node->as<op::Conv>()->sliding;
+}
+
+std::string spell_sliding(const Shape& taps, const op::Sliding& sliding) {
+  if (taps.empty()) return spell_sliding({1, 1}, {{}, {1, 1}, {1, 1}});
+  std::string text;
+  for (const int axis : {0, 1}) {
+    text += fmt::format("constexpr int TAPS_{0} = {1}, STRIDE_{0} = {2}, DILATION_{0} = {3};\n",
+                        "YX"[axis], taps[axis], sliding.strides[axis], sliding.dilations[axis]);
+  }
+  return text;
+}
+
+}  // namespace kiln::cuda

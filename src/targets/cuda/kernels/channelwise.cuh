@@ -1,0 +1,103 @@
+// Depthwise convolution and pooling, in which each channel of an image is on its own.
+//
+// A thread has a vector of channels in ITEMS windows, one below the other, and reads each pixel
+// that they share once. Neighbouring threads have the rest of those lines, and share through L1.
+//
+// The file that includes this one defines:
+//   Element, Result         The types of the image and of what is made of it.
+//   THREADS, CHANNELS, ITEMS, V
+//   TAPS_X, STRIDE_X, DILATION_X, and the same for Y
+//   HAS_WEIGHTS, HAS_BIAS   Without weights, it takes the sum or, if IS_MAXIMUM, the greatest.
+
+constexpr u32 VECTORS = CHANNELS / V;
+constexpr int REACH = (ITEMS - 1) * STRIDE_Y + (TAPS_Y - 1) * DILATION_Y + 1;
+
+struct Problem {
+  const Element *image, *weights;
+  const Result* bias;
+  int images, height, width;
+  int lines, columns;  // Of windows.
+  int top, left;       // Where the first window starts.
+  int backwards;
+};
+
+// A thread's results, as an epilogue sees them.
+struct Chunk {
+  float sums[ITEMS][V];
+  i64 first_row;
+  int rows_apart, count;
+  u32 vector;
+
+  DEVICE void await_sums() const {}
+  DEVICE i64 row(int k) const { return first_row + i64(k) * rows_apart; }
+  DEVICE void read(float (&to)[V], int k, int /*distance*/) const {
+    EACH(e, V) to[e] = op::cast<Result>(sums[k][e]);
+  }
+};
+
+// The same for a kernel that has COUNT of the channels, from FIRST on.
+template <u32 FIRST, u32 COUNT>
+struct Columns : Chunk {
+  DEVICE bool is_touched() const { return COUNT == CHANNELS || vector - FIRST / V < COUNT / V; }
+  DEVICE i64 at(int /*k*/) const { return vector - FIRST / V; }
+  DEVICE bool has(int k) const { return k < count; }
+};
+
+// Takes in one column of each window. `pixels` is where that meets the line `top`.
+DEVICE void add_column(float (&sums)[ITEMS][V], const Problem& problem, const Element* pixels,
+                       const Element* weights, int top, bool is_inside) {
+  float factors[TAPS_Y][V];
+  if (HAS_WEIGHTS) EACH(i, TAPS_Y) load(factors[i], weights, i * TAPS_X * CHANNELS, true);
+  const i64 pitch = i64(problem.width) * CHANNELS;
+  EACH(y, REACH) {
+    const bool exists = is_inside && u32(top + y) < u32(problem.height);
+    float pixel[V];
+    load(pixel, pixels, y * pitch, exists);
+    EACH(k, ITEMS) {
+      const int down = y - k * STRIDE_Y, i = down / DILATION_Y;
+      if (down < 0 || down % DILATION_Y != 0 || i >= TAPS_Y) continue;
+      EACH(e, V) {
+        float& sum = sums[k][e];
+        sum = HAS_WEIGHTS   ? sum + pixel[e] * factors[i][e]
+              : !IS_MAXIMUM ? sum + pixel[e]
+              : exists      ? max_or_nan(sum, pixel[e])
+                            : sum;
+      }
+    }
+  }
+}
+
+template <class Epilogue>
+DEVICE void slide(const Problem& problem, const Epilogue& epilogue) {
+  const u32 thread = block_in_turn(problem.backwards) * THREADS + thread_index();
+  const u32 vector = thread % VECTORS, place = thread / VECTORS;
+  const u32 band = place / problem.columns, column = place - band * problem.columns;
+  const u32 bands = u32(problem.lines + ITEMS - 1) / ITEMS, image = band / bands;
+  const int line = int(band - image * bands) * ITEMS;
+  await_previous_kernel();
+  if (image >= problem.images) return;
+
+  Chunk chunk = {{},
+                 (i64(image) * problem.lines + line) * problem.columns + column,
+                 problem.columns,
+                 problem.lines - line,
+                 vector};
+  EACH(k, ITEMS) {
+    if (HAS_BIAS) load(chunk.sums[k], problem.bias, vector * V, true);
+    if (IS_MAXIMUM) EACH(e, V) chunk.sums[k][e] = -infinity();
+  }
+  const int top = problem.top + line * STRIDE_Y, left = problem.left + int(column) * STRIDE_X;
+  const Element* corner = problem.image + vector * V +
+                          ((i64(image) * problem.height + top) * problem.width + left) * CHANNELS;
+  const auto add = [&](int j) {
+    add_column(chunk.sums, problem, corner + j * DILATION_X * CHANNELS,
+               HAS_WEIGHTS ? problem.weights + j * CHANNELS + vector * V : nullptr, top,
+               u32(left + j * DILATION_X) < u32(problem.width));
+  };
+  if constexpr (TAPS_X <= 3) {
+    EACH(j, TAPS_X) add(j);
+  } else {
+    NO_UNROLL for (int j = 0; j < TAPS_X; ++j) add(j);
+  }
+  epilogue(chunk);
+}

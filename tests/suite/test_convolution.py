@@ -1,0 +1,193 @@
+"""The GPU's convolutions and poolings are right in every form, and fuse with what follows them."""
+
+import random
+import re
+
+import numpy as np
+import onnx
+import pytest
+from harness import FLOATS, model, normal, onnxruntime_session
+from test_matmul import STEPS, each_tiling
+
+pytestmark = pytest.mark.targets("emulated", "gpu")
+
+
+def exact(*shape, seed=0):
+    """Every float type holds these, and float32 holds the sums of their products."""
+    return np.round(normal(*shape, seed=seed) * 4).clip(-8, 8) / 8
+
+
+def case(element, channels, nodes, sizes, **weights):
+    """For images of any size, with the answers of ONNX Runtime in float32."""
+    axes = ", ".join(["n", str(channels), *"dhw"[: len(sizes[0]) - 1]])
+
+    def build(name):
+        constants = {key: x.astype(FLOATS[name]) for key, x in weights.items()}
+        return model(f"({name}[{axes}] x) => (y) {{ {nodes} }}", **constants)
+
+    reference, dtype = onnxruntime_session(build("float")), FLOATS[element]
+    images = [exact(batch, channels, *rest) for batch, *rest in sizes]
+    return build(element), [([x.astype(dtype)], [reference([x])[0].astype(dtype)]) for x in images]
+
+
+def spelled(attributes):
+    pairs = [f"{name} = {value!r}".replace("'", '"') for name, value in attributes.items()]
+    return f"<{', '.join(pairs)}>"
+
+
+def convolution(element, channels, filters, taps, sizes, tail="y = Relu(c)", group=1, **attributes):
+    nodes = f"c = Conv {spelled({'group': group, **attributes})} (x, w, b) {tail}"
+    w = exact(filters, channels // group, *taps, seed=1) / 8
+    return case(element, channels, nodes, sizes, w=w, b=exact(filters))
+
+
+def check(engine, element, cases, *flags):
+    tf32 = ["--tf32"] * (element == "float")
+    engine.check_all(cases, *flags, *tf32, rtol=STEPS[element], atol=1e-5)
+
+
+@each_tiling
+def test_every_tiling(engine, target, tiling):
+    width = int(re.findall(r"\d+", tiling)[1])
+    sizes = [(1, 1, 1), (3, 5, 9)] + [(7, 61, 83)] * (target == "gpu")
+    cases = {
+        "ragged": convolution("float16", 72, width + 8, [3, 3], sizes, pads=[1, 1, 1, 1]),
+        "grouped": convolution(
+            "float16", 128, 2 * width, [2, 1], sizes, group=2, strides=[2, 1], pads=[1, 0, 0, 0]
+        ),
+    }
+    check(engine, "float16", cases, "--use", f"matmul={tiling}")
+
+
+SAME = {"pads": [1, 1, 1, 1]}
+# Channels, filters, taps and attributes.
+FORMS = {
+    "stem": (3, 16, [7, 7], {"strides": [2, 2], "pads": [3, 3, 3, 3]}),
+    "patches": (3, 16, [10, 10], {"strides": [10, 10]}),
+    "odd_channels": (13, 7, [3, 2], {"strides": [1, 2], "pads": [0, 2, 1, 0]}),
+    "joined_taps": (24, 16, [3, 3], {"strides": [2, 2]}),
+    "strided_point": (16, 24, [1, 1], {"strides": [2, 2]}),
+    "dilated": (16, 8, [3, 3], {"dilations": [2, 3], "pads": [2, 3, 2, 3]}),
+    "same_upper": (16, 8, [3, 4], {"strides": [2, 2], "auto_pad": "SAME_UPPER"}),
+    "narrow_groups": (128, 128, [3, 3], {"group": 16, **SAME}),
+    "multiplier": (6, 12, [3, 3], {"group": 6, **SAME}),
+    "depthwise": (24, 24, [3, 3], {"group": 24, **SAME}),
+    "depthwise_odd": (5, 5, [5, 4], {"group": 5, "strides": [2, 3], "pads": [2, 0, 1, 3]}),
+    "depthwise_dilated": (8, 8, [3, 3], {"group": 8, "dilations": [2, 2], **SAME}),
+    "line": (16, 24, [3], {"strides": [2], "pads": [1, 1]}),
+    "depthwise_line": (16, 16, [4], {"group": 16, "pads": [3, 0]}),
+}
+BEYOND_THE_KERNELS = {
+    "far_padding": (8, 8, [1, 2], {"pads": [0, 0, 0, 140]}),
+    "long_stride": (8, 8, [2, 2], {"strides": [9, 1]}),
+    "volume": (8, 8, [2, 2, 2], {}),
+}
+each_element = pytest.mark.parametrize(
+    "element",
+    ["float16", *(pytest.param(x, marks=pytest.mark.slow("emulated")) for x in ["bfloat16", "float"])],
+)
+
+
+def in_form(element, form):
+    channels, filters, taps, attributes = form
+    sizes = [(2, 11, 14, 3), (1, 20, 10, 2), (0, 10, 10, 2)]
+    sizes = [size[: 1 + len(taps)] for size in sizes]
+    return convolution(element, channels, filters, taps, sizes, **attributes)
+
+
+@each_element
+def test_forms(engine, element):
+    forms = FORMS | BEYOND_THE_KERNELS
+    check(engine, element, {name: in_form(element, form) for name, form in forms.items()})
+
+
+@pytest.mark.parametrize("name", sorted(FORMS.keys() - {"patches"}))
+def test_a_form_has_a_kernel_that_runs_its_tail(engine, name):
+    proto = in_form("float16", FORMS[name])[0]
+    # Wrapped so that its channels are last at both ends, as they are inside a network.
+    last = len(FORMS[name][2]) + 1
+    proto.graph.node[-1].output[0] = "r"
+    turn = onnx.helper.make_node("Transpose", ["r"], ["y"], perm=[0, *range(2, last + 1), 1])
+    proto.graph.node.append(turn)
+    assert "conv_bias_max" in engine.launches(proto, "--dim-param", "d=16")
+
+
+def test_an_empty_image_is_all_padding(engine):
+    for group in (1, 8):
+        b = exact(8).astype(np.float16)
+        text = f"""(float16[n, 8, h, w] x) => (y) {{
+            y = Conv <pads = [1, 1, 1, 1], group = {group}> (x, k, b) }}"""
+        proto = model(text, k=exact(8, 8 // group, 2, 2).astype(np.float16), b=b)
+        want = np.broadcast_to(b[:, None, None], (2, 8, 1, 4))
+        engine.check(proto, [([np.zeros((2, 8, 0, 3), np.float16)], [want])], rtol=0, atol=0)
+
+
+POOLS = {
+    "max": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>",
+    "max_ceil": "MaxPool <kernel_shape = [2, 5], strides = [2, 2], ceil_mode = 1>",
+    "mean": "AveragePool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]>",
+    "mean_of_cells": "AveragePool <kernel_shape = [2, 2], strides = [2, 2]>",
+}
+
+
+def pooled(element, name):
+    nodes = f"c = Conv (x, w) p = {POOLS[name]} (c) q = Neg(p) y = Conv (q, w)"
+    w = np.eye(16, dtype=np.float32)[::-1, :, None, None]
+    return case(element, 16, nodes, [(2, 9, 14), (1, 2, 5)], w=w)
+
+
+@each_element
+def test_poolings(engine, element):
+    cases = {name: pooled(element, name) for name in POOLS}
+    engine.check_all(cases, rtol=STEPS[element], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_a_pooling_is_one_launch_with_its_tail(engine, name):
+    launches = engine.launches(pooled("float16", name)[0], "--dim-param", "d=8", "--dim-param", "h=8")
+    assert sorted(x.split("_")[0] for x in launches) == ["matmul", "pool", "rearrange"]
+
+
+def drawn(draw, element, largest):
+    count, group = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 1, 1, 2, 4, 24])
+    channels, filters = (group * draw.choice([1, 3, 8, 16, 72 // group]) for _ in range(2))
+    if group > 1 and draw.random() < 0.4:
+        channels = filters = group
+    taps, strides, dilations = (
+        [draw.choice(options) for _ in range(count)]
+        for options in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 1, 2])
+    )
+    spans = [(t - 1) * d + 1 for t, d in zip(taps, dilations, strict=True)]
+    most = round(largest ** (1 / count))
+    sizes = [(draw.randint(1, 3), *(s + draw.randrange(most) for s in spans)) for _ in range(2)]
+    pads = [draw.randrange(4) for _ in range(2 * count)]
+    attributes = {"strides": strides, "dilations": dilations, "pads": pads}
+    return convolution(element, channels, filters, taps, sizes, group=group, **attributes)
+
+
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("element", FLOATS)
+def test_random_convolutions(engine, target, element, seed):
+    draw = random.Random(f"{element} {seed}")
+    count, largest = (12, 2000) if target == "gpu" else (3, 30)
+    check(engine, element, {str(i): drawn(draw, element, largest) for i in range(count)})
+
+
+@pytest.mark.targets("gpu")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_is_clean(engine, tool):
+    names = ["stem", "narrow_groups", "depthwise_odd"]
+    cases = [engine.case(*in_form("float16", FORMS[name])) for name in names]
+    engine.sanitize(tool, "test", *cases, "--rtol=1e-3", "--atol=1e-5")
+
+
+@pytest.mark.parametrize(
+    ("shape", "words"),
+    [((1, 8, 2, 9), ["kernel must fit", "3", "2"]), ((1, 5, 9, 9), ["channels", "5", "8"])],
+)
+def test_an_image_that_does_not_suit_is_refused(engine, shape, words):
+    text = "(float16[n, c, h, w] x) => (y) { [edges] y = Conv (x, k) }"
+    proto = model(text, k=exact(8, 8, 3, 3).astype(np.float16))
+    refusal = engine.refusal(proto, [np.zeros(shape, np.float16)])
+    assert all(word in refusal for word in ["edges", *words]), refusal
