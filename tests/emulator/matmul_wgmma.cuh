@@ -68,6 +68,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
   if (ahead.bytes > 0) (void)*static_cast<const volatile char*>(ahead.start + ahead.bytes - 1);
   await_previous_kernel();
   for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
+    if (B_STAYS && tiles[t].column != tiles[tiles.first()].column) __builtin_trap();
     stage_tile(staging, a, b, bias, tiles, windows, tiles[t]);
     block_barrier();
     finish_tile(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);

@@ -80,7 +80,7 @@ constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false;
 
 namespace fused_product {
 constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1;
-constexpr bool IS_CONVOLUTION = true;
+constexpr bool IS_CONVOLUTION = true, B_STAYS = false;
 constexpr int COLUMNS = 768, DEPTH = 768, PARTS = 1, V = 8, ITEMS = 4;
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SHARERS = 2, SPLITS = 1;
 constexpr int STAGES = 3, SHARED_BYTES = 227 << 10, A_BOX = 128, B_BOX = 128;

@@ -122,6 +122,23 @@ def test_an_empty_image_is_all_padding(engine):
         engine.check(proto, [([np.zeros((2, 8, 0, 3), np.float16)], [want])], rtol=0, atol=0)
 
 
+def transposed(element, taps, **attributes):
+    nodes = f"y = ConvTranspose {spelled(attributes)} (x, w, b)"
+    return case(element, 16, nodes, [(2, 3, 5), (1, 1, 2)], w=exact(16, 8, *taps) / 8, b=exact(8))
+
+
+def test_a_transposed_convolution_whose_stride_divides_its_taps_is_an_ordinary_one(engine):
+    cases = {
+        "cells": transposed("float16", [2, 2], strides=[2, 2]),
+        "overlapping": transposed(
+            "float16", [4, 3], strides=[2, 3], pads=[1, 0, 1, 2], output_padding=[1, 2]
+        ),
+    }
+    check(engine, "float16", cases)
+    launches = engine.launches(cases["overlapping"][0])
+    assert sorted(launches.items()) == [("conv_bias", 1), ("rearrange", 2)]
+
+
 POOLS = {
     "max": "MaxPool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>",
     "max_ceil": "MaxPool <kernel_shape = [2, 5], strides = [2, 2], ceil_mode = 1>",

@@ -83,8 +83,9 @@ void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOpt
   b.step.flops = 2 * node->type.count() * taps * depth;
   b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : 2;
   const ImageWindows windows = windows_of(view, node, b.read(operands[0].base, operands[0].offset));
-  add_wgmma_variants(b, step, {.call = call, .taps = taps.offset(), .groups = groups},
-                     Epilogue(b, step.bundle), options, &windows);
+  const Epilogue epilogue(b, step.bundle);
+  const Product whole{.call = call, .taps = taps.offset(), .groups = groups, .epilogue_loads = epilogue.loads_much()};
+  add_wgmma_variants(b, step, whole, epilogue, options, &windows);
 }
 
 }  // namespace kiln::cuda

@@ -32,6 +32,8 @@ class Epilogue {
   int64_t block() const;
   /// Whether it only stores long rows that are not whole vectors, as a vocabulary's often are.
   bool is_skewed() const;
+  /// Whether it reads anything as large as its results, such as a residual.
+  bool loads_much() const;
   /// The elements in a vector, and the most vectors that a thread has registers for.
   int vector_width() const;
   int most_items() const;

@@ -144,7 +144,7 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
                        const LoweringOptions& options) {
   const kernel::Bundle& bundle = step.bundle;
   const Epilogue epilogue(b, bundle);
-  const Product product{call, epilogue.parts(), epilogue.block(), !epilogue.is_skewed()};
+  const Product product{.call = call, .parts = epilogue.parts(), .block = epilogue.block(), .can_split = !epilogue.is_skewed(), .epilogue_loads = epilogue.loads_much()};
   const bool has_tails = !bundle.kernels.empty();
   plan::Variant& library = b.step.variants[0];
   library.cost = forces_ours(options) ? plan::kForbidden : product.library_time(has_tails);

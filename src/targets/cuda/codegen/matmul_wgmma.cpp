@@ -29,6 +29,7 @@ constexpr std::string_view kKernel = R"({preamble}
 constexpr int TILE_ROWS = {rows}, TILE_COLUMNS = {columns}, SHARERS = {sharers}, SPLITS = {splits};
 constexpr int STAGES = {stages}, SHARED_BYTES = {bytes}, A_BOX = {a_box}, B_BOX = {b_box};
 constexpr int FINISHERS = {finishers}, STAGINGS = {stagings}, ITEMS = {items};
+constexpr bool B_STAYS = {b_stays};
 #define WGMMA(d, a, b, adds) {wgmma}
 #include <matmul_wgmma.cuh>
 
@@ -82,7 +83,7 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
   const auto share =
       static_cast<int>(ceil_div(elements, epilogue.vector_width() * 2 * tiling.rows));
   // More warps have fewer registers each.
-  const int most = std::max(epilogue.most_items() / (tiling.finishers > 7 ? 4 : tiling.finishers > 3 ? 2 : 1), 1);
+  const int most = std::max(epilogue.most_items() / (tiling.finishers > 3 ? 2 : 1), 1);
   return std::min(std::max(share, 2), most);
 }
 
@@ -137,11 +138,11 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
     own.add("a", first);
     own.add("b", second);
     const std::string name = fmt::format("{}_{}x{}", b.step.name, tiling.rows, tiling.columns);
-    const int bytes = tiling.shared_bytes(call.result_type);
+    const auto [b_stays, stages, bytes] = product.room(tiling);
     const std::string source = fmt::format(
         kKernel, arg("preamble", preamble), arg("rows", tiling.rows),
         arg("columns", tiling.columns), arg("sharers", tiling.sharers),
-        arg("splits", tiling.splits), arg("stages", tiling.stages(call.result_type)),
+        arg("splits", tiling.splits), arg("stages", stages), arg("b_stays", b_stays),
         arg("bytes", bytes), arg("a_box", a_box), arg("b_box", b_box),
         arg("items", items_for(tiling, epilogue)), arg("wgmma", spell_wgmma(call, tiling.columns)),
         arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),

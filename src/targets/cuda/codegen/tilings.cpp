@@ -10,20 +10,18 @@ namespace {
 
 constexpr int kCompactBytes = 113 << 10, kBarrierBytes = 256, kMostStages = 12;
 
-// The times are fitted to whole runs of BERT's layers on an H100, at widths of 384 to 1,024.
+// The times are fitted to whole runs of BERT's layers on an H100, at widths of 384 to 1,024,
+// and to the layers of ResNet and MobileNet.
 constexpr auto kTilings = std::to_array<Tiling>({
     {128, 256, 2, 1, false, 600, 3800},
     {128, 192, 2, 1, false, 452, 3500},
     {128, 128, 1, 1, false, 300, 3160},
     {128, 96, 1, 1, false, 216, 3090},
     {128, 64, 1, 1, false, 160, 2780},
-    {128, 128, 1, 1, false, 301, 3160, 7},
-    {128, 96, 1, 1, false, 217, 3090, 7},
-    {128, 64, 1, 1, false, 161, 2780, 7},
-    {128, 64, 1, 1, false, 162, 2780, 11},
-    {128, 32, 1, 1, false, 140, 2780, 7},
-    {128, 64, 2, 1, false, 163, 2780, 7},
-    {128, 128, 2, 1, false, 302, 3160},
+    {128, 128, 1, 1, false, 315, 3200, 7},
+    {128, 96, 1, 1, false, 226, 3130, 7},
+    {128, 64, 1, 1, false, 165, 2820, 7},
+    {128, 32, 1, 1, false, 140, 2750, 7},
     {64, 96, 1, 1, true, 166, 2820},
     {64, 64, 1, 1, false, 127, 2820},
     {64, 64, 1, 1, true, 140, 2600},
@@ -34,7 +32,8 @@ constexpr auto kTilings = std::to_array<Tiling>({
 });
 constexpr int kTileTime = 380, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'000;
 
-int stage_bytes(const Tiling& tiling) { return 128 * (tiling.rows + tiling.columns); }
+/// The most tiles side by side among which b stays. Blocks come in multiples of them.
+constexpr int kMostStayingTiles = 8;
 
 int staging_bytes(const Tiling& tiling, DType result) {
   return tiling.stagings() * tiling.rows * (tiling.columns + 8) * (tiling.splits > 1 ? 4 : size_of(result));
@@ -45,27 +44,45 @@ int64_t steps_of(const Product& product, const Tiling& tiling) {
   return ceil_div(product.taps * ceil_div(bytes, 128), tiling.splits);
 }
 
+int64_t tiles_across(const Product& product, const Tiling& tiling) {
+  return ceil_div(product.call.columns.offset(), tiling.columns);
+}
+
+int64_t most_clusters(const Product& product, const Tiling& tiling, const DeviceInfo& device) {
+  const int64_t unit = product.room(tiling).b_stays ? tiles_across(product, tiling) : 1;
+  return std::max<int64_t>(device.processors / tiling.cluster() / unit, 1) * unit;
+}
+
+/// How long the finishers take for a tile, while the next one is multiplied.
+int finishing_time(const Product& product, const Tiling& tiling) {
+  const int time = (600 + 13 * tiling.columns) * tiling.rows / 128;
+  return time * (product.epilogue_loads ? 2 : 1) / tiling.stagings();
+}
+
 }  // namespace
 
 std::string Tiling::name() const {
   return fmt::format("{}x{}{}{}{}{}", rows, columns, splits > 1 ? fmt::format("/{}", splits) : "",
-                     sharers > 1 ? "s" : "", is_compact ? "c" : "", finishers > 7 ? "ee" : finishers > 3 ? "e" : "");
-}
-
-int Tiling::stages(DType result) const {
-  const int room = (is_compact ? kCompactBytes : kHopperSharedBytes) - kBarrierBytes;
-  return std::min((room - staging_bytes(*this, result)) / stage_bytes(*this), kMostStages);
-}
-
-int Tiling::shared_bytes(DType result) const {
-  const int bytes = stages(result) * stage_bytes(*this) + staging_bytes(*this, result);
-  return static_cast<int>(round_up(bytes + kBarrierBytes, 1024));
+                     sharers > 1 ? "s" : "", is_compact ? "c" : "", finishers > 3 ? "e" : "");
 }
 
 std::span<const Tiling> all_tilings() { return kTilings; }
 
+Product::Room Product::room(const Tiling& tiling) const {
+  const int fixed = staging_bytes(tiling, call.result_type) + kBarrierBytes;
+  const int left = (tiling.is_compact ? kCompactBytes : kHopperSharedBytes) - fixed;
+  const int a = 128 * tiling.rows, b = 128 * tiling.columns;
+  const int64_t whole_b = steps_of(*this, tiling) * b;
+  const bool b_stays = tiling.rows == 128 && tiling.cluster() == 1 &&
+                       (call.batch == 1 || call.b.batch_stride == 0) &&
+                       tiles_across(*this, tiling) <= kMostStayingTiles && whole_b + 4 * int64_t{a} <= left;
+  const int held = b_stays ? static_cast<int>(whole_b) : 0, stage = b_stays ? a : a + b;
+  const int stages = std::min((left - held) / stage, kMostStages);
+  return {b_stays, stages, static_cast<int>(round_up(fixed + held + stages * stage, 1024))};
+}
+
 bool Product::can_use(const Tiling& tiling) const {
-  return tiling.stages(call.result_type) >= 3 && (can_split || tiling.splits == 1) &&
+  return room(tiling).stages >= 3 && (can_split || tiling.splits == 1) &&
  (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
          tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
 }
@@ -75,25 +92,26 @@ int Product::box_of_b(const Tiling& tiling) const {
 }
 
 Dim Product::tiles(const Tiling& tiling) const {
-  return call.batch * ceil_div(call.rows, tiling.rows * tiling.sharers) *
-         ceil_div(call.columns, tiling.columns);
+  return call.batch * ceil_div(call.rows, tiling.rows * tiling.sharers) * tiles_across(*this, tiling);
 }
 
 Dim Product::blocks(const Tiling& tiling, const DeviceInfo& device) const {
   const Dim all = tiles(tiling);
-  return (tiling.splits > 1 ? all : minimum(all, device.processors / tiling.sharers)) *
+  return (tiling.splits > 1 ? all : minimum(all, most_clusters(*this, tiling, device))) *
          tiling.cluster();
 }
 
 Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
   const int64_t steps = steps_of(*this, tiling);
-  const Dim waves = ceil_div(tiles(tiling), std::max(device.processors / tiling.cluster(), 1));
+  const Dim waves = ceil_div(tiles(tiling), most_clusters(*this, tiling, device));
   const int64_t wave_time =
       steps * tiling.step_time + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
-  const int64_t fetched =
-      128 * steps * tiling.splits * (tiling.rows * tiling.sharers + tiling.columns);
-  return tiling.launch_time +
-         maximum(waves * wave_time, tiles(tiling) * (fetched / kCacheBytesPerNanosecond));
+  // The multipliers help with the last tile.
+  const int64_t waiting = std::max<int64_t>(finishing_time(*this, tiling) - wave_time, 0);
+  const int64_t fetched = 128 * steps * tiling.splits *
+                          (tiling.rows * tiling.sharers + (room(tiling).b_stays ? 0 : tiling.columns));
+  return tiling.launch_time + maximum(waves * (wave_time + waiting) - waiting,
+                                      tiles(tiling) * (fetched / kCacheBytesPerNanosecond));
 }
 
 Dim Product::library_time(bool has_tail) const {

@@ -13,14 +13,12 @@ struct Tiling {
   bool is_compact;
   /// In nanoseconds: for 128 bytes of the depth, and for the kernel to start and to end.
   int step_time, launch_time;
-  int finishers = 3;
+  int finishers = 3;  ///< With seven, two tiles' sums can wait for them.
 
   std::string name() const;
   int cluster() const { return sharers * splits; }
   int threads() const { return 2 * rows + 32 * (1 + finishers); }
   int stagings() const { return finishers > 3 ? 2 : 1; }
-  int stages(DType result) const;
-  int shared_bytes(DType result) const;
 };
 
 std::span<const Tiling> all_tilings();
@@ -33,6 +31,14 @@ struct Product {
   bool can_split = true;
   int64_t taps = 1, groups = 1;  ///< Of a convolution, whose depth is that of one tap of one group.
 
+  bool epilogue_loads = false;
+
+  /// How a block of this tiling spends its shared memory.
+  struct Room {
+    bool b_stays;
+    int stages, bytes;
+  };
+  Room room(const Tiling& tiling) const;
   bool can_use(const Tiling& tiling) const;
   /// The columns of b that one copy moves.
   int box_of_b(const Tiling& tiling) const;

@@ -93,7 +93,7 @@ void widen_groups(Builder& b, Form& form) {
 /// Copies the image with its padding, and with channels that are whole vectors. Where they are few,
 /// each cell of a stride's pixels becomes one pixel, and the windows slide by one.
 void pack_image(Builder& b, Form& form, int unit) {
-  Shape cell = {1, 1}, cells = cell, split;
+  Shape cell = {1, 1}, cells = cell;
   for (const int axis : {0, 1}) {
     int& stride = form.sliding.strides[axis];
     if (form.channels() < unit && form.sliding.dilations[axis] == 1)
@@ -101,18 +101,21 @@ void pack_image(Builder& b, Form& form, int unit) {
     form.taps[axis] = ceil_div(form.taps[axis], cell[axis]);
     form.weights = b.pad(form.weights, axis, form.taps[axis] * cell[axis], 0);
     cells[axis] = maximum((form.positions[axis] - 1) * stride + form.span(axis), 0);
-    split = joined(split, {form.taps[axis], cell[axis]});
+    const Dim before = std::exchange(form.sliding.before[axis], 0), length = cells[axis] * cell[axis];
+    const Value padded = b.surround(form.image, 1 + axis, before,
+                                    maximum(length - before - form.image->dim(1 + axis), 0),
+                                    b.scalar(form.image->dtype(), 0));
+    form.image = b.slice(padded, 1 + axis, 0, length);
   }
-  const auto cell_sizes = mapped(cell, [](const Dim& x) { return static_cast<int>(x.offset()); });
-  const Dim depth = product(cell) * form.channels(), filters = form.weights->dim(3);
-  const int64_t whole = round_up(depth.offset(), unit);
-  const Value pixels = unfold(b, form.image, {form.sliding.before, cell_sizes, {1, 1}}, cell, cells,
-                              b.scalar(form.image->dtype(), 0));
-  form.image = b.pad(b.reshape(pixels, {pixels->dim(0), cells[0], cells[1], depth}), 3, whole, 0);
-  form.sliding.before = {0, 0};
-  const Value by_cell = b.transpose(
-      b.reshape(form.weights, joined(split, {form.channels(), filters})), {0, 2, 1, 3, 4, 5});
-  form.weights = b.pad(b.reshape(by_cell, joined(form.taps, {depth, filters})), 2, whole, 0);
+  // No vector spans two lines of a cell, which keeps the copy's arithmetic short.
+  const int64_t channels = round_up(form.channels(), unit / std::gcd(unit, cell[1].offset()));
+  const Dim depth = product(cell) * channels, images = form.image->dim(0), filters = form.weights->dim(3);
+  const Value pixels = b.reshape(b.pad(form.image, 3, channels, 0),
+                                 {images, cells[0], cell[0], cells[1], cell[1], channels});
+  form.image = b.reshape(b.move_axis(pixels, 2, 3), {images, cells[0], cells[1], depth});
+  const Value weights = b.reshape(b.pad(form.weights, 2, channels, 0),
+                                  {form.taps[0], cell[0], form.taps[1], cell[1], channels, filters});
+  form.weights = b.reshape(b.move_axis(weights, 1, 2), joined(form.taps, {depth, filters}));
 }
 
 bool is_plain_matmul(const Form& form) {
@@ -125,10 +128,13 @@ Value for_tensor_cores(Builder& b, Value node) {
   const int unit = 16 / size_of(form.image->dtype());
   widen_groups(b, form);
   if (form.channels() % unit != 0) pack_image(b, form, unit);
-  if (is_plain_matmul(form))
-    return decompose_windows(b, form.add(b, op::Conv{form.sliding}, node->type));
+  const Value by_filter = b.move_axis(form.weights, 3, 0);
+  if (is_plain_matmul(form)) {
+    form.weights = b.transpose(b.squeeze(by_filter, {1, 2}));
+    return form.add(b, op::MatMul{}, node->type);
+  }
   if (!tma_can_slide(form)) return nullptr;
-  form.weights = b.reshape(b.move_axis(form.weights, 3, 0), form.weights->shape());
+  form.weights = b.reshape(by_filter, form.weights->shape());
   return form.add(b, op::Conv{form.sliding, form.groups, true}, node->type);
 }
 

@@ -7,6 +7,7 @@
 //   TILE_ROWS, TILE_COLUMNS
 //   SHARERS            Blocks, one above the other, that fetch their columns of b together.
 //   SPLITS             Blocks that share a tile's depth, and each finish some of its rows.
+//   B_STAYS            Whether a block keeps to its columns, and so fetches b only once.
 //   FINISHERS          The warps of the epilogue.
 //   ITEMS, V           A thread finishes ITEMS vectors of V elements at a time.
 //   GROUPS             Of a convolution's columns. Each has DEPTH channels of its own.
@@ -33,7 +34,7 @@ struct Corner {
 // The tiles of this block. Bands of rows are walked column by column, so that the tiles in progress
 // share their operands in L2.
 struct Tiles {
-  static constexpr u32 ACROSS = (WIDTH + TILE_WIDTH - 1) / TILE_WIDTH, BAND = 8;
+  static constexpr u32 ACROSS = (WIDTH + TILE_WIDTH - 1) / TILE_WIDTH, BAND = B_STAYS ? 1 : 8;
   static constexpr u32 HEIGHT = TILE_ROWS * SHARERS;
   int batch, rows, backwards;
 

@@ -23,7 +23,7 @@ constexpr int SUMS = TILE_COLUMNS / 2;  // To a thread.
 
 struct Shared {
   Swizzled<TILE_ROWS, 1> a[STAGES];
-  Swizzled<TILE_COLUMNS, 1> b[STAGES];
+  Swizzled<TILE_COLUMNS, 1> b[B_STAYS ? STEPS : STAGES];
   Staging staging[STAGINGS];
   Ring<STAGES> operands;
   Ring<STAGINGS> staged;
@@ -31,6 +31,8 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
 #define SHARED shared_memory[0]
+
+DEVICE auto& b_of(u32 n, int step) { return SHARED.b[B_STAYS ? step : n % STAGES]; }
 
 // ---- The producer ------------------------------------------------------------------------------
 
@@ -80,12 +82,13 @@ struct Producer {
   // them.
   DEVICE void fetch_b(u32 n, int step) const {
     Barrier& full = SHARED.operands.full[n % STAGES];
+    if (B_STAYS && n >= STEPS) return full.arrive_expecting(sizeof(SHARED.a[0]));
     full.arrive_expecting(sizeof(SHARED.a[0]) + sizeof(SHARED.b[0]));
     EACH(i, (TILE_COLUMNS / B_BOX + SHARERS - 1) / SHARERS) {
       const int own = (i * SHARERS + sharer()) * B_BOX;
       if (own >= TILE_COLUMNS) break;
       fetch_box<SHARERS>(
-          SHARED.b[n % STAGES].panel[0][own], full, b,
+          b_of(n, step).panel[0][own], full, b,
           place<B_ALONG_DEPTH>(corner.column_of(own), step, B_IS_BATCHED ? corner.batch : tap_of(step)));
     }
   }
@@ -159,7 +162,7 @@ struct Multiplier {
       mma_fence();
       EACH(i, 4) {
         WGMMA(sums, slice_of<A_ALONG_DEPTH>(SHARED.a[n % STAGES], warp / 4 * 64, i),
-              slice_of<B_ALONG_DEPTH>(SHARED.b[n % STAGES], 0, i), int(step > 0 || i > 0));
+              slice_of<B_ALONG_DEPTH>(b_of(n, step), 0, i), int(step > 0 || i > 0));
       }
       mma_commit();
       mma_wait<1>();
