@@ -116,7 +116,8 @@ Value spread_over_cells(NodeContext& n, Formula x, Formula weights, const Window
     interleaved = joined(interleaved, {1 + i, 1 + count + i});
   }
   Value reversed = weights.reshape(split);
-  for (int i = 0; i < count; ++i) reversed = n.slice(reversed, of_taps[i], taps[i] - 1, taps[i], -1);
+  for (int i = 0; i < count; ++i)
+    reversed = n.slice(reversed, of_taps[i], taps[i] - 1, taps[i], -1);
   const Value by_cell = n.reshape(n.transpose(reversed, joined(joined(in_cell, {1, 0}), of_taps)),
                                   joined({product(cell) * filters, x->dim(1)}, taps));
   Value bias = bias_for(n, 2, filters, x->dtype());
@@ -162,8 +163,8 @@ Value convolve_transposed(NodeContext& n) {
   const auto fills_cells = [](const Window& w) {
     return w.dilation == 1 && remainder(w.taps, w.stride) == 0;
   };
-  if (groups == 1 && weights->dtype() == x->dtype() && is_float(x->dtype()) && !is_tiny(x->dtype()) &&
-      std::ranges::all_of(windows, fills_cells))
+  if (groups == 1 && weights->dtype() == x->dtype() && is_float(x->dtype()) &&
+      !is_tiny(x->dtype()) && std::ranges::all_of(windows, fills_cells))
     return spread_over_cells(n, x, weights, windows, sizes);
   const Value patches = n.matmul(
       n.transpose(weights.reshape({groups, depth, weights->dim(1) * product(taps)})),

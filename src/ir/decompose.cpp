@@ -40,7 +40,8 @@ Value decompose_conv(Builder& b, Value node, const op::Conv& conv) {
   const Value rows = b.move_axis(
       b.reshape(patches, {product(pixels), product(taps), conv.groups, channels}), 2, 0);
   const Value sums = b.matmul(b.reshape(rows, {conv.groups, product(pixels), depth}),
-                              b.move_axis(b.reshape(weights, {depth, conv.groups, filters}), 1, 0));
+                              b.move_axis(b.reshape(weights, {depth, conv.groups, filters}), 1, 0),
+                              bias && is_narrow_float(rows->dtype()) ? DType::F32 : node->dtype());
   return finish(b.move_axis(sums, 0, 1));
 }
 

@@ -283,7 +283,9 @@ std::vector<bool> find_cheap_nodes(const Graph& graph) {
     for (const Value operand : node->inputs) {
       for (const int step : steps[operand->id]) find_or_append(own, step);
     }
-    is_cheap[node->id] = own.size() <= kMostRecomputedNodes && std::ranges::count_if(own, [&](int id) { return looks_up_floats(graph.nodes()[id]); }) <= 1;
+    is_cheap[node->id] =
+        own.size() <= kMostRecomputedNodes &&
+        std::ranges::count_if(own, [&](int id) { return looks_up_floats(graph.nodes()[id]); }) <= 1;
     if (is_cheap[node->id]) steps[node->id] = own;
   }
   return is_cheap;

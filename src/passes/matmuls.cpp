@@ -58,6 +58,30 @@ Value fold_into_conv(Rewriter& b, Value node) {
                node->type);
 }
 
+/// Zeros around an image are what its windows read beyond it anyway.
+Value fold_padding(Rewriter& b, Value node) {
+  if (!node->is<op::Conv>()) return nullptr;
+  const Value image = node->inputs[0], padded = without<op::Transpose>(image);
+  if (!padded->is<op::Concat>()) return nullptr;
+  const int own_axis = padded->as<op::Concat>()->axis;
+  const Axes order =
+      image == padded ? sequence(0, node->rank()) : image->as<op::Transpose>()->order;
+  const auto axis = std::ranges::find(order, own_axis) - order.begin();
+  const auto is_margin = [&](Value x) {
+    return splat_value(x) == 0 && x->dim(own_axis).is_constant();
+  };
+  const auto inner = std::ranges::find_if_not(padded->inputs, is_margin);
+  if (axis == 0 || axis == node->rank() - 1 || inner == padded->inputs.end() ||
+      !std::all_of(inner + 1, padded->inputs.end(), is_margin))
+    return nullptr;
+  op::Conv conv = *node->as<op::Conv>();
+  for (auto margin = padded->inputs.begin(); margin != inner; ++margin)
+    conv.sliding.before[axis - 1] += (*margin)->dim(own_axis);
+  Values inputs = node->inputs;
+  inputs[0] = image == padded ? *inner : b.transpose(*inner, order);
+  return b.add(conv, inputs, node->type);
+}
+
 /// The one product whose columns are those of all of `members`.
 Value merge(Rewriter& b, const Values& members) {
   const int columns = members[0]->inputs[1]->rank() - 1;
@@ -119,7 +143,7 @@ Graph merge_products(const Graph& graph, Builder::Options options, bool (*is_wan
 
 }  // namespace
 
-Rules bias_rules() { return {fold_bias, fold_into_conv}; }
+Rules bias_rules() { return {fold_bias, fold_into_conv, fold_padding}; }
 
 Graph merge_projections(const Graph& graph, Builder::Options options) {
   return merge_products(graph, options, [](Value node) {

@@ -37,8 +37,8 @@ std::vector<std::string_view> pass_names() {
           "simplify_algebra",   "recognise_norms",  "recognise_gelu",    "recognise_attention",
           "keep_channels_last", "fold_bias",        "merge_projections", "precompute_weights",
           "fuse_attention",     "skip_hidden_keys", "use_wgmma",         "use_winograd",
-          "fuse_kernels",       "fuse_epilogues",   "share_launches", "alternate_directions", "reuse_buffers",
-          "overlap_launches",   "cuda_graphs",      "parallel_branches"};
+          "fuse_kernels",       "fuse_epilogues",   "share_launches",    "alternate_directions",
+          "reuse_buffers",      "overlap_launches", "cuda_graphs",       "parallel_branches"};
 }
 
 void PassSet::disable(std::string_view name) {

@@ -106,8 +106,8 @@ Value sink_broadcast(Rewriter& b, Value node) {
 }  // namespace
 
 Rules view_rules() {
-  return {transpose_to_reshape, view_of_splat,  slice_of_concat,
-          join_views,           drop_idle_view, drop_empty_parts, transpose_of_lookup};
+  return {transpose_to_reshape, view_of_splat,    slice_of_concat,    join_views,
+          drop_idle_view,       drop_empty_parts, transpose_of_lookup};
 }
 
 Rules broadcast_rules() { return {sink_broadcast}; }

@@ -119,7 +119,8 @@ TensorMap encode(const plan::TensorMap& map, const Frame& frame, Copies& copies)
   const auto encode_starts = [&](int i) {
     const plan::TensorMap::Starts& given = (*map.windows)[i];
     const TensorMap::Starts starts{frame(given.first), frame(given.count), given.stride};
-    const int64_t last = starts.first + (starts.count - 1) * starts.stride - (encoded.extents[1 + i] - 1);
+    const int64_t last =
+        starts.first + (starts.count - 1) * starts.stride - (encoded.extents[1 + i] - 1);
     ensure(starts.stride <= 8 && std::max<int64_t>(std::abs(starts.first), std::abs(last)) < 128,
            "TMA cannot slide so far");
     return starts;

@@ -56,7 +56,10 @@ def test_a_planted_fault_is_named_and_reproduced(faulty, case, seed, tmp_path):
     folder = tmp_path / "reproducer"
     report = verify(faulty, *words_for(case), "--bisect", "--save-reproducer", folder, node=node)
     found = report["bisect"]
-    assert (found["cause"], found["kernels"][-1]) == ("wrong_kernel", step["name"])
+    # Gathered windows are no value of the model, so they are named with their reader.
+    gathers_windows = case == RESNET and "gather" in step["name"]
+    culprit = found["kernels"][-2 if gathers_windows else -1]
+    assert (found["cause"], culprit) == ("wrong_kernel", step["name"])
     assert node in found["nodes"]
     others = {own for other, own in places if other is not step}
     assert others.isdisjoint(found["nodes"])

@@ -80,11 +80,14 @@ FORMS = {
 BEYOND_THE_KERNELS = {
     "far_padding": (8, 8, [1, 2], {"pads": [0, 0, 0, 140]}),
     "long_stride": (8, 8, [2, 2], {"strides": [9, 1]}),
-    "volume": (8, 8, [2, 2, 2], {}),
+    "grouped_volume": (16, 8, [2, 2, 2], {"group": 2}),
 }
 each_element = pytest.mark.parametrize(
     "element",
-    ["float16", *(pytest.param(x, marks=pytest.mark.slow("emulated")) for x in ["bfloat16", "float"])],
+    [
+        "float16",
+        *(pytest.param(x, marks=pytest.mark.slow("emulated")) for x in ["bfloat16", "float"]),
+    ],
 )
 
 
@@ -120,6 +123,18 @@ def test_an_empty_image_is_all_padding(engine):
         proto = model(text, k=exact(8, 8 // group, 2, 2).astype(np.float16), b=b)
         want = np.broadcast_to(b[:, None, None], (2, 8, 1, 4))
         engine.check(proto, [([np.zeros((2, 8, 0, 3), np.float16)], [want])], rtol=0, atol=0)
+
+
+@pytest.mark.targets("cpu", "emulated", "gpu")
+@pytest.mark.parametrize(("filler", "is_folded"), [(0, True), (1, False)])
+def test_only_zero_padding_goes_into_the_convolution(engine, filler, is_folded):
+    nodes = """pads = Constant <value_ints = [0, 0, 1, 0, 0, 0, 2, 3]> ()
+        p = Pad (x, pads, filler) c = Conv <strides = [2, 1]> (p, w)
+        q = Pad (c, pads, filler) y = Conv <pads = [1, 1, 0, 0]> (q, w)"""
+    w = np.round(exact(8, 8, 2, 3))
+    proto, data_sets = case("float16", 8, nodes, [(2, 5, 4)], w=w, filler=np.array(filler))
+    engine.check(proto, data_sets, rtol=0, atol=0)
+    assert ("concat" not in engine("read", "-O", engine.save(proto)).stdout) == is_folded
 
 
 def transposed(element, taps, **attributes):
@@ -161,7 +176,9 @@ def test_poolings(engine, element):
 
 @pytest.mark.parametrize("name", POOLS)
 def test_a_pooling_is_one_launch_with_its_tail(engine, name):
-    launches = engine.launches(pooled("float16", name)[0], "--dim-param", "d=8", "--dim-param", "h=8")
+    launches = engine.launches(
+        pooled("float16", name)[0], "--dim-param", "d=8", "--dim-param", "h=8"
+    )
     assert sorted(x.split("_")[0] for x in launches) == ["matmul", "pool", "rearrange"]
 
 

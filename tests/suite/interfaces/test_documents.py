@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import sys
 
@@ -104,3 +105,20 @@ def test_the_examples_build_as_a_project_of_their_own(prefix, tmp_path, cosine):
 def test_the_python_examples(cosine):
     assert f"1.00  {cosine:.2f}" in execute(sys.executable, ROOT / "examples/embeddings.py")
     assert execute(sys.executable, ROOT / "examples/custom_operator.py") == "[[1. 2. 2. 2. 3.]]\n"
+
+
+@pytest.mark.slow
+def test_the_picture_example_agrees_with_pytorch(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    import torch
+    from transformers import AutoModelForImageClassification
+
+    picture, example = tmp_path / "picture.png", ROOT / "examples/classify.py"
+    image.effect_mandelbrot((320, 240), (-2, -1, 1, 1), 30).save(picture)
+    share, label = execute(sys.executable, example, picture, cwd=tmp_path).split(maxsplit=1)
+
+    definitions = runpy.run_path(example)
+    model = AutoModelForImageClassification.from_pretrained(definitions["REPOSITORY"])
+    shares = model(torch.tensor(definitions["pixels_of"](picture))).logits[0].softmax(0).detach()
+    assert label.splitlines()[0] == model.config.id2label[int(shares.argmax())]
+    assert float(share) == pytest.approx(float(shares.max()), abs=1e-3)

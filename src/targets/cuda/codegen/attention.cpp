@@ -95,8 +95,10 @@ class AttentionLowering {
         arg("has_bias", !bias.stores.empty()), arg("has_survey", survey != nullptr),
         arg("bias", bias_.definition));
 
-    std::string problem = spell_as_ints(
-        {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_}) + ", int(backwards)";
+    std::string problem =
+        spell_as_ints(
+            {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_}) +
+        ", int(backwards)";
     b.add_direction(common_);
     if (survey) problem += ", survey, " + spell_as_ints(sublist(survey->shape(), 0, 3));
     problem_and_bias_ = fmt::format("{{{}}}, {}", problem, bias_.instance);

@@ -53,7 +53,8 @@ void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
       arg("has_weights", !pool), arg("has_bias", operands.size() == 3),
       arg("is_maximum", pool && pool->reducer == Reducer::Max),
       arg("sliding", spell_sliding(taps_of(node), sliding)), arg("name", name),
-      arg("parameters", join(parameters.declarations)), arg("weights", pool ? "nullptr" : "weights"),
+      arg("parameters", join(parameters.declarations)),
+      arg("weights", pool ? "nullptr" : "weights"),
       arg("bias", operands.size() == 3 ? "bias" : "nullptr"), arg("sizes", sizes),
       arg("epilogue", code)));
   const Dim threads = node->dim(0) * ceil_div(node->dim(1), items) * node->dim(2) *

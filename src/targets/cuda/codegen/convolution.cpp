@@ -40,14 +40,15 @@ ImageWindows windows_of(const View& view, Value node, const plan::Address& addre
     return plan::TensorMap::Starts{-view.sliding.before[axis], node->dim(1 + axis),
                                    view.sliding.strides[axis]};
   };
-  return {{.address = address,
-           .dtype = dtype,
-           .extents = {extent(3), extent(2), extent(1), extent(0)},
-           .strides = {bytes(2), bytes(1), bytes(0)},
-           .rounds_to_tf32 = dtype == DType::F32,
-           .windows = std::array{starts(1), starts(0)}},
-          spell_sliding(view.taps, view.sliding),
-          spell_as_ints({node->dim(1), node->dim(2), starts(0).first, starts(1).first, first_channel})};
+  return {
+      {.address = address,
+       .dtype = dtype,
+       .extents = {extent(3), extent(2), extent(1), extent(0)},
+       .strides = {bytes(2), bytes(1), bytes(0)},
+       .rounds_to_tf32 = dtype == DType::F32,
+       .windows = std::array{starts(1), starts(0)}},
+      spell_sliding(view.taps, view.sliding),
+      spell_as_ints({node->dim(1), node->dim(2), starts(0).first, starts(1).first, first_channel})};
 }
 
 }  // namespace
@@ -84,7 +85,8 @@ void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOpt
   b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : 2;
   const ImageWindows windows = windows_of(view, node, b.read(operands[0].base, operands[0].offset));
   const Epilogue epilogue(b, step.bundle);
-  const Product whole{.call = call, .taps = taps.offset(), .groups = groups, .epilogue_loads = epilogue.loads_much()};
+  const Product whole{
+      .call = call, .taps = taps.offset(), .groups = groups, .effort = epilogue.effort()};
   add_wgmma_variants(b, step, whole, epilogue, options, &windows);
 }
 

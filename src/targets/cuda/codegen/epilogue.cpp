@@ -157,11 +157,14 @@ bool Epilogue::is_skewed() const {
          vector_width_of(sums_) * size_of(sums_->dtype()) < 16;
 }
 
-bool Epilogue::loads_much() const {
-  return std::ranges::any_of(tails_, [&](const Tail& tail) {
-    const auto is_large = [&](Value x) { return x != sums_ && x->type.count() == sums_->type.count(); };
+int Epilogue::effort() const {
+  const bool loads_much = std::ranges::any_of(tails_, [&](const Tail& tail) {
+    const auto is_large = [&](Value x) {
+      return x != sums_ && x->type.count() == sums_->type.count();
+    };
     return std::ranges::any_of(tail.kernel.inputs, is_large);
   });
+  return is_skewed() ? 3 : loads_much ? 2 : 1;
 }
 
 int Epilogue::vector_width() const {

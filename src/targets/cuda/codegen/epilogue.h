@@ -22,7 +22,8 @@ struct Tail {
   static std::optional<Tail> of(const kernel::Kernel& kernel, Value sums);
 };
 
-/// All that a matmul, a convolution or a pooling does with its sums: its tails, and a plain store if others read them too.
+/// All that a matmul, a convolution or a pooling does with its sums: its tails, and a plain store
+/// if others read them too.
 class Epilogue {
  public:
   Epilogue(StepBuilder& b, const kernel::Bundle& bundle);
@@ -32,8 +33,8 @@ class Epilogue {
   int64_t block() const;
   /// Whether it only stores long rows that are not whole vectors, as a vocabulary's often are.
   bool is_skewed() const;
-  /// Whether it reads anything as large as its results, such as a residual.
-  bool loads_much() const;
+  /// About how many plain stores it is worth: more with a residual, and more again if skewed.
+  int effort() const;
   /// The elements in a vector, and the most vectors that a thread has registers for.
   int vector_width() const;
   int most_items() const;

@@ -169,7 +169,7 @@ std::vector<Launch> split_launches(const Kernel& kernel, const Schedule& schedul
   for (size_t phase = 0; phase <= phases.size(); ++phase) {
     const bool is_last = phase == phases.size();
     Body body(kernel, schedule,
- fmt::format("on_part({}, {})", spell(schedule.rows), phase % 2 == 1));
+              fmt::format("on_part({}, {})", spell(schedule.rows), phase % 2 == 1));
     for (size_t earlier = 0; earlier < phase; ++earlier) {
       for (const int value : phases[earlier]) body.restore(value);
     }

@@ -108,9 +108,12 @@ Blueprint lower(const Graph& optimised, const DeviceInfo& device, const Lowering
   const Builder::Options building = options.passes.builder_options();
   const bool merges = options.passes.has(Pass::MergeProjections) &&
                       std::ranges::any_of(optimised.nodes(), &Node::is<op::Conv>);
-  const auto legalise_one = [&](Rewriter& b, Value old) { return legalise_windows(b, b.copy(old), device, options); };
-  const Graph unfolded = merges ? Rewriter::rebuild(merge_convolutions(optimised, building), building, legalise_one)
-   : Rewriter::rebuild(optimised, building, legalise_one);
+  const auto legalise_one = [&](Rewriter& b, Value old) {
+    return legalise_windows(b, b.copy(old), device, options);
+  };
+  const Graph unfolded =
+      merges ? Rewriter::rebuild(merge_convolutions(optimised, building), building, legalise_one)
+             : Rewriter::rebuild(optimised, building, legalise_one);
   const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
   const auto [graph, weights] =
       extract_weights(legal, options.passes.has(Pass::PrecomputeWeights),

@@ -93,8 +93,8 @@ bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& o
   const auto is_fixed = [](const Dim& size) {
     return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 30;
   };
-  return allows_wgmma(device, options) && node->is<op::MatMul>() && node->type.count() != 0 && is_fixed(node->dim(-1)) &&
-         is_fixed(node->inputs[0]->dim(-1));
+  return allows_wgmma(device, options) && node->is<op::MatMul>() && node->type.count() != 0 &&
+         is_fixed(node->dim(-1)) && is_fixed(node->inputs[0]->dim(-1));
 }
 
 bool fits_float_kernel(const plan::MatMulCall& call) {
@@ -144,7 +144,11 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
                        const LoweringOptions& options) {
   const kernel::Bundle& bundle = step.bundle;
   const Epilogue epilogue(b, bundle);
-  const Product product{.call = call, .parts = epilogue.parts(), .block = epilogue.block(), .can_split = !epilogue.is_skewed(), .epilogue_loads = epilogue.loads_much()};
+  const Product product{.call = call,
+                        .parts = epilogue.parts(),
+                        .block = epilogue.block(),
+                        .can_split = !epilogue.is_skewed(),
+                        .effort = epilogue.effort()};
   const bool has_tails = !bundle.kernels.empty();
   plan::Variant& library = b.step.variants[0];
   library.cost = forces_ours(options) ? plan::kForbidden : product.library_time(has_tails);

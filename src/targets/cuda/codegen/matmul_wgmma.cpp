@@ -100,7 +100,8 @@ std::vector<Tiling> tilings_for(const Product& product, const DeviceInfo& device
 }  // namespace
 
 void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
-                        const Epilogue& epilogue, const LoweringOptions& options, const ImageWindows* windows) {
+                        const Epilogue& epilogue, const LoweringOptions& options,
+                        const ImageWindows* windows) {
   const plan::MatMulCall& call = product.call;
   const std::vector<Layout>& operands = step.bundle.head->operands;
   const auto is_ready = [&](size_t operand) {
@@ -113,8 +114,9 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("a_along", !call.a.is_column_major), arg("a_batched", is_batched(call, call.a)),
       arg("b_along", call.b.is_column_major), arg("b_batched", is_batched(call, call.b)),
       arg("b_ready", is_ready(1)), arg("has_bias", call.bias.has_value()),
-      arg("bias_ready", is_ready(2)), arg("is_convolution", windows != nullptr), arg("groups", product.groups),
- arg("sliding", windows ? windows->constants : spell_sliding({}, {})));
+      arg("bias_ready", is_ready(2)), arg("is_convolution", windows != nullptr),
+      arg("groups", product.groups),
+      arg("sliding", windows ? windows->constants : spell_sliding({}, {})));
   Parameters common;
   const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
   if (call.bias) common.add("const Result*", "bias", *call.bias);
@@ -148,17 +150,17 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
         arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),
         arg("per_processor", tiling.is_compact && tiling.rows == 64 ? 2 : 1), arg("name", name),
         arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
-        arg("sizes", sizes), arg("windows", instance), arg("finishers", tiling.finishers), arg("stagings", tiling.stagings()), arg("epilogue", code));
+        arg("sizes", sizes), arg("windows", instance), arg("finishers", tiling.finishers),
+        arg("stagings", tiling.stagings()), arg("epilogue", code));
     // The kernel counts rows and tiles in 32 bits.
     const Dim limits = plan::forbid_excess(call.rows, 1 << 30) +
                        plan::forbid_excess(product.tiles(tiling), 1 << 28);
     // Where no other variant is valid, the launch is refused.
     const Dim blocks = product.blocks(tiling, b.device()) + limits;
-    b.step.variants.push_back(
-        {product.time(tiling, b.device()) + limits,
-         {plan::KernelCall{b.add_module(source), name, blocks,
-                           tiling.threads(), bytes, own.arguments}},
-         tiling.name()});
+    b.step.variants.push_back({product.time(tiling, b.device()) + limits,
+                               {plan::KernelCall{b.add_module(source), name, blocks,
+                                                 tiling.threads(), bytes, own.arguments}},
+                               tiling.name()});
   }
 }
 

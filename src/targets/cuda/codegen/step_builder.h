@@ -33,7 +33,9 @@ class StepBuilder : public plan::Builder {
  public:
   StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, const PassSet& passes,
               const DeviceInfo& device, plan::Modules& modules)
-      : Builder(graph, is_stored, passes.has(Pass::ReuseBuffers)), device_(device), modules_(modules),
+      : Builder(graph, is_stored, passes.has(Pass::ReuseBuffers)),
+        device_(device),
+        modules_(modules),
         alternates_(passes.has(Pass::AlternateDirections)) {}
 
   const DeviceInfo& device() const { return device_; }

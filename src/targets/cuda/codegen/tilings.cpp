@@ -18,6 +18,7 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {128, 128, 1, 1, false, 300, 3160},
     {128, 96, 1, 1, false, 216, 3090},
     {128, 64, 1, 1, false, 160, 2780},
+    {128, 128, 2, 1, false, 315, 4000, 7},
     {128, 128, 1, 1, false, 315, 3200, 7},
     {128, 96, 1, 1, false, 226, 3130, 7},
     {128, 64, 1, 1, false, 165, 2820, 7},
@@ -36,7 +37,8 @@ constexpr int kTileTime = 380, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'
 constexpr int kMostStayingTiles = 8;
 
 int staging_bytes(const Tiling& tiling, DType result) {
-  return tiling.stagings() * tiling.rows * (tiling.columns + 8) * (tiling.splits > 1 ? 4 : size_of(result));
+  return tiling.stagings() * tiling.rows * (tiling.columns + 8) *
+         (tiling.splits > 1 ? 4 : size_of(result));
 }
 
 int64_t steps_of(const Product& product, const Tiling& tiling) {
@@ -56,7 +58,7 @@ int64_t most_clusters(const Product& product, const Tiling& tiling, const Device
 /// How long the finishers take for a tile, while the next one is multiplied.
 int finishing_time(const Product& product, const Tiling& tiling) {
   const int time = (600 + 13 * tiling.columns) * tiling.rows / 128;
-  return time * (product.epilogue_loads ? 2 : 1) / tiling.stagings();
+  return time * product.effort / tiling.stagings();
 }
 
 }  // namespace
@@ -75,7 +77,8 @@ Product::Room Product::room(const Tiling& tiling) const {
   const int64_t whole_b = steps_of(*this, tiling) * b;
   const bool b_stays = tiling.rows == 128 && tiling.cluster() == 1 &&
                        (call.batch == 1 || call.b.batch_stride == 0) &&
-                       tiles_across(*this, tiling) <= kMostStayingTiles && whole_b + 4 * int64_t{a} <= left;
+                       tiles_across(*this, tiling) <= kMostStayingTiles &&
+                       whole_b + 4 * int64_t{a} <= left;
   const int held = b_stays ? static_cast<int>(whole_b) : 0, stage = b_stays ? a : a + b;
   const int stages = std::min((left - held) / stage, kMostStages);
   return {b_stays, stages, static_cast<int>(round_up(fixed + held + stages * stage, 1024))};
@@ -83,7 +86,7 @@ Product::Room Product::room(const Tiling& tiling) const {
 
 bool Product::can_use(const Tiling& tiling) const {
   return room(tiling).stages >= 3 && (can_split || tiling.splits == 1) &&
- (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
+         (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
          tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
 }
 
@@ -92,7 +95,8 @@ int Product::box_of_b(const Tiling& tiling) const {
 }
 
 Dim Product::tiles(const Tiling& tiling) const {
-  return call.batch * ceil_div(call.rows, tiling.rows * tiling.sharers) * tiles_across(*this, tiling);
+  return call.batch * ceil_div(call.rows, tiling.rows * tiling.sharers) *
+         tiles_across(*this, tiling);
 }
 
 Dim Product::blocks(const Tiling& tiling, const DeviceInfo& device) const {
@@ -108,8 +112,9 @@ Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
       steps * tiling.step_time + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
   // The multipliers help with the last tile.
   const int64_t waiting = std::max<int64_t>(finishing_time(*this, tiling) - wave_time, 0);
-  const int64_t fetched = 128 * steps * tiling.splits *
-                          (tiling.rows * tiling.sharers + (room(tiling).b_stays ? 0 : tiling.columns));
+  const int64_t fetched =
+      128 * steps * tiling.splits *
+      (tiling.rows * tiling.sharers + (room(tiling).b_stays ? 0 : tiling.columns));
   return tiling.launch_time + maximum(waves * (wave_time + waiting) - waiting,
                                       tiles(tiling) * (fetched / kCacheBytesPerNanosecond));
 }

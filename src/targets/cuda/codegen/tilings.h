@@ -31,7 +31,7 @@ struct Product {
   bool can_split = true;
   int64_t taps = 1, groups = 1;  ///< Of a convolution, whose depth is that of one tap of one group.
 
-  bool epilogue_loads = false;
+  int effort = 1;  ///< As Epilogue::effort().
 
   /// How a block of this tiling spends its shared memory.
   struct Room {

@@ -32,7 +32,9 @@ struct Form {
     if (const auto* conv = node->as<op::Conv>()) weights = node->inputs[1], groups = conv->groups;
     if (node->inputs.size() == 3) bias = node->inputs[2];
     if (node->rank() == 4) return;
-    const auto insert = [&](auto& list, int value) { list.insert(list.begin() + spare_axis, value); };
+    const auto insert = [&](auto& list, int value) {
+      list.insert(list.begin() + spare_axis, value);
+    };
     insert(sliding.before, 0), insert(sliding.strides, 1), insert(sliding.dilations, 1);
     insert(taps, 1), insert(positions, 1);
     image = b.unsqueeze(image, {1 + spare_axis});
@@ -101,7 +103,8 @@ void pack_image(Builder& b, Form& form, int unit) {
     form.taps[axis] = ceil_div(form.taps[axis], cell[axis]);
     form.weights = b.pad(form.weights, axis, form.taps[axis] * cell[axis], 0);
     cells[axis] = maximum((form.positions[axis] - 1) * stride + form.span(axis), 0);
-    const Dim before = std::exchange(form.sliding.before[axis], 0), length = cells[axis] * cell[axis];
+    const Dim before = std::exchange(form.sliding.before[axis], 0),
+              length = cells[axis] * cell[axis];
     const Value padded = b.surround(form.image, 1 + axis, before,
                                     maximum(length - before - form.image->dim(1 + axis), 0),
                                     b.scalar(form.image->dtype(), 0));
@@ -109,12 +112,14 @@ void pack_image(Builder& b, Form& form, int unit) {
   }
   // No vector spans two lines of a cell, which keeps the copy's arithmetic short.
   const int64_t channels = round_up(form.channels(), unit / std::gcd(unit, cell[1].offset()));
-  const Dim depth = product(cell) * channels, images = form.image->dim(0), filters = form.weights->dim(3);
+  const Dim depth = product(cell) * channels, images = form.image->dim(0),
+            filters = form.weights->dim(3);
   const Value pixels = b.reshape(b.pad(form.image, 3, channels, 0),
                                  {images, cells[0], cell[0], cells[1], cell[1], channels});
   form.image = b.reshape(b.move_axis(pixels, 2, 3), {images, cells[0], cells[1], depth});
-  const Value weights = b.reshape(b.pad(form.weights, 2, channels, 0),
-                                  {form.taps[0], cell[0], form.taps[1], cell[1], channels, filters});
+  const Value weights =
+      b.reshape(b.pad(form.weights, 2, channels, 0),
+                {form.taps[0], cell[0], form.taps[1], cell[1], channels, filters});
   form.weights = b.reshape(b.move_axis(weights, 1, 2), joined(form.taps, {depth, filters}));
 }
 

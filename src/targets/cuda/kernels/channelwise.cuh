@@ -47,7 +47,8 @@ struct Columns : Chunk {
 DEVICE void add_column(float (&sums)[ITEMS][V], const Problem& problem, const Element* pixels,
                        const Element* weights, int top, bool is_inside) {
   float factors[TAPS_Y][V];
-  if (HAS_WEIGHTS) EACH(i, TAPS_Y) load(factors[i], weights, i * TAPS_X * CHANNELS, true);
+  if (HAS_WEIGHTS)
+    EACH(i, TAPS_Y) load(factors[i], weights, i * TAPS_X * CHANNELS, true);
   const i64 pitch = i64(problem.width) * CHANNELS;
   EACH(y, REACH) {
     const bool exists = is_inside && u32(top + y) < u32(problem.height);
@@ -84,7 +85,8 @@ DEVICE void slide(const Problem& problem, const Epilogue& epilogue) {
                  vector};
   EACH(k, ITEMS) {
     if (HAS_BIAS) load(chunk.sums[k], problem.bias, vector * V, true);
-    if (IS_MAXIMUM) EACH(e, V) chunk.sums[k][e] = -infinity();
+    if (IS_MAXIMUM)
+      EACH(e, V) chunk.sums[k][e] = -infinity();
   }
   const int top = problem.top + line * STRIDE_Y, left = problem.left + int(column) * STRIDE_X;
   const Element* corner = problem.image + vector * V +

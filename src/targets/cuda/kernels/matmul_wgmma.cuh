@@ -72,8 +72,9 @@ struct Producer {
                    tap_of(step) % TAPS_X * DILATION_X, tap_of(step) / TAPS_X * DILATION_Y);
     } else {
       EACH(box, TILE_ROWS / A_BOX) {
-        fetch_box(SHARED.a[n % STAGES].panel[0][box * A_BOX], full, a,
-                  place<A_ALONG_DEPTH>(corner.row + box * A_BOX, step, A_IS_BATCHED * corner.batch));
+        fetch_box(
+            SHARED.a[n % STAGES].panel[0][box * A_BOX], full, a,
+            place<A_ALONG_DEPTH>(corner.row + box * A_BOX, step, A_IS_BATCHED * corner.batch));
       }
     }
   }
@@ -87,9 +88,9 @@ struct Producer {
     EACH(i, (TILE_COLUMNS / B_BOX + SHARERS - 1) / SHARERS) {
       const int own = (i * SHARERS + sharer()) * B_BOX;
       if (own >= TILE_COLUMNS) break;
-      fetch_box<SHARERS>(
-          b_of(n, step).panel[0][own], full, b,
-          place<B_ALONG_DEPTH>(corner.column_of(own), step, B_IS_BATCHED ? corner.batch : tap_of(step)));
+      fetch_box<SHARERS>(b_of(n, step).panel[0][own], full, b,
+                         place<B_ALONG_DEPTH>(corner.column_of(own), step,
+                                              B_IS_BATCHED ? corner.batch : tap_of(step)));
     }
   }
 
@@ -261,8 +262,8 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
   // The multipliers have nothing better to do than to help with the last tile.
   const u32 rank = warp < MULTIPLIERS ? FINISHERS + warp : warp - MULTIPLIERS - 1;
   for (;; advance()) {
-    finish_tile(SHARED.staging[m % STAGINGS], tiles, corner, m, rank, FINISHERS + (is_last() ? MULTIPLIERS : 0),
-                epilogue);
+    finish_tile(SHARED.staging[m % STAGINGS], tiles, corner, m, rank,
+                FINISHERS + (is_last() ? MULTIPLIERS : 0), epilogue);
     await_staging(m);  // Even with no rows: other blocks must not write to one that has ended.
     if (is_last()) break;
     __syncwarp();

@@ -37,16 +37,12 @@ struct Problem {
 };
 
 // A finite bias stays finite, so that a row that has only such is not hidden.
-DEVICE float in_base_two(float natural) {
-  const float binary = natural * LOG2E;
-  return binary < LOWEST && natural >= LOWEST ? LOWEST : binary;
-}
-
 DEVICE float bias_at(const Bias& bias, const Problem& problem, const Work& work, int query,
                      int key) {
   const float natural = bias(work.batch, work.head, op::min<u32>(query, problem.queries - 1),
                              op::min<u32>(key, problem.keys - 1));
-  return key >= problem.keys ? -infinity() : in_base_two(natural);
+  const float binary = natural * LOG2E;
+  return key >= problem.keys ? -infinity() : binary < LOWEST && natural >= LOWEST ? LOWEST : binary;
 }
 
 DEVICE float cap(float x) {
@@ -68,15 +64,6 @@ DEVICE int row_of(int i) { return i / 2 % 2; }
 template <int N>
 DEVICE void add_bias(float (&s)[N], const Bias& bias, const Problem& problem, const Work& work,
                      int query, int key) {
-  // Where all its keys exist, the loads of a row are at fixed distances from one address.
-  if (key / 8 * 8 + 2 * N <= problem.keys) {
-    EACH(i, N) {
-      const u32 row = op::min<u32>(query + 8 * row_of(i), problem.queries - 1);
-      const i64 column = i64(u32(key)) + (i / 4 * 8 + i % 2);
-      s[i] = exponent(s[i], in_base_two(bias(work.batch, work.head, row, column)));
-    }
-    return;
-  }
   EACH(i, N)
     s[i] = exponent(s[i],
                     bias_at(bias, problem, work, query + 8 * row_of(i), key + i / 4 * 8 + i % 2));
