@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-TIDY = "clang-tidy-19"
+# The newer one skips the system's headers, which is four times as fast. Ubuntu 24.04 lacks it.
+TIDY = "clang-tidy-22" if shutil.which("clang-tidy-22") else "clang-tidy-19"
 ROOT = Path(__file__).resolve().parents[1]
 KERNELS = ROOT / "src/targets/cuda/kernels"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "graphkiln-dev/tidy"

@@ -19,7 +19,7 @@ const char *const kNode = std::getenv("GRAPHKILN_FAULTY_NODE"),
 
 Tensor spoilt(const Tensor& tensor) {
   std::vector<double> values = tensor.values<double>();
-  const double jump = 1 + root_mean_square(tensor), share = kShare ? std::atof(kShare) : 0;
+  const double jump = 1 + root_mean_square(tensor), share = kShare ? std::stod(kShare) : 0;
   for (size_t i = 0; i < values.size(); ++i)
     values[i] += kShare ? share * values[i] : i % 7 == 0 ? jump : 0;
   return Tensor::of(tensor.dtype(), tensor.shape(), values);

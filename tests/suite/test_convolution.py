@@ -82,13 +82,6 @@ BEYOND_THE_KERNELS = {
     "long_stride": (8, 8, [2, 2], {"strides": [9, 1]}),
     "grouped_volume": (16, 8, [2, 2, 2], {"group": 2}),
 }
-each_element = pytest.mark.parametrize(
-    "element",
-    [
-        "float16",
-        *(pytest.param(x, marks=pytest.mark.slow("emulated")) for x in ["bfloat16", "float"]),
-    ],
-)
 
 
 def in_form(element, form):
@@ -98,12 +91,19 @@ def in_form(element, form):
     return convolution(element, channels, filters, taps, sizes, **attributes)
 
 
-@each_element
+def test_the_commonest_forms(engine):
+    names = ["stem", "narrow_groups", "depthwise_odd"]
+    check(engine, "float16", {name: in_form("float16", FORMS[name]) for name in names})
+
+
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize("element", FLOATS)
 def test_forms(engine, element):
     forms = FORMS | BEYOND_THE_KERNELS
     check(engine, element, {name: in_form(element, form) for name, form in forms.items()})
 
 
+@pytest.mark.slow("emulated")
 @pytest.mark.parametrize("name", sorted(FORMS.keys() - {"patches"}))
 def test_a_form_has_a_kernel_that_runs_its_tail(engine, name):
     proto = in_form("float16", FORMS[name])[0]
@@ -168,12 +168,14 @@ def pooled(element, name):
     return case(element, 16, nodes, [(2, 9, 14), (1, 2, 5)], w=w)
 
 
-@each_element
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize("element", FLOATS)
 def test_poolings(engine, element):
     cases = {name: pooled(element, name) for name in POOLS}
     engine.check_all(cases, rtol=STEPS[element], atol=1e-5)
 
 
+@pytest.mark.slow("emulated")
 @pytest.mark.parametrize("name", POOLS)
 def test_a_pooling_is_one_launch_with_its_tail(engine, name):
     launches = engine.launches(
