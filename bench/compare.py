@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+BASELINE = Path(__file__).with_name("baseline.json")
 # A few turns in one minute can agree better than two runs ever do.
 LEAST_NOISE = 0.01
 
@@ -106,7 +107,7 @@ def objection(new: Outcome, old: Outcome | None) -> str | None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("new", type=results_in, metavar="NEW")
-    parser.add_argument("old", type=results_in, metavar="OLD")
+    parser.add_argument("old", type=results_in, metavar="OLD", nargs="?", default=str(BASELINE))
     parser.add_argument("--subset", action="store_true", help="leave out what NEW did not try")
     arguments = parser.parse_args()
     new, old = arguments.new, arguments.old

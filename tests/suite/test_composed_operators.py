@@ -133,3 +133,13 @@ def test_einsum(engine, equation):
     second = (4, 1, 4) if "..." in equation else (4, 4, 4)
     inputs = [normal(4, 4, 4), normal(*second, seed=1), normal(4, 4, 4, seed=2)][:count]
     engine.check(proto, [(inputs, [np.einsum(equation, *inputs)])], atol=1e-4)
+
+
+def test_a_table_is_looked_up_in_the_order_of_its_transpose(engine):
+    proto = model(
+        """(int64[n, m] buckets, float[3, n, m] x) => (y) {
+            a = Gather(table, buckets) b = Transpose <perm = [2, 0, 1]> (a) y = Add(x, b) }""",
+        table=normal(7, 3),
+    )
+    engine.check_with_onnxruntime(proto, [np.arange(20).reshape(4, 5) % 7 - 2, normal(3, 4, 5)])
+    assert "gather" in engine("read", "-O", engine.save(proto)).stdout.split("transpose")[-1]

@@ -92,3 +92,8 @@ def test_a_file_that_holds_no_results_is_named(tmp_path, text):
     assert result.returncode == 2
     assert str(path) in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_baseline_is_the_default_and_holds_only_right_answers():
+    result = script(ROOT / "bench/baseline.json")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "**OK to merge.**")
