@@ -67,7 +67,8 @@ def as_suppression(model: Suppression) -> onnx.ModelProto:
         }}""")
 
 
-def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
+def export(model: nn.Module, inputs: Inputs, path: Path, open_axes: tuple[int, ...] = ()) -> None:
+    """The batch is left open, and so is a length, unless other axes are named."""
     if isinstance(model, PackedAttention):
         onnx.save(as_contrib_operator(model, inputs), path)
         return
@@ -89,8 +90,9 @@ def export(model: nn.Module, inputs: Inputs, path: Path) -> None:
     has_channels = any(isinstance(module, nn.Conv1d | nn.Conv2d) for module in model.modules())
     sample = tuple(torch.cat([x[:1] if has_channels else x[:1, :16]] * 2) for x in inputs)
     shapes = torch.export.ShapesCollection()
+    open_axes = open_axes or ((0,) if has_channels else (0, 1))
     for x in sample:
-        shapes[x] = dict.fromkeys((0,) if has_channels else (0, 1), torch.export.Dim.DYNAMIC)
+        shapes[x] = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model,

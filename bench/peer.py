@@ -39,14 +39,20 @@ def replay_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
     return queued_ms(graph.replay, seconds)
 
 
+def waited_ms(call: Callable[[], object]) -> float:
+    """One call that is waited for, by the host's clock."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    call()
+    torch.cuda.synchronize()
+    return 1000 * (time.perf_counter() - start)
+
+
 def call_ms(call: Callable[[], object]) -> float:
-    """The median of half a second of calls that are each waited for, by the host's clock."""
+    """The median of half a second of such calls."""
     samples: list[float] = []
     while len(samples) < 5 or sum(samples) < 500:
-        start = time.perf_counter()
-        call()
-        torch.cuda.synchronize()
-        samples.append(1000 * (time.perf_counter() - start))
+        samples.append(waited_ms(call))
     return statistics.median(samples)
 
 

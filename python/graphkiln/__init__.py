@@ -8,7 +8,6 @@ import atexit
 import importlib
 import importlib.util
 import logging
-from pathlib import Path
 from types import ModuleType
 
 from graphkiln import _core
@@ -44,7 +43,7 @@ def _start() -> None:
 
     wheels = importlib.util.find_spec("nvidia")
     roots = (wheels and wheels.submodule_search_locations) or []
-    _core.set_wheel_folders([str(Path(root) / "cu13/lib") for root in roots])
+    _core.set_wheel_folders([f"{root}/{part}/lib" for root in roots for part in ("cu13", "cudnn")])
 
 
 _start()

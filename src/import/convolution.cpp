@@ -97,39 +97,6 @@ Value convolve_quantised(NodeContext& n) {
       n.scalar_input(7));
 }
 
-/// Where a stride divides its taps, the outputs in each cell of a stride come from the same pixels.
-/// So they are the filters of one ordinary convolution.
-Value spread_over_cells(NodeContext& n, Formula x, Formula weights, const Windows& windows,
-                        const Shape& sizes) {
-  const int count = x->rank() - 2;
-  const Dim filters = weights->dim(1);
-  Shape split = {x->dim(1), filters}, taps, cell, cells, whole;
-  Axes of_taps, in_cell, interleaved = {0};
-  Windows gathering;
-  for (int i = 0; i < count; ++i) {
-    const Window& w = windows[i];
-    taps.push_back(floor_div(w.taps, w.stride)), cell.emplace_back(w.stride);
-    cells.push_back(ceil_div(w.before + sizes[i], w.stride)), whole.push_back(cells[i] * w.stride);
-    gathering.push_back({taps[i], taps[i] - 1, 0, 1, 1, cells[i]});
-    split = joined(split, {taps[i], cell[i]});
-    of_taps.push_back(2 + 2 * i), in_cell.push_back(3 + 2 * i);
-    interleaved = joined(interleaved, {1 + i, 1 + count + i});
-  }
-  Value reversed = weights.reshape(split);
-  for (int i = 0; i < count; ++i)
-    reversed = n.slice(reversed, of_taps[i], taps[i] - 1, taps[i], -1);
-  const Value by_cell = n.reshape(n.transpose(reversed, joined(joined(in_cell, {1, 0}), of_taps)),
-                                  joined({product(cell) * filters, x->dim(1)}, taps));
-  Value bias = bias_for(n, 2, filters, x->dtype());
-  if (bias) bias = n.reshape(n.broadcast(bias, {product(cell), filters}), {by_cell->dim(0)});
-  const Formula sums = convolve(n, x, gathering, 1, by_cell, bias).move_axis(1, count + 1);
-  Value y = sums.reshape(joined(joined(joined({x->dim(0)}, cells), cell), {filters}));
-  y = n.reshape(n.transpose(y, joined(interleaved, {2 * count + 1})),
-                joined(joined({x->dim(0)}, whole), {filters}));
-  for (int i = 0; i < count; ++i) y = n.slice(y, 1 + i, windows[i].before, sizes[i]);
-  return n.move_axis(y, count + 1, 1);
-}
-
 /// Each place of the input spreads a window over the output.
 Value convolve_transposed(NodeContext& n) {
   const Formula x = n.image(), weights = weights_for(n, 1);
@@ -161,11 +128,13 @@ Value convolve_transposed(NodeContext& n) {
   n.require(Check::Equal, x->dim(1), weights->dim(0), "the weights must have the input's channels");
   const Dim depth = n.divide_evenly(x->dim(1), groups, "the groups must divide the channels");
   const auto fills_cells = [](const Window& w) {
-    return w.dilation == 1 && remainder(w.taps, w.stride) == 0;
+    return w.dilation == 1 && w.taps.is_constant() && w.taps.offset() >= w.stride;
   };
-  if (groups == 1 && weights->dtype() == x->dtype() && is_float(x->dtype()) &&
-      !is_tiny(x->dtype()) && std::ranges::all_of(windows, fills_cells))
-    return spread_over_cells(n, x, weights, windows, sizes);
+  if (groups <= INT32_MAX && weights->dtype() == x->dtype() && is_float(x->dtype()) &&
+      !is_tiny(x->dtype()) && std::ranges::all_of(windows, fills_cells)) {
+    const Value bias = bias_for(n, 2, groups * weights->dim(1), x->dtype());
+    return spread_over_cells(n, x, windows, sizes, static_cast<int>(groups), weights, bias);
+  }
   const Value patches = n.matmul(
       n.transpose(weights.reshape({groups, depth, weights->dim(1) * product(taps)})),
       x.reshape({x->dim(0), groups, depth, product(sizes_of_image(x))}), widened(x->dtype()));

@@ -134,6 +134,13 @@ int64_t Dim::evaluate(SizeValues sizes) const {
   return sum;
 }
 
+int64_t Dim::with_every_symbol_at(int64_t value) const {
+  const auto replace = [&](const AtomPtr& atom) {
+    return atom->is_symbol() ? std::optional(Dim(value)) : std::nullopt;
+  };
+  return substitute(replace).offset();
+}
+
 std::string Dim::format(const std::function<std::string(const Atom&)>& spell) const {
   std::string text;
   const auto append = [&](int64_t coefficient, std::span<const AtomPtr> factors) {

@@ -54,6 +54,7 @@ class Dim {
   Dim substitute(const Dim& single_atom, const Dim& replacement) const;
 
   int64_t evaluate(SizeValues sizes) const;
+  int64_t with_every_symbol_at(int64_t value) const;
 
   /// Spells the polynomial, leaving its atoms to `spell`.
   std::string format(const std::function<std::string(const Atom&)>& spell) const;
@@ -115,6 +116,11 @@ Dim expand_remainders(const Dim& dim);
 bool is_nonnegative(const Dim& dim);
 inline bool is_less(const Dim& a, const Dim& b) { return is_nonnegative(b - a - 1); }
 inline bool is_unequal(const Dim& a, const Dim& b) { return is_less(a, b) || is_less(b, a); }
+
+/// Whether it is a constant from 1 to `most`.
+inline bool is_fixed(const Dim& dim, int64_t most) {
+  return dim.is_constant() && dim.offset() > 0 && dim.offset() <= most;
+}
 
 /// Whether no coefficient exceeds 32 bits, so that one more operation cannot overflow.
 bool is_modest(const Dim& dim);

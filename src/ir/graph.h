@@ -38,7 +38,7 @@ struct Node {
 
   /// Whether it needs all of each operand in memory, and cannot be computed an element at a time.
   bool is_opaque() const {
-    return is<op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent>();
+    return is<op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent, op::Statistics>();
   }
 
   std::string_view name() const;

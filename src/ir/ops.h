@@ -89,6 +89,15 @@ struct Concat {
   bool operator==(const Concat&) const = default;
 };
 
+/// (part, optional earlier Fill) is a Concat's result on its way: `part` lies from `start` on along
+/// the last axis, and the rest is as in the earlier one, whose memory it takes. Only targets make it.
+struct Fill {
+  static constexpr std::string_view kName = "fill";
+  Dim start;
+  void fields(auto& visit) { visit("start", start); }
+  bool operator==(const Fill&) const = default;
+};
+
 /// (table, indices...). The table's coordinate on axis i is the result's on axis sources[i], or,
 /// where that is kIndexed, the element of the next index operand. Those have the result's shape.
 /// An index out of range is an error. A negative one counts from the end, unless there is a rule.
@@ -199,10 +208,11 @@ struct Conv {
   static constexpr std::string_view kName = "conv";
   Sliding sliding;
   int groups = 1;
-  /// Whether the weights are as a target's kernel takes them, which only that target can read.
-  bool is_transformed = false;
+  /// If not zero, a target's number for the kernel that it has laid the weights out for. Only that
+  /// target can then read them.
+  int kernel = 0;
   void fields(auto& visit) {
-    sliding.fields(visit), visit("groups", groups), visit("is_transformed", is_transformed);
+    sliding.fields(visit), visit("groups", groups), visit("kernel", kernel);
   }
   bool operator==(const Conv&) const = default;
 };
@@ -234,6 +244,15 @@ struct Norm {
     visit("axes", axes), visit("epsilon", epsilon), visit("centered", centered);
   }
   bool operator==(const Norm&) const = default;
+};
+
+/// For pixels [N, P, G, C / G], the float32 mean and inverse deviation [2, N, C] of each channel's
+/// group in each image. Only targets make it.
+struct Statistics {
+  static constexpr std::string_view kName = "statistics";
+  double epsilon = 0;
+  void fields(auto& visit) { visit("epsilon", epsilon); }
+  bool operator==(const Statistics&) const = default;
 };
 
 /// softmax(cap(scale * q k^T) + bias) v, as [B, S, H, Dv], for (q [B, H, S, D], k [B, G, T, D],
@@ -272,9 +291,9 @@ namespace kiln {
 
 using Op =
     std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                 op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Gather,
+                 op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Fill, op::Gather,
                  op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent, op::MatMul, op::Conv,
-                 op::Pool, op::Softmax, op::Norm, op::Attention, op::Survey>;
+                 op::Pool, op::Softmax, op::Norm, op::Statistics, op::Attention, op::Survey>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

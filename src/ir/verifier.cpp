@@ -17,6 +17,9 @@ struct Rules {
            std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end();
   }
   bool keeps_dtype() const { return in.size() == 1 && in[0]->dtype() == node.dtype(); }
+  bool keeps_or_widens_dtype() const {
+    return node.dtype() == in[0]->dtype() || node.dtype() == widened(in[0]->dtype());
+  }
   bool keeps_rank() const { return keeps_dtype() && in[0]->rank() == node.rank(); }
   bool normalises(const Axes& axes) const {
     return in.size() == 1 && in[0]->type == node.type && is_float(node.dtype()) && are_axes(axes);
@@ -84,6 +87,14 @@ struct Rules {
     return total == node.dim(concat.axis);
   }
 
+  bool operator()(const op::Fill&) const {
+    const Axes last = {node.rank() - 1};
+    return !in.empty() && in.size() <= 2 && node.rank() > 0 && in[0]->rank() == node.rank() &&
+           in[0]->dtype() == node.dtype() &&
+           collapsed(in[0]->shape(), last) == collapsed(node.shape(), last) &&
+           (in.size() == 1 || (in[1]->is<op::Fill>() && in[1]->type == node.type));
+  }
+
   bool operator()(const op::Gather& gather) const {
     const auto is_source = [&](int axis) { return axis == op::Gather::kIndexed || is_axis(axis); };
     const auto is_index = [&](Value index) {
@@ -140,7 +151,7 @@ struct Rules {
     const DType dtype = in[0]->dtype();
     const Dim depth = in[0]->dim(-1), columns = node.dim(-1);
     const Shape batch = sublist(node.shape(), 0, node.rank() - 2);
-    return (node.dtype() == dtype || node.dtype() == widened(dtype)) &&
+    return keeps_or_widens_dtype() &&
            in[0]->shape() == joined(batch, {node.dim(-2), depth}) &&
            in[1]->type ==
                Type{dtype, joined(in[1]->rank() == 2 ? Shape() : batch, {depth, columns})} &&
@@ -157,20 +168,25 @@ struct Rules {
   bool operator()(const op::Conv& conv) const {
     return slides(conv.sliding) && (in.size() == 2 || in.size() == 3) &&
            in[1]->dtype() == in[0]->dtype() &&
-           (node.dtype() == in[0]->dtype() || node.dtype() == widened(in[0]->dtype())) &&
+           keeps_or_widens_dtype() &&
            in[1]->rank() == node.rank() && in[1]->dim(-1) == node.dim(-1) &&
            (in.size() == 2 || in[2]->type == Type{node.dtype(), {node.dim(-1)}});
   }
 
   bool operator()(const op::Pool& pool) const {
     return slides(pool.sliding) && in.size() == 1 && in[0]->dim(-1) == node.dim(-1) &&
-           (node.dtype() == in[0]->dtype() || node.dtype() == widened(in[0]->dtype())) &&
+           keeps_or_widens_dtype() &&
            pool.taps.size() == pool.sliding.before.size() &&
            (pool.reducer == Reducer::Sum || pool.reducer == Reducer::Max);
   }
 
   bool operator()(const op::Softmax& softmax) const { return normalises(softmax.axes); }
   bool operator()(const op::Norm& norm) const { return normalises(norm.axes); }
+
+  bool operator()(const op::Statistics&) const {
+    return in.size() == 1 && in[0]->rank() == 4 &&
+           node.type == Type{DType::F32, {2, in[0]->dim(0), in[0]->dim(2) * in[0]->dim(3)}};
+  }
 
   bool operator()(const op::Survey&) const {
     if (in.size() != 1 || in[0]->rank() != 4 || in[0]->dtype() != DType::F32) return false;

@@ -17,6 +17,13 @@ bool has_jumps(ScalarOp function, DType result) {
                   function);
 }
 
+Coordinates place_in_whole(Value fill, const Coordinates& at) {
+  const Value part = fill->inputs[0];
+  Coordinates place = through_reshape(part->shape(), storage_of(part)->shape(), at);
+  place.back() += fill->as<op::Fill>()->start;
+  return place;
+}
+
 class KernelBuilder {
  public:
   KernelBuilder(const Group& group, const std::vector<bool>& is_stored)
@@ -29,8 +36,10 @@ class KernelBuilder {
     for (const auto& [node, at] : group_.results) {
       const bool once_per_row =
           group_.reduces && (group_.columns.empty() || !contains(at, group_.columns[0]));
+      const bool fills = node->is<op::Fill>();
       kernel_.stores.push_back(
-          {node, element(node, at, kNoGuard), flatten(node->shape(), at), once_per_row});
+          {node, element(fills ? storage_of(node->inputs[0]) : node, at, kNoGuard),
+           flatten(node->shape(), fills ? place_in_whole(node, at) : at), once_per_row});
     }
     return std::move(kernel_);
   }

@@ -1,6 +1,7 @@
 #include "kernel/bundles.h"
 
 #include <climits>
+#include <map>
 #include <utility>
 
 #include "support/algorithm.h"
@@ -31,11 +32,29 @@ class Bundling {
       const std::vector<int>& readers = readers_[groups_[head].root->id];
       int last = head;
       for (const int reader : readers) {
-        if (reader == kCaller || !can_join(last, reader) ||
+        if (reader == kCaller) break;
+        const bool waits = can_join(last, reader);
+        if (!(waits || can_come_early(head, last, reader)) ||
             !options.can_finish(groups_[head], kernels_[reader], readers.size() == 1))
           break;
-        join_into(std::exchange(last, reader), reader);
+        waits ? join_into(std::exchange(last, reader), reader) : bring_forward(last, reader);
       }
+    }
+  }
+
+  /// A pointwise group that only makes a head's first operand waits for that head.
+  void attach_prologues(const BundlingOptions& options) {
+    for (int i = 0; i < std::ssize(groups_); ++i) {
+      if (!is_pointwise(i) || ending_at_[i].size() != 1 || kernels_[i].stores.size() != 1) continue;
+      const Value made = kernels_[i].stores[0].output;
+      const std::vector<int>& readers = readers_[made->id];
+      if (made->is<op::Fill>() || readers.size() != 1 || readers[0] == kCaller) continue;
+      const Group& head = groups_[readers[0]];
+      if (head.operands.empty() || head.operands[0].base != made ||
+          !options.can_begin(head, kernels_[i]))
+        continue;
+      prologues_[readers[0]] = i;
+      ending_at_[i].clear();
     }
   }
 
@@ -61,19 +80,35 @@ class Bundling {
 
   bool is_pointwise(int i) const { return !groups_[i].is_handwritten() && !groups_[i].reduces; }
 
+  bool has_room(int last, int next) const {
+    const bool is_first_tail = !is_pointwise(last);
+    return is_pointwise(next) && ending_at_[next].size() == 1 &&
+           ending_at_[last].size() < kMostKernels &&
+           (is_first_tail || kernels_[next].inputs.size() <= kMostInputs);
+  }
+
   /// Whether the bundle that ends at `last` can wait for the group `next`, and run with it.
   bool can_join(int last, int next) const {
     const auto can_wait = [&](int i) {
       return !is_pointwise(i) || std::ranges::all_of(kernels_[i].stores, [&](const Store& store) {
-        const std::vector<int>& readers = readers_[store.output->id];
-        return readers.empty() || readers[0] > next;
+        const std::vector<int>& readers = readers_[storage_of(store.output)->id];
+        const auto reader = std::ranges::upper_bound(readers, i);
+        return reader == readers.end() || *reader > next;
       });
     };
-    const bool is_first_tail = !is_pointwise(last);
-    return is_pointwise(next) && ending_at_[next].size() == 1 &&
-           ending_at_[last].size() < kMostKernels &&
-           (is_first_tail || kernels_[next].inputs.size() <= kMostInputs) &&
-           std::ranges::all_of(ending_at_[last], can_wait);
+    return has_room(last, next) && std::ranges::all_of(ending_at_[last], can_wait);
+  }
+
+  /// Whether the group `next` needs nothing that is made after `head`.
+  bool can_come_early(int head, int last, int next) const {
+    const auto is_ready = [&](Value x) { return x == groups_[head].root || x->is<op::Input>(); };
+    const Value root = groups_[next].root;
+    const bool follows_a_fill = root->is<op::Fill>() && storage_of(root) != root;
+    return has_room(last, next) && !follows_a_fill && std::ranges::all_of(kernels_[next].inputs, is_ready);
+  }
+
+  void bring_forward(int last, int next) {
+    ending_at_[last].push_back(next), ending_at_[next].clear();
   }
 
   void join_into(int last, int next) {
@@ -84,6 +119,11 @@ class Bundling {
     constexpr size_t kMostNames = 3;
     Bundle bundle;
     std::vector<std::string> names;
+    if (const auto prologue = prologues_.find(numbers[0]); prologue != prologues_.end()) {
+      bundle.prologue = &kernels_[prologue->second];
+      bundle.members = groups_[prologue->second].members;
+      names = {name_of(groups_[prologue->second])};
+    }
     for (const int i : numbers) {
       if (names.size() < kMostNames) find_or_append(names, name_of(groups_[i]));
       bundle.members = joined(std::move(bundle.members), groups_[i].members);
@@ -103,6 +143,7 @@ class Bundling {
   const std::vector<Kernel>& kernels_;
   std::vector<std::vector<int>> readers_;    // Of each node, in order.
   std::vector<std::vector<int>> ending_at_;  // A bundle runs in the place of its last group.
+  std::map<int, int> prologues_;             // By head.
 };
 
 }  // namespace
@@ -112,6 +153,7 @@ std::vector<Bundle> find_bundles(const Graph& graph, const std::vector<Group>& g
                                  const BundlingOptions& options) {
   Bundling bundling(graph, groups, kernels);
   bundling.attach_tails(options);
+  if (options.can_begin) bundling.attach_prologues(options);
   if (options.joins_neighbours) bundling.join_neighbours();
   return bundling.finish();
 }

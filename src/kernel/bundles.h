@@ -8,6 +8,8 @@ namespace kiln::kernel {
 struct Bundle {
   const Group* head = nullptr;   ///< A handwritten one, or null.
   const Kernel* bias = nullptr;  ///< The head's own kernel.
+  /// What makes the head's first operand, which is then never stored, or null.
+  const Kernel* prologue = nullptr;
   /// Generated ones, of which none reads another. They are the head's tails if there is a head.
   std::vector<const Kernel*> kernels;
   bool stores_head = true;  ///< False where the tails are all that read it.
@@ -21,6 +23,8 @@ struct BundlingOptions {
   std::function<bool(const Group& head, const Kernel& tail, bool is_only_reader)> can_finish;
   /// Whether pointwise kernels that come one after another share a launch.
   bool joins_neighbours = false;
+  /// Whether the kernel of `head` can run `prologue` on its way to its first operand.
+  std::function<bool(const Group& head, const Kernel& prologue)> can_begin;
 };
 
 /// In an order in which they can run. `kernels` are those of `groups`.

@@ -114,6 +114,7 @@ class Grouping {
 
   void place(Value node) {
     const std::vector<Use> uses = std::move(uses_[node->id]);
+    if (node->is<op::Fill>()) return start_filling(node);
     if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
     if (node->is<op::MatMul, op::Conv, op::Pool, op::Attention, op::Survey>() || node->is_opaque())
       return start_handwritten(node, node);
@@ -189,6 +190,16 @@ class Grouping {
     is_stored_[node->id] = true;
     if (reduction_axes(node)) adopt_reduction(groups_.back(), {node, use.at});
     compute(node, use);
+  }
+
+  /// Visits the part as it is before any reshape, where it is most likely to be some kernel's tail.
+  void start_filling(Value fill) {
+    const Value part = fill->inputs[0], source = storage_of(part);
+    const Use use = start_group(fill, source->shape());
+    groups_.back().members = {fill};
+    groups_.back().results = {{fill, use.at}};
+    is_stored_[storage_of(fill)->id] = true;
+    need(source, use);
   }
 
   void start_handwritten(Value node, Value destination) {

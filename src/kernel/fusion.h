@@ -4,7 +4,8 @@
 
 namespace kiln {
 
-/// The element of a node at coordinates that are spelled in a group's variables.
+/// The element of a node at coordinates that are spelled in a group's variables. For a Fill, they
+/// are those of its part, beneath any reshapes.
 struct Element {
   Value node;
   Coordinates at;

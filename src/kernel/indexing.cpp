@@ -3,10 +3,9 @@
 #include "support/algorithm.h"
 
 namespace kiln {
-namespace {
 
-/// Maps each run of axes on its own, where the shapes agree on its bounds. This keeps the
-/// expressions short, and out of reach of what Dim cannot prove.
+// Maps each run of axes on its own, where the shapes agree on its bounds. This keeps the
+// expressions short, and out of reach of what Dim cannot prove.
 Coordinates through_reshape(const Shape& from, const Shape& to, const Coordinates& at) {
   for (size_t length = 2; length < from.size() + to.size(); ++length) {
     for (size_t i = 1; i < length; ++i) {
@@ -21,8 +20,6 @@ Coordinates through_reshape(const Shape& from, const Shape& to, const Coordinate
   }
   return unflatten(from, flatten(to, at));
 }
-
-}  // namespace
 
 Coordinates variables_over(const Shape& shape, int first) {
   return mapped(shape, [&](const Dim& extent) { return Dim::index(first++, extent); });
@@ -76,8 +73,21 @@ Coordinates through_view(Value view, const Coordinates& at) {
   return source;
 }
 
+std::optional<Dim> joint_stride(const Shape& shape, const Shape& strides, int first, int last) {
+  std::optional<Dim> stride;
+  Dim span = 1;
+  for (int axis = last - 1; axis >= first; --axis) {
+    if (shape[axis] == 1) continue;
+    if (!stride) stride = strides[axis];
+    if (strides[axis] != *stride * span) return std::nullopt;
+    span *= shape[axis];
+  }
+  return stride.value_or(0);
+}
+
 Value storage_of(Value value) {
   while (value->is<op::Reshape>()) value = value->inputs[0];
+  while (value->is<op::Fill>() && value->inputs.size() == 2) value = value->inputs[1];
   return value;
 }
 

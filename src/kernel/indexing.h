@@ -24,7 +24,13 @@ Coordinates unflatten(const Shape& shape, const Dim& position);
 /// Where in its operand a view finds the element `at`.
 Coordinates through_view(Value view, const Coordinates& at);
 
-/// The node that holds the bytes of `value`: a reshape moves none.
+/// The same for a reshape of `from` to `to`.
+Coordinates through_reshape(const Shape& from, const Shape& to, const Coordinates& at);
+
+/// The one stride that walks the axes [first, last) as if they were a single axis.
+std::optional<Dim> joint_stride(const Shape& shape, const Shape& strides, int first, int last);
+
+/// The node that holds the bytes of `value`: a reshape moves none, and fills share the first one's.
 Value storage_of(Value value);
 
 /// A value whose element `at` lies at offset + at . strides in `base`.

@@ -1,5 +1,6 @@
 #include "passes/layout.h"
 
+#include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 
@@ -13,6 +14,11 @@ Axes places_of_axes(int rank) { return joined({0, rank - 1}, sequence(1, rank - 
 bool puts_channels_first(Value node) {
   const auto* transpose = node->as<op::Transpose>();
   return transpose && node->rank() > 2 && transpose->order == places_of_axes(node->rank());
+}
+
+bool rearranges_windows(Value node) {
+  while (node->is_view() || node->is<op::Concat>()) node = node->inputs[0];
+  return node->is<op::Conv, op::Pool>();
 }
 
 template <class T>
@@ -34,6 +40,7 @@ std::optional<Op> rotated_operator(Value node) {
   Op op = node->op;
   const Overloaded rotate{
       [](op::Elementwise&) { return true; },
+      [&](op::Reshape&) { return sublist(node->shape(), 0, 2) == sublist(node->inputs[0]->shape(), 0, 2); },
       [&](op::Concat& concat) { return concat.axis = places[concat.axis], true; },
       [](op::Slice& slice) { return slice = {rotated(slice.starts), rotated(slice.steps)}, true; },
       [&](op::Gather& gather) {
@@ -52,23 +59,75 @@ std::optional<Op> rotated_operator(Value node) {
   return std::visit(rotate, op) ? std::optional(op) : std::nullopt;
 }
 
+class Turning {
+ public:
+  explicit Turning(const Graph& graph) : is_image_(graph.size()), grouped_(graph.size()) {}
+
+  Value translate(Rewriter& b, Value old) {
+    is_image_[old->id] = puts_channels_first(old) && rearranges_windows(old);
+    Value turned = turn(b, old);
+    if (!turned) turned = grouped_[old->id] = turn_groups(b, old);
+    if (!turned) return b.copy(old);
+    const Value back = b.transpose(turned, places_of_axes(turned->rank()));
+    is_image_[old->id] = back->shape() == old->shape();
+    return b.reshape(back, old->shape());
+  }
+
+ private:
+  Value turn(Rewriter& b, Value old) const {
+    const bool follows =
+        std::ranges::any_of(old->inputs, [&](Value x) -> bool { return is_image_[x->id]; }) &&
+        std::ranges::all_of(old->inputs, [&](Value x) { return x->rank() == old->rank(); });
+    const auto op = follows ? rotated_operator(old) : std::nullopt;
+    if (!op) return nullptr;
+    const Values operands =
+        mapped(old->inputs, [&](Value x) { return with_channels_last(b, b[x]); });
+    return b.add(*op, operands, {old->dtype(), rotated(old->shape())});
+  }
+
+  /// A group norm is spelled on an image that is reshaped to [N, G, the rest], and back.
+  Value turn_groups(Rewriter& b, Value old) const {
+    if (old->is<op::Norm>()) return turn_group_norm(b, old);
+    const auto grouped = std::ranges::find_if(
+        old->inputs, [&](Value x) { return grouped_[x->id] && !is_image_[x->id]; });
+    if (grouped == old->inputs.end() || !old->is<op::Reshape, op::Elementwise>()) return nullptr;
+    const Value image = grouped_[(*grouped)->id];
+    if (old->is<op::Reshape>()) return image;
+    const Shape shape = select(image->shape(), places_of_axes(image->rank()));
+    const Values operands = mapped(old->inputs, [&](Value x) {
+      return grouped_[x->id] && grouped_[x->id]->shape() == image->shape()
+                 ? grouped_[x->id]
+                 : with_channels_last(b, b.reshape(b[x], shape));
+    });
+    return b.add(old->op, operands, {old->dtype(), image->shape()});
+  }
+
+  Value turn_group_norm(Rewriter& b, Value old) const {
+    const Value rows = old->inputs[0],
+                image = without<op::Reshape>(rows->applies(ScalarOp::Cast) ? rows->inputs[0] : rows);
+    op::Norm norm = *old->as<op::Norm>();
+    if (!is_image_[image->id] || old->rank() < 3 || norm.axes != sequence(2, old->rank()) ||
+        old->dim(0) != image->dim(0))
+      return nullptr;
+    const auto channels = exact_div(image->dim(1), old->dim(1));
+    if (!channels) return nullptr;
+    const Value turned = b.cast(with_channels_last(b, b[image]), old->dtype());
+    const Dim pixels = product(sublist(image->shape(), 2, image->rank()));
+    norm.axes = {1, 3};
+    return b.reshape(b.norm(b.reshape(turned, {old->dim(0), pixels, old->dim(1), *channels}), norm),
+                     turned->shape());
+  }
+
+  std::vector<bool> is_image_;
+  Values grouped_;  // For what is made of a group norm, the image that it is a reshape of.
+};
+
 }  // namespace
 
 Graph keep_channels_last(const Graph& graph, Builder::Options options) {
-  std::vector<bool> is_image(graph.size());
-  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
-    is_image[old->id] = puts_channels_first(old) && old->inputs[0]->is<op::Conv, op::Pool>();
-    const bool follows =
-        std::ranges::any_of(old->inputs, [&](Value x) -> bool { return is_image[x->id]; }) &&
-        std::ranges::all_of(old->inputs, [&](Value x) { return x->rank() == old->rank(); });
-    const auto op = follows ? rotated_operator(old) : std::nullopt;
-    if (!op) return b.copy(old);
-    is_image[old->id] = true;
-    const Values operands =
-        mapped(old->inputs, [&](Value x) { return with_channels_last(b, b[x]); });
-    return b.transpose(b.add(*op, operands, {old->dtype(), rotated(old->shape())}),
-                       places_of_axes(old->rank()));
-  });
+  Turning turning(graph);
+  return Rewriter::rebuild(graph, options,
+                           [&](Rewriter& b, Value old) { return turning.translate(b, old); });
 }
 
 }  // namespace kiln

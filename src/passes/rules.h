@@ -21,4 +21,7 @@ Graph merge_projections(const Graph& graph, Builder::Options options);
 /// The same for convolutions of one image through the same windows.
 Graph merge_convolutions(const Graph& graph, Builder::Options options);
 
+/// Replaces the Concats of images' channels by Fills, so that each part is made in its place.
+Graph fill_concats(const Graph& graph, Builder::Options options);
+
 }  // namespace kiln

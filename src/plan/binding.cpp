@@ -62,7 +62,9 @@ void place_temporaries(const Plan& plan, const Lanes* lanes, Binding& binding) {
       return ends_here(buffer) && (!lanes || lanes->through(i).covers(users[buffer]));
     };
     for (const int buffer : made_by(i)) {
-      if (plan.buffers[buffer].kind != Buffer::Temporary || binding.bytes[buffer] == 0) continue;
+      if (plan.buffers[buffer].kind != Buffer::Temporary || binding.bytes[buffer] == 0 ||
+          holds_space[buffer])
+        continue;
       const std::vector<int>& candidates = plan.buffers[buffer].overwrites;
       const auto old = std::ranges::find_if(candidates, can_inherit);
       const bool inherits = old != candidates.end();

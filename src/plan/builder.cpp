@@ -28,7 +28,8 @@ std::vector<Aliases> gather_aliases(const Graph& graph, const std::vector<bool>&
 }  // namespace
 
 Builder::Builder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers)
-    : graph_(graph), plan_{.reuses_buffers = reuses_buffers}, buffer_of_(graph.size(), -1) {
+    : graph_(graph), plan_{.reuses_buffers = reuses_buffers}, buffer_of_(graph.size(), -1),
+      aliases_(gather_aliases(graph, is_stored)) {
   const auto add = [&](Buffer::Kind kind, Value node, int position) {
     plan_.buffers.push_back({kind, node->type.bytes(), position, {}, node->type});
     return static_cast<int>(plan_.buffers.size()) - 1;
@@ -45,12 +46,8 @@ Builder::Builder(const Graph& graph, const std::vector<bool>& is_stored, bool re
   for (const Value node : graph.nodes()) {
     if (is_stored[node->id] && buffer_of_[node->id] < 0)
       buffer_of_[node->id] = add(Buffer::Temporary, node, 0);
-  }
-  std::vector<Aliases> aliases = gather_aliases(graph, is_stored);
-  for (const Value node : graph.nodes()) {
-    if (buffer_of_[node->id] < 0) continue;
-    Buffer& buffer = plan_.buffers[buffer_of_[node->id]];
-    buffer.type = node->type, buffer.aliases = std::move(aliases[node->id]);
+    if (node->is<op::Fill>()) buffer_of_[node->id] = buffer_of_[storage_of(node)->id];
+    if (buffer_of_[node->id] >= 0) plan_.buffers[buffer_of_[node->id]].type = node->type;
   }
 }
 
@@ -64,13 +61,23 @@ void Builder::begin_step(const std::string& name, const Values& members) {
   members_ = members;
 }
 
+// Of a table only what is picked is read, and of a Concat's result only a part is filled or read.
+Value Builder::part_touched(Value member, int buffer) const {
+  const auto holds = [&](Value x) { return buffer_of_[x->id] == buffer; };
+  if (member->is<op::Gather>() && holds(member->inputs[0])) return member;
+  if (member->is<op::Fill>() && holds(member)) return member->inputs[0];
+  const auto part = std::ranges::find_if(member->inputs, [&](Value x) {
+    return x->is<op::Slice>() && x->inputs[0]->is<op::Fill>() && holds(x->inputs[0]);
+  });
+  return part == member->inputs.end() ? nullptr : *part;
+}
+
 void Builder::end_step() {
   for (const int buffer : joined(step.reads, step.writes)) {
     Dim touched = plan_.buffers[buffer].bytes;
     for (const Value member : members_) {
-      // Of a table, only what is picked is read.
-      if (member->is<op::Gather>() && buffer_of_[member->inputs[0]->id] == buffer)
-        touched = minimum(touched, member->type.bytes());
+      if (const Value part = part_touched(member, buffer))
+        touched = minimum(touched, part->type.bytes());
     }
     step.bytes += touched;
   }
@@ -83,7 +90,9 @@ Address Builder::read(Value stored, const Dim& offset) {
 }
 
 Address Builder::write(Value stored) {
-  find_or_append(step.writes, buffer_of_[stored->id]);
+  const int number = find_or_append(step.writes, buffer_of_[stored->id]);
+  step.aliases.resize(step.writes.size());
+  for (const auto& alias : aliases_[stored->id]) find_or_append(step.aliases[number], alias);
   return {buffer_of_[stored->id], 0};
 }
 
@@ -109,7 +118,8 @@ Plan Builder::finish() && {
                            .reads = {copy.source},
                            .writes = {copy.target},
                            .variants = {{0, {copy}}},
-                           .bytes = 2 * plan_.buffers[copy.target].bytes});
+                           .bytes = 2 * plan_.buffers[copy.target].bytes,
+                           .aliases = {{}}});
   }
   return std::move(plan_);
 }

@@ -36,6 +36,9 @@ class Builder {
   std::vector<int> buffer_of_;
 
  private:
+  Value part_touched(Value member, int buffer) const;
+
+  std::vector<Aliases> aliases_;
   Values members_;
   std::vector<CopyCall> copies_;
 };

@@ -10,7 +10,7 @@ constexpr int kWindow = 48;
 
 bool calls_library(const Variant& variant) {
   return std::ranges::any_of(variant.calls,
-                             [](const Call& call) { return std::get_if<MatMulCall>(&call); });
+                             [](const Call& call) { return std::get_if<MatMulCall>(&call) || std::get_if<ConvolutionCall>(&call); });
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ Lanes::Lanes(const Plan& plan, const std::vector<const Variant*>& variants)
       waits_(variants.size()),
       depths_(variants.size()) {
   std::vector<Front> written(plan.buffers.size());
-  Front long_ago, library;  // The library has one workspace.
+  Front long_ago, library;  // A library has one workspace.
   for (int i = 0; i < std::ssize(variants); ++i) {
     if (i >= kWindow) long_ago.include(through_[i - kWindow]);
     if (!variants[i]) continue;
@@ -38,7 +38,7 @@ Lanes::Lanes(const Plan& plan, const std::vector<const Variant*>& variants)
     if (calls_library(*variants[i])) before.include(library);
     add(i, before);
     if (calls_library(*variants[i])) library = through_[i];
-    for (const int buffer : plan.steps[i].writes) written[buffer] = through_[i];
+    for (const int buffer : plan.steps[i].writes) written[buffer].include(through_[i]);
   }
   Front settled = ends_;
   for (auto i = std::ssize(variants) - 1; i >= 0; --i) {

@@ -20,6 +20,10 @@ std::vector<int> buffers_of(const Call& call) {
                                                     x.result.buffer,
                                                     x.bias.value_or(x.result).buffer};
                                },
+                               [](const ConvolutionCall& x) {
+                                 return std::vector{x.image.address.buffer, x.weights.address.buffer,
+                                                    x.result.address.buffer};
+                               },
                                [](const CopyCall& x) { return std::vector{x.source, x.target}; },
                                [](const ClearCall& x) { return std::vector{x.target}; }},
                     call);

@@ -16,9 +16,7 @@ struct Buffer {
   int position = 0;  ///< Among the graph's inputs, or its outputs.
   /// Temporaries whose place this one may take, if the step that writes it is their last.
   std::vector<int> overwrites;
-  /// For tools: the node that it holds, if any, and the model's values in that.
-  std::optional<Type> type;
-  Aliases aliases;
+  std::optional<Type> type;  ///< For tools: that of the node that it holds, if any.
 };
 
 struct Address {
@@ -39,6 +37,9 @@ struct TensorMap {
   struct Starts {
     Dim first, count;
     int stride = 1;
+
+    /// The last start, as TMA wants it: counted from the last of `extent` pixels.
+    Dim last(const Dim& extent) const { return first + (count - 1) * stride - (extent - 1); }
   };
   /// For axes 1 and 2 of an image. The rows of a box are then the pixels of successive windows.
   std::optional<std::array<Starts, 2>> windows;
@@ -80,6 +81,20 @@ struct MatMulCall {
   Address result;
 };
 
+/// A convolution of dense arrays with their channels last, which has as much padding after an image
+/// as before it. Weights are [M, taps..., C / groups].
+struct ConvolutionCall {
+  struct Array {
+    Address address;
+    Shape shape;
+  };
+
+  DType dtype = DType::F32;
+  bool allows_tf32 = false;
+  op::Sliding sliding;
+  Array image, weights, result;
+};
+
 struct CopyCall {
   int source = 0, target = 0;
 };
@@ -88,7 +103,7 @@ struct ClearCall {
   int target = 0;
 };
 
-using Call = std::variant<KernelCall, MatMulCall, CopyCall, ClearCall>;
+using Call = std::variant<KernelCall, MatMulCall, ConvolutionCall, CopyCall, ClearCall>;
 
 /// Those that it reads or writes.
 std::vector<int> buffers_of(const Call& call);
@@ -113,13 +128,16 @@ Dim forbid_excess(const Dim& needed, const Dim& available);
 struct Step {
   std::string name;
   std::vector<std::string> origins;  ///< The ONNX nodes that it computes.
-  std::vector<int> reads, writes;    ///< Buffers. A step that writes nothing is skipped.
+  /// Buffers. A step that writes nothing is skipped. Several may each write a part of one.
+  std::vector<int> reads, writes;
   std::vector<int> scratch;
   std::vector<Variant> variants;
   bool finds_faults = false;  ///< Whether it can be the first step to meet a bad index.
   Dim flops;                  ///< Of matrix products alone.
   int flop_cost = 1;          ///< How much longer than one of 16 bits each takes, at best.
   Dim bytes;                  ///< The least that it must read and write.
+  /// For tools: for each of `writes`, the model's values that the step leaves in it.
+  std::vector<Aliases> aliases;
 };
 
 /// A place where an index can be out of range.

@@ -58,13 +58,15 @@ class Recording {
     }
     std::erase(checkpoint.kernels, finished.step.name);
     checkpoint.kernels.push_back(finished.step.name);
-    for (const int buffer : finished.step.writes) {
-      Aliases aliases = finished.plan.buffers[buffer].aliases;
+    for (size_t i = 0; i < finished.step.writes.size(); ++i) {
+      const int buffer = finished.step.writes[i];
+      Aliases aliases = finished.step.aliases[i];
       std::erase_if(aliases, [&](const auto& alias) {
         return !cutter_.maker_of(alias->name) || values.contains(alias->name);
       });
       if (aliases.empty()) {
-        unchecked_[{&finished.plan, buffer}] = checkpoint.kernels;
+        for (const std::string& kernel : checkpoint.kernels)
+          find_or_append(unchecked_[{&finished.plan, buffer}], kernel);
         continue;
       }
       const Tensor stored = finished.result(buffer);

@@ -10,6 +10,7 @@
 #include "emulator/tensor_map.h"
 #include "emulator/threads.h"
 #include "emulator/warp_instructions.h"
+#include "ir/decompose.h"
 #include "ir/evaluate.h"
 #include "support/algorithm.h"
 #include "support/disk_cache.h"
@@ -29,7 +30,7 @@ std::string with_trampolines(std::string source) {
   for (const std::string& line : split(source, '\n')) {
     if (!line.starts_with("ENTRY")) continue;
     const size_t start = line.find(") ") + 2;
-    source += fmt::format("extern \"C\" void call_{0}(void** a) {{ call_with({0}, a); }}\n",
+    source += fmt::format("extern \"C\" EXPORTED void call_{0}(void** a) {{ call_with({0}, a); }}\n",
                           line.substr(start, line.find('(', start) - start));
   }
   return source;
@@ -54,7 +55,7 @@ Path compile_for_host(const std::string& source) {
   const std::string draft = fmt::format("{}.{}", library.string(), getpid());
   write_file(draft + ".cpp", {with_trampolines(source)});
   const std::string command = fmt::format(
-      "'{0}' -std=c++17 -g1 -w -shared -fPIC -fvisibility-inlines-hidden "
+      "'{0}' -std=c++17 -g1 -w -shared -fPIC -fvisibility=hidden "
       "-fsanitize=address,alignment,integer-divide-by-zero "
       "-fno-sanitize-recover=all -I'{1}' -I'{2}' '{3}.cpp' -o '{3}'",
       HOST_COMPILER, EMULATOR_FOLDER, KERNELS_FOLDER, draft);
@@ -119,8 +120,7 @@ TensorMap encode(const plan::TensorMap& map, const Frame& frame, Copies& copies)
   const auto encode_starts = [&](int i) {
     const plan::TensorMap::Starts& given = (*map.windows)[i];
     const TensorMap::Starts starts{frame(given.first), frame(given.count), given.stride};
-    const int64_t last =
-        starts.first + (starts.count - 1) * starts.stride - (encoded.extents[1 + i] - 1);
+    const int64_t last = frame(given.last(map.extents[1 + i]));
     ensure(starts.stride <= 8 && std::max<int64_t>(std::abs(starts.first), std::abs(last)) < 128,
            "TMA cannot slide so far");
     return starts;
@@ -151,7 +151,7 @@ Tensor read_matrices(const char* base, const plan::Matrix& matrix, DType dtype,
 class EmulatedDevice final : public FakeDevice {
  public:
   // With few processors, small tensors reach the variants that are meant for large ones.
-  EmulatedDevice() : FakeDevice({.name = "Emulated GPU", .processors = 2}) {}
+  EmulatedDevice() : FakeDevice({.name = "Emulated GPU", .processors = 2, .has_cudnn = true}) {}
 
   LoadedModules load(const plan::Modules& sources, BlobStore&) override {
     return {mapped(sources,
@@ -197,6 +197,32 @@ class EmulatedDevice final : public FakeDevice {
     const Tensor result =
         evaluate({op::MatMul{}, {}, {call.result_type, {batch, rows, columns}}}, operands, {});
     std::memcpy(copies(call.result), result.bytes().data(), result.bytes().size());
+    copies.write_back();
+  }
+
+  void run_convolution(const plan::ConvolutionCall& call, const Frame& frame) override {
+    Copies copies(frame);
+    Graph graph;
+    Builder b(graph, {.fold_constants = false});
+    const auto read = [&](const plan::ConvolutionCall::Array& array) {
+      Tensor tensor(call.dtype, evaluate(array.shape, frame.sizes));
+      ensure(tensor.count() > 0, "cuDNN is given an empty tensor");
+      std::memcpy(tensor.writable_bytes(), copies(array.address), tensor.bytes().size());
+      return b.constant(tensor);
+    };
+    const Value image = read(call.image), by_filter = read(call.weights),
+                weights = b.move_axis(by_filter, 0, image->rank() - 1);
+    op::Conv conv{call.sliding, static_cast<int>(image->dim(-1).offset() / weights->dim(-2).offset())};
+    const Shape shape = to_shape(evaluate(call.result.shape, frame.sizes));
+    for (int i = 0; i < image->rank() - 2; ++i) {
+      const Dim before = conv.sliding.before[i] = frame(conv.sliding.before[i]);
+      const Dim room = image->dim(1 + i) + 2 * before - (weights->dim(i) - 1) * conv.sliding.dilations[i] - 1;
+      ensure(shape[1 + i] == floor_div(room, conv.sliding.strides[i]) + 1, "cuDNN needs even padding");
+    }
+    std::map<Value, Tensor> known;
+    const Tensor result = evaluate_from_sizes(
+        decompose_windows(b, b.add(conv, {image, weights}, {call.dtype, shape})), {}, known);
+    std::memcpy(copies(call.result.address), result.bytes().data(), result.bytes().size());
     copies.write_back();
   }
 };

@@ -97,6 +97,11 @@ class FakeStream final : public Stream {
                                 [this, &call, frame] { device_.run_matmul(call, frame); }));
   }
 
+  void convolve(const plan::ConvolutionCall& call, const Frame& frame) override {
+    enqueue("convolve", checked(ranges_of(call, frame),
+                                [this, &call, frame] { device_.run_convolution(call, frame); }));
+  }
+
   void patch(Recording& recording, int launch, const Module& module, const plan::KernelCall& call,
              const Frame& frame) override {
     device_.note("patch");

@@ -21,6 +21,7 @@ class FakeDevice : public Device {
 
   virtual void run_kernel(const Module&, const plan::KernelCall&, const Frame&) {}
   virtual void run_matmul(const plan::MatMulCall&, const Frame&) {}
+  virtual void run_convolution(const plan::ConvolutionCall&, const Frame&) {}
 
   /// Counts a call by name, and throws if it is the one that is to fail.
   void note(const std::string& call);

@@ -1,5 +1,5 @@
 // The host's stand-in for the main loop of the matmul, whose instructions only an H100 has. The
-// tensor maps, the walk through the tiles and the epilogue are the real ones.
+// tensor maps, the walk through the tiles, the prologue and the epilogue are the real ones.
 
 #include <tensor_map.h>
 
@@ -17,6 +17,35 @@ float element_in(const TensorMap& map, i64 batch, i64 across, i64 depth) {
     __builtin_trap();
   return reinterpret_cast<const Element*>(map.base + batch * map.strides[1] +
                                           row * map.strides[0])[column];
+}
+
+// One vector of `a`.
+struct Operands {
+  static constexpr int ITEMS = 1;
+  float* values;
+  i64 vector;
+
+  void await() const {}
+  i64 at(int) const { return vector; }
+  bool has(int) const { return true; }
+  void read(float (&to)[8], int, int) const { EACH(e, 8) to[e] = values[e]; }
+  void write(const float (&x)[8], int) const { EACH(e, 8) values[e] = op::cast<Element>(x[e]); }
+};
+
+template <class Prologue>
+double sum_of_row(const TensorMap& a, const TensorMap& b, int batch, int row, int column,
+                  const Prologue& prologue) {
+  constexpr int WIDTH = HAS_PROLOGUE ? 8 : 1;
+  double sum = 0;
+  for (int first = 0; first < DEPTH; first += WIDTH) {
+    float values[WIDTH];
+    EACH(e, WIDTH) values[e] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, first + e);
+    prologue(Operands{values, first / 8});
+    EACH(e, WIDTH) {
+      sum += values[e] * element_in<B_ALONG_DEPTH>(b, B_IS_BATCHED ? batch : 0, column, first + e);
+    }
+  }
+  return sum;
 }
 
 // The windows after the first follow from the map alone, as they do for TMA.
@@ -37,18 +66,16 @@ inline double sum_of_window(const TensorMap& a, const TensorMap& b, Windows::Sta
   return sum;
 }
 
-inline void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Result* bias,
-                       const Tiles& tiles, const Windows& windows, Corner corner) {
+template <class Prologue>
+void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Result* bias,
+                       const Tiles& tiles, const Windows& windows, Corner corner, const Prologue& prologue) {
   for (int i = int(thread_index()); i < OWN_ROWS * TILE_COLUMNS; i += THREADS) {
     const int row = corner.row + split() * OWN_ROWS + i / TILE_COLUMNS;
     const int column = corner.column_of(i % TILE_COLUMNS);
     if (row >= tiles.rows || column >= COLUMNS) continue;
     double sum = HAS_BIAS ? float(bias[column]) : 0;
-    if (IS_CONVOLUTION) sum += sum_of_window(a, b, windows[corner], row - corner.row, column);
-    EACH(k, IS_CONVOLUTION ? 0 : DEPTH) {
-      sum += element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? corner.batch : 0, row, k) *
-             element_in<B_ALONG_DEPTH>(b, B_IS_BATCHED ? corner.batch : 0, column, k);
-    }
+    sum += IS_CONVOLUTION ? sum_of_window(a, b, windows[corner], row - corner.row, column)
+                          : sum_of_row(a, b, corner.batch, row, column, prologue);
     EACH(s, SPLITS) {
       staging.sums[s][i / TILE_COLUMNS][i % TILE_COLUMNS] =
           op::cast<Staged<SPLITS>::Type>(float(sum / SPLITS));
@@ -58,9 +85,9 @@ inline void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b,
 
 DEVICE void await_staging(u32) {}
 
-template <class Epilogue>
+template <class Prologue, class Epilogue>
 void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-              const Windows& windows, const Ahead& ahead, const Epilogue& epilogue) {
+              const Windows& windows, const Ahead& ahead, const Prologue& prologue, const Epilogue& epilogue) {
   static Staging staging;
   if (block_count() % CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
   if (SPLITS > 1 && tiles.after(0) != tiles.count()) __builtin_trap();
@@ -69,7 +96,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
   await_previous_kernel();
   for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
     if (B_STAYS && tiles[t].column != tiles[tiles.first()].column) __builtin_trap();
-    stage_tile(staging, a, b, bias, tiles, windows, tiles[t]);
+    stage_tile(staging, a, b, bias, tiles, windows, tiles[t], prologue);
     block_barrier();
     finish_tile(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);
     block_barrier();

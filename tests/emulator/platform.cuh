@@ -8,6 +8,8 @@
 #define ENTRY(...) void
 #define ENTRY_IN_CLUSTERS(...) void
 #define BLOCK_SHARED static
+// All else is hidden, or modules would share the statics of functions that have one name.
+#define EXPORTED __attribute__((visibility("default")))
 #define GRID_CONSTANT
 #define UNROLL
 #define NO_UNROLL

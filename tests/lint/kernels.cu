@@ -73,14 +73,14 @@ using Result = half;
 constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
 
 namespace channelwise {
-constexpr int THREADS = 128, CHANNELS = 96, ITEMS = 4, V = 8;
+constexpr int THREADS = 128, CHANNELS = 96, PITCH = 128, ITEMS = 4, V = 8;
 constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false;
 #include <channelwise.cuh>
 }  // namespace channelwise
 
 namespace fused_product {
 constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1;
-constexpr bool IS_CONVOLUTION = true, B_STAYS = false;
+constexpr bool IS_CONVOLUTION = true, HAS_PROLOGUE = true, B_STAYS = false;
 constexpr int COLUMNS = 768, DEPTH = 768, PARTS = 1, V = 8, ITEMS = 4;
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SHARERS = 2, SPLITS = 1;
 constexpr int STAGES = 3, SHARED_BYTES = 227 << 10, A_BOX = 128, B_BOX = 128;
@@ -106,6 +106,12 @@ constexpr bool DESCENDING = true, IS_WIDE = true, REPLACES = false, REVERSES = t
                IS_VARIANT = false;
 constexpr Number CLIP = 0;
 #include <activations.cuh>
+
+namespace normalising {
+constexpr int CHANNELS = 320, GROUPS = 32, V = 8, ITEMS = 8, ACROSS = 14;
+constexpr float EPSILON = 1e-5F;
+#include <statistics.cuh>
+}  // namespace normalising
 
 namespace scanning {
 #include <scan.cuh>

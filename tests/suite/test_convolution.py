@@ -137,9 +137,10 @@ def test_only_zero_padding_goes_into_the_convolution(engine, filler, is_folded):
     assert ("concat" not in engine("read", "-O", engine.save(proto)).stdout) == is_folded
 
 
-def transposed(element, taps, **attributes):
-    nodes = f"y = ConvTranspose {spelled(attributes)} (x, w, b)"
-    return case(element, 16, nodes, [(2, 3, 5), (1, 1, 2)], w=exact(16, 8, *taps) / 8, b=exact(8))
+def transposed(element, taps, group=1, **attributes):
+    nodes = f"y = ConvTranspose {spelled({'group': group, **attributes})} (x, w, b)"
+    sizes = [size[: 1 + len(taps)] for size in [(2, 3, 5, 2), (1, 1, 2, 3)]]
+    return case(element, 16, nodes, sizes, w=exact(16, 8 // group, *taps) / 8, b=exact(8))
 
 
 def test_a_transposed_convolution_whose_stride_divides_its_taps_is_an_ordinary_one(engine):
@@ -152,6 +153,45 @@ def test_a_transposed_convolution_whose_stride_divides_its_taps_is_an_ordinary_o
     check(engine, "float16", cases)
     launches = engine.launches(cases["overlapping"][0])
     assert sorted(launches.items()) == [("conv_bias", 1), ("rearrange", 2)]
+
+
+@pytest.mark.slow("emulated")
+@pytest.mark.targets("ref", "cpu", "emulated", "gpu")
+def test_other_transposed_convolutions(engine):
+    cases = {
+        "uneven": transposed("float16", [3, 5], strides=[2, 3], output_padding=[1, 1], **SAME),
+        "grouped": transposed("float16", [3, 4], group=4, strides=[2, 2], pads=[0, 1, 0, 0]),
+        "volume": transposed("float16", [2, 3, 2], strides=[2, 2, 1]),
+        "gaps": transposed("float16", [2, 2], strides=[3, 1], dilations=[1, 2]),
+    }
+    check(engine, "float16", cases)
+
+
+LIBRARY_FORMS = ["stem", "odd_channels", "same_upper", "narrow_groups", "depthwise", "line"]
+
+
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize("element", FLOATS)
+def test_cudnn_takes_any_form(engine, element):
+    cases = {name: in_form(element, FORMS[name]) for name in LIBRARY_FORMS}
+    check(engine, element, cases, "--use", "matmul=library")
+
+
+@pytest.mark.parametrize(
+    ("element", "form"), [("float", FORMS["dilated"]), ("float16", BEYOND_THE_KERNELS["grouped_volume"])]
+)
+def test_cudnn_serves_what_our_kernels_do_not(engine, element, form):
+    proto, data_sets = in_form(element, form)
+    engine.check(proto, data_sets, rtol=STEPS[element], atol=1e-5)
+    sizes = [word for axis in "dhw"[: len(form[2])] for word in ("--dim-param", f"{axis}=8")]
+    assert "conv" in engine.launches(proto, *sizes)
+    assert "conv" not in engine.launches(proto, *sizes, "--disable-pass", "use_cudnn")
+
+
+def test_float32_is_not_rounded_to_tf32(engine):
+    x, w = normal(2, 64, 20, 20), normal(64, 64, 3, 3, seed=1) / 24
+    proto = model("(float[n, 64, h, w] x) => (y) { y = Conv (x, k) }", k=w)
+    engine.check(proto, [([x], onnxruntime_session(proto)([x]))], rtol=0, atol=2e-5)
 
 
 POOLS = {
@@ -201,13 +241,17 @@ def drawn(draw, element, largest):
     return convolution(element, channels, filters, taps, sizes, group=group, **attributes)
 
 
-@pytest.mark.slow("emulated")
+@pytest.mark.slow("emulated", "ref")
+@pytest.mark.targets("ref", "emulated", "gpu")
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("element", FLOATS)
 def test_random_convolutions(engine, target, element, seed):
     draw = random.Random(f"{element} {seed}")
-    count, largest = (12, 2000) if target == "gpu" else (3, 30)
-    check(engine, element, {str(i): drawn(draw, element, largest) for i in range(count)})
+    count, largest = (12, 2000) if target != "emulated" else (3, 30)
+    cases = {str(i): drawn(draw, element, largest) for i in range(count)}
+    check(engine, element, cases)
+    if element == "float":
+        engine.check_all(cases, rtol=STEPS[element], atol=1e-5)
 
 
 @pytest.mark.targets("gpu")

@@ -3,11 +3,15 @@
 #include <gtest/gtest.h>
 
 #include "targets/cuda/libraries/cublas_api.h"
+#include "targets/cuda/libraries/cudnn_api.h"
 #include "targets/cuda/libraries/driver_api.h"
 
 #if __has_include(<cublasLt.h>)
 #include <cublasLt.h>
 #include <cuda.h>
+#if __has_include(<cudnn.h>)
+#include <cudnn.h>
+#endif
 
 namespace kiln::cuda {
 namespace {
@@ -132,6 +136,83 @@ TEST(CudaInterface, CublasMatchesItsHeader) {
   EXPECT_SAME_CALL(cublasLtMatmulAlgoGetHeuristic);
   EXPECT_SAME_CALL(cublasLtMatrixLayoutCreate);
 }
+
+#ifdef CUDNN_VERSION
+TEST(CudaInterface, CudnnMatchesItsHeader) {
+  using namespace cudnn;
+  const std::vector<std::pair<int, int>> constants = {
+      {kFloat32, CUDNN_DATA_FLOAT},
+      {kFloat16, CUDNN_DATA_HALF},
+      {kBFloat16, CUDNN_DATA_BFLOAT16},
+      {kCrossCorrelation, CUDNN_CROSS_CORRELATION},
+      {kConvolution, CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR},
+      {kEngine, CUDNN_BACKEND_ENGINE_DESCRIPTOR},
+      {kConfiguration, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR},
+      {kHeuristics, CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR},
+      {kPlan, CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR},
+      {kForward, CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR},
+      {kGraph, CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR},
+      {kPointers, CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR},
+      {kTensor, CUDNN_BACKEND_TENSOR_DESCRIPTOR},
+      {kFallbackHeuristics, CUDNN_HEUR_MODE_FALLBACK},
+      {kFastHeuristics, CUDNN_HEUR_MODE_A},
+      {kTensorCores, CUDNN_NUMERICAL_NOTE_TENSOR_CORE},
+      {kNarrowsInputs, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS},
+      {kNarrowSums, CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION},
+      {kFourier, CUDNN_NUMERICAL_NOTE_FFT},
+      {kNondeterministic, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC},
+      {kWinograd, CUDNN_NUMERICAL_NOTE_WINOGRAD},
+      {kCompilesAtRunTime, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION},
+      {kComputeType.name, CUDNN_ATTR_CONVOLUTION_COMP_TYPE},
+      {kConvolutionMode.name, CUDNN_ATTR_CONVOLUTION_CONV_MODE},
+      {kDilations.name, CUDNN_ATTR_CONVOLUTION_DILATIONS},
+      {kFilterStrides.name, CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES},
+      {kPaddingAfter.name, CUDNN_ATTR_CONVOLUTION_POST_PADDINGS},
+      {kPaddingBefore.name, CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS},
+      {kSpatialAxes.name, CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS},
+      {kHeuristicsMode.name, CUDNN_ATTR_ENGINEHEUR_MODE},
+      {kHeuristicsGraph.name, CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH},
+      {kHeuristicsResults.name, CUDNN_ATTR_ENGINEHEUR_RESULTS},
+      {kConfigurationEngine.name, CUDNN_ATTR_ENGINECFG_ENGINE},
+      {kPlanHandle.name, CUDNN_ATTR_EXECUTION_PLAN_HANDLE},
+      {kPlanConfiguration.name, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG},
+      {kPlanWorkspaceBytes.name, CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE},
+      {kAlpha.name, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA},
+      {kBeta.name, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA},
+      {kForwardConvolution.name, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC},
+      {kForwardWeights.name, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W},
+      {kForwardImage.name, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X},
+      {kForwardResult.name, CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y},
+      {kGraphHandle.name, CUDNN_ATTR_OPERATIONGRAPH_HANDLE},
+      {kGraphOperations.name, CUDNN_ATTR_OPERATIONGRAPH_OPS},
+      {kTensorAlignment.name, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT},
+      {kTensorType.name, CUDNN_ATTR_TENSOR_DATA_TYPE},
+      {kTensorExtents.name, CUDNN_ATTR_TENSOR_DIMENSIONS},
+      {kTensorStrides.name, CUDNN_ATTR_TENSOR_STRIDES},
+      {kTensorNumber.name, CUDNN_ATTR_TENSOR_UNIQUE_ID},
+      {kPointerNumbers.name, CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS},
+      {kPointerValues.name, CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS},
+      {kWorkspace.name, CUDNN_ATTR_VARIANT_PACK_WORKSPACE},
+      {kNumericalNotes.name, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE},
+      {kBehaviourNotes.name, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE},
+      {kHandleType, CUDNN_TYPE_HANDLE},
+      {kDataType, CUDNN_TYPE_DATA_TYPE},
+      {kInt64Type, CUDNN_TYPE_INT64},
+      {kFloatType, CUDNN_TYPE_FLOAT},
+      {kPointerType, CUDNN_TYPE_VOID_PTR},
+      {kConvolutionModeType, CUDNN_TYPE_CONVOLUTION_MODE},
+      {kHeuristicsModeType, CUDNN_TYPE_HEUR_MODE},
+      {kNumericalNoteType, CUDNN_TYPE_NUMERICAL_NOTE},
+      {kDescriptorType, CUDNN_TYPE_BACKEND_DESCRIPTOR},
+      {kBehaviourNoteType, CUDNN_TYPE_BEHAVIOR_NOTE},
+  };
+  for (size_t i = 0; i < constants.size(); ++i)
+    EXPECT_EQ(constants[i].first, constants[i].second) << "constant " << i;
+  EXPECT_SAME_CALL(cudnnBackendSetAttribute);
+  EXPECT_SAME_CALL(cudnnBackendGetAttribute);
+  EXPECT_SAME_CALL(cudnnBackendExecute);
+}
+#endif
 
 }  // namespace
 }  // namespace kiln::cuda

@@ -129,7 +129,7 @@ TEST(Nvrtc, EveryConvolutionTilingCompiles) {
       %w = constant value=... : float16[3, 3, 72, 256]
       %bias = constant value=... : float16[256]
       %residual = input name="residual" : float16[s0, s1, s2, 256]
-      %sums = conv %x, %w, %bias before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 is_transformed=false : float16[s0, s1, s2, 256]
+      %sums = conv %x, %w, %bias before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 kernel=0 : float16[s0, s1, s2, 256]
       %y = add %sums, %residual : float16[s0, s1, s2, 256]
       return %y)");
   const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
@@ -142,12 +142,36 @@ TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
       %x = input name="x" : float16[s0, 56, 56, 96]
       %w = constant value=... : float16[3, 3, 1, 96]
       %v = constant value=... : float16[7, 7, 1, 96]
-      %a = conv %x, %w before=[1, 1] strides=[2, 2] dilations=[1, 1] groups=96 is_transformed=false : float16[s0, 28, 28, 96]
-      %b = conv %a, %v before=[3, 3] strides=[1, 1] dilations=[1, 1] groups=96 is_transformed=false : float16[s0, 28, 28, 96]
+      %a = conv %x, %w before=[1, 1] strides=[2, 2] dilations=[1, 1] groups=96 kernel=0 : float16[s0, 28, 28, 96]
+      %b = conv %a, %v before=[3, 3] strides=[1, 1] dilations=[1, 1] groups=96 kernel=0 : float16[s0, 28, 28, 96]
       %y = pool %b before=[1, 1] strides=[2, 2] dilations=[1, 1] taps=[3, 3] by=max : float16[s0, 14, 14, 96]
       return %y)");
   const cuda::Blueprint blueprint = lower_graph(graph, {}, GetParam());
   EXPECT_THAT(step_names(blueprint.plan), testing::ElementsAre("conv", "conv", "pool"));
+  expect_clean(blueprint.modules, GetParam());
+}
+
+TEST(Nvrtc, APrologueCompilesInEveryTiling) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, 200]
+      %scale = constant value=... : float16[1, 200]
+      %w = constant value=... : float16[200, 128]
+      %scales = broadcast %scale : float16[s0, 200]
+      %scaled = mul %x, %scales : float16[s0, 200]
+      %y = matmul %scaled, %w : float16[s0, 128]
+      return %y)");
+  const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
+  EXPECT_EQ(blueprint.plan.steps.size(), 1);
+  expect_clean(blueprint.modules, 90);
+}
+
+TEST_P(OnMainArchitectures, TheStatisticsOfAnImageCompile) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, s1, 32, 10]
+      %y = norm %x axes=[1, 3] epsilon=1e-5 centered=true : float16[s0, s1, 32, 10]
+      return %y)");
+  const cuda::Blueprint blueprint = lower_graph(graph, {}, GetParam());
+  EXPECT_EQ(step_names(blueprint.plan).front(), "statistics");
   expect_clean(blueprint.modules, GetParam());
 }
 

@@ -48,7 +48,7 @@ Value legal_windows(Builder& b, Value node, bool may_transform) {
     return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
   Values operands = node->inputs;
   operands[1] = transform_for_winograd(b, operands[1]);
-  return b.add(op::Conv{node->as<op::Conv>()->sliding, 1, true}, operands, node->type);
+  return b.add(op::Conv{node->as<op::Conv>()->sliding, 1, kWinogradKernel}, operands, node->type);
 }
 
 Task lower_sums(StepBuilder& b, const Group& group, const kernel::Kernel* tail) {

@@ -116,7 +116,8 @@ Task lower_windows(StepBuilder& b, const Group& group, const Epilogue& epilogue)
       slide_windows({planned, frame}, function, nullptr, epilogue.bind(frame), frame);
     };
   }
-  const auto& [sliding, groups, is_transformed] = *node->as<op::Conv>();
+  const auto& [sliding, groups, kernel] = *node->as<op::Conv>();
+  const bool is_transformed = kernel == kWinogradKernel;
   const Value weights = node->inputs[1];
   planned.taps = sublist(weights->shape(), 0, weights->rank() - 2), planned.sliding = sliding;
   const Dim depth = product(planned.taps) * weights->dim(-2),

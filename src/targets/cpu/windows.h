@@ -70,7 +70,9 @@ struct Windows {
   }
 };
 
-/// The weights of a convolution of 3 by 3 taps, for op::Conv::is_transformed.
+constexpr int kWinogradKernel = 1;  ///< As op::Conv::kernel.
+
+/// The weights of a convolution of 3 by 3 taps, for that kernel.
 Value transform_for_winograd(Builder& b, Value weights);
 void convolve_by_winograd(const Windows& windows, int64_t filters, const Stack& weights,
                           const Destination& destination, const Frame& frame);

@@ -8,13 +8,13 @@ namespace {
 
 using fmt::arg;
 
-constexpr int kThreads = 128, kMostItems = 4;
+constexpr int kThreads = 128;
 
 constexpr std::string_view kKernel = R"(#include <prelude.cuh>
 
 using Element = {element};
 using Result = {result};
-constexpr int THREADS = {threads}, CHANNELS = {channels}, ITEMS = {items}, V = {width};
+constexpr int THREADS = {threads}, CHANNELS = {channels}, PITCH = {pitch}, ITEMS = {items}, V = {width};
 constexpr bool HAS_WEIGHTS = {has_weights}, HAS_BIAS = {has_bias}, IS_MAXIMUM = {is_maximum};
 {sliding}#include <channelwise.cuh>
 
@@ -24,7 +24,18 @@ ENTRY(THREADS, 1) {name}({parameters}) {{
 }}
 )";
 
+/// The distance from each pixel to the next, if there is just one.
+std::optional<Dim> pitch_of(Value image, const Layout& layout) {
+  return joint_stride(image->shape(), layout.strides, 0, 3);
+}
+
 }  // namespace
+
+bool channelwise_can_read(Value node, int operand, const Layout& layout) {
+  const auto pitch = operand == 0 ? pitch_of(node->inputs[0], layout) : std::nullopt;
+  return pitch && is_fixed(*pitch, 1 << 16) && layout.strides[3] == 1 && exact_div(*pitch, 8) &&
+         exact_div(layout.offset, 8);
+}
 
 void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
   const Value node = bundle.head->root, image = node->inputs[0];
@@ -38,18 +49,18 @@ void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
   const std::string sizes =
       spell_as_ints({image->dim(0), image->dim(1), image->dim(2), node->dim(1), node->dim(2),
                      -sliding.before[0], -sliding.before[1]});
-  parameters.add("const Element*", "image", b.read(operands[0].base));
+  parameters.add("const Element*", "image", b.read(operands[0].base, operands[0].offset));
   if (!pool) parameters.add("const Element*", "weights", b.read(operands[1].base));
   if (operands.size() == 3) parameters.add("const Result*", "bias", b.read(operands[2].base));
   b.add_direction(parameters);
   parameters.add_sizes(code + sizes);
 
-  const int items = std::min(kMostItems, epilogue.most_items());
+  const int items = std::min(kMostWindowsToAThread, epilogue.most_items());
   const std::string name = b.step.name + "_channelwise";
   const int module = b.add_module(fmt::format(
       kKernel, arg("element", storage_type(image->dtype())),
       arg("result", storage_type(node->dtype())), arg("threads", kThreads),
-      arg("channels", node->dim(3)), arg("items", items), arg("width", epilogue.vector_width()),
+      arg("channels", node->dim(3)), arg("pitch", pitch_of(image, operands[0]).value_or(node->dim(3))), arg("items", items), arg("width", epilogue.vector_width()),
       arg("has_weights", !pool), arg("has_bias", operands.size() == 3),
       arg("is_maximum", pool && pool->reducer == Reducer::Max),
       arg("sliding", spell_sliding(taps_of(node), sliding)), arg("name", name),

@@ -1,4 +1,4 @@
-// A convolution as a matmul whose first operand TMA gathers from the image.
+// A convolution as a matmul whose first operand TMA gathers from the image, or as a call of cuDNN.
 
 #include <utility>
 
@@ -30,7 +30,9 @@ void join_taps_of_a_line(View& view, Value node) {
   view.strides[2] *= std::exchange(view.sliding.strides[1], 1);
 }
 
-ImageWindows windows_of(const View& view, Value node, const plan::Address& address) {
+/// The weights are a matrix for each tap.
+OperandMaps maps_of(const View& view, Value node, const plan::Address& address,
+ const plan::MatMulCall& call) {
   const DType dtype = node->inputs[0]->dtype();
   // TMA has no empty tensors. The windows of an empty image read beyond its channels, as zeros.
   const auto extent = [&](int axis) { return maximum(view.extents[axis], 1); };
@@ -40,6 +42,8 @@ ImageWindows windows_of(const View& view, Value node, const plan::Address& addre
     return plan::TensorMap::Starts{-view.sliding.before[axis], node->dim(1 + axis),
                                    view.sliding.strides[axis]};
   };
+  plan::TensorMap weights = cuda::maps_of(call).b;
+  weights.extents[2] = product(view.taps), weights.strides[1] = call.depth * size_of(dtype);
   return {
       {.address = address,
        .dtype = dtype,
@@ -47,13 +51,62 @@ ImageWindows windows_of(const View& view, Value node, const plan::Address& addre
        .strides = {bytes(2), bytes(1), bytes(0)},
        .rounds_to_tf32 = dtype == DType::F32,
        .windows = std::array{starts(1), starts(0)}},
+      weights,
       spell_sliding(view.taps, view.sliding),
       spell_as_ints({node->dim(1), node->dim(2), starts(0).first, starts(1).first, first_channel})};
+}
+
+plan::ConvolutionCall cudnn_call(StepBuilder& b, const Group& group, const LoweringOptions& options) {
+  const Value node = group.root, image = node->inputs[0], weights = node->inputs[1];
+  return {image->dtype(),
+          options.allows_tf32,
+          sliding_of(node),
+          {b.read(group.operands[0].base), image->shape()},
+          {b.read(group.operands[1].base),
+           joined(joined({node->dim(-1)}, taps_of(node)), {weights->dim(-2)})},
+          {b.address_of(node), node->shape()}};
+}
+
+/// Adds `bias` to each row of `sums`, in place.
+plan::KernelCall add_bias_apart(StepBuilder& b, Value sums, Value bias) {
+  using namespace kernel;
+  const DType dtype = sums->dtype();
+  const Dim place = Dim::index(0, sums->type.count());
+  const Kernel adding{.columns = {place},
+                      .inputs = {sums, bias},
+                      .instructions = {{Load{0, place}, dtype},
+                                       {Load{1, remainder(place, sums->dim(-1))}, dtype},
+                                       {Apply{ScalarOp::Add}, dtype, {0, 1}}},
+                      .stores = {{sums, 2, place, false}}};
+  Parameters parameters = b.inputs_of(adding, sums);
+  for (const char* name : {"in0", "out0"})
+    parameters.add(fmt::format("{}*", storage_type(dtype)), name, b.address_of(sums));
+  return launch_together(b, {{&adding, parameters}});
+}
+
+/// No estimate ever prefers it, so it is compiled only to be raced.
+void add_cudnn_candidate(StepBuilder& b, const kernel::Bundle& bundle, const Product& product,
+                         const Epilogue& epilogue, const LoweringOptions& options) {
+  const Value node = bundle.head->root, image = node->inputs[0];
+  const std::vector<Layout>& operands = bundle.head->operands;
+  if (!options.tunes || options.forces_ours() || !b.device().has_cudnn ||
+      !options.passes.has(Pass::UseCudnn) || node->dtype() != image->dtype() ||
+      operands[0].base != storage_of(image) || !is_padded_evenly(node))
+    return;
+  const bool has_tails = !bundle.kernels.empty();
+  plan::Variant library{product.library_time(has_tails) + plan::forbid_excess(1, image->type.count()),
+                        {cudnn_call(b, *bundle.head, options)},
+                        "library"};
+  if (operands.size() == 3) library.calls.emplace_back(add_bias_apart(b, node, operands[2].base));
+  if (has_tails) library.calls.emplace_back(epilogue.launch_apart(b));
+  if (!bundle.stores_head) library.scratch = {b.address_of(node).buffer};
+  b.step.variants.push_back(library);
 }
 
 }  // namespace
 
 bool convolution_can_read(Value node, int operand, const Layout& layout) {
+  if (!slides_in_own_kernel(node)) return false;
   const Value image = node->inputs[0];
   const auto is_aligned = [&](const Dim& x) {
     return is_nonnegative(x) && exact_div(x, 16 / size_of(image->dtype()));
@@ -68,6 +121,13 @@ bool convolution_can_read(Value node, int operand, const Layout& layout) {
 void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options) {
   const Value node = step.bundle.head->root, image = node->inputs[0];
   const std::vector<Layout>& operands = step.bundle.head->operands;
+  b.step.flops = 2 * node->type.count() * product(taps_of(node)) * node->inputs[1]->dim(-2);
+  b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : options.allows_tf32 ? 2 : 16;
+  if (!slides_in_own_kernel(node)) {
+    b.write(node);
+    b.step.variants.push_back({0, {cudnn_call(b, *step.bundle.head, options)}, "library"});
+    return b.clear_if_empty(node, image->type.count());
+  }
   const int groups = node->as<op::Conv>()->groups;
   View view{image->shape(), operands[0].strides, taps_of(node), sliding_of(node)};
   join_taps_of_a_line(view, node);
@@ -81,13 +141,12 @@ void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOpt
       .depth = depth,
       .b = {b.read(operands[1].base), true, taps * depth},
       .bias = operands.size() == 3 ? std::optional(b.read(operands[2].base)) : std::nullopt};
-  b.step.flops = 2 * node->type.count() * taps * depth;
-  b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : 2;
-  const ImageWindows windows = windows_of(view, node, b.read(operands[0].base, operands[0].offset));
+  const OperandMaps maps = maps_of(view, node, b.read(operands[0].base, operands[0].offset), call);
   const Epilogue epilogue(b, step.bundle);
   const Product whole{
       .call = call, .taps = taps.offset(), .groups = groups, .effort = epilogue.effort()};
-  add_wgmma_variants(b, step, whole, epilogue, options, &windows);
+  add_wgmma_variants(b, step, whole, {maps, std::nullopt, epilogue}, options);
+  add_cudnn_candidate(b, step.bundle, whole, epilogue, options);
 }
 
 }  // namespace kiln::cuda

@@ -17,6 +17,7 @@ struct DeviceInfo {
   double bytes_per_second = 0;  ///< The memory's ceiling.
   double clock_hertz = 0;
   int number = 0;  ///< Among the visible GPUs.
+  bool has_cudnn = false;
 
   bool has_wgmma() const { return capability == 90; }
   bool can_overlap_launches() const { return capability >= 90; }

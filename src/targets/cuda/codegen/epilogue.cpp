@@ -135,11 +135,11 @@ Epilogue::Epilogue(StepBuilder& b, const Bundle& bundle) : sums_(bundle.head->ro
     connected_.push_back(b.connect(*kernel, sums_));
   }
   // Other blocks may still read an operand when one stores its results.
-  const auto is_read_by_tail = [&](const Layout& operand) {
-    return contains(bundle.kernels[0]->inputs, operand.base);
-  };
+  Values operands = mapped(bundle.head->operands, [](const Layout& x) { return x.base; });
+  if (bundle.prologue) operands = joined(operands, bundle.prologue->inputs);
+  const auto is_read_by_tail = [&](Value x) { return contains(bundle.kernels[0]->inputs, x); };
   if (bundle.kernels.size() == 1 && !bundle.stores_head &&
-      std::ranges::none_of(bundle.head->operands, is_read_by_tail))
+      std::ranges::none_of(operands, is_read_by_tail))
     b.allow_overwriting(*bundle.kernels[0]);
   if (!bundle.stores_head) return;
   tails_.push_back(plain_store(sums_));

@@ -3,6 +3,7 @@
 #include "ir/decompose.h"
 #include "kernel/bundles.h"
 #include "passes/attention_pattern.h"
+#include "passes/match.h"
 #include "passes/rewriter.h"
 #include "passes/rules.h"
 #include "passes/weights.h"
@@ -14,6 +15,35 @@
 namespace kiln::cuda {
 namespace {
 
+/// A norm across the pixels of an image, which a generated kernel would read an element at a time,
+/// becomes its statistics and pointwise work. Any other node stays as it is.
+Value split_image_norm(Builder& b, Value node) {
+  constexpr int kMostChannels = 1 << 20, kFewPixels = 8;
+  const auto* norm = node->as<op::Norm>();
+  if (!norm || !norm->centered || node->rank() < 3 || widened(node->dtype()) != DType::F32)
+    return node;
+  const int last = node->rank() - 1;
+  const bool has_groups = last == 3 && norm->axes == Axes{1, 3};
+  const int channel_axis = has_groups ? 2 : last;
+  const Dim images = node->dim(0), pixels = product(sublist(node->shape(), 1, channel_axis)),
+            channels = product(sublist(node->shape(), channel_axis, last + 1));
+  if ((!has_groups && norm->axes != sequence(1, last)) || !is_fixed(channels, kMostChannels) ||
+      is_less(pixels, kFewPixels))
+    return node;
+  Value x = without<op::Reshape>(node->inputs[0]);
+  if (x->applies(ScalarOp::Cast) && is_narrow_float(x->inputs[0]->dtype())) x = x->inputs[0];
+  const Dim groups = node->dim(channel_axis);
+  const Value statistics = b.add(op::Statistics{norm->epsilon},
+                                 {b.reshape(x, {images, pixels, groups, floor_div(channels, groups)})},
+                                 {DType::F32, {2, images, channels}});
+  const auto statistic = [&](int i) {
+    return b.reshape(b.slice(statistics, 0, i, 1), {images, 1, channels});
+  };
+  const Value wide = b.cast(b.reshape(x, {images, pixels, channels}), DType::F32);
+  const Value result = b.apply(ScalarOp::Mul, {b.apply(ScalarOp::Sub, {wide, statistic(0)}), statistic(1)});
+  return b.reshape(b.cast(result, node->dtype()), node->shape());
+}
+
 /// Decomposes what this device has no kernel for, and gives the other attentions their surveys.
 Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& passes,
                std::vector<std::string>& unfused) {
@@ -24,7 +54,7 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
         if (node->is<op::MatMul>() && !is_float(node->dtype()))
           return decompose_matmul(b, node->inputs);
         const auto* attention = node->as<op::Attention>();
-        if (!attention) return node;
+        if (!attention) return split_image_norm(b, node);
         if (const auto reason = passes.has(Pass::FuseAttention)
                                     ? why_no_attention_kernel(node, device)
                                     : "the pass fuse_attention is off") {
@@ -36,6 +66,19 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
                      node->type);
       });
   return simplify(legal, passes);
+}
+
+Graph legalise_images(const Graph& graph, const DeviceInfo& device, const LoweringOptions& options) {
+  const Builder::Options building = options.passes.builder_options();
+  const bool has_images = std::ranges::any_of(graph.nodes(), &Node::is<op::Conv, op::Pool>);
+  std::optional<Graph> latest;
+  for (const auto& [pass, apply] : {std::pair(Pass::MergeProjections, &merge_convolutions),
+                                    std::pair(Pass::FillConcats, &fill_concats)}) {
+    if (has_images && options.passes.has(pass)) latest = apply(latest ? *latest : graph, building);
+  }
+  return Rewriter::rebuild(latest ? *latest : graph, building, [&](Rewriter& b, Value old) {
+    return legalise_windows(b, b.copy(old), device, options);
+  });
 }
 
 /// For each bundle, the weights that the next product after it reads, if it has any.
@@ -53,7 +96,7 @@ Values find_next_weights(const std::vector<kernel::Bundle>& bundles) {
 }
 
 bool can_read(Value node, int operand, const Layout& layout) {
-  if (is_channelwise(node)) return false;
+  if (is_channelwise(node)) return channelwise_can_read(node, operand, layout);
   if (node->is<op::Conv>()) return convolution_can_read(node, operand, layout);
   return (node->is<op::MatMul>() ? matmul_can_read : attention_can_read)(node, operand, layout);
 }
@@ -75,21 +118,26 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
   const bool fuses = options.passes.has(Pass::FuseKernels),
              has_epilogues = fuses && options.passes.has(Pass::FuseEpilogues);
   const auto adds_residuals = [&](Value node) {
-    return has_epilogues && (node->is<op::Conv>() || suits_wgmma(node, device, options));
+    return has_epilogues && ((node->is<op::Conv>() && slides_in_own_kernel(node)) || suits_wgmma(node, device, options));
   };
   const Partition parts = partition(graph, {fuses, can_read, adds_residuals});
   const std::vector<Group>& groups = parts.groups;
   const auto kernels = mapped(
       groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
   const auto can_finish = [&](const Group& head, const kernel::Kernel& tail, bool is_only_reader) {
-    const bool slides = head.root->is<op::Conv, op::Pool>();
+    const bool slides = slides_in_own_kernel(head.root);
     const auto found = has_epilogues && (slides || fits_wgmma(head, device, options))
                            ? Tail::of(tail, head.root)
                            : std::nullopt;
     return found && (slides ? found->reads_only_its_own() : is_only_reader || found->parts == 1);
   };
+  const auto can_begin = [&](const Group& head, const kernel::Kernel& prologue) {
+    return fuses && options.passes.has(Pass::FusePrologues) && fits_wgmma(head, device, options) &&
+           Prologue::of(prologue, head);
+  };
   const std::vector<kernel::Bundle> bundles = kernel::find_bundles(
-      graph, groups, kernels, {can_finish, fuses && options.passes.has(Pass::ShareLaunches)});
+      graph, groups, kernels,
+      {can_finish, fuses && options.passes.has(Pass::ShareLaunches), can_begin});
   const Values next_weights = find_next_weights(bundles);
 
   StepBuilder b(graph, parts.is_stored, options.passes, device, modules);
@@ -105,15 +153,7 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  const Builder::Options building = options.passes.builder_options();
-  const bool merges = options.passes.has(Pass::MergeProjections) &&
-                      std::ranges::any_of(optimised.nodes(), &Node::is<op::Conv>);
-  const auto legalise_one = [&](Rewriter& b, Value old) {
-    return legalise_windows(b, b.copy(old), device, options);
-  };
-  const Graph unfolded =
-      merges ? Rewriter::rebuild(merge_convolutions(optimised, building), building, legalise_one)
-             : Rewriter::rebuild(optimised, building, legalise_one);
+  const Graph unfolded = legalise_images(optimised, device, options);
   const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
   const auto [graph, weights] =
       extract_weights(legal, options.passes.has(Pass::PrecomputeWeights),

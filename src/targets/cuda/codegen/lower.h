@@ -11,6 +11,9 @@ struct LoweringOptions {
   bool allows_tf32 = false;
   std::string matmul;  ///< One of matmul_choices(), or empty for whatever is fastest.
   bool tunes = false;  ///< Whether every variant is to be timed, and so must be compiled.
+
+  bool forces_library() const { return matmul == "library"; }
+  bool forces_ours() const { return !matmul.empty() && !forces_library(); }
 };
 
 /// "library", "ours", and the name of each of our tilings.

@@ -16,19 +16,6 @@ ENTRY(THREADS, 1) matmul_float({}) {{
 }}
 )";
 
-/// The one stride that walks the axes [first, last) as if they were a single axis.
-std::optional<Dim> joint_stride(const Shape& shape, const Shape& strides, int first, int last) {
-  std::optional<Dim> stride;
-  Dim span = 1;
-  for (int axis = last - 1; axis >= first; --axis) {
-    if (shape[axis] == 1) continue;
-    if (!stride) stride = strides[axis];
-    if (strides[axis] != *stride * span) return std::nullopt;
-    span *= shape[axis];
-  }
-  return stride.value_or(0);
-}
-
 /// An operand as a batch of matrices whose rows are the axes from `first_row` to the last but one.
 std::optional<plan::Matrix> as_matrix(const Shape& shape, const Shape& strides, int first_row) {
   const int last = static_cast<int>(shape.size()) - 1;
@@ -86,24 +73,18 @@ bool can_map(const plan::MatMulCall& call) {
 }
 
 bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options) {
-  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && options.matmul != "library";
+  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && !options.forces_library();
 }
 
 bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& options) {
-  const auto is_fixed = [](const Dim& size) {
-    return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 30;
-  };
+  constexpr int kLargest = (1 << 30) - 1;
   return allows_wgmma(device, options) && node->is<op::MatMul>() && node->type.count() != 0 &&
-         is_fixed(node->dim(-1)) && is_fixed(node->inputs[0]->dim(-1));
+         is_fixed(node->dim(-1), kLargest) && is_fixed(node->inputs[0]->dim(-1), kLargest);
 }
 
 bool fits_float_kernel(const plan::MatMulCall& call) {
   return call.operand_type == DType::F32 && !call.allows_tf32 && call.batch == 1 &&
          !call.a.is_column_major && can_map(call);
-}
-
-bool forces_ours(const LoweringOptions& options) {
-  return !options.matmul.empty() && options.matmul != "library";
 }
 
 /// The library multiplies float32 without the tensor cores, which wins only on a few tiles.
@@ -144,17 +125,24 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
                        const LoweringOptions& options) {
   const kernel::Bundle& bundle = step.bundle;
   const Epilogue epilogue(b, bundle);
-  const Product product{.call = call,
-                        .parts = epilogue.parts(),
-                        .block = epilogue.block(),
-                        .can_split = !epilogue.is_skewed(),
-                        .effort = epilogue.effort()};
+  const auto prologue = bundle.prologue ? Prologue::of(*bundle.prologue, *bundle.head) : std::nullopt;
+  Product product{.call = call,
+                  .parts = epilogue.parts(),
+                  .block = epilogue.block(),
+                  .can_split = !epilogue.is_skewed(),
+                  .effort = epilogue.effort(),
+                  .has_prologue = prologue.has_value()};
   const bool has_tails = !bundle.kernels.empty();
   plan::Variant& library = b.step.variants[0];
-  library.cost = forces_ours(options) ? plan::kForbidden : product.library_time(has_tails);
+  library.cost = options.forces_ours() ? plan::kForbidden : product.library_time(has_tails);
   if (has_tails) library.calls.emplace_back(epilogue.launch_apart(b));
   if (!bundle.stores_head) library.scratch = {call.result.buffer};
-  add_wgmma_variants(b, step, product, epilogue, options);
+  if (prologue) {
+    product.call.a = prologue->source(b);
+    library.calls.insert(library.calls.begin(), prologue->launch_apart(b));
+    library.scratch.push_back(call.a.address.buffer);
+  }
+  add_wgmma_variants(b, step, product, {maps_of(product.call), prologue, epilogue}, options);
 }
 
 }  // namespace
@@ -193,7 +181,8 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
   const Group& group = *step.bundle.head;
   const Value node = group.root;
   plan::MatMulCall call = describe(group, options);
-  call.a.address.buffer = b.read(group.operands[0].base).buffer;
+  const Value first = group.operands[0].base;
+  call.a.address.buffer = (step.bundle.prologue ? b.address_of(first) : b.read(first)).buffer;
   call.b.address.buffer = b.read(group.operands[1].base).buffer;
   call.result = step.bundle.stores_head ? b.write(node) : b.address_of(node);
   if (group.operands.size() == 3) call.bias = b.read(group.operands[2].base);
@@ -204,7 +193,7 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
   b.step.variants.push_back({0, {call}, "library"});
   if (fits_wgmma(group, b.device(), options)) return add_fused_kernels(b, step, call, options);
   if (may_use_ours(node, b.device(), options) && fits_float_kernel(call))
-    add_float_kernel(b, call, forces_ours(options));
+    add_float_kernel(b, call, options.forces_ours());
   b.clear_if_empty(node, call.depth);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "targets/cuda/codegen/epilogue.h"
+#include "targets/cuda/codegen/prologue.h"
 #include "targets/cuda/codegen/tilings.h"
 
 namespace kiln::cuda {
@@ -17,12 +18,6 @@ bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& op
 /// Whether it can read the operands as they lie, too.
 bool fits_wgmma(const Group& group, const DeviceInfo& device, const LoweringOptions& options);
 
-/// How a product's rows lie in an image.
-struct ImageWindows {
-  plan::TensorMap map;
-  std::string constants, instance;  ///< As matmul_tiles.cuh needs them, and its Windows.
-};
-
 struct MatMulStep {
   const kernel::Bundle& bundle;
   Value next_weights = nullptr;  ///< Of the matmul after this one.
@@ -30,13 +25,28 @@ struct MatMulStep {
 
 void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
-/// For a convolution that legalise_windows() has left to the tensor cores.
+/// For a convolution that legalise_windows() has left to the tensor cores or to cuDNN.
 bool convolution_can_read(Value node, int operand, const Layout& layout);
 void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
+/// How the kernel finds its operands. Each tiling adds its own boxes.
+struct OperandMaps {
+  plan::TensorMap a, b;
+  /// If `a` is an image: its constants, as matmul_tiles.cuh needs them, and its Windows.
+  std::string sliding, windows;
+};
+
+OperandMaps maps_of(const plan::MatMulCall& call);
+
+/// All that surrounds the main loop.
+struct Surroundings {
+  OperandMaps maps;
+  std::optional<Prologue> prologue;
+  const Epilogue& epilogue;
+};
+
 /// One variant for each tiling that is worth compiling.
 void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
-                        const Epilogue& epilogue, const LoweringOptions& options,
-                        const ImageWindows* windows = nullptr);
+                        const Surroundings& around, const LoweringOptions& options);
 
 }  // namespace kiln::cuda

@@ -21,7 +21,7 @@ constexpr int COLUMNS = {columns}, DEPTH = {depth}, PARTS = {parts}, V = {width}
 constexpr bool A_ALONG_DEPTH = {a_along}, A_IS_BATCHED = {a_batched};
 constexpr bool B_ALONG_DEPTH = {b_along}, B_IS_BATCHED = {b_batched};
 constexpr bool B_IS_READY = {b_ready}, HAS_BIAS = {has_bias}, BIAS_IS_READY = {bias_ready};
-constexpr bool IS_CONVOLUTION = {is_convolution};
+constexpr bool IS_CONVOLUTION = {is_convolution}, HAS_PROLOGUE = {has_prologue};
 constexpr int GROUPS = {groups};
 {sliding})";
 
@@ -35,7 +35,8 @@ constexpr bool B_STAYS = {b_stays};
 
 {entry}THREADS, {per_processor}) {name}({parameters}) {{
   multiply(a, b, {bias}, Tiles{{{sizes}, int(backwards)}}, Windows{{{windows}}},
-           Ahead{{ahead, u32(bytes_ahead)}}, [&](const Chunk& chunk) {{
+           Ahead{{ahead, u32(bytes_ahead)}}, [&](const Operands& tile) {{
+{prologue}  }}, [&](const Chunk& chunk) {{
 {epilogue}  }});
 }}
 )";
@@ -63,18 +64,25 @@ bool is_batched(const plan::MatMulCall& call, const plan::Matrix& matrix) {
   return call.batch != 1 && matrix.batch_stride != 0;
 }
 
-/// `across` is the operand's other extent than the depth, and `box` how much of it a copy moves.
+/// `across` is the operand's other extent than the depth.
 plan::TensorMap map_of(const plan::MatMulCall& call, const plan::Matrix& matrix,
-                       bool is_along_depth, const Dim& across, int box) {
-  const int size = size_of(call.operand_type), step = 128 / size;
+                       bool is_along_depth, const Dim& across) {
+  const int size = size_of(call.operand_type);
   const bool has_batch = is_batched(call, matrix);
   return {matrix.address,
           call.operand_type,
           {is_along_depth ? call.depth : across, is_along_depth ? across : call.depth,
            has_batch ? call.batch : 1, 1},
           {size * matrix.leading_stride, has_batch ? size * matrix.batch_stride : 16, 16},
-          is_along_depth ? std::array{step, box} : std::array{box, step},
+          {},
           call.operand_type == DType::F32};
+}
+
+/// A copy moves a step of the depth, and `across` of the other extent.
+plan::TensorMap with_box(plan::TensorMap map, bool is_along_depth, int across) {
+  const int step = 128 / size_of(map.dtype);
+  map.box = is_along_depth ? std::array{step, across} : std::array{across, step};
+  return map;
 }
 
 /// Enough chunks for the warps that share a block's last tile, and no more.
@@ -83,7 +91,7 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
   const auto share =
       static_cast<int>(ceil_div(elements, epilogue.vector_width() * 2 * tiling.rows));
   // More warps have fewer registers each.
-  const int most = std::max(epilogue.most_items() / (tiling.finishers > 3 ? 2 : 1), 1);
+  const int most = std::max(epilogue.most_items() / (tiling.has_more_finishers() ? 2 : 1), 1);
   return std::min(std::max(share, 2), most);
 }
 
@@ -99,9 +107,14 @@ std::vector<Tiling> tilings_for(const Product& product, const DeviceInfo& device
 
 }  // namespace
 
+OperandMaps maps_of(const plan::MatMulCall& call) {
+  return {map_of(call, call.a, !call.a.is_column_major, call.rows),
+          map_of(call, call.b, call.b.is_column_major, call.columns), spell_sliding({}, {})};
+}
+
 void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
-                        const Epilogue& epilogue, const LoweringOptions& options,
-                        const ImageWindows* windows) {
+                        const Surroundings& around, const LoweringOptions& options) {
+  const auto& [maps, prologue, epilogue] = around;
   const plan::MatMulCall& call = product.call;
   const std::vector<Layout>& operands = step.bundle.head->operands;
   const auto is_ready = [&](size_t operand) {
@@ -114,9 +127,9 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("a_along", !call.a.is_column_major), arg("a_batched", is_batched(call, call.a)),
       arg("b_along", call.b.is_column_major), arg("b_batched", is_batched(call, call.b)),
       arg("b_ready", is_ready(1)), arg("has_bias", call.bias.has_value()),
-      arg("bias_ready", is_ready(2)), arg("is_convolution", windows != nullptr),
+      arg("bias_ready", is_ready(2)), arg("is_convolution", maps.a.windows.has_value()), arg("has_prologue", prologue.has_value()),
       arg("groups", product.groups),
-      arg("sliding", windows ? windows->constants : spell_sliding({}, {})));
+      arg("sliding", maps.sliding));
   Parameters common;
   const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
   if (call.bias) common.add("const Result*", "bias", *call.bias);
@@ -124,21 +137,15 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
   common.add("const char*", "ahead", b.address_of(ahead ? ahead : operands[1].base));
   common.add("i64", "bytes_ahead",
              ahead ? 16 * floor_div(minimum(ahead->type.bytes(), kMostBytesAhead), 16) : Dim(0));
-  const std::string instance = windows ? windows->instance : "";
+  const std::string first_code = prologue ? prologue->code(b, common) : "";
   b.add_direction(common);
-  common.add_sizes(code + sizes + instance);
+  common.add_sizes(first_code + code + sizes + maps.windows);
 
   for (const Tiling& tiling : tilings_for(product, b.device(), options)) {
     const int a_box = call.a.is_column_major ? 64 : tiling.rows, b_box = product.box_of_b(tiling);
     Parameters own = common;
-    plan::TensorMap first = map_of(call, call.a, !call.a.is_column_major, call.rows, a_box),
-                    second = map_of(call, call.b, call.b.is_column_major, call.columns, b_box);
-    if (windows) {
-      first = windows->map, first.box = {second.box[0], tiling.rows};
-      second.extents[2] = product.taps, second.strides[1] = call.depth * size_of(call.operand_type);
-    }
-    own.add("a", first);
-    own.add("b", second);
+    own.add("a", with_box(maps.a, !call.a.is_column_major, a_box));
+    own.add("b", with_box(maps.b, call.b.is_column_major, b_box));
     const std::string name = fmt::format("{}_{}x{}", b.step.name, tiling.rows, tiling.columns);
     const auto [b_stays, stages, bytes] = product.room(tiling);
     const std::string source = fmt::format(
@@ -150,8 +157,8 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
         arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),
         arg("per_processor", tiling.is_compact && tiling.rows == 64 ? 2 : 1), arg("name", name),
         arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
-        arg("sizes", sizes), arg("windows", instance), arg("finishers", tiling.finishers),
-        arg("stagings", tiling.stagings()), arg("epilogue", code));
+        arg("sizes", sizes), arg("windows", maps.windows), arg("finishers", tiling.finishers),
+        arg("stagings", tiling.stagings()), arg("prologue", first_code), arg("epilogue", code));
     // The kernel counts rows and tiles in 32 bits.
     const Dim limits = plan::forbid_excess(call.rows, 1 << 30) +
                        plan::forbid_excess(product.tiles(tiling), 1 << 28);

@@ -1,6 +1,7 @@
-// Scans, sorts, scatters, suppression and recurrent layers. Each has a header of kernels.
+// Scans, sorts, scatters, suppression, statistics and recurrent layers. Each has a header of kernels.
 
 #include "support/algorithm.h"
+#include "support/arithmetic.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/spelling.h"
@@ -136,6 +137,29 @@ void lower_suppress(StepBuilder& b, const Group& group) {
                          {"settle_chunk", groups * ceil_div(boxes, kShare), chunks}})});
 }
 
+void lower_statistics(StepBuilder& b, const Group& group, const op::Statistics& statistics) {
+  constexpr int kThreads = 128, kItems = 8, kWidest = 16, kTotalBytes = 16, kBlocksPerProcessor = 8;
+  const Value image = group.root->inputs[0];
+  const Dim images = image->dim(0), pixels = image->dim(1), groups = image->dim(2);
+  const int64_t channels = group.root->dim(2).offset(),
+                width = std::gcd<int64_t>(channels, 16 / size_of(image->dtype())),
+                slices = ceil_div(channels / width, kWidest),
+                across = ceil_div(channels / width, slices);
+  const Dim enough = ceil_div(kBlocksPerProcessor * b.device().processors, maximum(images * slices, 1));
+  const Dim parts = minimum(ceil_div(pixels, kThreads / across * kItems), enough);
+  Kernels kernels(b, group, kThreads);
+  kernels.add_scratch(images * parts * channels * kTotalBytes);
+  kernels.add_numbers({images, pixels, parts});
+  const std::string definitions = fmt::format(
+      "{}constexpr int CHANNELS = {}, GROUPS = {}, V = {}, ITEMS = {}, ACROSS = {};\n"
+      "constexpr float EPSILON = {};",
+      element_types(image->dtype()), channels, groups, width, kItems, across,
+      spell_number(DType::F32, statistics.epsilon));
+  b.step.variants.push_back({0, kernels.calls(definitions, "statistics",
+                                              {{"total_channels", images * parts * slices},
+                                               {"join_channels", images * groups}})});
+}
+
 std::string describe_cell(Value node, const op::Recurrent& cell) {
   const auto number = [&](double value) { return spell_number(node->dtype(), value); };
   std::string cases;
@@ -203,6 +227,7 @@ void lower_opaque(StepBuilder& b, const Group& group) {
                         [&](const op::Sort& sort) { lower_sort(b, group, sort); },
                         [&](const op::Scatter& scatter) { lower_scatter(b, group, scatter); },
                         [&](const op::Suppress&) { lower_suppress(b, group); },
+                        [&](const op::Statistics& x) { lower_statistics(b, group, x); },
                         [&](const op::Recurrent& cell) { lower_recurrent(b, group, cell); },
                         [](const auto&) { internal_error("an operator is not opaque"); }},
              group.root->op);

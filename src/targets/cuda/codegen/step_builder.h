@@ -71,6 +71,7 @@ plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& p
 
 void lower_opaque(StepBuilder& b, const Group& group);
 
+bool channelwise_can_read(Value node, int operand, const Layout& layout);
 /// A depthwise convolution or a pooling, with its tails.
 void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle);
 

@@ -31,7 +31,7 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {64, 32, 1, 2, true, 101, 1930},
     {64, 32, 1, 4, true, 99, 2060},
 });
-constexpr int kTileTime = 380, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'000;
+constexpr int kTileTime = 380, kPrologueTime = 150, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'000;
 
 /// The most tiles side by side among which b stays. Blocks come in multiples of them.
 constexpr int kMostStayingTiles = 8;
@@ -65,7 +65,7 @@ int finishing_time(const Product& product, const Tiling& tiling) {
 
 std::string Tiling::name() const {
   return fmt::format("{}x{}{}{}{}{}", rows, columns, splits > 1 ? fmt::format("/{}", splits) : "",
-                     sharers > 1 ? "s" : "", is_compact ? "c" : "", finishers > 3 ? "e" : "");
+                     sharers > 1 ? "s" : "", is_compact ? "c" : "", has_more_finishers() ? "e" : "");
 }
 
 std::span<const Tiling> all_tilings() { return kTilings; }
@@ -85,7 +85,8 @@ Product::Room Product::room(const Tiling& tiling) const {
 }
 
 bool Product::can_use(const Tiling& tiling) const {
-  return room(tiling).stages >= 3 && (can_split || tiling.splits == 1) &&
+  // A prologue needs registers beside the sums.
+  return room(tiling).stages >= 3 && (!has_prologue || tiling.columns <= 128) && (can_split || tiling.splits == 1) &&
          (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
          tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
 }
@@ -109,7 +110,7 @@ Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
   const int64_t steps = steps_of(*this, tiling);
   const Dim waves = ceil_div(tiles(tiling), most_clusters(*this, tiling, device));
   const int64_t wave_time =
-      steps * tiling.step_time + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
+      steps * (tiling.step_time + (has_prologue ? kPrologueTime : 0)) + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
   // The multipliers help with the last tile.
   const int64_t waiting = std::max<int64_t>(finishing_time(*this, tiling) - wave_time, 0);
   const int64_t fetched =
@@ -124,14 +125,14 @@ Dim Product::library_time(bool has_tail) const {
   // In a nanosecond: the bytes of operands that it multiplies, and those that memory moves.
   constexpr double kMultiplied = 800'000, kMoved = 3500;
   const auto columns = static_cast<double>(call.columns.offset());
-  const int64_t read = call.depth.offset() * size_of(call.operand_type),
+  const int64_t read = taps * call.depth.offset() * size_of(call.operand_type),
                 written = call.columns.offset() * size_of(call.result_type);
   // It has no fast kernel for rows that do not start at multiples of 16 bytes.
   const double slowdown = written % 16 == 0 ? 1 : 4;
   const double row_time = std::max(slowdown * columns * static_cast<double>(read) / kMultiplied,
                                    static_cast<double>(read + written) / kMoved) +
-                          (has_tail ? 2 * static_cast<double>(written) / kMoved : 0);
-  return kLaunchTime + (has_tail ? kTailLaunchTime : 0) +
+                          2 * static_cast<double>(has_tail * written + has_prologue * read) / kMoved;
+  return kLaunchTime + (has_tail + has_prologue) * kTailLaunchTime +
          ceil_div(call.batch * call.rows, kRows) *
              static_cast<int64_t>(std::ceil(kRows * row_time));
 }
@@ -144,10 +145,7 @@ std::vector<Tiling> Product::shortlist(const DeviceInfo& device) const {
   // times[sample][tiling], at row counts that grow by a quarter each time.
   std::vector<std::vector<double>> times;
   Product sample = *this;
-  const auto one = [](const AtomPtr& atom) {
-    return atom->is_symbol() ? std::optional(Dim(1)) : std::nullopt;
-  };
-  const int64_t fewest = std::clamp<int64_t>(call.rows.substitute(one).offset(), 48, 1 << 20);
+  const int64_t fewest = std::clamp<int64_t>(call.rows.with_every_symbol_at(1), 48, 1 << 20);
   for (int64_t rows = fewest; rows < std::max<int64_t>(100'000, 128 * fewest); rows += rows / 4) {
     sample.call.rows = call.rows.constant().value_or(rows);
     sample.call.batch = call.batch.constant().value_or(rows / 48);

@@ -18,7 +18,8 @@ struct Tiling {
   std::string name() const;
   int cluster() const { return sharers * splits; }
   int threads() const { return 2 * rows + 32 * (1 + finishers); }
-  int stagings() const { return finishers > 3 ? 2 : 1; }
+  bool has_more_finishers() const { return finishers > 3; }
+  int stagings() const { return has_more_finishers() ? 2 : 1; }
 };
 
 std::span<const Tiling> all_tilings();
@@ -32,6 +33,7 @@ struct Product {
   int64_t taps = 1, groups = 1;  ///< Of a convolution, whose depth is that of one tap of one group.
 
   int effort = 1;  ///< As Epilogue::effort().
+  bool has_prologue = false;
 
   /// How a block of this tiling spends its shared memory.
   struct Room {

@@ -16,7 +16,7 @@ constexpr int kLargestStride = 8, kFarthestStart = 127;
 /// What the channelwise kernel can hold in registers, and unroll.
 constexpr int kMostTapsDown = 13, kLongestReach = 64;
 
-/// A Conv or a Pool of two axes, while it is being reshaped.
+/// A Conv or a Pool of two or three axes, while it is being reshaped.
 struct Form {
   Value image, weights = nullptr, bias = nullptr;
   op::Sliding sliding;
@@ -31,7 +31,7 @@ struct Form {
         positions(sublist(node->shape(), 1, node->rank() - 1)) {
     if (const auto* conv = node->as<op::Conv>()) weights = node->inputs[1], groups = conv->groups;
     if (node->inputs.size() == 3) bias = node->inputs[2];
-    if (node->rank() == 4) return;
+    if (node->rank() > 3) return;
     const auto insert = [&](auto& list, int value) {
       list.insert(list.begin() + spare_axis, value);
     };
@@ -41,35 +41,51 @@ struct Form {
     if (weights) weights = b.unsqueeze(weights, {spare_axis});
   }
 
-  int64_t channels() const { return weights->dim(2).offset(); }
+  int64_t channels() const { return weights->dim(-2).offset(); }
   int64_t span(int axis) const { return (taps[axis].offset() - 1) * sliding.dilations[axis] + 1; }
+  Dim reach(int axis) const {
+    return maximum((positions[axis] - 1) * sliding.strides[axis] + span(axis), 0);
+  }
 
   Value add(Builder& b, const Op& op, const Type& result) const {
     Values operands = {image, weights, bias};
     std::erase(operands, nullptr);
-    const Shape shape = {image->dim(0), positions[0], positions[1], result.shape.back()};
+    const Shape shape = joined(joined({image->dim(0)}, positions), {result.shape.back()});
     return b.add(op, operands, {result.dtype, shape});
+  }
+
+  Value add_conv(Builder& b, ConvolutionKernel kernel, const Type& result) {
+    weights = b.reshape(b.move_axis(weights, weights->rank() - 1, 0), weights->shape());
+    return add(b, op::Conv{sliding, groups, kernel}, result);
+  }
+
+  /// Copies the image to this length on one axis, from where the first window starts.
+  void pad(Builder& b, int axis, const Dim& length) {
+    const Dim before = std::exchange(sliding.before[axis], 0);
+    const Value padded =
+        b.surround(image, 1 + axis, before, maximum(length - before - image->dim(1 + axis), 0),
+                   b.scalar(image->dtype(), 0));
+    image = b.slice(padded, 1 + axis, 0, length);
   }
 };
 
-/// Padding is the same at every size to within a stride, so any large one tells how much there is.
-int64_t roughly(const Dim& padding) {
-  return padding
-      .substitute([](const AtomPtr& atom) {
-        return atom->is_symbol() ? std::optional(Dim(1 << 16)) : std::nullopt;
-      })
-      .offset();
+bool tma_can_slide(const Form& form) {
+  // Padding is the same at every size to within a stride, so any large one tells how much there is.
+  const auto distance = [](const Dim& x) { return std::abs(x.with_every_symbol_at(1 << 16)); };
+  return std::ranges::all_of(std::array{0, 1}, [&](int axis) {
+    const plan::TensorMap::Starts starts{-form.sliding.before[axis], form.positions[axis],
+                                         form.sliding.strides[axis]};
+    const int64_t farthest = std::max(
+        {distance(starts.first), distance(starts.last(form.image->dim(1 + axis))), form.span(axis)});
+    return starts.stride <= kLargestStride && farthest + starts.stride <= kFarthestStart;
+  });
 }
 
-bool tma_can_slide(const Form& form) {
-  return std::ranges::all_of(std::array{0, 1}, [&](int axis) {
-    const int stride = form.sliding.strides[axis];
-    const Dim first = -form.sliding.before[axis],
-              last = first + (form.positions[axis] - 1) * stride - (form.image->dim(1 + axis) - 1);
-    const int64_t farthest =
-        std::max({std::abs(roughly(first)), std::abs(roughly(last)), form.span(axis)});
-    return stride <= kLargestStride && farthest + stride <= kFarthestStart;
-  });
+bool is_padded_evenly(Value image, const op::Sliding& sliding, int axis, const Dim& taps,
+                      const Dim& positions) {
+  const Dim &before = sliding.before[axis], span = (taps - 1) * sliding.dilations[axis] + 1;
+  const Dim room = image->dim(1 + axis) + 2 * before - span;
+  return is_nonnegative(before) && positions == maximum(floor_div(room, sliding.strides[axis]) + 1, 0);
 }
 
 /// Joins neighbouring groups, with zeros between them, until each fills a tile and a step.
@@ -102,13 +118,8 @@ void pack_image(Builder& b, Form& form, int unit) {
       cell[axis] = std::exchange(stride, 1);
     form.taps[axis] = ceil_div(form.taps[axis], cell[axis]);
     form.weights = b.pad(form.weights, axis, form.taps[axis] * cell[axis], 0);
-    cells[axis] = maximum((form.positions[axis] - 1) * stride + form.span(axis), 0);
-    const Dim before = std::exchange(form.sliding.before[axis], 0),
-              length = cells[axis] * cell[axis];
-    const Value padded = b.surround(form.image, 1 + axis, before,
-                                    maximum(length - before - form.image->dim(1 + axis), 0),
-                                    b.scalar(form.image->dtype(), 0));
-    form.image = b.slice(padded, 1 + axis, 0, length);
+    cells[axis] = form.reach(axis);
+    form.pad(b, axis, cells[axis] * cell[axis]);
   }
   // No vector spans two lines of a cell, which keeps the copy's arithmetic short.
   const int64_t channels = round_up(form.channels(), unit / std::gcd(unit, cell[1].offset()));
@@ -124,8 +135,10 @@ void pack_image(Builder& b, Form& form, int unit) {
 }
 
 bool is_plain_matmul(const Form& form) {
-  return form.groups == 1 && form.taps == Shape{1, 1} && form.sliding.before == Shape{0, 0} &&
-         form.sliding.strides == Axes{1, 1} && form.positions == sublist(form.image->shape(), 1, 3);
+  const size_t count = form.taps.size();
+  return form.groups == 1 && form.taps == Shape(count, 1) && form.sliding.before == Shape(count, 0) &&
+         form.sliding.strides == Axes(count, 1) &&
+         form.positions == sublist(form.image->shape(), 1, count + 1);
 }
 
 Value for_tensor_cores(Builder& b, Value node) {
@@ -133,24 +146,33 @@ Value for_tensor_cores(Builder& b, Value node) {
   const int unit = 16 / size_of(form.image->dtype());
   widen_groups(b, form);
   if (form.channels() % unit != 0) pack_image(b, form, unit);
-  const Value by_filter = b.move_axis(form.weights, 3, 0);
   if (is_plain_matmul(form)) {
-    form.weights = b.transpose(b.squeeze(by_filter, {1, 2}));
+    form.weights = b.transpose(b.squeeze(b.move_axis(form.weights, 3, 0), {1, 2}));
     return form.add(b, op::MatMul{}, node->type);
   }
-  if (!tma_can_slide(form)) return nullptr;
-  form.weights = b.reshape(by_filter, form.weights->shape());
-  return form.add(b, op::Conv{form.sliding, form.groups, true}, node->type);
+  return tma_can_slide(form) ? form.add_conv(b, kTensorCores, node->type) : nullptr;
+}
+
+/// The bias is left to the generated kernel that follows.
+Value for_cudnn(Builder& b, Value node) {
+  Form form(b, node, 0);
+  if (is_plain_matmul(form) || node->dtype() != form.image->dtype()) return nullptr;
+  for (int axis = 0; axis < std::ssize(form.taps); ++axis) {
+    if (!is_padded_evenly(form.image, form.sliding, axis, form.taps[axis], form.positions[axis]))
+      form.pad(b, axis, form.reach(axis));
+  }
+  const Value bias = std::exchange(form.bias, nullptr), sums = form.add_conv(b, kCudnn, node->type);
+  return bias ? b.apply(ScalarOp::Add, {sums, bias}) : sums;
 }
 
 Value for_channelwise_kernel(Builder& b, Value node) {
   Form form(b, node, 1);
   if (form.taps[0].offset() > kMostTapsDown ||
-      form.span(0) + 3 * int64_t{form.sliding.strides[0]} > kLongestReach ||
+      form.span(0) + int64_t{kMostWindowsToAThread - 1} * form.sliding.strides[0] > kLongestReach ||
       form.span(1) * node->dim(-1).offset() > INT32_MAX)
     return nullptr;
   const auto* pool = node->as<op::Pool>();
-  if (!pool) return form.add(b, op::Conv{form.sliding, form.groups}, node->type);
+  if (!pool) return form.add(b, op::Conv{form.sliding, form.groups, kDepthwise}, node->type);
   if (form.image->applies(ScalarOp::Cast) && is_narrow_float(form.image->inputs[0]->dtype()) &&
       node->dtype() == DType::F32)
     form.image = form.image->inputs[0];
@@ -164,28 +186,45 @@ Value for_channelwise_kernel(Builder& b, Value node) {
 Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
                        const LoweringOptions& options) {
   if (!node->is<op::Conv, op::Pool>()) return node;
-  const auto is_fixed = [](const Dim& size) {
-    return size.is_constant() && size.offset() > 0 && size.offset() < 1 << 24;
-  };
   const DType dtype = node->inputs[0]->dtype();
   const Dim channels = node->inputs[0]->dim(-1);
+  const bool has_fixed_filters =
+      std::ranges::all_of(joined(taps_of(node), {channels, node->dim(-1)}),
+                          [](const Dim& size) { return is_fixed(size, 1 << 24); });
+  if (node->rank() > 5 || !(is_narrow_float(dtype) || dtype == DType::F32) || !has_fixed_filters ||
+      node->type.count() == 0 || node->inputs[0]->type.count() == 0)
+    return decompose_windows(b, node);
+
+  const auto* conv = node->as<op::Conv>();
+  const bool may_use_cudnn =
+      conv && device.has_cudnn && options.passes.has(Pass::UseCudnn) && !options.forces_ours();
   Value legal = nullptr;
-  if (node->rank() <= 4 && (is_narrow_float(dtype) || dtype == DType::F32) &&
-      node->type.count() != 0 && node->inputs[0]->type.count() != 0 &&
-      std::ranges::all_of(joined(taps_of(node), {channels, node->dim(-1)}), is_fixed)) {
-    const auto* conv = node->as<op::Conv>();
+  if (node->rank() <= 4 && !(may_use_cudnn && options.forces_library())) {
     if (!conv || (channels == conv->groups && node->dim(-1) == channels)) {
       legal = for_channelwise_kernel(b, node);
     } else if (wgmma_takes(dtype, device, options)) {
       legal = for_tensor_cores(b, node);
     }
   }
+  if (!legal && may_use_cudnn) legal = for_cudnn(b, node);
   return legal ? b.reshape(legal, node->shape()) : decompose_windows(b, node);
 }
 
 bool is_channelwise(Value node) {
   const auto* conv = node->as<op::Conv>();
-  return conv ? !conv->is_transformed : node->is<op::Pool>();
+  return conv ? conv->kernel == kDepthwise : node->is<op::Pool>();
+}
+
+bool slides_in_own_kernel(Value node) {
+  const auto* conv = node->as<op::Conv>();
+  return conv ? conv->kernel != kCudnn : node->is<op::Pool>();
+}
+
+bool is_padded_evenly(Value node) {
+  return std::ranges::all_of(sequence(0, node->rank() - 2), [&](int axis) {
+    return is_padded_evenly(node->inputs[0], sliding_of(node), axis, taps_of(node)[axis],
+                            node->dim(1 + axis));
+  });
 }
 
 Shape taps_of(Value node) {

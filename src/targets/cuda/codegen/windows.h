@@ -5,16 +5,23 @@
 /// Which kernel a convolution or a pooling gets, and the forms that those kernels take.
 namespace kiln::cuda {
 
-/// Leaves a Conv or a Pool of two axes where there is a kernel for it, and otherwise decomposes it.
-/// Any other node stays as it is.
-///
-/// A Conv that `is_transformed` is for the tensor cores, and its weights lie as [M, taps, C]. Any
-/// other is depthwise.
+/// As op::Conv::kernel. The weights of the last two lie as [M, taps, C].
+enum ConvolutionKernel : uint8_t { kDepthwise, kTensorCores, kCudnn };
+
+/// Leaves a Conv or a Pool where there is a kernel for it, and otherwise decomposes it. Any other
+/// node stays as it is.
 Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
                        const LoweringOptions& options);
 
-/// Whether a node that has been left so is for channelwise.cuh.
+// These three are about nodes that have been left so.
 bool is_channelwise(Value node);
+/// Such a kernel has two axes, and an epilogue.
+bool slides_in_own_kernel(Value node);
+/// Whether it would have the same windows with as much padding after the image as before it.
+bool is_padded_evenly(Value node);
+
+/// The most windows that a thread of the channelwise kernel holds.
+constexpr int kMostWindowsToAThread = 4;
 
 /// The taps of a Conv or a Pool on each axis, and how its windows lie.
 Shape taps_of(Value node);

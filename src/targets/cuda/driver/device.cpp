@@ -3,6 +3,7 @@
 #include "support/error.h"
 #include "targets/cuda/driver/handles.h"
 #include "targets/cuda/libraries/cublas_api.h"
+#include "targets/cuda/libraries/cudnn_api.h"
 #include "targets/cuda/libraries/nvrtc.h"
 
 namespace kiln::cuda {
@@ -57,7 +58,7 @@ class DriverDevice final : public Device {
       reject("there is no GPU {}: the last that is visible is {}", number, count - 1);
     check(api().cuDeviceGet(&device, number), "find a GPU");
     info_ = query(device);
-    info_.number = number;
+    info_.number = number, info_.has_cudnn = cudnn::is_installed();
     if (info_.capability < kOldestCapability)
       fail("{} is sm_{}, and the oldest supported is sm_{}", info_.name, info_.capability,
            kOldestCapability);
@@ -144,15 +145,16 @@ std::vector<std::string> describe_libraries() {
       return fmt::format("{}: missing: {}", name, error.what());
     }
   };
+  const auto found = [](size_t version, const SharedLibrary& library) {
+    return fmt::format("{}.{}.{} at {}", version / 10000, version / 100 % 100, version % 100,
+                       library.path());
+  };
   return {
       line("Driver", [] { return "supports CUDA " + spell_version(driver::version()); }),
       line("NVRTC",
            [] { return fmt::format("{} at {}", spell_version(nvrtc_version()), nvrtc_path()); }),
-      line("cuBLASLt", [] {
-        const size_t version = cublas::api().cublasLtGetVersion();
-        return fmt::format("{}.{}.{} at {}", version / 10000, version / 100 % 100, version % 100,
-                           cublas::api().library.path());
-      })};
+      line("cuBLASLt", [&] { return found(cublas::api().cublasLtGetVersion(), cublas::api().library); }),
+      line("cuDNN", [&] { return found(cudnn::api().cudnnGetVersion(), cudnn::api().library); })};
 }
 
 }  // namespace kiln::cuda

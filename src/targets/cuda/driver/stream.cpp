@@ -4,6 +4,7 @@
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "targets/cuda/driver/blas.h"
+#include "targets/cuda/driver/dnn.h"
 #include "targets/cuda/driver/handles.h"
 #include "targets/cuda/libraries/nvtx.h"
 
@@ -30,14 +31,12 @@ driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
           "describe a tensor to the copy engine");
     return encoded;
   }
-  // The first start counts from the first pixel, and the last from the last.
   std::array<int, 2> first{}, last{};
   for (const int i : {0, 1}) {
     const plan::TensorMap::Starts& starts = (*map.windows)[i];
     steps[1 + i] = starts.stride;
     first[i] = static_cast<int>(frame(starts.first));
-    last[i] = first[i] + static_cast<int>((frame(starts.count) - 1) * starts.stride -
-                                          (frame(map.extents[1 + i]) - 1));
+    last[i] = static_cast<int>(frame(starts.last(map.extents[1 + i])));
   }
   check(api().cuTensorMapEncodeIm2col(&encoded, type, 4, frame(map.address), extents.data(),
                                       strides.data(), first.data(), last.data(), box[0], box[1],
@@ -101,7 +100,7 @@ class DriverStream final : public Stream {
     const Current current(context_);
     api().cuStreamSynchronize(stream_);
     api().cuEventSynchronize(released_.get());
-    blas_.reset();
+    blas_.reset(), dnn_.reset();
   }
 
   void acquire(std::optional<void*> callers) override {
@@ -177,6 +176,12 @@ class DriverStream final : public Stream {
     const Current current(context_);
     if (!blas_) blas_ = std::make_unique<Blas>(allocate_);
     blas_->multiply(matmul, frame, stream_);
+  }
+
+  void convolve(const plan::ConvolutionCall& convolution, const Frame& frame) override {
+    const Current current(context_);
+    if (!dnn_) dnn_ = std::make_unique<Dnn>(allocate_);
+    dnn_->convolve(convolution, frame, stream_);
   }
 
   std::shared_ptr<void> label(const std::string& name) override { return open_nvtx_range(name); }
@@ -291,6 +296,7 @@ class DriverStream final : public Stream {
   bool was_lent_ = false;  ///< Until then, all work has been on one stream and needs no event.
   std::vector<std::shared_ptr<driver::OpaqueEvent>> events_;
   std::unique_ptr<Blas> blas_;
+  std::unique_ptr<Dnn> dnn_;
   DriverRecording* recording_ = nullptr;
 };
 

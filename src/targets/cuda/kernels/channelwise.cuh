@@ -6,6 +6,7 @@
 // The file that includes this one defines:
 //   Element, Result         The types of the image and of what is made of it.
 //   THREADS, CHANNELS, ITEMS, V
+//   PITCH                   From a pixel of the image to the next.
 //   TAPS_X, STRIDE_X, DILATION_X, and the same for Y
 //   HAS_WEIGHTS, HAS_BIAS   Without weights, it takes the sum or, if IS_MAXIMUM, the greatest.
 
@@ -49,11 +50,11 @@ DEVICE void add_column(float (&sums)[ITEMS][V], const Problem& problem, const El
   float factors[TAPS_Y][V];
   if (HAS_WEIGHTS)
     EACH(i, TAPS_Y) load(factors[i], weights, i * TAPS_X * CHANNELS, true);
-  const i64 pitch = i64(problem.width) * CHANNELS;
+  const i64 line_pitch = i64(problem.width) * PITCH;
   EACH(y, REACH) {
     const bool exists = is_inside && u32(top + y) < u32(problem.height);
     float pixel[V];
-    load(pixel, pixels, y * pitch, exists);
+    load(pixel, pixels, y * line_pitch, exists);
     EACH(k, ITEMS) {
       const int down = y - k * STRIDE_Y, i = down / DILATION_Y;
       if (down < 0 || down % DILATION_Y != 0 || i >= TAPS_Y) continue;
@@ -90,9 +91,9 @@ DEVICE void slide(const Problem& problem, const Epilogue& epilogue) {
   }
   const int top = problem.top + line * STRIDE_Y, left = problem.left + int(column) * STRIDE_X;
   const Element* corner = problem.image + vector * V +
-                          ((i64(image) * problem.height + top) * problem.width + left) * CHANNELS;
+                          ((i64(image) * problem.height + top) * problem.width + left) * PITCH;
   const auto add = [&](int j) {
-    add_column(chunk.sums, problem, corner + j * DILATION_X * CHANNELS,
+    add_column(chunk.sums, problem, corner + i64(j) * DILATION_X * PITCH,
                HAS_WEIGHTS ? problem.weights + j * CHANNELS + vector * V : nullptr, top,
                u32(left + j * DILATION_X) < u32(problem.width));
   };

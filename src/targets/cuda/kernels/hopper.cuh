@@ -48,6 +48,10 @@ DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+DEVICE void warpgroup_barrier(int warpgroup) {
+  asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory");
+}
+
 struct Barrier {
   u64 state;
 

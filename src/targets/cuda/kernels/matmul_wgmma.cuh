@@ -1,4 +1,4 @@
-// epilogue(a b + bias) on sm_90a, in 16 bits or TF32, for a matrix `a` or the windows of an image.
+// epilogue(prologue(a) b + bias) on sm_90a, in 16 bits or TF32, for a matrix `a` or the windows of an image.
 //
 // Persistent blocks walk tiles. One thread fetches the operands through a ring. Each warpgroup
 // multiplies 64 rows, and leaves its sums in shared memory. More warps run the epilogue on
@@ -6,7 +6,7 @@
 //
 // Beyond what matmul_tiles.cuh lists, the file that includes this one defines:
 //   STAGES, STAGINGS               How many steps' operands, and tiles' sums, can be held.
-//   SHARED_BYTES, HAS_BIAS
+//   SHARED_BYTES, HAS_BIAS, HAS_PROLOGUE
 //   IS_CONVOLUTION                 Then a is a map of windows, and b has a matrix for each tap.
 //   A_ALONG_DEPTH, B_ALONG_DEPTH   Whether the depth is the operand's contiguous axis.
 //   A_IS_BATCHED, B_IS_BATCHED
@@ -124,6 +124,25 @@ struct Producer {
   }
 };
 
+// ---- The prologue ------------------------------------------------------------------------------
+
+// A thread's part of a step's `a`, which it changes in place: one vector, in a few of its warp's
+// rows. What lies beyond the depth stays zero.
+struct Operands {
+  static constexpr int ITEMS = 4;
+  u32 n, first_vector;
+
+  DEVICE void await() const { SHARED.operands.wait(n); }
+  DEVICE i64 at(int /*k*/) const { return first_vector + threadIdx.x % 8; }
+  DEVICE bool has(int k) const { return DEPTH % (STEP * SPLITS) == 0 || at(k) < DEPTH / 8; }
+  DEVICE Element* place(int k) const {
+    const u32 row = threadIdx.x / 32 * 16 + 4 * k + threadIdx.x % 32 / 8;
+    return reinterpret_cast<Element*>(&SHARED.a[n % STAGES].panel[0][row][(threadIdx.x ^ row) % 8]);
+  }
+  DEVICE void read(float (&to)[8], int k, int /*distance*/) const { load(to, place(k), 0, true); }
+  DEVICE void write(const float (&x)[8], int k) const { store(place(k), 0, x, has(k)); }
+};
+
 // ---- Multipliers -------------------------------------------------------------------------------
 
 // A warp, with 16 rows of the tile.
@@ -156,10 +175,17 @@ struct Multiplier {
   }
 
   // One step is always in flight, so that the tensor cores have work while this warp waits.
-  DEVICE void multiply() {
+  template <class Prologue>
+  DEVICE void multiply(const Prologue& prologue) {
     pin(sums);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ++n) {
-      SHARED.operands.wait(n);
+      if constexpr (HAS_PROLOGUE) {
+        prologue(Operands{n, u32(Producer::depth_of(step)) / 8});
+        publish_stores();
+        warpgroup_barrier(warp / 4);
+      } else {
+        SHARED.operands.wait(n);
+      }
       mma_fence();
       EACH(i, 4) {
         WGMMA(sums, slice_of<A_ALONG_DEPTH>(SHARED.a[n % STAGES], warp / 4 * 64, i),
@@ -229,9 +255,9 @@ DEVICE void init_barriers() {
 }
 
 // There is at most one cluster to a tile, and with splits there is exactly one.
-template <class Epilogue>
+template <class Prologue, class Epilogue>
 DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-                     const Windows& windows, const Ahead& ahead, const Epilogue& epilogue) {
+                     const Windows& windows, const Ahead& ahead, const Prologue& prologue, const Epilogue& epilogue) {
   const int warp = warp_index();
   if (threadIdx.x == 0) init_barriers();
   if (threadIdx.x == 32) a.prefetch(), b.prefetch();
@@ -252,7 +278,7 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
     for (;; advance()) {
       multiplier.load_biases(bias, corner);
       if (m == 0) await_previous_kernel();
-      multiplier.multiply();
+      multiplier.multiply(prologue);
       multiplier.stage(m);
       if (is_last()) break;
     }

@@ -88,6 +88,7 @@ void BoundPlan::launch(Stream& stream, const Launch& launch, bool overlaps) {
         stream.launch(*kernels_->modules[kernel.module], kernel, frame, overlaps);
       },
       [&](const plan::MatMulCall& matmul) { stream.multiply(matmul, frame); },
+      [&](const plan::ConvolutionCall& convolution) { stream.convolve(convolution, frame); },
       [&](const plan::CopyCall& copy) {
         stream.copy(frame.buffers[copy.target], frame.buffers[copy.source],
                     frame.bytes[copy.target]);

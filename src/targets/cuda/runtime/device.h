@@ -80,6 +80,7 @@ class Stream {
   virtual void launch(const Module& module, const plan::KernelCall& call, const Frame& frame,
                       bool overlaps) = 0;
   virtual void multiply(const plan::MatMulCall& call, const Frame& frame) = 0;
+  virtual void convolve(const plan::ConvolutionCall& call, const Frame& frame) = 0;
 
   /// Gives a profiler, if one listens, a name for what is queued while the result lives.
   virtual std::shared_ptr<void> label(const std::string& /*name*/) { return nullptr; }

@@ -1,0 +1,52 @@
+"""Shows what the first run at a new batch and image size adds, in one compiled ResNet-50."""
+
+import argparse
+import random
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import graphkiln
+import torch
+from contest import relative_error, true_answer
+from exporting import export
+from peer import waited_ms
+from workloads import WORKLOADS, instantiate
+
+MOST_ADDED_MS = 50
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=12)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--float32", action="store_true", help="which cuDNN serves")
+    arguments = parser.parse_args()
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
+    model, (sample,) = instantiate(WORKLOADS["resnet50-b1"], "cuda")
+    if arguments.float32:
+        model, sample = model.float(), sample.float()
+    with tempfile.TemporaryDirectory() as folder:
+        export(model, (sample,), Path(folder) / "model.onnx", open_axes=(0, 2, 3))
+        program = graphkiln.compile(Path(folder) / "model.onnx", target="gpu")
+    program.run({"input0": sample})
+
+    print("| Batch | Height | Width | First run, ms | Added, ms |\n|---|---|---|---|---|")
+    draw, holds = random.Random(arguments.seed).randint, True
+    for _ in range(arguments.count):
+        batch, height, width = draw(1, 64), draw(33, 400), draw(33, 400)
+        images = torch.randn(batch, 3, height, width, device="cuda", dtype=sample.dtype)
+        run = partial(program.run, {"input0": images})
+        first, *later = (waited_ms(run) for _ in range(5))
+        want, limit = true_answer(model, (images,))
+        is_right = relative_error(next(iter(run().values())), want) <= limit
+        added = f"{first - min(later):.1f}" if is_right else "WRONG"
+        print(f"| {batch} | {height} | {width} | {first:.1f} | {added} |", flush=True)
+        holds &= is_right and first - min(later) < MOST_ADDED_MS
+    return 0 if holds else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,80 @@
+#include "targets/cuda/codegen/prologue.h"
+
+#include "support/algorithm.h"
+#include "targets/cuda/codegen/emitter.h"
+#include "targets/cuda/codegen/spelling.h"
+
+namespace kiln::cuda {
+namespace {
+
+using namespace kernel;
+
+constexpr int kWidth = 8;
+/// The work is redone for each tile of columns, between the steps of the tensor cores.
+constexpr int kMostColumns = 256, kMostInstructions = 16;
+
+}  // namespace
+
+std::optional<Prologue> Prologue::of(const Kernel& kernel, const Group& head) {
+  const Value operand = head.root->inputs[0], made = kernel.stores[0].output;
+  if (!is_narrow_float(operand->dtype()) || storage_of(operand) != made ||
+      head.root->inputs[1]->rank() != 2 || head.root->dim(-1).offset() > kMostColumns ||
+      kernel.columns.size() < 2 || extent_of(kernel.columns.back()) != operand->dim(-1) ||
+      kernel.instructions.size() > kMostInstructions || !kernel.faults.empty())
+    return std::nullopt;
+  const Coordinates rows = sublist(kernel.columns, 0, kernel.columns.size() - 1);
+  Prologue prologue;
+  prologue.kernel_ = &kernel;
+  for (const Instruction& instruction : kernel.instructions) {
+    const auto* load = instruction.as<Load>();
+    const auto varies_with = [&](const Dim& row) { return instruction.expression()->mentions(row); };
+    if (!instruction.expression()) continue;
+    if (std::ranges::none_of(rows, varies_with)) {
+      if (load && !kernel.inputs[load->input]->is<op::Input>()) return std::nullopt;
+      continue;
+    }
+    if (!load || prologue.input_ >= 0 || instruction.guard != kNoGuard ||
+        instruction.dtype != operand->dtype())
+      return std::nullopt;
+    const Dim place = expand_remainders(load->offset) - kernel.columns.back();
+    const auto pitch = (place.substitute(rows.back(), 1) - place.substitute(rows.back(), 0)).constant(),
+               offset = (place - pitch.value_or(0) * flatten(extents_of(rows), rows)).constant();
+    if (pitch < operand->dim(-1).offset() || !offset || std::gcd(*pitch, *offset) % kWidth != 0)
+      return std::nullopt;
+    prologue.input_ = load->input, prologue.offset_ = *offset, prologue.pitch_ = *pitch;
+  }
+  const auto reads_matrix = [&](const Instruction& x) {
+    return x.as<Load>() && x.as<Load>()->input == prologue.input_;
+  };
+  if (std::ranges::count_if(kernel.instructions, reads_matrix) != 1) return std::nullopt;
+  return prologue;
+}
+
+plan::Matrix Prologue::source(StepBuilder& b) const {
+  return {b.read(kernel_->inputs[input_], offset_), false, pitch_};
+}
+
+std::string Prologue::code(StepBuilder& b, Parameters& parameters) const {
+  const int stored = kernel_->stores[0].value;
+  std::vector<int> early = kernel_->needed_by({stored}, false);
+  std::erase_if(early, [&](int value) {
+    const auto* load = kernel_->instructions[value].as<Load>();
+    return !load || load->input == input_;
+  });
+  Emitter out(*kernel_, kWidth, {input_, kernel_->columns.size() - 1, offset_});
+  out.line(fmt::format("constexpr int ITEMS = Operands::ITEMS, V = {};", kWidth));
+  out.compute(early);
+  out.line("tile.await();");
+  out.compute({stored});
+  out.line(fmt::format("EACH(k, ITEMS) tile.write({}[k], k);", out.tile_of(stored)));
+  return parameters.adopt(b.inputs_of(*kernel_, kernel_->inputs[input_]), out.code());
+}
+
+plan::KernelCall Prologue::launch_apart(StepBuilder& b) const {
+  Parameters parameters = b.inputs_of(*kernel_);
+  const Value made = kernel_->stores[0].output;
+  parameters.add(fmt::format("{}*", storage_type(made->dtype())), "out0", b.address_of(made));
+  return launch_together(b, {{kernel_, parameters}});
+}
+
+}  // namespace kiln::cuda
