@@ -67,10 +67,13 @@ class Bundling {
     }
   }
 
-  std::vector<Bundle> finish() const {
+  std::vector<Bundle> finish(const BundlingOptions& options) const {
     std::vector<Bundle> bundles;
     for (const std::vector<int>& numbers : ending_at_) {
-      if (!numbers.empty()) bundles.push_back(describe(numbers));
+      if (numbers.empty()) continue;
+      Bundle bundle = describe(numbers);
+      if (options.can_pair) take_leader(bundle, bundles, options);
+      bundles.push_back(std::move(bundle));
     }
     return bundles;
   }
@@ -115,6 +118,22 @@ class Bundling {
     ending_at_[next] = joined(std::exchange(ending_at_[last], {}), {next});
   }
 
+  /// The bundle that only makes the first operand of `second` waits for it, if they can be a pair.
+  void take_leader(Bundle& second, std::vector<Bundle>& earlier, const BundlingOptions& options) const {
+    constexpr size_t kFarthest = 4;
+    if (!second.head || second.prologue || second.head->operands.empty()) return;
+    const Value made = second.head->operands[0].base;
+    if (made->is<op::Fill>() || readers_[made->id].size() != 1) return;
+    const auto recent = earlier.end() - static_cast<int>(std::min(earlier.size(), kFarthest));
+    const auto first = std::ranges::find(recent, earlier.end(), made, &Bundle::only_result);
+    if (first == earlier.end() || first->prologue || first->leader || !options.can_pair(*first, second))
+      return;
+    second.name = first->name + "_" + second.name;
+    second.members = joined(first->members, second.members);
+    second.leader = std::make_shared<Bundle>(std::move(*first));
+    earlier.erase(first);
+  }
+
   Bundle describe(const std::vector<int>& numbers) const {
     constexpr size_t kMostNames = 3;
     Bundle bundle;
@@ -148,6 +167,13 @@ class Bundling {
 
 }  // namespace
 
+Value Bundle::only_result() const {
+  if (!head) return nullptr;
+  if (kernels.empty()) return head->root;
+  const bool has_one = !stores_head && kernels.size() == 1 && kernels[0]->stores.size() == 1;
+  return has_one ? kernels[0]->stores[0].output : nullptr;
+}
+
 std::vector<Bundle> find_bundles(const Graph& graph, const std::vector<Group>& groups,
                                  const std::vector<Kernel>& kernels,
                                  const BundlingOptions& options) {
@@ -155,7 +181,7 @@ std::vector<Bundle> find_bundles(const Graph& graph, const std::vector<Group>& g
   bundling.attach_tails(options);
   if (options.can_begin) bundling.attach_prologues(options);
   if (options.joins_neighbours) bundling.join_neighbours();
-  return bundling.finish();
+  return bundling.finish(options);
 }
 
 }  // namespace kiln::kernel

@@ -59,8 +59,11 @@ class Filling {
       if (!home.whole) return b.copy(old);
       if (!joins_channels(old)) fill(b, home, b.copy(old));
       if (old == home.whole) copy_strangers(b, old);
-      const Value whole = latest_[home.whole->id],
-                  own = b.reshape(b.slice(whole, whole->rank() - 1, home.start, old->dim(-1)), old->shape());
+      // The two may spell a size differently, which a reshape hides only in what is dense.
+      const Value whole = latest_[home.whole->id];
+      Shape shape = old->shape();
+      shape.back() = whole->dim(-1);
+      const Value own = b.slice(b.reshape(whole, shape), old->rank() - 1, home.start, old->dim(-1));
       // Nothing may be left to read those views.
       Aliases aliases = old->aliases;
       for (Value view = own; view != whole; view = view->inputs[0])

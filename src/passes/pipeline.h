@@ -29,6 +29,7 @@ enum class Pass : uint8_t {
   FuseKernels,
   FuseEpilogues,
   FusePrologues,
+  PairConvolutions,
   FillConcats,
   ShareLaunches,
   AlternateDirections,

@@ -67,7 +67,7 @@ Value Builder::part_touched(Value member, int buffer) const {
   if (member->is<op::Gather>() && holds(member->inputs[0])) return member;
   if (member->is<op::Fill>() && holds(member)) return member->inputs[0];
   const auto part = std::ranges::find_if(member->inputs, [&](Value x) {
-    return x->is<op::Slice>() && x->inputs[0]->is<op::Fill>() && holds(x->inputs[0]);
+    return x->is<op::Slice>() && storage_of(x->inputs[0])->is<op::Fill>() && holds(storage_of(x->inputs[0]));
   });
   return part == member->inputs.end() ? nullptr : *part;
 }
@@ -94,6 +94,16 @@ Address Builder::write(Value stored) {
   step.aliases.resize(step.writes.size());
   for (const auto& alias : aliases_[stored->id]) find_or_append(step.aliases[number], alias);
   return {buffer_of_[stored->id], 0};
+}
+
+int Builder::keep_within_step(Value stored) {
+  const int buffer = buffer_of_[stored->id];
+  std::erase(step.reads, buffer);
+  if (const auto written = std::ranges::find(step.writes, buffer); written != step.writes.end()) {
+    step.aliases.erase(step.aliases.begin() + (written - step.writes.begin()));
+    step.writes.erase(written);
+  }
+  return buffer;
 }
 
 Address Builder::scratch(const Dim& bytes) {

@@ -73,21 +73,21 @@ using Result = half;
 constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
 
 namespace channelwise {
-constexpr int THREADS = 128, CHANNELS = 96, PITCH = 128, ITEMS = 4, V = 8;
-constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false;
-#include <channelwise.cuh>
+constexpr int THREADS = 128, CHANNELS = 96, PITCH = 128, COLUMNS = 24, ITEMS = 4, V = 8;
+constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false, HAS_LAST_BIAS = true;
+#include <channelwise_pair.cuh>
 }  // namespace channelwise
 
 namespace fused_product {
-constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1;
-constexpr bool IS_CONVOLUTION = true, HAS_PROLOGUE = true, B_STAYS = false;
+constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1, MIDDLE = 72;
+constexpr bool HAS_FIRST_BIAS = true, IS_CONVOLUTION = true, HAS_PROLOGUE = true, B_STAYS = false;
 constexpr int COLUMNS = 768, DEPTH = 768, PARTS = 1, V = 8, ITEMS = 4;
-constexpr int TILE_ROWS = 128, TILE_COLUMNS = 256, SHARERS = 2, SPLITS = 1;
+constexpr int TILE_ROWS = 128, TILE_COLUMNS = 128, SHARERS = 1, SPLITS = 1;
 constexpr int STAGES = 3, SHARED_BYTES = 227 << 10, A_BOX = 128, B_BOX = 128;
 constexpr bool A_ALONG_DEPTH = true, B_ALONG_DEPTH = true, A_IS_BATCHED = false,
                B_IS_BATCHED = false, B_IS_READY = true, BIAS_IS_READY = true;
 #define WGMMA(d, a, b, adds) mma<Element, 1>(d, a, (b) + (adds))
-#include <matmul_wgmma.cuh>
+#include <matmul_pair.cuh>
 }  // namespace fused_product
 
 namespace surveying {

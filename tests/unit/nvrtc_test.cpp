@@ -5,6 +5,7 @@
 #include "ir/text_form.h"
 #include "support/algorithm.h"
 #include "support/text.h"
+#include "targets/cuda/codegen/tilings.h"
 #include "unit/fixtures.h"
 
 namespace kiln {
@@ -117,8 +118,7 @@ TEST(Nvrtc, EveryMatmulTilingCompiles) {
       %logits = matmul %y, %vocabulary : float16[s0, 1001]
       return %logits)");
   const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
-  // "library" is a variant, and "ours" is not.
-  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::matmul_choices().size() - 1);
+  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::all_tilings().size() + 1);  // And the library.
   expect_shared_memory_fits(blueprint.plan, 90);
   expect_clean(blueprint.modules, 90);
 }
@@ -133,7 +133,7 @@ TEST(Nvrtc, EveryConvolutionTilingCompiles) {
       %y = add %sums, %residual : float16[s0, s1, s2, 256]
       return %y)");
   const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
-  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::matmul_choices().size() - 2);
+  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::all_tilings().size());
   expect_clean(blueprint.modules, 90);
 }
 
@@ -149,6 +149,28 @@ TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
   const cuda::Blueprint blueprint = lower_graph(graph, {}, GetParam());
   EXPECT_THAT(step_names(blueprint.plan), testing::ElementsAre("conv", "conv", "pool"));
   expect_clean(blueprint.modules, GetParam());
+}
+
+TEST(Nvrtc, PairsCompile) {
+  // Channels, groups, and the filters of each convolution.
+  for (const auto [channels, groups, middle, columns] :
+       {std::array{64, 1, 64, 256}, {128, 1, 128, 512}, {72, 1, 104, 264}, {144, 144, 144, 24}, {192, 192, 192, 64}}) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : float16[s0, 56, 56, {0}]
+        %residual = input name="residual" : float16[s0, 56, 56, {4}]
+        %w = constant value=... : float16[3, 3, {1}, {3}]
+        %b = constant value=... : float16[{3}]
+        %last = constant value=... : float16[{3}, {4}]
+        %last_b = constant value=... : float16[{4}]
+        %c = conv %x, %w, %b before=[1, 1] strides=[1, 1] dilations=[1, 1] groups={2} kernel=0 : float16[s0, 56, 56, {3}]
+        %m = abs %c : float16[s0, 56, 56, {3}]
+        %p = matmul %m, %last, %last_b : float16[s0, 56, 56, {4}]
+        %y = add %p, %residual : float16[s0, 56, 56, {4}]
+        return %y)", channels, channels / groups, groups, middle, columns));
+    const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.matmul = "paired"});
+    EXPECT_THAT(step_names(blueprint.plan), testing::ElementsAre("conv_bias_abs_matmul_bias_add"));
+    expect_clean(blueprint.modules, 90);
+  }
 }
 
 TEST(Nvrtc, APrologueCompilesInEveryTiling) {

@@ -84,6 +84,27 @@ plan::KernelCall add_bias_apart(StepBuilder& b, Value sums, Value bias) {
   return launch_together(b, {{&adding, parameters}});
 }
 
+/// With the effort of a plain store.
+std::pair<Product, OperandMaps> as_product(StepBuilder& b, const Group& group) {
+  const Value node = group.root, image = node->inputs[0];
+  const std::vector<Layout>& operands = group.operands;
+  const int groups = node->as<op::Conv>()->groups;
+  View view{image->shape(), operands[0].strides, taps_of(node), sliding_of(node)};
+  join_taps_of_a_line(view, node);
+  const Dim depth = floor_div(view.extents[3], groups), taps = product(view.taps);
+  const plan::MatMulCall call{
+      .operand_type = image->dtype(),
+      .result_type = node->dtype(),
+      .batch = 1,
+      .rows = product(sublist(node->shape(), 0, 3)),
+      .columns = node->dim(3),
+      .depth = depth,
+      .b = {b.read(operands[1].base), true, taps * depth},
+      .bias = operands.size() == 3 ? std::optional(b.read(operands[2].base)) : std::nullopt};
+  return {{.call = call, .taps = taps.offset(), .groups = groups},
+          maps_of(view, node, b.read(operands[0].base, operands[0].offset), call)};
+}
+
 /// No estimate ever prefers it, so it is compiled only to be raced.
 void add_cudnn_candidate(StepBuilder& b, const kernel::Bundle& bundle, const Product& product,
                          const Epilogue& epilogue, const LoweringOptions& options) {
@@ -120,7 +141,6 @@ bool convolution_can_read(Value node, int operand, const Layout& layout) {
 
 void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options) {
   const Value node = step.bundle.head->root, image = node->inputs[0];
-  const std::vector<Layout>& operands = step.bundle.head->operands;
   b.step.flops = 2 * node->type.count() * product(taps_of(node)) * node->inputs[1]->dim(-2);
   b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : options.allows_tf32 ? 2 : 16;
   if (!slides_in_own_kernel(node)) {
@@ -128,25 +148,21 @@ void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOpt
     b.step.variants.push_back({0, {cudnn_call(b, *step.bundle.head, options)}, "library"});
     return b.clear_if_empty(node, image->type.count());
   }
-  const int groups = node->as<op::Conv>()->groups;
-  View view{image->shape(), operands[0].strides, taps_of(node), sliding_of(node)};
-  join_taps_of_a_line(view, node);
-  const Dim depth = floor_div(view.extents[3], groups), taps = product(view.taps);
-  const plan::MatMulCall call{
-      .operand_type = image->dtype(),
-      .result_type = node->dtype(),
-      .batch = 1,
-      .rows = product(sublist(node->shape(), 0, 3)),
-      .columns = node->dim(3),
-      .depth = depth,
-      .b = {b.read(operands[1].base), true, taps * depth},
-      .bias = operands.size() == 3 ? std::optional(b.read(operands[2].base)) : std::nullopt};
-  const OperandMaps maps = maps_of(view, node, b.read(operands[0].base, operands[0].offset), call);
+  auto [whole, maps] = as_product(b, *step.bundle.head);
   const Epilogue epilogue(b, step.bundle);
-  const Product whole{
-      .call = call, .taps = taps.offset(), .groups = groups, .effort = epilogue.effort()};
+  whole.effort = epilogue.effort();
   add_wgmma_variants(b, step, whole, {maps, std::nullopt, epilogue}, options);
   add_cudnn_candidate(b, step.bundle, whole, epilogue, options);
+}
+
+void add_paired_kernel(StepBuilder& b, const kernel::Bundle& pair, const LoweringOptions& options) {
+  const std::vector<Layout>& operands = pair.head->operands;
+  auto [whole, maps] = as_product(b, *pair.leader->head);
+  const Epilogue epilogue(b, pair);
+  whole.effort = epilogue.effort();
+  whole.middle = static_cast<int>(std::exchange(whole.call.columns, pair.head->root->dim(-1)).offset());
+  whole.call.bias = operands.size() == 3 ? std::optional(b.read(operands[2].base)) : std::nullopt;
+  add_wgmma_variants(b, {pair}, whole, {maps, std::nullopt, epilogue}, options);
 }
 
 }  // namespace kiln::cuda

@@ -135,8 +135,9 @@ Epilogue::Epilogue(StepBuilder& b, const Bundle& bundle) : sums_(bundle.head->ro
     connected_.push_back(b.connect(*kernel, sums_));
   }
   // Other blocks may still read an operand when one stores its results.
-  Values operands = mapped(bundle.head->operands, [](const Layout& x) { return x.base; });
+  Values operands = mapped(bundle.head->operands, std::mem_fn(&Layout::base));
   if (bundle.prologue) operands = joined(operands, bundle.prologue->inputs);
+  if (bundle.leader) operands = joined(operands, mapped(bundle.leader->head->operands, std::mem_fn(&Layout::base)));
   const auto is_read_by_tail = [&](Value x) { return contains(bundle.kernels[0]->inputs, x); };
   if (bundle.kernels.size() == 1 && !bundle.stores_head &&
       std::ranges::none_of(operands, is_read_by_tail))
@@ -205,6 +206,27 @@ plan::KernelCall Epilogue::launch_apart(StepBuilder& b) const {
                             fmt::format("in{}", tails_[i].sums.input), b.address_of(sums_));
   }
   return launch_together(b, parts);
+}
+
+bool can_hand_over(const Bundle& leader) {
+  if (leader.kernels.empty()) return true;
+  const Kernel& kernel = *leader.kernels[0];
+  const Value sums = leader.head->root;
+  const Tail tail = Tail::of(kernel, sums).value();
+  const auto is_ready = [&](Value x) { return x == sums || x->is<op::Input>(); };
+  return kernel.faults.empty() && std::ranges::all_of(kernel.inputs, is_ready) &&
+         can_overwrite(kernel, kernel.stores[0], tail.sums.input);
+}
+
+std::string hand_over(StepBuilder& b, const Bundle& leader, int width, Parameters& parameters) {
+  const Value sums = leader.head->root;
+  const Tail tail = leader.kernels.empty() ? plain_store(sums) : Tail::of(*leader.kernels[0], sums).value();
+  const int stored = tail.kernel.stores[0].value;
+  Emitter out(tail.kernel, width, tail.sums);
+  out.line(fmt::format("constexpr int ITEMS = Middle::ITEMS, V = {};", width));
+  out.compute({stored});
+  out.line(fmt::format("EACH(k, ITEMS) tile.write({}[k], k);", out.tile_of(stored)));
+  return parameters.adopt(b.inputs_of(tail.kernel, sums), out.code());
 }
 
 }  // namespace kiln::cuda

@@ -87,7 +87,7 @@ Values find_next_weights(const std::vector<kernel::Bundle>& bundles) {
   Value next = nullptr;
   for (auto i = std::ssize(bundles) - 1; i >= 0; --i) {
     weights[i] = next;
-    const Group* head = bundles[i].head;
+    const Group* head = bundles[i].leader ? bundles[i].leader->head : bundles[i].head;
     if (!head || !head->root->is<op::MatMul, op::Conv>() || is_channelwise(head->root)) continue;
     next = head->operands[1].base;
     if (!next->is<op::Input>()) next = nullptr;
@@ -104,6 +104,7 @@ bool can_read(Value node, int operand, const Layout& layout) {
 void lower_bundle(StepBuilder& b, const kernel::Bundle& bundle, Value next_weights,
                   const LoweringOptions& options) {
   if (!bundle.head) return lower_generated(b, bundle.kernels);
+  if (bundle.leader) return lower_pair(b, {bundle, next_weights}, options);
   const Value root = bundle.head->root;
   if (root->is<op::MatMul>()) return lower_matmul(b, {bundle, next_weights}, options);
   if (is_channelwise(root)) return lower_channelwise(b, bundle);
@@ -135,9 +136,12 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     return fuses && options.passes.has(Pass::FusePrologues) && fits_wgmma(head, device, options) &&
            Prologue::of(prologue, head);
   };
+  const auto pairs = [&](const kernel::Bundle& first, const kernel::Bundle& second) {
+    return has_epilogues && options.passes.has(Pass::PairConvolutions) && can_pair(first, second, device, options);
+  };
   const std::vector<kernel::Bundle> bundles = kernel::find_bundles(
       graph, groups, kernels,
-      {can_finish, fuses && options.passes.has(Pass::ShareLaunches), can_begin});
+      {can_finish, fuses && options.passes.has(Pass::ShareLaunches), can_begin, pairs});
   const Values next_weights = find_next_weights(bundles);
 
   StepBuilder b(graph, parts.is_stored, options.passes, device, modules);

@@ -16,7 +16,7 @@ struct LoweringOptions {
   bool forces_ours() const { return !matmul.empty() && !forces_library(); }
 };
 
-/// "library", "ours", and the name of each of our tilings.
+/// "library", "ours", "paired", and the name of each of our tilings.
 std::vector<std::string> matmul_choices();
 
 struct PlannedWeight {

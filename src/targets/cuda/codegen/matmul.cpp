@@ -39,30 +39,6 @@ int first_row_axis(Value node, int operand) {
   return node->inputs[1]->rank() == 2 ? 0 : node->inputs[operand]->rank() - 2;
 }
 
-/// With offsets, but no buffers yet.
-plan::MatMulCall describe(const Group& group, const LoweringOptions& options) {
-  const Value node = group.root;
-  const auto matrix = [&](int operand) {
-    const Layout& layout = group.operands[operand];
-    const Value input = node->inputs[operand];
-    // A dense operand that is empty has strides of zero, and is never read.
-    plan::Matrix result = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand))
-                              .value_or(plan::Matrix());
-    result.address.offset = layout.offset * size_of(input->dtype());
-    return result;
-  };
-  const int first_row = first_row_axis(node, 0);
-  return {.operand_type = node->inputs[0]->dtype(),
-          .result_type = node->dtype(),
-          .allows_tf32 = options.allows_tf32,
-          .batch = product(sublist(node->shape(), 0, first_row)),
-          .rows = product(sublist(node->shape(), first_row, node->rank() - 1)),
-          .columns = node->dim(-1),
-          .depth = node->inputs[0]->dim(-1),
-          .a = matrix(0),
-          .b = matrix(1)};
-}
-
 bool can_map(const plan::MatMulCall& call) {
   const auto is_aligned = [&](const plan::Matrix& matrix) {
     const int unit = 16 / size_of(call.operand_type);
@@ -147,6 +123,29 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
 
 }  // namespace
 
+plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& options) {
+  const Value node = group.root;
+  const auto matrix = [&](int operand) {
+    const Layout& layout = group.operands[operand];
+    const Value input = node->inputs[operand];
+    // A dense operand that is empty has strides of zero, and is never read.
+    plan::Matrix result = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand))
+                              .value_or(plan::Matrix());
+    result.address.offset = layout.offset * size_of(input->dtype());
+    return result;
+  };
+  const int first_row = first_row_axis(node, 0);
+  return {.operand_type = node->inputs[0]->dtype(),
+          .result_type = node->dtype(),
+          .allows_tf32 = options.allows_tf32,
+          .batch = product(sublist(node->shape(), 0, first_row)),
+          .rows = product(sublist(node->shape(), first_row, node->rank() - 1)),
+          .columns = node->dim(-1),
+          .depth = node->inputs[0]->dim(-1),
+          .a = matrix(0),
+          .b = matrix(1)};
+}
+
 bool matmul_can_read(Value node, int operand, const Layout& layout) {
   if (operand == 2) return layout.strides[0] == 1 && layout.offset == 0;
   return as_matrix(node->inputs[operand]->shape(), layout.strides, first_row_axis(node, operand))
@@ -154,7 +153,7 @@ bool matmul_can_read(Value node, int operand, const Layout& layout) {
 }
 
 std::vector<std::string> matmul_choices() {
-  return joined({"library", "ours"}, mapped(all_tilings(), std::mem_fn(&Tiling::name)));
+  return joined({"library", "ours", "paired"}, mapped(all_tilings(), std::mem_fn(&Tiling::name)));
 }
 
 bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options) {
@@ -171,7 +170,7 @@ bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& op
 
 bool fits_wgmma(const Group& group, const DeviceInfo& device, const LoweringOptions& options) {
   if (!suits_wgmma(group.root, device, options)) return false;
-  const plan::MatMulCall call = describe(group, options);
+  const plan::MatMulCall call = describe_matmul(group, options);
   // The tensor cores transpose only what has 16 bits.
   return can_map(call) && (is_narrow_float(call.operand_type) ||
                            (!call.a.is_column_major && call.b.is_column_major));
@@ -180,7 +179,7 @@ bool fits_wgmma(const Group& group, const DeviceInfo& device, const LoweringOpti
 void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options) {
   const Group& group = *step.bundle.head;
   const Value node = group.root;
-  plan::MatMulCall call = describe(group, options);
+  plan::MatMulCall call = describe_matmul(group, options);
   const Value first = group.operands[0].base;
   call.a.address.buffer = (step.bundle.prologue ? b.address_of(first) : b.read(first)).buffer;
   call.b.address.buffer = b.read(group.operands[1].base).buffer;

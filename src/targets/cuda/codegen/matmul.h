@@ -23,11 +23,17 @@ struct MatMulStep {
   Value next_weights = nullptr;  ///< Of the matmul after this one.
 };
 
+/// With offsets, but no buffers yet.
+plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& options);
 void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
 /// For a convolution that legalise_windows() has left to the tensor cores or to cuDNN.
 bool convolution_can_read(Value node, int operand, const Layout& layout);
 void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
+
+/// As in BundlingOptions.
+bool can_pair(const kernel::Bundle& first, const kernel::Bundle& second, const DeviceInfo& device, const LoweringOptions& options);
+void lower_pair(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
 /// How the kernel finds its operands. Each tiling adds its own boxes.
 struct OperandMaps {
@@ -37,6 +43,9 @@ struct OperandMaps {
 };
 
 OperandMaps maps_of(const plan::MatMulCall& call);
+
+/// Adds the variant that runs a pair which a convolution leads as one launch.
+void add_paired_kernel(StepBuilder& b, const kernel::Bundle& pair, const LoweringOptions& options);
 
 /// All that surrounds the main loop.
 struct Surroundings {

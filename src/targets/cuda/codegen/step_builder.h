@@ -72,7 +72,7 @@ plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& p
 void lower_opaque(StepBuilder& b, const Group& group);
 
 bool channelwise_can_read(Value node, int operand, const Layout& layout);
-/// A depthwise convolution or a pooling, with its tails.
+/// A depthwise convolution or a pooling with its tails, or a pair that one leads.
 void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle);
 
 void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias);

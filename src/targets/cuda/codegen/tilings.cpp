@@ -75,7 +75,7 @@ Product::Room Product::room(const Tiling& tiling) const {
   const int left = (tiling.is_compact ? kCompactBytes : kHopperSharedBytes) - fixed;
   const int a = 128 * tiling.rows, b = 128 * tiling.columns;
   const int64_t whole_b = steps_of(*this, tiling) * b;
-  const bool b_stays = tiling.rows == 128 && tiling.cluster() == 1 &&
+  const bool b_stays = middle == 0 && tiling.rows == 128 && tiling.cluster() == 1 &&
                        (call.batch == 1 || call.b.batch_stride == 0) &&
                        tiles_across(*this, tiling) <= kMostStayingTiles &&
                        whole_b + 4 * int64_t{a} <= left;
@@ -85,6 +85,7 @@ Product::Room Product::room(const Tiling& tiling) const {
 }
 
 bool Product::can_use(const Tiling& tiling) const {
+  if (middle > 0) return tiling.name() == "128x128e";
   // A prologue needs registers beside the sums.
   return room(tiling).stages >= 3 && (!has_prologue || tiling.columns <= 128) && (can_split || tiling.splits == 1) &&
          (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
@@ -97,7 +98,7 @@ int Product::box_of_b(const Tiling& tiling) const {
 
 Dim Product::tiles(const Tiling& tiling) const {
   return call.batch * ceil_div(call.rows, tiling.rows * tiling.sharers) *
-         tiles_across(*this, tiling);
+         (middle > 0 ? 1 : tiles_across(*this, tiling));
 }
 
 Dim Product::blocks(const Tiling& tiling, const DeviceInfo& device) const {
@@ -109,6 +110,11 @@ Dim Product::blocks(const Tiling& tiling, const DeviceInfo& device) const {
 Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
   const int64_t steps = steps_of(*this, tiling);
   const Dim waves = ceil_div(tiles(tiling), most_clusters(*this, tiling, device));
+  if (middle > 0) {
+    const int64_t panels = ceil_div(middle, 64), across = tiles_across(*this, tiling);
+    const int64_t first = steps * tiling.step_time * panels / 2 + kTileTime;
+    return tiling.launch_time + first + waves * std::max(first + across * (panels * tiling.step_time + kTileTime), across * finishing_time(*this, tiling));
+  }
   const int64_t wave_time =
       steps * (tiling.step_time + (has_prologue ? kPrologueTime : 0)) + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
   // The multipliers help with the last tile.

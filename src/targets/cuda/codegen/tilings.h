@@ -34,6 +34,8 @@ struct Product {
 
   int effort = 1;  ///< As Epilogue::effort().
   bool has_prologue = false;
+  /// In a pair, the filters of the convolution. The columns are then the matmul's.
+  int middle = 0;
 
   /// How a block of this tiling spends its shared memory.
   struct Room {

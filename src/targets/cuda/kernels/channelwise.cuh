@@ -6,6 +6,7 @@
 // The file that includes this one defines:
 //   Element, Result         The types of the image and of what is made of it.
 //   THREADS, CHANNELS, ITEMS, V
+//   COLUMNS                 Of what the epilogue is given. Only in a pair are they not CHANNELS.
 //   PITCH                   From a pixel of the image to the next.
 //   TAPS_X, STRIDE_X, DILATION_X, and the same for Y
 //   HAS_WEIGHTS, HAS_BIAS   Without weights, it takes the sum or, if IS_MAXIMUM, the greatest.
@@ -39,7 +40,7 @@ struct Chunk {
 // The same for a kernel that has COUNT of the channels, from FIRST on.
 template <u32 FIRST, u32 COUNT>
 struct Columns : Chunk {
-  DEVICE bool is_touched() const { return COUNT == CHANNELS || vector - FIRST / V < COUNT / V; }
+  DEVICE bool is_touched() const { return COUNT == COLUMNS || vector - FIRST / V < COUNT / V; }
   DEVICE i64 at(int /*k*/) const { return vector - FIRST / V; }
   DEVICE bool has(int k) const { return k < count; }
 };
@@ -69,21 +70,26 @@ DEVICE void add_column(float (&sums)[ITEMS][V], const Problem& problem, const El
   }
 }
 
-template <class Epilogue>
-DEVICE void slide(const Problem& problem, const Epilogue& epilogue) {
-  const u32 thread = block_in_turn(problem.backwards) * THREADS + thread_index();
-  const u32 vector = thread % VECTORS, place = thread / VECTORS;
-  const u32 band = place / problem.columns, column = place - band * problem.columns;
-  const u32 bands = u32(problem.lines + ITEMS - 1) / ITEMS, image = band / bands;
-  const int line = int(band - image * bands) * ITEMS;
-  await_previous_kernel();
-  if (image >= problem.images) return;
+// The first of a thread's windows.
+struct Window {
+  u32 image, column;
+  int line;
 
-  Chunk chunk = {{},
-                 (i64(image) * problem.lines + line) * problem.columns + column,
-                 problem.columns,
-                 problem.lines - line,
-                 vector};
+  DEVICE static Window number(u32 place, const Problem& problem) {
+    const u32 band = place / problem.columns, bands = u32(problem.lines + ITEMS - 1) / ITEMS;
+    const u32 image = band / bands;
+    return {image, place - band * problem.columns, int(band - image * bands) * ITEMS};
+  }
+
+  DEVICE Chunk chunk(const Problem& problem, u32 vector) const {
+    return {{}, (i64(image) * problem.lines + line) * problem.columns + column, problem.columns,
+            problem.lines - line, vector};
+  }
+};
+
+DEVICE Chunk sum_windows(const Problem& problem, Window first, u32 vector) {
+  const auto [image, column, line] = first;
+  Chunk chunk = first.chunk(problem, vector);
   EACH(k, ITEMS) {
     if (HAS_BIAS) load(chunk.sums[k], problem.bias, vector * V, true);
     if (IS_MAXIMUM)
@@ -102,5 +108,13 @@ DEVICE void slide(const Problem& problem, const Epilogue& epilogue) {
   } else {
     NO_UNROLL for (int j = 0; j < TAPS_X; ++j) add(j);
   }
-  epilogue(chunk);
+  return chunk;
+}
+
+template <class Epilogue>
+DEVICE void slide(const Problem& problem, const Epilogue& epilogue) {
+  const u32 thread = block_in_turn(problem.backwards) * THREADS + thread_index();
+  const Window first = Window::number(thread / VECTORS, problem);
+  await_previous_kernel();
+  if (first.image < problem.images) epilogue(sum_windows(problem, first, thread % VECTORS));
 }

@@ -52,6 +52,13 @@ struct Tiles {
     return {int(matrix), int((top + i % height) * HEIGHT + sharer() * TILE_ROWS),
             int(i / height * TILE_WIDTH)};
   }
+
+  // For a block that takes whole rows of tiles instead.
+  template <class Visit>
+  DEVICE void for_each_row(const Visit& visit) const {
+    NO_UNROLL for (u32 t = first(); t < down(); t = after(t))
+      visit(int((backwards ? down() - 1 - t : t) * HEIGHT));
+  }
 };
 
 template <int COUNT>

@@ -175,9 +175,9 @@ struct Multiplier {
   }
 
   // One step is always in flight, so that the tensor cores have work while this warp waits.
-  template <class Prologue>
-  DEVICE void multiply(const Prologue& prologue) {
-    pin(sums);
+  template <int COUNT, class Prologue>
+  DEVICE void multiply(float (&d)[COUNT], const Prologue& prologue) {
+    pin(d);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ++n) {
       if constexpr (HAS_PROLOGUE) {
         prologue(Operands{n, u32(Producer::depth_of(step)) / 8});
@@ -188,7 +188,7 @@ struct Multiplier {
       }
       mma_fence();
       EACH(i, 4) {
-        WGMMA(sums, slice_of<A_ALONG_DEPTH>(SHARED.a[n % STAGES], warp / 4 * 64, i),
+        WGMMA(d, slice_of<A_ALONG_DEPTH>(SHARED.a[n % STAGES], warp / 4 * 64, i),
               slice_of<B_ALONG_DEPTH>(b_of(n, step), 0, i), int(step > 0 || i > 0));
       }
       mma_commit();
@@ -197,7 +197,7 @@ struct Multiplier {
     }
     mma_wait();
     release(n - 1);
-    pin(sums);
+    pin(d);
   }
 
   // Columns 16 * group onward, in the order of the accumulators.
@@ -278,7 +278,7 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
     for (;; advance()) {
       multiplier.load_biases(bias, corner);
       if (m == 0) await_previous_kernel();
-      multiplier.multiply(prologue);
+      multiplier.multiply(multiplier.sums, prologue);
       multiplier.stage(m);
       if (is_last()) break;
     }
