@@ -21,6 +21,7 @@ from pathlib import Path
 import torch
 from contest import Contest, Row
 from driver import BUILT, Driver
+from traffic import moved_bytes
 from workloads import WORKLOADS
 
 DEFAULT_WORKLOADS = ["attention-fp16", "layernorm-long", "layernorm-rows"]
@@ -33,8 +34,13 @@ def set_up(name: str, arguments: argparse.Namespace, folder: Path) -> None:
     contests[name] = Contest(workload, driver, compiles_peer=not arguments.eager_only)
 
 
-def measure(name: str, rounds: int) -> Row:
-    return contests[name].measure(rounds)
+def measure(name: str, arguments: argparse.Namespace) -> Row:
+    contest = contests[name]
+    row = contest.measure(arguments.rounds)
+    if arguments.traffic:
+        precision = "tf32" if contest.workload.tf32 else "fp32"
+        row["traffic_mb"] = moved_bytes(contest.driver.model, contest.driver.cache, precision) / 1e6
+    return row
 
 
 def run_together(names: list[str], arguments: argparse.Namespace) -> Iterator[tuple[str, Row]]:
@@ -48,7 +54,7 @@ def run_together(names: list[str], arguments: argparse.Namespace) -> Iterator[tu
         for name, worker, setting_up in zip(names, workers, ready, strict=True):
             try:
                 setting_up.result()
-                yield name, worker.submit(measure, name, arguments.rounds).result()
+                yield name, worker.submit(measure, name, arguments).result()
             except Exception as error:
                 traceback.print_exc()
                 yield name, {"failure": traceback.format_exception_only(error)[0].strip()}
@@ -63,6 +69,9 @@ def parse_arguments() -> argparse.Namespace:
         "--flags", type=shlex.split, default=[], help="for the driver: --flags='--use matmul=ours'"
     )
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    parser.add_argument(
+        "--traffic", action="store_true", help="count bytes too; needs ncu and the Python package"
+    )
     parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
     parser.add_argument(
         "--jobs",
@@ -75,6 +84,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     if min(arguments.rounds, arguments.jobs) < 1:
         parser.error("--rounds and --jobs must be at least 1")
+    if arguments.traffic and arguments.flags:
+        parser.error("--traffic counts a run with default options, so it takes no --flags")
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
     return arguments

@@ -10,7 +10,12 @@ class Cells {
  public:
   Cells(NodeContext& n, Formula x, Value weights, Value bias, const Windows& windows,
         const Shape& sizes, int groups)
-      : n_(n), x_(x), bias_(bias), windows_(windows), sizes_(sizes), groups_(groups),
+      : n_(n),
+        x_(x),
+        bias_(bias),
+        windows_(windows),
+        sizes_(sizes),
+        groups_(groups),
         filters_(weights->dim(1)) {
     Shape split = {groups, floor_div(x->dim(1), groups), filters_};
     for (int i = 0; i < count_; ++i) {
@@ -47,7 +52,8 @@ class Cells {
       return places(n_.slice(reversed, 4 + 2 * axis, first, count), axis + 1);
     };
     const Value rest = kind(fewer, with_more, w.stride - with_more);
-    return with_more == 0 ? rest : n_.concat({kind(fewer + 1, 0, with_more), rest}, 1 + count_ + axis);
+    return with_more == 0 ? rest
+                          : n_.concat({kind(fewer + 1, 0, with_more), rest}, 1 + count_ + axis);
   }
 
   Value convolve_alike(Value weights) const {
@@ -76,7 +82,8 @@ class Cells {
 
   NodeContext& n_;
   Formula x_;
-  Value weights_, bias_;  // The weights are [groups, channels, filters], and [taps, places] for each axis.
+  Value weights_,
+      bias_;  // The weights are [groups, channels, filters], and [taps, places] for each axis.
   const Windows& windows_;
   Shape sizes_, cells_;
   int count_ = x_->rank() - 2, groups_;

@@ -40,8 +40,8 @@ Formula unfold(NodeContext& n, Value x, const Windows& windows, Value filler);
 /// The reverse: an image of these sizes, with the sum of all that falls on each place.
 Formula fold_back(NodeContext& n, Value patches, const Windows& windows, const Shape& sizes);
 
-/// A transposed convolution with an output of these sizes, as ordinary convolutions. It must have no
-/// dilation, and a fixed number of taps that is at least its stride. `bias` may be null.
+/// A transposed convolution with an output of these sizes, as ordinary convolutions. It must have
+/// no dilation, and a fixed number of taps that is at least its stride. `bias` may be null.
 Value spread_over_cells(NodeContext& n, Formula x, const Windows& windows, const Shape& sizes,
                         int groups, Value weights, Value bias);
 

@@ -111,7 +111,9 @@ std::optional<Op> fold(const Node& node) {
     if (static_extents(sizes->values)) return op::Constant{evaluate(node, {}, {})};
   }
   if (node.inputs.empty() ||
-      node.is<op::Broadcast, op::Fill, op::Conv, op::Pool, op::Statistics, op::Attention, op::Survey>() || !is_small(node)) {
+      node.is<op::Broadcast, op::Fill, op::Conv, op::Pool, op::Statistics, op::Attention,
+              op::Survey>() ||
+      !is_small(node)) {
     return std::nullopt;
   }
   if (const auto tensor = fold_numbers(node)) return op::Constant{*tensor};

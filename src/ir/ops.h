@@ -90,7 +90,8 @@ struct Concat {
 };
 
 /// (part, optional earlier Fill) is a Concat's result on its way: `part` lies from `start` on along
-/// the last axis, and the rest is as in the earlier one, whose memory it takes. Only targets make it.
+/// the last axis, and the rest is as in the earlier one, whose memory it takes. Only targets make
+/// it.
 struct Fill {
   static constexpr std::string_view kName = "fill";
   Dim start;
@@ -289,11 +290,11 @@ struct Survey {
 
 namespace kiln {
 
-using Op =
-    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                 op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Fill, op::Gather,
-                 op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent, op::MatMul, op::Conv,
-                 op::Pool, op::Softmax, op::Norm, op::Statistics, op::Attention, op::Survey>;
+using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                        op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Fill,
+                        op::Gather, op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent,
+                        op::MatMul, op::Conv, op::Pool, op::Softmax, op::Norm, op::Statistics,
+                        op::Attention, op::Survey>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -151,8 +151,7 @@ struct Rules {
     const DType dtype = in[0]->dtype();
     const Dim depth = in[0]->dim(-1), columns = node.dim(-1);
     const Shape batch = sublist(node.shape(), 0, node.rank() - 2);
-    return keeps_or_widens_dtype() &&
-           in[0]->shape() == joined(batch, {node.dim(-2), depth}) &&
+    return keeps_or_widens_dtype() && in[0]->shape() == joined(batch, {node.dim(-2), depth}) &&
            in[1]->type ==
                Type{dtype, joined(in[1]->rank() == 2 ? Shape() : batch, {depth, columns})} &&
            (in.size() == 2 || in[2]->type == Type{node.dtype(), {columns}});
@@ -167,16 +166,14 @@ struct Rules {
 
   bool operator()(const op::Conv& conv) const {
     return slides(conv.sliding) && (in.size() == 2 || in.size() == 3) &&
-           in[1]->dtype() == in[0]->dtype() &&
-           keeps_or_widens_dtype() &&
+           in[1]->dtype() == in[0]->dtype() && keeps_or_widens_dtype() &&
            in[1]->rank() == node.rank() && in[1]->dim(-1) == node.dim(-1) &&
            (in.size() == 2 || in[2]->type == Type{node.dtype(), {node.dim(-1)}});
   }
 
   bool operator()(const op::Pool& pool) const {
     return slides(pool.sliding) && in.size() == 1 && in[0]->dim(-1) == node.dim(-1) &&
-           keeps_or_widens_dtype() &&
-           pool.taps.size() == pool.sliding.before.size() &&
+           keeps_or_widens_dtype() && pool.taps.size() == pool.sliding.before.size() &&
            (pool.reducer == Reducer::Sum || pool.reducer == Reducer::Max);
   }
 

@@ -107,7 +107,8 @@ class Bundling {
     const auto is_ready = [&](Value x) { return x == groups_[head].root || x->is<op::Input>(); };
     const Value root = groups_[next].root;
     const bool follows_a_fill = root->is<op::Fill>() && storage_of(root) != root;
-    return has_room(last, next) && !follows_a_fill && std::ranges::all_of(kernels_[next].inputs, is_ready);
+    return has_room(last, next) && !follows_a_fill &&
+           std::ranges::all_of(kernels_[next].inputs, is_ready);
   }
 
   void bring_forward(int last, int next) {
@@ -119,14 +120,16 @@ class Bundling {
   }
 
   /// The bundle that only makes the first operand of `second` waits for it, if they can be a pair.
-  void take_leader(Bundle& second, std::vector<Bundle>& earlier, const BundlingOptions& options) const {
+  void take_leader(Bundle& second, std::vector<Bundle>& earlier,
+                   const BundlingOptions& options) const {
     constexpr size_t kFarthest = 4;
     if (!second.head || second.prologue || second.head->operands.empty()) return;
     const Value made = second.head->operands[0].base;
     if (made->is<op::Fill>() || readers_[made->id].size() != 1) return;
     const auto recent = earlier.end() - static_cast<int>(std::min(earlier.size(), kFarthest));
     const auto first = std::ranges::find(recent, earlier.end(), made, &Bundle::only_result);
-    if (first == earlier.end() || first->prologue || first->leader || !options.can_pair(*first, second))
+    if (first == earlier.end() || first->prologue || first->leader ||
+        !options.can_pair(*first, second))
       return;
     second.name = first->name + "_" + second.name;
     second.members = joined(first->members, second.members);

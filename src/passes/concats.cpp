@@ -120,8 +120,8 @@ class Filling {
     Shape shape = home.whole->shape();
     shape.back() = part->dim(-1);
     part = b.reshape(part, shape);
-    latest = b.add(op::Fill{home.start}, latest ? Values{part, latest} : Values{part},
-                   home.whole->type);
+    latest =
+        b.add(op::Fill{home.start}, latest ? Values{part, latest} : Values{part}, home.whole->type);
   }
 
   /// The parts that lie elsewhere.

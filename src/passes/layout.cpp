@@ -40,7 +40,9 @@ std::optional<Op> rotated_operator(Value node) {
   Op op = node->op;
   const Overloaded rotate{
       [](op::Elementwise&) { return true; },
-      [&](op::Reshape&) { return sublist(node->shape(), 0, 2) == sublist(node->inputs[0]->shape(), 0, 2); },
+      [&](op::Reshape&) {
+        return sublist(node->shape(), 0, 2) == sublist(node->inputs[0]->shape(), 0, 2);
+      },
       [&](op::Concat& concat) { return concat.axis = places[concat.axis], true; },
       [](op::Slice& slice) { return slice = {rotated(slice.starts), rotated(slice.steps)}, true; },
       [&](op::Gather& gather) {
@@ -104,7 +106,8 @@ class Turning {
 
   Value turn_group_norm(Rewriter& b, Value old) const {
     const Value rows = old->inputs[0],
-                image = without<op::Reshape>(rows->applies(ScalarOp::Cast) ? rows->inputs[0] : rows);
+                image =
+                    without<op::Reshape>(rows->applies(ScalarOp::Cast) ? rows->inputs[0] : rows);
     op::Norm norm = *old->as<op::Norm>();
     if (!is_image_[image->id] || old->rank() < 3 || norm.axes != sequence(2, old->rank()) ||
         old->dim(0) != image->dim(0))

@@ -1,4 +1,4 @@
-// Products that share an input become one.
+// Products that share an input, or whose results are added, become one.
 
 #include <map>
 
@@ -68,7 +68,48 @@ Graph merge_products(const Graph& graph, Builder::Options options, bool (*is_wan
   });
 }
 
+bool takes_each_pixel_alone(Value node) {
+  const auto* conv = node->as<op::Conv>();
+  if (!conv || conv->groups != 1 || node->dtype() != node->inputs[0]->dtype()) return false;
+  const size_t axes = node->rank() - 2;
+  return conv->sliding.before == Shape(axes, 0) && conv->sliding.strides == Axes(axes, 1) &&
+         sublist(node->inputs[1]->shape(), 0, axes) == Shape(axes, 1) &&
+         sublist(node->inputs[0]->shape(), 0, axes + 1) == sublist(node->shape(), 0, axes + 1);
+}
+
+Value merge_terms(Rewriter& b, Value sum) {
+  const auto operands = [&](size_t i) {
+    Values found;
+    for (const Value term : sum->inputs) {
+      if (i < term->inputs.size()) found.push_back(b[term->inputs[i]]);
+    }
+    return found;
+  };
+  for (const Value term : sum->inputs) add_origins(b.origins, term->origins);
+  Values inputs = {b.concat(operands(0), sum->rank() - 1), b.concat(operands(1), sum->rank() - 2)};
+  if (const Values biases = operands(2); !biases.empty())
+    inputs.push_back(biases.size() == 1 ? biases[0]
+                                        : b.apply(ScalarOp::Add, {biases[0], biases[1]}));
+  return b.add(sum->inputs[0]->op, inputs, sum->type);
+}
+
 }  // namespace
+
+Graph merge_summed_convolutions(const Graph& graph, Builder::Options options) {
+  const std::vector<bool> is_static = find_static_nodes(graph);
+  const std::vector<int> uses = graph.use_counts();
+  const auto is_term = [&](Value x) {
+    return takes_each_pixel_alone(x) && uses[x->id] == 1 && is_static[x->inputs[1]->id] &&
+           remainder(x->inputs[0]->dim(-1), 8) == 0;
+  };
+  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value node) {
+    if (!node->applies(ScalarOp::Add) || !std::ranges::all_of(node->inputs, is_term))
+      return b.copy(node);
+    // Should the images have to be copied together, that still moves less than storing a term.
+    const Dim channels = node->inputs[0]->inputs[0]->dim(-1) + node->inputs[1]->inputs[0]->dim(-1);
+    return is_less(channels, node->dim(-1)) ? merge_terms(b, node) : b.copy(node);
+  });
+}
 
 Graph merge_projections(const Graph& graph, Builder::Options options) {
   return merge_products(graph, options, [](Value node) {

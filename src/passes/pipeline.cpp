@@ -36,8 +36,9 @@ std::vector<std::string_view> pass_names() {
   return {"fold_constants",     "merge_duplicates", "simplify_views",    "sink_broadcasts",
           "simplify_algebra",   "recognise_norms",  "recognise_gelu",    "recognise_attention",
           "keep_channels_last", "fold_bias",        "merge_projections", "precompute_weights",
-          "fuse_attention",     "skip_hidden_keys", "use_wgmma",         "use_cudnn", "use_winograd",
-          "fuse_kernels",       "fuse_epilogues", "fuse_prologues", "pair_convolutions", "fill_concats",  "share_launches",    "alternate_directions",
+          "fuse_attention",     "skip_hidden_keys", "use_wgmma",         "use_cudnn",
+          "use_winograd",       "fuse_kernels",     "fuse_epilogues",    "fuse_prologues",
+          "pair_convolutions",  "fill_concats",     "share_launches",    "alternate_directions",
           "reuse_buffers",      "overlap_launches", "cuda_graphs",       "parallel_branches"};
 }
 

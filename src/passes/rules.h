@@ -20,6 +20,8 @@ Rules bias_rules();
 Graph merge_projections(const Graph& graph, Builder::Options options);
 /// The same for convolutions of one image through the same windows.
 Graph merge_convolutions(const Graph& graph, Builder::Options options);
+/// Makes the sum of two widening 1 x 1 convolutions one, of their images' channels side by side.
+Graph merge_summed_convolutions(const Graph& graph, Builder::Options options);
 
 /// Replaces the Concats of images' channels by Fills, so that each part is made in its place.
 Graph fill_concats(const Graph& graph, Builder::Options options);

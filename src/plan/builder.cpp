@@ -28,7 +28,9 @@ std::vector<Aliases> gather_aliases(const Graph& graph, const std::vector<bool>&
 }  // namespace
 
 Builder::Builder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers)
-    : graph_(graph), plan_{.reuses_buffers = reuses_buffers}, buffer_of_(graph.size(), -1),
+    : graph_(graph),
+      plan_{.reuses_buffers = reuses_buffers},
+      buffer_of_(graph.size(), -1),
       aliases_(gather_aliases(graph, is_stored)) {
   const auto add = [&](Buffer::Kind kind, Value node, int position) {
     plan_.buffers.push_back({kind, node->type.bytes(), position, {}, node->type});
@@ -67,7 +69,8 @@ Value Builder::part_touched(Value member, int buffer) const {
   if (member->is<op::Gather>() && holds(member->inputs[0])) return member;
   if (member->is<op::Fill>() && holds(member)) return member->inputs[0];
   const auto part = std::ranges::find_if(member->inputs, [&](Value x) {
-    return x->is<op::Slice>() && storage_of(x->inputs[0])->is<op::Fill>() && holds(storage_of(x->inputs[0]));
+    return x->is<op::Slice>() && storage_of(x->inputs[0])->is<op::Fill>() &&
+           holds(storage_of(x->inputs[0]));
   });
   return part == member->inputs.end() ? nullptr : *part;
 }

@@ -22,7 +22,8 @@ class Builder {
   Address write(Value stored);
   /// For what the step does not count as reading or writing.
   Address address_of(Value stored) const { return {buffer_of_[stored->id], 0}; }
-  /// Takes a value out of what the step reads and writes, as no other step sees it. Returns its buffer.
+  /// Takes a value out of what the step reads and writes, as no other step sees it. Returns its
+  /// buffer.
   int keep_within_step(Value stored);
   Address scratch(const Dim& bytes);
   /// Lets the results of `kernel` take the places of its inputs, should it be the last to read

@@ -9,8 +9,9 @@ namespace {
 constexpr int kWindow = 48;
 
 bool calls_library(const Variant& variant) {
-  return std::ranges::any_of(variant.calls,
-                             [](const Call& call) { return std::get_if<MatMulCall>(&call) || std::get_if<ConvolutionCall>(&call); });
+  return std::ranges::any_of(variant.calls, [](const Call& call) {
+    return std::get_if<MatMulCall>(&call) || std::get_if<ConvolutionCall>(&call);
+  });
 }
 
 }  // namespace

@@ -14,19 +14,19 @@ std::vector<int> buffers_of(const Call& call) {
     }
     return buffers;
   };
-  return std::visit(Overloaded{of_kernel,
-                               [](const MatMulCall& x) {
-                                 return std::vector{x.a.address.buffer, x.b.address.buffer,
-                                                    x.result.buffer,
-                                                    x.bias.value_or(x.result).buffer};
-                               },
-                               [](const ConvolutionCall& x) {
-                                 return std::vector{x.image.address.buffer, x.weights.address.buffer,
-                                                    x.result.address.buffer};
-                               },
-                               [](const CopyCall& x) { return std::vector{x.source, x.target}; },
-                               [](const ClearCall& x) { return std::vector{x.target}; }},
-                    call);
+  return std::visit(
+      Overloaded{of_kernel,
+                 [](const MatMulCall& x) {
+                   return std::vector{x.a.address.buffer, x.b.address.buffer, x.result.buffer,
+                                      x.bias.value_or(x.result).buffer};
+                 },
+                 [](const ConvolutionCall& x) {
+                   return std::vector{x.image.address.buffer, x.weights.address.buffer,
+                                      x.result.address.buffer};
+                 },
+                 [](const CopyCall& x) { return std::vector{x.source, x.target}; },
+                 [](const ClearCall& x) { return std::vector{x.target}; }},
+      call);
 }
 
 int64_t launches_of(const Call& call, SizeValues sizes) {

@@ -93,6 +93,7 @@ struct ConvolutionCall {
   bool allows_tf32 = false;
   op::Sliding sliding;
   Array image, weights, result;
+  bool adds = false;  ///< To what the result holds, before it rounds.
 };
 
 struct CopyCall {

@@ -30,8 +30,9 @@ std::string with_trampolines(std::string source) {
   for (const std::string& line : split(source, '\n')) {
     if (!line.starts_with("ENTRY")) continue;
     const size_t start = line.find(") ") + 2;
-    source += fmt::format("extern \"C\" EXPORTED void call_{0}(void** a) {{ call_with({0}, a); }}\n",
-                          line.substr(start, line.find('(', start) - start));
+    source +=
+        fmt::format("extern \"C\" EXPORTED void call_{0}(void** a) {{ call_with({0}, a); }}\n",
+                    line.substr(start, line.find('(', start) - start));
   }
   return source;
 }
@@ -208,20 +209,24 @@ class EmulatedDevice final : public FakeDevice {
       Tensor tensor(call.dtype, evaluate(array.shape, frame.sizes));
       ensure(tensor.count() > 0, "cuDNN is given an empty tensor");
       std::memcpy(tensor.writable_bytes(), copies(array.address), tensor.bytes().size());
-      return b.constant(tensor);
+      return b.cast(b.constant(tensor), DType::F32);
     };
     const Value image = read(call.image), by_filter = read(call.weights),
                 weights = b.move_axis(by_filter, 0, image->rank() - 1);
-    op::Conv conv{call.sliding, static_cast<int>(image->dim(-1).offset() / weights->dim(-2).offset())};
+    op::Conv conv{call.sliding,
+                  static_cast<int>(image->dim(-1).offset() / weights->dim(-2).offset())};
     const Shape shape = to_shape(evaluate(call.result.shape, frame.sizes));
     for (int i = 0; i < image->rank() - 2; ++i) {
       const Dim before = conv.sliding.before[i] = frame(conv.sliding.before[i]);
-      const Dim room = image->dim(1 + i) + 2 * before - (weights->dim(i) - 1) * conv.sliding.dilations[i] - 1;
-      ensure(shape[1 + i] == floor_div(room, conv.sliding.strides[i]) + 1, "cuDNN needs even padding");
+      const Dim room =
+          image->dim(1 + i) + 2 * before - (weights->dim(i) - 1) * conv.sliding.dilations[i] - 1;
+      ensure(shape[1 + i] == floor_div(room, conv.sliding.strides[i]) + 1,
+             "cuDNN needs even padding");
     }
     std::map<Value, Tensor> known;
-    const Tensor result = evaluate_from_sizes(
-        decompose_windows(b, b.add(conv, {image, weights}, {call.dtype, shape})), {}, known);
+    Value sums = decompose_windows(b, b.add(conv, {image, weights}, {DType::F32, shape}));
+    if (call.adds) sums = b.apply(ScalarOp::Add, {sums, read(call.result)});
+    const Tensor result = evaluate_from_sizes(b.cast(sums, call.dtype), {}, known);
     std::memcpy(copies(call.result.address), result.bytes().data(), result.bytes().size());
     copies.write_back();
   }

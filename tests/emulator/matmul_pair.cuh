@@ -11,8 +11,12 @@ struct Middle {
   i64 row(int) const { return own_row; }
   i64 at(int) const { return vector; }
   bool has(int) const { return true; }
-  void read(float (&to)[2], int, int) const { EACH(e, 2) to[e] = op::cast<Result>(values[e]); }
-  void write(const float (&x)[2], int) const { EACH(e, 2) values[e] = op::cast<Element>(x[e]); }
+  void read(float (&to)[2], int, int) const {
+    EACH(e, 2) to[e] = op::cast<Result>(values[e]);
+  }
+  void write(const float (&x)[2], int) const {
+    EACH(e, 2) values[e] = op::cast<Element>(x[e]);
+  }
 };
 
 template <class Between, class Epilogue>
@@ -26,7 +30,8 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
     const bool has_row = own < TILE_ROWS && row < tiles.rows;
     float middle[MIDDLE];
     for (int i = 0; has_row && i < MIDDLE; ++i) {
-      middle[i] = float((HAS_FIRST_BIAS ? float(first_bias[i]) : 0) + sum_of_window(a, b, windows[{0, top, 0}], own, i));
+      middle[i] = float((HAS_FIRST_BIAS ? float(first_bias[i]) : 0) +
+                        sum_of_window(a, b, windows[{0, top, 0}], own, i));
       if (i % 2 == 1) between(Middle{&middle[i - 1], row, i / 2});
     }
     for (int left = 0; left < COLUMNS; left += TILE_COLUMNS) {

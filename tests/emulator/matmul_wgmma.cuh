@@ -26,10 +26,15 @@ struct Operands {
   i64 vector;
 
   void await() const {}
+  void fetch_early(const void*) const {}
   i64 at(int) const { return vector; }
   bool has(int) const { return true; }
-  void read(float (&to)[8], int, int) const { EACH(e, 8) to[e] = values[e]; }
-  void write(const float (&x)[8], int) const { EACH(e, 8) values[e] = op::cast<Element>(x[e]); }
+  void read(float (&to)[8], int, int) const {
+    EACH(e, 8) to[e] = values[e];
+  }
+  void write(const float (&x)[8], int) const {
+    EACH(e, 8) values[e] = op::cast<Element>(x[e]);
+  }
 };
 
 template <class Prologue>
@@ -39,7 +44,8 @@ double sum_of_row(const TensorMap& a, const TensorMap& b, int batch, int row, in
   double sum = 0;
   for (int first = 0; first < DEPTH; first += WIDTH) {
     float values[WIDTH];
-    EACH(e, WIDTH) values[e] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, first + e);
+    EACH(e, WIDTH)
+      values[e] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, first + e);
     prologue(Operands{values, first / 8});
     EACH(e, WIDTH) {
       sum += values[e] * element_in<B_ALONG_DEPTH>(b, B_IS_BATCHED ? batch : 0, column, first + e);
@@ -68,7 +74,8 @@ inline double sum_of_window(const TensorMap& a, const TensorMap& b, Windows::Sta
 
 template <class Prologue>
 void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Result* bias,
-                       const Tiles& tiles, const Windows& windows, Corner corner, const Prologue& prologue) {
+                const Tiles& tiles, const Windows& windows, Corner corner,
+                const Prologue& prologue) {
   for (int i = int(thread_index()); i < OWN_ROWS * TILE_COLUMNS; i += THREADS) {
     const int row = corner.row + split() * OWN_ROWS + i / TILE_COLUMNS;
     const int column = corner.column_of(i % TILE_COLUMNS);
@@ -87,7 +94,8 @@ DEVICE void await_staging(u32) {}
 
 template <class Prologue, class Epilogue>
 void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-              const Windows& windows, const Ahead& ahead, const Prologue& prologue, const Epilogue& epilogue) {
+              const Windows& windows, const Ahead& ahead, const Prologue& prologue,
+              const Epilogue& epilogue) {
   static Staging staging;
   if (block_count() % CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
   if (SPLITS > 1 && tiles.after(0) != tiles.count()) __builtin_trap();

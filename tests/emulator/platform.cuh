@@ -31,6 +31,7 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline void store_streaming(void* to, const unsigned (&words)[4]) { memcpy(to, words, 16); }
 inline int count_bits(unsigned word) { return __builtin_popcount(word); }
 inline float exp2_fast(float x) { return __builtin_exp2f(x); }
 inline float reciprocal_fast(float x) { return 1 / x; }

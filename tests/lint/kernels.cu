@@ -73,7 +73,7 @@ using Result = half;
 constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
 
 namespace channelwise {
-constexpr int THREADS = 128, CHANNELS = 96, PITCH = 128, COLUMNS = 24, ITEMS = 4, V = 8;
+constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, COLUMNS = 24, ITEMS = 4, V = 8;
 constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false, HAS_LAST_BIAS = true;
 #include <channelwise_pair.cuh>
 }  // namespace channelwise

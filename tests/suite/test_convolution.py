@@ -178,14 +178,16 @@ def test_cudnn_takes_any_form(engine, element):
 
 
 @pytest.mark.parametrize(
-    ("element", "form"), [("float", FORMS["dilated"]), ("float16", BEYOND_THE_KERNELS["grouped_volume"])]
+    ("element", "form"),
+    [("float", FORMS["dilated"]), ("float16", BEYOND_THE_KERNELS["grouped_volume"])],
 )
 def test_cudnn_serves_what_our_kernels_do_not(engine, element, form):
     proto, data_sets = in_form(element, form)
     engine.check(proto, data_sets, rtol=STEPS[element], atol=1e-5)
     sizes = [word for axis in "dhw"[: len(form[2])] for word in ("--dim-param", f"{axis}=8")]
-    assert "conv" in engine.launches(proto, *sizes)
-    assert "conv" not in engine.launches(proto, *sizes, "--disable-pass", "use_cudnn")
+    calls = {"conv", "conv_bias"}
+    assert calls & engine.launches(proto, *sizes).keys()
+    assert not calls & engine.launches(proto, *sizes, "--disable-pass", "use_cudnn").keys()
 
 
 def test_float32_is_not_rounded_to_tf32(engine):

@@ -19,11 +19,15 @@ def picking(filters, channels, taps=1, seed=0):
 
 
 def normalising(name, channels):
-    return {f"{name}_scale": np.round(2 * exact(channels, 1, 1, seed=3)), f"{name}_shift": exact(channels, 1, 1, seed=4)}
+    return {
+        f"{name}_scale": np.round(2 * exact(channels, 1, 1, seed=3)),
+        f"{name}_shift": exact(channels, 1, 1, seed=4),
+    }
 
 
 def preactivated(name, source):
-    return f"""{name}_scaled = Mul ({source}, {name}_scale) {name}_sum = Add ({name}_scaled, {name}_shift)
+    return f"""{name}_scaled = Mul ({source}, {name}_scale)
+        {name}_sum = Add ({name}_scaled, {name}_shift)
         {name}_active = Relu ({name}_sum) {name} = Conv ({name}_active, {name}_w)"""
 
 
@@ -31,7 +35,9 @@ def dense_block(element, is_nested=False, channels=72, sizes=SIZES):
     nodes, weights, parts = "f0 = Conv (x, w)", {"w": picking(channels, 16)}, ["f0"]
     for i in range(3):
         width = channels + 8 * i
-        nodes += f" all{i} = Concat <axis = 1> ({', '.join(parts)}) {preactivated(f'm{i}', f'all{i}')}"
+        nodes += (
+            f" all{i} = Concat <axis = 1> ({', '.join(parts)}) {preactivated(f'm{i}', f'all{i}')}"
+        )
         weights |= {f"m{i}_w": picking(16, width, seed=i), **normalising(f"m{i}", width)}
         if i < 2:
             nodes += f" f{i + 1} = Conv <pads = [1, 1, 1, 1]> (m{i}, k{i})"
@@ -45,17 +51,29 @@ def branches(element):
         c = Conv <pads = [1, 1, 1, 1]> (br, wc) d = Conv (s, wd) dr = Abs (d)
         e = Conv <pads = [1, 1, 1, 1]> (dr, wc)
         p = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (s)
-        inner = Concat <axis = 1> (c, e) all = Concat <axis = 1> (ar, inner, p) y = Conv (all, wy)"""
+        inner = Concat <axis = 1> (c, e) all = Concat <axis = 1> (ar, inner, p)
+        y = Conv (all, wy)"""
     weights = {f"w{name}": picking(8, 16, seed=i) for i, name in enumerate("abd")}
-    return case(element, 16, nodes, SIZES, w=picking(16, 16), wc=picking(8, 8, 3), wy=picking(64, 40), **weights)
+    return case(
+        element,
+        16,
+        nodes,
+        SIZES,
+        w=picking(16, 16),
+        wc=picking(8, 8, 3),
+        wy=picking(64, 40),
+        **weights,
+    )
 
 
 def skipping(element, upsample):
-    nodes = f"""s = Conv (x, w) skip = Relu (s) p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (skip)
+    nodes = f"""s = Conv (x, w) skip = Relu (s)
+        p = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (skip)
         scales = Constant <value_floats = [1.0, 1.0, 2.0, 2.0]> ()
-        up = {upsample} all = Concat <axis = 1> (up, skip) y = Conv <pads = [1, 1, 1, 1]> (all, wy)"""
-    proto, data_sets = case(element, 16, nodes, SIZES, w=picking(16, 16), t=np.round(exact(16, 16, 2, 2)), wy=picking(32, 32, 3))
-    return proto, data_sets
+        up = {upsample} all = Concat <axis = 1> (up, skip)
+        y = Conv <pads = [1, 1, 1, 1]> (all, wy)"""
+    weights = {"w": picking(16, 16), "t": np.round(exact(16, 16, 2, 2)), "wy": picking(32, 32, 3)}
+    return case(element, 16, nodes, SIZES, bias=exact(16), **weights)
 
 
 def strangers(element):
@@ -63,16 +81,51 @@ def strangers(element):
     nodes = """a = Conv (x, w) b = Conv <pads = [1, 1, 1, 1]> (a, k)
         one = Concat <axis = 1> (a, x, b, a) two = Concat <axis = 1> (b, a)
         c = Conv (one, wc) d = Conv (two, wd) y = Concat <axis = 1> (c, b, d)"""
-    return case(element, 16, nodes, SIZES, w=picking(8, 16), k=picking(8, 8, 3), wc=picking(32, 40), wd=picking(16, 16))
+    return case(
+        element,
+        16,
+        nodes,
+        SIZES,
+        w=picking(8, 16),
+        k=picking(8, 8, 3),
+        wc=picking(32, 40),
+        wd=picking(16, 16),
+    )
+
+
+def shortcut(element):
+    """The first block of a ResNet, whose two widening convolutions are one."""
+    nodes = """s = Conv (x, w) a = Conv (s, wa) b = Conv <pads = [1, 1, 1, 1]> (a, k) r = Relu (b)
+        c = Conv (r, wc, bias) d = Conv (s, wd, other_bias) y = Add (c, d)"""
+    weights = {
+        "wa": picking(8, 16),
+        "k": picking(8, 8, 3),
+        "wc": picking(32, 8),
+        "wd": picking(32, 16, seed=1),
+    }
+    return case(
+        element,
+        16,
+        nodes,
+        SIZES,
+        w=picking(16, 16),
+        bias=exact(32),
+        other_bias=exact(32, seed=1),
+        **weights,
+    )
 
 
 # With the first word of each launch, other than those that turn the input and the output.
 NETWORKS = {
     "dense": (dense_block, "conv conv matmul mul mul mul"),
-    "nested": (lambda element: dense_block(element, is_nested=True), "conv conv matmul mul mul mul"),
+    "nested": (
+        lambda element: dense_block(element, is_nested=True),
+        "conv conv matmul mul mul mul",
+    ),
+    "shortcut": (shortcut, "conv matmul matmul matmul"),
     "branches": (branches, "conv conv matmul matmul matmul pool"),
     "transposed": (
-        lambda element: skipping(element, "ConvTranspose <strides = [2, 2]> (p, t)"),
+        lambda element: skipping(element, "ConvTranspose <strides = [2, 2]> (p, t, bias)"),
         "conv matmul matmul pool",
     ),
     "resized": (
@@ -126,7 +179,8 @@ NORMS = {
     "instance": "n = InstanceNormalization (c, scale, shift)",
     "group": "n = GroupNormalization <num_groups = 4> (c, scale, shift)",
     "reshaped": """rows = Constant <value_ints = [0, 4, -1]> () r = Reshape (c, rows)
-        i = InstanceNormalization (r, of_groups, of_groups) shape = Shape (c) n = Reshape (i, shape)""",
+        i = InstanceNormalization (r, of_groups, of_groups)
+        shape = Shape (c) n = Reshape (i, shape)""",
 }
 
 
@@ -144,8 +198,13 @@ def normalised(element, name, channels=24, mean=0, sizes=((2, 5, 7), (1, 33, 31)
 
     # A norm does not see the mean, so the reference is spared it.
     reference, dtype = onnxruntime_session(build("float")), FLOATS[element]
-    images = [exact(batch, channels, *rest) + np.round(normal(1, channels, 1, 1)) for batch, *rest in sizes]
-    return build(element), [([(x + mean).astype(dtype)], [reference([x])[0].astype(dtype)]) for x in images]
+    images = [
+        exact(batch, channels, *rest) + np.round(normal(1, channels, 1, 1))
+        for batch, *rest in sizes
+    ]
+    return build(element), [
+        ([(x + mean).astype(dtype)], [reference([x])[0].astype(dtype)]) for x in images
+    ]
 
 
 @pytest.mark.slow("emulated")

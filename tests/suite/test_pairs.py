@@ -21,9 +21,11 @@ def block(element, channels, middle, filters, between="relu", stride=1, has_bias
     group, middle = (1, middle) if middle else (channels, channels)
     biases = (", b", ", last_b") if has_bias else ("", "")
     nodes = f"""i = Conv (x, turn)
-        c = Conv <pads = [1, 1, 1, 1], strides = [{stride}, {stride}], group = {group}> (i, w{biases[0]})
+        c = Conv <pads = [1, 1, 1, 1], strides = [{stride}, {stride}], group = {group}>
+            (i, w{biases[0]})
         {BETWEEN[between]} p = Conv (m, last{biases[1]})
-        {"r = Add (p, i)" if (filters, stride) == (channels, 1) else "r = Neg (p)"} y = Conv (r, back)"""
+        {"r = Add (p, i)" if (filters, stride) == (channels, 1) else "r = Neg (p)"}
+        y = Conv (r, back)"""
     weights = {
         "turn": np.eye(channels)[::-1, :, None, None],
         "w": picking(middle, channels // group, 3),
@@ -40,7 +42,7 @@ def block(element, channels, middle, filters, between="relu", stride=1, has_bias
 # Channels, the filters of each convolution, and options.
 BLOCKS = {
     "depthwise": (24, None, 24, {}),
-    "depthwise_deep": (144, None, 40, {"between": "norm", "stride": 2}),
+    "depthwise_ragged": (8, None, 40, {"between": "norm", "stride": 2}),
     "depthwise_bare": (32, None, 64, {"between": "nothing", "has_bias": False}),
     "bottleneck": (136, 24, 136, {}),
     "bottleneck_wide": (64, 128, 512, {"between": "norm", "stride": 2}),
@@ -63,7 +65,9 @@ def test_both_kinds(engine):
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])
 def test_blocks(engine, target, element):
     sizes = SMALL + [(11, 61, 83)] * (target == "gpu")
-    engine.check_all({name: named(name, element, sizes) for name in BLOCKS}, *PAIRED, rtol=0, atol=0)
+    engine.check_all(
+        {name: named(name, element, sizes) for name in BLOCKS}, *PAIRED, rtol=0, atol=0
+    )
 
 
 @pytest.mark.slow("emulated")
@@ -85,7 +89,11 @@ def test_a_pair_is_one_step(engine, name):
 def test_what_others_read_too_is_not_handed_over(engine):
     nodes = """i = Conv (x, last) c = Conv <pads = [1, 1, 1, 1], group = 16> (i, w) m = Relu (c)
         p = Conv (m, last) r = Add (p, m) y = Conv (r, last)"""
-    engine.check(*case("float16", 16, nodes, SMALL, w=picking(16, 1, 3), last=picking(16, 16)), rtol=0, atol=0)
+    engine.check(
+        *case("float16", 16, nodes, SMALL, w=picking(16, 1, 3), last=picking(16, 16)),
+        rtol=0,
+        atol=0,
+    )
 
 
 @pytest.mark.targets("gpu")
@@ -96,5 +104,5 @@ def test_the_winner_of_a_race_is_right(engine):
 @pytest.mark.targets("gpu")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_is_clean(engine, tool):
-    cases = [engine.case(*named(name)) for name in ("depthwise_deep", "bottleneck_ragged")]
+    cases = [engine.case(*named(name)) for name in ("depthwise_ragged", "bottleneck_ragged")]
     engine.sanitize(tool, "test", *cases, *PAIRED)

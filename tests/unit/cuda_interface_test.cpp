@@ -6,12 +6,12 @@
 #include "targets/cuda/libraries/cudnn_api.h"
 #include "targets/cuda/libraries/driver_api.h"
 
-#if __has_include(<cublasLt.h>)
-#include <cublasLt.h>
-#include <cuda.h>
 #if __has_include(<cudnn.h>)
 #include <cudnn.h>
 #endif
+#if __has_include(<cublasLt.h>)
+#include <cublasLt.h>
+#include <cuda.h>
 
 namespace kiln::cuda {
 namespace {

@@ -118,7 +118,8 @@ TEST(Nvrtc, EveryMatmulTilingCompiles) {
       %logits = matmul %y, %vocabulary : float16[s0, 1001]
       return %logits)");
   const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
-  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(), cuda::all_tilings().size() + 1);  // And the library.
+  EXPECT_EQ(blueprint.plan.steps.at(0).variants.size(),
+            cuda::all_tilings().size() + 1);  // And the library.
   expect_shared_memory_fits(blueprint.plan, 90);
   expect_clean(blueprint.modules, 90);
 }
@@ -153,9 +154,13 @@ TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
 
 TEST(Nvrtc, PairsCompile) {
   // Channels, groups, and the filters of each convolution.
-  for (const auto [channels, groups, middle, columns] :
-       {std::array{64, 1, 64, 256}, {128, 1, 128, 512}, {72, 1, 104, 264}, {144, 144, 144, 24}, {192, 192, 192, 64}}) {
-    const Graph graph = parse_graph(fmt::format(R"(
+  for (const auto [channels, groups, middle, columns] : {std::array{64, 1, 64, 256},
+                                                         {128, 1, 128, 512},
+                                                         {72, 1, 104, 264},
+                                                         {24, 24, 24, 24},
+                                                         {32, 32, 32, 64}}) {
+    const Graph graph =
+        parse_graph(fmt::format(R"(
         %x = input name="x" : float16[s0, 56, 56, {0}]
         %residual = input name="residual" : float16[s0, 56, 56, {4}]
         %w = constant value=... : float16[3, 3, {1}, {3}]
@@ -166,7 +171,8 @@ TEST(Nvrtc, PairsCompile) {
         %m = abs %c : float16[s0, 56, 56, {3}]
         %p = matmul %m, %last, %last_b : float16[s0, 56, 56, {4}]
         %y = add %p, %residual : float16[s0, 56, 56, {4}]
-        return %y)", channels, channels / groups, groups, middle, columns));
+        return %y)",
+                                channels, channels / groups, groups, middle, columns));
     const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.matmul = "paired"});
     EXPECT_THAT(step_names(blueprint.plan), testing::ElementsAre("conv_bias_abs_matmul_bias_add"));
     expect_clean(blueprint.modules, 90);

@@ -37,7 +37,8 @@ std::string connect_matmul(StepBuilder& b, const kernel::Bundle& pair, Parameter
   parameters.add("const Element*", "last_weights", b.read(operands[1].base));
   if (operands.size() == 3) parameters.add("const Result*", "last_bias", b.read(operands[2].base));
   return fmt::format("last_weights, {}, [&](const Middle& tile) {{\n{}  }}, ",
-                     operands.size() == 3 ? "last_bias" : "nullptr", hand_over(b, *pair.leader, 8, parameters));
+                     operands.size() == 3 ? "last_bias" : "nullptr",
+                     hand_over(b, *pair.leader, 8, parameters));
 }
 
 }  // namespace
@@ -58,7 +59,8 @@ void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
   const auto* pool = node->as<op::Pool>();
 
   Parameters parameters;
-  const std::string code = epilogue.code(parameters), matmul = is_pair ? connect_matmul(b, bundle, parameters) : "";
+  const std::string code = epilogue.code(parameters),
+                    matmul = is_pair ? connect_matmul(b, bundle, parameters) : "";
   const std::string sizes =
       spell_as_ints({image->dim(0), image->dim(1), image->dim(2), node->dim(1), node->dim(2),
                      -sliding.before[0], -sliding.before[1]});
@@ -68,15 +70,18 @@ void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
   b.add_direction(parameters);
   parameters.add_sizes(code + matmul + sizes);
 
-  const int items = is_pair ? kMostWindowsToAThread : std::min(kMostWindowsToAThread, epilogue.most_items());
+  const int items =
+      is_pair ? kMostWindowsToAThread : std::min(kMostWindowsToAThread, epilogue.most_items());
   const std::string name = b.step.name + "_channelwise";
   const int module = b.add_module(fmt::format(
       kKernel, arg("element", storage_type(image->dtype())),
       arg("result", storage_type(node->dtype())), arg("threads", kThreads),
-      arg("channels", node->dim(3)), arg("pitch", pitch_of(image, operands[0]).value_or(node->dim(3))), arg("items", items), arg("width", epilogue.vector_width()),
-      arg("columns", bundle.head->root->dim(-1)), arg("matmul", matmul),
-      arg("header", is_pair ? "channelwise_pair" : "channelwise"),
-      arg("has_last_bias", is_pair && bundle.head->operands.size() == 3), arg("has_weights", !pool), arg("has_bias", operands.size() == 3),
+      arg("channels", node->dim(3)),
+      arg("pitch", pitch_of(image, operands[0]).value_or(node->dim(3))), arg("items", items),
+      arg("width", epilogue.vector_width()), arg("columns", bundle.head->root->dim(-1)),
+      arg("matmul", matmul), arg("header", is_pair ? "channelwise_pair" : "channelwise"),
+      arg("has_last_bias", is_pair && bundle.head->operands.size() == 3), arg("has_weights", !pool),
+      arg("has_bias", operands.size() == 3),
       arg("is_maximum", pool && pool->reducer == Reducer::Max),
       arg("sliding", spell_sliding(taps_of(node), sliding)), arg("name", name),
       arg("parameters", join(parameters.declarations)),

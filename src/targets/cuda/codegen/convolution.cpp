@@ -32,7 +32,7 @@ void join_taps_of_a_line(View& view, Value node) {
 
 /// The weights are a matrix for each tap.
 OperandMaps maps_of(const View& view, Value node, const plan::Address& address,
- const plan::MatMulCall& call) {
+                    const plan::MatMulCall& call) {
   const DType dtype = node->inputs[0]->dtype();
   // TMA has no empty tensors. The windows of an empty image read beyond its channels, as zeros.
   const auto extent = [&](int axis) { return maximum(view.extents[axis], 1); };
@@ -56,32 +56,43 @@ OperandMaps maps_of(const View& view, Value node, const plan::Address& address,
       spell_as_ints({node->dim(1), node->dim(2), starts(0).first, starts(1).first, first_channel})};
 }
 
-plan::ConvolutionCall cudnn_call(StepBuilder& b, const Group& group, const LoweringOptions& options) {
-  const Value node = group.root, image = node->inputs[0], weights = node->inputs[1];
-  return {image->dtype(),
-          options.allows_tf32,
-          sliding_of(node),
-          {b.read(group.operands[0].base), image->shape()},
-          {b.read(group.operands[1].base),
-           joined(joined({node->dim(-1)}, taps_of(node)), {weights->dim(-2)})},
-          {b.address_of(node), node->shape()}};
+plan::KernelCall fill_with_bias(StepBuilder& b, Value sums, Value bias) {
+  using namespace kernel;
+  const Dim place = Dim::index(0, sums->type.count());
+  const Kernel filling{.columns = {place},
+                       .inputs = {bias},
+                       .instructions = {{Load{0, remainder(place, sums->dim(-1))}, sums->dtype()}},
+                       .stores = {{sums, 0, place, false}}};
+  Parameters parameters = b.inputs_of(filling);
+  parameters.add(fmt::format("{}*", storage_type(sums->dtype())), "out0", b.address_of(sums));
+  return launch_together(b, {{&filling, parameters}});
 }
 
-/// Adds `bias` to each row of `sums`, in place.
-plan::KernelCall add_bias_apart(StepBuilder& b, Value sums, Value bias) {
-  using namespace kernel;
-  const DType dtype = sums->dtype();
-  const Dim place = Dim::index(0, sums->type.count());
-  const Kernel adding{.columns = {place},
-                      .inputs = {sums, bias},
-                      .instructions = {{Load{0, place}, dtype},
-                                       {Load{1, remainder(place, sums->dim(-1))}, dtype},
-                                       {Apply{ScalarOp::Add}, dtype, {0, 1}}},
-                      .stores = {{sums, 2, place, false}}};
-  Parameters parameters = b.inputs_of(adding, sums);
-  for (const char* name : {"in0", "out0"})
-    parameters.add(fmt::format("{}*", storage_type(dtype)), name, b.address_of(sums));
-  return launch_together(b, {{&adding, parameters}});
+/// The sums start from the bias, so that they are rounded only once.
+std::vector<plan::Call> cudnn_calls(StepBuilder& b, const Group& group,
+                                    const LoweringOptions& options) {
+  const Value node = group.root, image = node->inputs[0], weights = node->inputs[1];
+  const bool has_bias = group.operands.size() == 3;
+  const plan::ConvolutionCall call{
+      image->dtype(),
+      options.allows_tf32,
+      sliding_of(node),
+      {b.read(group.operands[0].base), image->shape()},
+      {b.read(group.operands[1].base),
+       joined(joined({node->dim(-1)}, taps_of(node)), {weights->dim(-2)})},
+      {b.address_of(node), node->shape()},
+      has_bias};
+  if (!has_bias) return {call};
+  return {fill_with_bias(b, node, group.operands[2].base), call};
+}
+
+void lower_to_cudnn(StepBuilder& b, const Group& group, const LoweringOptions& options) {
+  const std::vector<plan::Call> calls = cudnn_calls(b, group, options);
+  const Dim pixels = group.root->inputs[0]->type.count();
+  b.write(group.root);
+  if (calls.size() > 1) b.step.variants.push_back({plan::forbid_excess(pixels, 0), {calls[0]}});
+  b.step.variants.push_back({0, calls, "library"});
+  if (calls.size() == 1) b.clear_if_empty(group.root, pixels);
 }
 
 /// With the effort of a plain store.
@@ -115,10 +126,9 @@ void add_cudnn_candidate(StepBuilder& b, const kernel::Bundle& bundle, const Pro
       operands[0].base != storage_of(image) || !is_padded_evenly(node))
     return;
   const bool has_tails = !bundle.kernels.empty();
-  plan::Variant library{product.library_time(has_tails) + plan::forbid_excess(1, image->type.count()),
-                        {cudnn_call(b, *bundle.head, options)},
-                        "library"};
-  if (operands.size() == 3) library.calls.emplace_back(add_bias_apart(b, node, operands[2].base));
+  plan::Variant library{
+      product.library_time(has_tails) + plan::forbid_excess(1, image->type.count()),
+      cudnn_calls(b, *bundle.head, options), "library"};
   if (has_tails) library.calls.emplace_back(epilogue.launch_apart(b));
   if (!bundle.stores_head) library.scratch = {b.address_of(node).buffer};
   b.step.variants.push_back(library);
@@ -143,11 +153,7 @@ void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOpt
   const Value node = step.bundle.head->root, image = node->inputs[0];
   b.step.flops = 2 * node->type.count() * product(taps_of(node)) * node->inputs[1]->dim(-2);
   b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : options.allows_tf32 ? 2 : 16;
-  if (!slides_in_own_kernel(node)) {
-    b.write(node);
-    b.step.variants.push_back({0, {cudnn_call(b, *step.bundle.head, options)}, "library"});
-    return b.clear_if_empty(node, image->type.count());
-  }
+  if (!slides_in_own_kernel(node)) return lower_to_cudnn(b, *step.bundle.head, options);
   auto [whole, maps] = as_product(b, *step.bundle.head);
   const Epilogue epilogue(b, step.bundle);
   whole.effort = epilogue.effort();
@@ -160,7 +166,8 @@ void add_paired_kernel(StepBuilder& b, const kernel::Bundle& pair, const Lowerin
   auto [whole, maps] = as_product(b, *pair.leader->head);
   const Epilogue epilogue(b, pair);
   whole.effort = epilogue.effort();
-  whole.middle = static_cast<int>(std::exchange(whole.call.columns, pair.head->root->dim(-1)).offset());
+  whole.middle =
+      static_cast<int>(std::exchange(whole.call.columns, pair.head->root->dim(-1)).offset());
   whole.call.bias = operands.size() == 3 ? std::optional(b.read(operands[2].base)) : std::nullopt;
   add_wgmma_variants(b, {pair}, whole, {maps, std::nullopt, epilogue}, options);
 }

@@ -137,7 +137,8 @@ Epilogue::Epilogue(StepBuilder& b, const Bundle& bundle) : sums_(bundle.head->ro
   // Other blocks may still read an operand when one stores its results.
   Values operands = mapped(bundle.head->operands, std::mem_fn(&Layout::base));
   if (bundle.prologue) operands = joined(operands, bundle.prologue->inputs);
-  if (bundle.leader) operands = joined(operands, mapped(bundle.leader->head->operands, std::mem_fn(&Layout::base)));
+  if (bundle.leader)
+    operands = joined(operands, mapped(bundle.leader->head->operands, std::mem_fn(&Layout::base)));
   const auto is_read_by_tail = [&](Value x) { return contains(bundle.kernels[0]->inputs, x); };
   if (bundle.kernels.size() == 1 && !bundle.stores_head &&
       std::ranges::none_of(operands, is_read_by_tail))
@@ -220,7 +221,8 @@ bool can_hand_over(const Bundle& leader) {
 
 std::string hand_over(StepBuilder& b, const Bundle& leader, int width, Parameters& parameters) {
   const Value sums = leader.head->root;
-  const Tail tail = leader.kernels.empty() ? plain_store(sums) : Tail::of(*leader.kernels[0], sums).value();
+  const Tail tail =
+      leader.kernels.empty() ? plain_store(sums) : Tail::of(*leader.kernels[0], sums).value();
   const int stored = tail.kernel.stores[0].value;
   Emitter out(tail.kernel, width, tail.sums);
   out.line(fmt::format("constexpr int ITEMS = Middle::ITEMS, V = {};", width));

@@ -54,6 +54,7 @@ class Epilogue {
 /// Whether the result of a pair's leader is its sums, each finished where it lies.
 bool can_hand_over(const kernel::Bundle& leader);
 /// The body of a function of `tile`, a Middle with vectors of `width`, that finishes those sums.
-std::string hand_over(StepBuilder& b, const kernel::Bundle& leader, int width, Parameters& parameters);
+std::string hand_over(StepBuilder& b, const kernel::Bundle& leader, int width,
+                      Parameters& parameters);
 
 }  // namespace kiln::cuda

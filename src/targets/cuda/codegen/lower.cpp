@@ -33,14 +33,16 @@ Value split_image_norm(Builder& b, Value node) {
   Value x = without<op::Reshape>(node->inputs[0]);
   if (x->applies(ScalarOp::Cast) && is_narrow_float(x->inputs[0]->dtype())) x = x->inputs[0];
   const Dim groups = node->dim(channel_axis);
-  const Value statistics = b.add(op::Statistics{norm->epsilon},
-                                 {b.reshape(x, {images, pixels, groups, floor_div(channels, groups)})},
-                                 {DType::F32, {2, images, channels}});
+  const Value statistics =
+      b.add(op::Statistics{norm->epsilon},
+            {b.reshape(x, {images, pixels, groups, floor_div(channels, groups)})},
+            {DType::F32, {2, images, channels}});
   const auto statistic = [&](int i) {
     return b.reshape(b.slice(statistics, 0, i, 1), {images, 1, channels});
   };
   const Value wide = b.cast(b.reshape(x, {images, pixels, channels}), DType::F32);
-  const Value result = b.apply(ScalarOp::Mul, {b.apply(ScalarOp::Sub, {wide, statistic(0)}), statistic(1)});
+  const Value result =
+      b.apply(ScalarOp::Mul, {b.apply(ScalarOp::Sub, {wide, statistic(0)}), statistic(1)});
   return b.reshape(b.cast(result, node->dtype()), node->shape());
 }
 
@@ -68,11 +70,13 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
   return simplify(legal, passes);
 }
 
-Graph legalise_images(const Graph& graph, const DeviceInfo& device, const LoweringOptions& options) {
+Graph legalise_images(const Graph& graph, const DeviceInfo& device,
+                      const LoweringOptions& options) {
   const Builder::Options building = options.passes.builder_options();
   const bool has_images = std::ranges::any_of(graph.nodes(), &Node::is<op::Conv, op::Pool>);
   std::optional<Graph> latest;
-  for (const auto& [pass, apply] : {std::pair(Pass::MergeProjections, &merge_convolutions),
+  for (const auto& [pass, apply] : {std::pair(Pass::MergeProjections, &merge_summed_convolutions),
+                                    std::pair(Pass::MergeProjections, &merge_convolutions),
                                     std::pair(Pass::FillConcats, &fill_concats)}) {
     if (has_images && options.passes.has(pass)) latest = apply(latest ? *latest : graph, building);
   }
@@ -119,7 +123,8 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
   const bool fuses = options.passes.has(Pass::FuseKernels),
              has_epilogues = fuses && options.passes.has(Pass::FuseEpilogues);
   const auto adds_residuals = [&](Value node) {
-    return has_epilogues && ((node->is<op::Conv>() && slides_in_own_kernel(node)) || suits_wgmma(node, device, options));
+    return has_epilogues && ((node->is<op::Conv>() && slides_in_own_kernel(node)) ||
+                             suits_wgmma(node, device, options));
   };
   const Partition parts = partition(graph, {fuses, can_read, adds_residuals});
   const std::vector<Group>& groups = parts.groups;
@@ -137,7 +142,8 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
            Prologue::of(prologue, head);
   };
   const auto pairs = [&](const kernel::Bundle& first, const kernel::Bundle& second) {
-    return has_epilogues && options.passes.has(Pass::PairConvolutions) && can_pair(first, second, device, options);
+    return has_epilogues && options.passes.has(Pass::PairConvolutions) &&
+           can_pair(first, second, device, options);
   };
   const std::vector<kernel::Bundle> bundles = kernel::find_bundles(
       graph, groups, kernels,

@@ -101,7 +101,8 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
                        const LoweringOptions& options) {
   const kernel::Bundle& bundle = step.bundle;
   const Epilogue epilogue(b, bundle);
-  const auto prologue = bundle.prologue ? Prologue::of(*bundle.prologue, *bundle.head) : std::nullopt;
+  const auto prologue =
+      bundle.prologue ? Prologue::of(*bundle.prologue, *bundle.head) : std::nullopt;
   Product product{.call = call,
                   .parts = epilogue.parts(),
                   .block = epilogue.block(),

@@ -32,7 +32,8 @@ bool convolution_can_read(Value node, int operand, const Layout& layout);
 void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
 /// As in BundlingOptions.
-bool can_pair(const kernel::Bundle& first, const kernel::Bundle& second, const DeviceInfo& device, const LoweringOptions& options);
+bool can_pair(const kernel::Bundle& first, const kernel::Bundle& second, const DeviceInfo& device,
+              const LoweringOptions& options);
 void lower_pair(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
 
 /// How the kernel finds its operands. Each tiling adds its own boxes.

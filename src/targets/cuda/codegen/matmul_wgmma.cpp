@@ -96,22 +96,28 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
 }
 
 /// The arguments before the epilogue: the weights to fetch ahead, and the prologue.
-std::string connect_single(StepBuilder& b, const MatMulStep& step, const std::optional<Prologue>& prologue, Parameters& parameters) {
+std::string connect_single(StepBuilder& b, const MatMulStep& step,
+                           const std::optional<Prologue>& prologue, Parameters& parameters) {
   const Value ahead = step.next_weights;
-  parameters.add("const char*", "ahead", b.address_of(ahead ? ahead : step.bundle.head->operands[1].base));
-  parameters.add("i64", "bytes_ahead",
-             ahead ? 16 * floor_div(minimum(ahead->type.bytes(), kMostBytesAhead), 16) : Dim(0));
-  return fmt::format("Ahead{{ahead, u32(bytes_ahead)}}, [&](const Operands& tile) {{\n{}  }}", prologue ? prologue->code(b, parameters) : "");
+  parameters.add("const char*", "ahead",
+                 b.address_of(ahead ? ahead : step.bundle.head->operands[1].base));
+  parameters.add(
+      "i64", "bytes_ahead",
+      ahead ? 16 * floor_div(minimum(ahead->type.bytes(), kMostBytesAhead), 16) : Dim(0));
+  return fmt::format("Ahead{{ahead, u32(bytes_ahead)}}, [&](const Operands& tile) {{\n{}  }}",
+                     prologue ? prologue->code(b, parameters) : "");
 }
 
 /// The same for a pair: the matmul's weights, and what finishes the convolution.
-std::string connect_pair(StepBuilder& b, const kernel::Bundle& pair, const LoweringOptions& options, Parameters& parameters) {
+std::string connect_pair(StepBuilder& b, const kernel::Bundle& pair, const LoweringOptions& options,
+                         Parameters& parameters) {
   plan::MatMulCall last = describe_matmul(*pair.head, options);
   last.b.address = b.read(pair.head->operands[1].base);
   parameters.add("weights", with_box(maps_of(last).b, true, 128));
   const std::vector<Layout>& operands = pair.leader->head->operands;
   if (operands.size() == 3) parameters.add("const Result*", "first_bias", b.read(operands[2].base));
-  return fmt::format("weights, {}, [&](const Middle& tile) {{\n{}  }}", operands.size() == 3 ? "first_bias" : "nullptr",
+  return fmt::format("weights, {}, [&](const Middle& tile) {{\n{}  }}",
+                     operands.size() == 3 ? "first_bias" : "nullptr",
                      hand_over(b, *pair.leader, 2, parameters));
 }
 
@@ -148,14 +154,16 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("a_along", !call.a.is_column_major), arg("a_batched", is_batched(call, call.a)),
       arg("b_along", call.b.is_column_major), arg("b_batched", is_batched(call, call.b)),
       arg("b_ready", is_ready(1)), arg("has_bias", call.bias.has_value()),
-      arg("bias_ready", is_ready(2)), arg("is_convolution", maps.a.windows.has_value()), arg("has_prologue", prologue.has_value()),
-      arg("groups", product.groups), arg("middle", product.middle),
+      arg("bias_ready", is_ready(2)), arg("is_convolution", maps.a.windows.has_value()),
+      arg("has_prologue", prologue.has_value()), arg("groups", product.groups),
+      arg("middle", product.middle),
       arg("has_first_bias", is_pair && step.bundle.leader->head->operands.size() == 3),
       arg("sliding", maps.sliding));
   Parameters common;
   const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
   if (call.bias) common.add("const Result*", "bias", *call.bias);
-  const std::string first_code = is_pair ? connect_pair(b, step.bundle, options, common) : connect_single(b, step, prologue, common);
+  const std::string first_code = is_pair ? connect_pair(b, step.bundle, options, common)
+                                         : connect_single(b, step, prologue, common);
   b.add_direction(common);
   common.add_sizes(first_code + code + sizes + maps.windows);
 
@@ -171,12 +179,15 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
         arg("columns", tiling.columns), arg("sharers", tiling.sharers),
         arg("splits", tiling.splits), arg("stages", stages), arg("b_stays", b_stays),
         arg("bytes", bytes), arg("a_box", a_box), arg("b_box", b_box),
-        arg("items", items_for(tiling, epilogue)), arg("wgmma", spell_wgmma(call, is_pair ? static_cast<int>(round_up(product.middle, 16)) : tiling.columns)),
+        arg("items", items_for(tiling, epilogue)),
+        arg("wgmma", spell_wgmma(call, is_pair ? static_cast<int>(round_up(product.middle, 16))
+                                               : tiling.columns)),
         arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),
         arg("per_processor", tiling.is_compact && tiling.rows == 64 ? 2 : 1), arg("name", name),
         arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
         arg("sizes", sizes), arg("windows", maps.windows), arg("finishers", tiling.finishers),
-        arg("stagings", tiling.stagings()), arg("first", first_code), arg("header", is_pair ? "matmul_pair" : "matmul_wgmma"), arg("epilogue", code));
+        arg("stagings", tiling.stagings()), arg("first", first_code),
+        arg("header", is_pair ? "matmul_pair" : "matmul_wgmma"), arg("epilogue", code));
     // The kernel counts rows and tiles in 32 bits.
     const Dim limits = plan::forbid_excess(call.rows, 1 << 30) +
                        plan::forbid_excess(product.tiles(tiling), 1 << 28);

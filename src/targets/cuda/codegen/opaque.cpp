@@ -1,4 +1,5 @@
-// Scans, sorts, scatters, suppression, statistics and recurrent layers. Each has a header of kernels.
+// Scans, sorts, scatters, suppression, statistics and recurrent layers. Each has a header of
+// kernels.
 
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
@@ -145,7 +146,8 @@ void lower_statistics(StepBuilder& b, const Group& group, const op::Statistics& 
                 width = std::gcd<int64_t>(channels, 16 / size_of(image->dtype())),
                 slices = ceil_div(channels / width, kWidest),
                 across = ceil_div(channels / width, slices);
-  const Dim enough = ceil_div(kBlocksPerProcessor * b.device().processors, maximum(images * slices, 1));
+  const Dim enough =
+      ceil_div(kBlocksPerProcessor * b.device().processors, maximum(images * slices, 1));
   const Dim parts = minimum(ceil_div(pixels, kThreads / across * kItems), enough);
   Kernels kernels(b, group, kThreads);
   kernels.add_scratch(images * parts * channels * kTotalBytes);

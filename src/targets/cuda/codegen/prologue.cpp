@@ -12,6 +12,7 @@ using namespace kernel;
 constexpr int kWidth = 8;
 /// The work is redone for each tile of columns, between the steps of the tensor cores.
 constexpr int kMostColumns = 256, kMostInstructions = 16;
+constexpr int kMostDepth = 512;
 
 }  // namespace
 
@@ -19,7 +20,8 @@ std::optional<Prologue> Prologue::of(const Kernel& kernel, const Group& head) {
   const Value operand = head.root->inputs[0], made = kernel.stores[0].output;
   if (!is_narrow_float(operand->dtype()) || storage_of(operand) != made ||
       head.root->inputs[1]->rank() != 2 || head.root->dim(-1).offset() > kMostColumns ||
-      kernel.columns.size() < 2 || extent_of(kernel.columns.back()) != operand->dim(-1) ||
+      operand->dim(-1).offset() > kMostDepth || kernel.columns.size() < 2 ||
+      extent_of(kernel.columns.back()) != operand->dim(-1) ||
       kernel.instructions.size() > kMostInstructions || !kernel.faults.empty())
     return std::nullopt;
   const Coordinates rows = sublist(kernel.columns, 0, kernel.columns.size() - 1);
@@ -27,7 +29,9 @@ std::optional<Prologue> Prologue::of(const Kernel& kernel, const Group& head) {
   prologue.kernel_ = &kernel;
   for (const Instruction& instruction : kernel.instructions) {
     const auto* load = instruction.as<Load>();
-    const auto varies_with = [&](const Dim& row) { return instruction.expression()->mentions(row); };
+    const auto varies_with = [&](const Dim& row) {
+      return instruction.expression()->mentions(row);
+    };
     if (!instruction.expression()) continue;
     if (std::ranges::none_of(rows, varies_with)) {
       if (load && !kernel.inputs[load->input]->is<op::Input>()) return std::nullopt;
@@ -37,7 +41,8 @@ std::optional<Prologue> Prologue::of(const Kernel& kernel, const Group& head) {
         instruction.dtype != operand->dtype())
       return std::nullopt;
     const Dim place = expand_remainders(load->offset) - kernel.columns.back();
-    const auto pitch = (place.substitute(rows.back(), 1) - place.substitute(rows.back(), 0)).constant(),
+    const auto pitch =
+                   (place.substitute(rows.back(), 1) - place.substitute(rows.back(), 0)).constant(),
                offset = (place - pitch.value_or(0) * flatten(extents_of(rows), rows)).constant();
     if (pitch < operand->dim(-1).offset() || !offset || std::gcd(*pitch, *offset) % kWidth != 0)
       return std::nullopt;
@@ -63,6 +68,10 @@ std::string Prologue::code(StepBuilder& b, Parameters& parameters) const {
   });
   Emitter out(*kernel_, kWidth, {input_, kernel_->columns.size() - 1, offset_});
   out.line(fmt::format("constexpr int ITEMS = Operands::ITEMS, V = {};", kWidth));
+  for (int i = 0; i < std::ssize(kernel_->inputs); ++i) {
+    if (i != input_ && kernel_->inputs[i]->type.count() == extent_of(kernel_->columns.back()))
+      out.line(fmt::format("tile.fetch_early(in{});", i));
+  }
   out.compute(early);
   out.line("tile.await();");
   out.compute({stored});

@@ -31,7 +31,8 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {64, 32, 1, 2, true, 101, 1930},
     {64, 32, 1, 4, true, 99, 2060},
 });
-constexpr int kTileTime = 380, kPrologueTime = 150, kSplitTime = 1000, kCacheBytesPerNanosecond = 11'000;
+constexpr int kTileTime = 380, kPrologueTime = 250, kSplitTime = 1000,
+              kCacheBytesPerNanosecond = 11'000;
 
 /// The most tiles side by side among which b stays. Blocks come in multiples of them.
 constexpr int kMostStayingTiles = 8;
@@ -65,7 +66,8 @@ int finishing_time(const Product& product, const Tiling& tiling) {
 
 std::string Tiling::name() const {
   return fmt::format("{}x{}{}{}{}{}", rows, columns, splits > 1 ? fmt::format("/{}", splits) : "",
-                     sharers > 1 ? "s" : "", is_compact ? "c" : "", has_more_finishers() ? "e" : "");
+                     sharers > 1 ? "s" : "", is_compact ? "c" : "",
+                     has_more_finishers() ? "e" : "");
 }
 
 std::span<const Tiling> all_tilings() { return kTilings; }
@@ -87,7 +89,8 @@ Product::Room Product::room(const Tiling& tiling) const {
 bool Product::can_use(const Tiling& tiling) const {
   if (middle > 0) return tiling.name() == "128x128e";
   // A prologue needs registers beside the sums.
-  return room(tiling).stages >= 3 && (!has_prologue || tiling.columns <= 128) && (can_split || tiling.splits == 1) &&
+  return room(tiling).stages >= 3 && (!has_prologue || tiling.columns <= 128) &&
+         (can_split || tiling.splits == 1) &&
          (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
          tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
 }
@@ -113,10 +116,12 @@ Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
   if (middle > 0) {
     const int64_t panels = ceil_div(middle, 64), across = tiles_across(*this, tiling);
     const int64_t first = steps * tiling.step_time * panels / 2 + kTileTime;
-    return tiling.launch_time + first + waves * std::max(first + across * (panels * tiling.step_time + kTileTime), across * finishing_time(*this, tiling));
+    return tiling.launch_time + first +
+           waves * std::max(first + across * (panels * tiling.step_time + kTileTime),
+                            across * finishing_time(*this, tiling));
   }
-  const int64_t wave_time =
-      steps * (tiling.step_time + (has_prologue ? kPrologueTime : 0)) + kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
+  const int64_t wave_time = steps * (tiling.step_time + (has_prologue ? kPrologueTime : 0)) +
+                            kTileTime + (tiling.splits > 1 ? kSplitTime : 0);
   // The multipliers help with the last tile.
   const int64_t waiting = std::max<int64_t>(finishing_time(*this, tiling) - wave_time, 0);
   const int64_t fetched =
@@ -135,9 +140,10 @@ Dim Product::library_time(bool has_tail) const {
                 written = call.columns.offset() * size_of(call.result_type);
   // It has no fast kernel for rows that do not start at multiples of 16 bytes.
   const double slowdown = written % 16 == 0 ? 1 : 4;
-  const double row_time = std::max(slowdown * columns * static_cast<double>(read) / kMultiplied,
-                                   static_cast<double>(read + written) / kMoved) +
-                          2 * static_cast<double>(has_tail * written + has_prologue * read) / kMoved;
+  const double row_time =
+      std::max(slowdown * columns * static_cast<double>(read) / kMultiplied,
+               static_cast<double>(read + written) / kMoved) +
+      2 * static_cast<double>(has_tail * written + has_prologue * read) / kMoved;
   return kLaunchTime + (has_tail + has_prologue) * kTailLaunchTime +
          ceil_div(call.batch * call.rows, kRows) *
              static_cast<int64_t>(std::ceil(kRows * row_time));

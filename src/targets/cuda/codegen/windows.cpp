@@ -75,8 +75,9 @@ bool tma_can_slide(const Form& form) {
   return std::ranges::all_of(std::array{0, 1}, [&](int axis) {
     const plan::TensorMap::Starts starts{-form.sliding.before[axis], form.positions[axis],
                                          form.sliding.strides[axis]};
-    const int64_t farthest = std::max(
-        {distance(starts.first), distance(starts.last(form.image->dim(1 + axis))), form.span(axis)});
+    const int64_t farthest =
+        std::max({distance(starts.first), distance(starts.last(form.image->dim(1 + axis))),
+                  form.span(axis)});
     return starts.stride <= kLargestStride && farthest + starts.stride <= kFarthestStart;
   });
 }
@@ -85,7 +86,8 @@ bool is_padded_evenly(Value image, const op::Sliding& sliding, int axis, const D
                       const Dim& positions) {
   const Dim &before = sliding.before[axis], span = (taps - 1) * sliding.dilations[axis] + 1;
   const Dim room = image->dim(1 + axis) + 2 * before - span;
-  return is_nonnegative(before) && positions == maximum(floor_div(room, sliding.strides[axis]) + 1, 0);
+  return is_nonnegative(before) &&
+         positions == maximum(floor_div(room, sliding.strides[axis]) + 1, 0);
 }
 
 /// Joins neighbouring groups, with zeros between them, until each fills a tile and a step.
@@ -136,8 +138,8 @@ void pack_image(Builder& b, Form& form, int unit) {
 
 bool is_plain_matmul(const Form& form) {
   const size_t count = form.taps.size();
-  return form.groups == 1 && form.taps == Shape(count, 1) && form.sliding.before == Shape(count, 0) &&
-         form.sliding.strides == Axes(count, 1) &&
+  return form.groups == 1 && form.taps == Shape(count, 1) &&
+         form.sliding.before == Shape(count, 0) && form.sliding.strides == Axes(count, 1) &&
          form.positions == sublist(form.image->shape(), 1, count + 1);
 }
 
@@ -153,7 +155,6 @@ Value for_tensor_cores(Builder& b, Value node) {
   return tma_can_slide(form) ? form.add_conv(b, kTensorCores, node->type) : nullptr;
 }
 
-/// The bias is left to the generated kernel that follows.
 Value for_cudnn(Builder& b, Value node) {
   Form form(b, node, 0);
   if (is_plain_matmul(form) || node->dtype() != form.image->dtype()) return nullptr;
@@ -161,7 +162,9 @@ Value for_cudnn(Builder& b, Value node) {
     if (!is_padded_evenly(form.image, form.sliding, axis, form.taps[axis], form.positions[axis]))
       form.pad(b, axis, form.reach(axis));
   }
-  const Value bias = std::exchange(form.bias, nullptr), sums = form.add_conv(b, kCudnn, node->type);
+  // Where sums are not rounded, the bias can wait for the generated kernel that follows.
+  const Value bias = node->dtype() == DType::F32 ? std::exchange(form.bias, nullptr) : nullptr;
+  const Value sums = form.add_conv(b, kCudnn, node->type);
   return bias ? b.apply(ScalarOp::Add, {sums, bias}) : sums;
 }
 

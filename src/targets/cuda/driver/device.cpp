@@ -153,7 +153,8 @@ std::vector<std::string> describe_libraries() {
       line("Driver", [] { return "supports CUDA " + spell_version(driver::version()); }),
       line("NVRTC",
            [] { return fmt::format("{} at {}", spell_version(nvrtc_version()), nvrtc_path()); }),
-      line("cuBLASLt", [&] { return found(cublas::api().cublasLtGetVersion(), cublas::api().library); }),
+      line("cuBLASLt",
+           [&] { return found(cublas::api().cublasLtGetVersion(), cublas::api().library); }),
       line("cuDNN", [&] { return found(cudnn::api().cudnnGetVersion(), cudnn::api().library); })};
 }
 

@@ -33,7 +33,8 @@ struct Draft {
   template <class T>
   Draft& set(Attribute attribute, const std::vector<T>& values) {
     check(api().cudnnBackendSetAttribute(owned.get(), attribute.name, attribute.type,
-                                         std::ssize(values), static_cast<const void*>(values.data())));
+                                         std::ssize(values),
+                                         static_cast<const void*>(values.data())));
     return *this;
   }
   Draft& set(Attribute attribute, const Owned& other) { return set(attribute, other.get()); }
@@ -53,7 +54,8 @@ template <class T>
 std::vector<T> get(const Owned& descriptor, Attribute attribute, std::vector<T> values) {
   int64_t count = 0;
   check(api().cudnnBackendGetAttribute(descriptor.get(), attribute.name, attribute.type,
-                                       std::ssize(values), &count, static_cast<void*>(values.data())));
+                                       std::ssize(values), &count,
+                                       static_cast<void*>(values.data())));
   values.resize(std::min<size_t>(count, values.size()));
   return values;
 }
@@ -63,9 +65,12 @@ int64_t alignment_of(DevicePointer address) { return int64_t{1} << std::countr_z
 /// cuDNN names the channels second, wherever they lie.
 Owned describe(const Array& array, int64_t number, DType dtype, const Frame& frame) {
   Extents extents = evaluate(array.shape, frame.sizes), strides = strides_of(extents);
-  for (Extents* list : {&extents, &strides}) std::rotate(list->begin() + 1, list->end() - 1, list->end());
+  for (Extents* list : {&extents, &strides})
+    std::rotate(list->begin() + 1, list->end() - 1, list->end());
   return Draft(kTensor)
-      .set(kTensorType, dtype == DType::F16 ? kFloat16 : dtype == DType::BF16 ? kBFloat16 : kFloat32)
+      .set(kTensorType, dtype == DType::F16    ? kFloat16
+                        : dtype == DType::BF16 ? kBFloat16
+                                               : kFloat32)
       .set(kTensorExtents, extents)
       .set(kTensorStrides, strides)
       .set(kTensorNumber, number)
@@ -74,31 +79,34 @@ Owned describe(const Array& array, int64_t number, DType dtype, const Frame& fra
 }
 
 /// The graph comes last, after its parts.
-std::vector<Owned> describe(const plan::ConvolutionCall& call, const Frame& frame, const Owned& handle) {
+std::vector<Owned> describe(const plan::ConvolutionCall& call, const Frame& frame,
+                            const Owned& handle) {
   const op::Sliding& sliding = call.sliding;
   const Extents padding = evaluate(sliding.before, frame.sizes);
   const Owned image = describe(call.image, 0, call.dtype, frame),
               weights = describe(call.weights, 1, call.dtype, frame),
               result = describe(call.result, 2, call.dtype, frame);
-  const Owned convolution = Draft(kConvolution)
-                                .set(kComputeType, kFloat32)
-                                .set(kConvolutionMode, kCrossCorrelation)
-                                .set<int64_t>(kSpatialAxes, std::ssize(padding))
-                                .set(kDilations, Extents(sliding.dilations.begin(), sliding.dilations.end()))
-                                .set(kFilterStrides, Extents(sliding.strides.begin(), sliding.strides.end()))
-                                .set(kPaddingBefore, padding)
-                                .set(kPaddingAfter, padding)
-                                .finish();
+  const Owned convolution =
+      Draft(kConvolution)
+          .set(kComputeType, kFloat32)
+          .set(kConvolutionMode, kCrossCorrelation)
+          .set<int64_t>(kSpatialAxes, std::ssize(padding))
+          .set(kDilations, Extents(sliding.dilations.begin(), sliding.dilations.end()))
+          .set(kFilterStrides, Extents(sliding.strides.begin(), sliding.strides.end()))
+          .set(kPaddingBefore, padding)
+          .set(kPaddingAfter, padding)
+          .finish();
   const Owned forward = Draft(kForward)
                             .set(kForwardImage, image)
                             .set(kForwardWeights, weights)
                             .set(kForwardResult, result)
                             .set(kForwardConvolution, convolution)
                             .set(kAlpha, 1.0F)
-                            .set(kBeta, 0.0F)
+                            .set(kBeta, call.adds ? 1.0F : 0.0F)
                             .finish();
-  return {image, weights, result, convolution, forward,
-          Draft(kGraph).set(kGraphHandle, handle).set(kGraphOperations, forward).finish()};
+  return {image,   weights,
+          result,  convolution,
+          forward, Draft(kGraph).set(kGraphHandle, handle).set(kGraphOperations, forward).finish()};
 }
 
 /// The best come first.
@@ -117,7 +125,8 @@ bool keeps_promises(const Owned& offer, const plan::ConvolutionCall& call) {
   get(offer, kConfigurationEngine, std::vector{engine.get()});
   const bool is_exact = call.dtype == DType::F32 && !call.allows_tf32;
   const auto is_unwanted = [&](int note) {
-    return contains(std::array{kNarrowsInputs, kNarrowSums, kFourier, kNondeterministic, kWinograd}, note) ||
+    return contains(std::array{kNarrowsInputs, kNarrowSums, kFourier, kNondeterministic, kWinograd},
+                    note) ||
            (is_exact && note == kTensorCores);
   };
   const std::vector<int> room(kMostNotes);
@@ -125,7 +134,8 @@ bool keeps_promises(const Owned& offer, const plan::ConvolutionCall& call) {
          !contains(get(engine, kBehaviourNotes, room), kCompilesAtRunTime);
 }
 
-std::vector<Owned> make_plan(const plan::ConvolutionCall& call, const Frame& frame, const Owned& handle) {
+std::vector<Owned> make_plan(const plan::ConvolutionCall& call, const Frame& frame,
+                             const Owned& handle) {
   const std::vector<Owned> parts = describe(call, frame, handle);
   for (const int mode : {kFastHeuristics, kFallbackHeuristics}) {
     for (const Owned& offer : offers_for(parts.back(), mode)) {
@@ -143,14 +153,15 @@ std::vector<Owned> make_plan(const plan::ConvolutionCall& call, const Frame& fra
 
 }  // namespace
 
-Dnn::Dnn(const Allocator& allocate) : workspace_(allocate(kWorkspaceBytes)), plans_(kRememberedPlans) {
+Dnn::Dnn(const Allocator& allocate)
+    : workspace_(allocate(kWorkspaceBytes)), plans_(kRememberedPlans) {
   Handle handle = nullptr;
   check(api().cudnnCreate(&handle));
   handle_ = {handle, api().cudnnDestroy};
 }
 
 void Dnn::convolve(const plan::ConvolutionCall& call, const Frame& frame, void* stream) {
-  Extents problem = joined({static_cast<int64_t>(call.dtype), call.allows_tf32},
+  Extents problem = joined({static_cast<int64_t>(call.dtype), call.allows_tf32, call.adds},
                            evaluate(call.sliding.before, frame.sizes));
   for (const Axes& steps : {call.sliding.strides, call.sliding.dilations})
     problem.insert(problem.end(), steps.begin(), steps.end());

@@ -82,8 +82,11 @@ struct Window {
   }
 
   DEVICE Chunk chunk(const Problem& problem, u32 vector) const {
-    return {{}, (i64(image) * problem.lines + line) * problem.columns + column, problem.columns,
-            problem.lines - line, vector};
+    return {{},
+            (i64(image) * problem.lines + line) * problem.columns + column,
+            problem.columns,
+            problem.lines - line,
+            vector};
   }
 };
 

@@ -163,6 +163,8 @@ DEVICE void fetch_pixels(void* to, Barrier& full, const TensorMap& map, Place fi
       : "memory");
 }
 
+DEVICE void fetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 // Both are multiples of 16.
 DEVICE void fetch_to_l2(const void* start, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));

@@ -1,18 +1,20 @@
-// A convolution with few filters and the matmul after it, as at the end of a ResNet's block. What lies
-// between stays in registers, and the first product runs while the second waits for memory.
+// A convolution with few filters and the matmul after it, as at the end of a ResNet's block. What
+// lies between stays in registers, and the first product runs while the second waits for memory.
 //
 // A block takes all the columns of its rows, a tile at a time. After the steps of the convolution,
 // the ring brings the matmul's weights for each tile as one more.
 //
-// The file that includes this one defines all that matmul_wgmma.cuh lists. DEPTH, the taps and WGMMA
-// are the convolution's. It also defines MIDDLE, the count of filters, and HAS_FIRST_BIAS.
+// The file that includes this one defines all that matmul_wgmma.cuh lists. DEPTH, the taps and
+// WGMMA are the convolution's. It also defines MIDDLE, the count of filters, and HAS_FIRST_BIAS.
 
 #include <matmul_wgmma.cuh>
 
 static_assert(TILE_ROWS == 128 && TILE_COLUMNS == 128 && CLUSTER == 1 && !B_STAYS);
 constexpr int PANELS = (MIDDLE + 63) / 64, SLICES = (MIDDLE + 15) / 16;
 
-DEVICE auto& panel_of(u32 n, int panel) { return panel == 0 ? SHARED.a[n % STAGES] : SHARED.b[n % STAGES]; }
+DEVICE auto& panel_of(u32 n, int panel) {
+  return panel == 0 ? SHARED.a[n % STAGES] : SHARED.b[n % STAGES];
+}
 
 // A thread's part of 16 rows and 16 filters, on its way from being sums to being an operand.
 struct Middle {
@@ -85,7 +87,8 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
       multiplier.multiply(sums, [](const Operands&) {});
       u32 operands[SLICES][4];
       EACH(i, SLICES) {
-        between(Middle{sums + 8 * i, first_bias, operands[i], row + 16 * warp + lane / 4, tiles.rows, 8 * i + lane % 4});
+        between(Middle{sums + 8 * i, first_bias, operands[i], row + 16 * warp + lane / 4,
+                       tiles.rows, 8 * i + lane % 4});
       }
       EACH(i, SUMS) multiplier.sums[i] = 0;  // Or the last ones would keep their registers.
       NO_UNROLL for (int column = 0; column < COLUMNS; column += TILE_COLUMNS) {
@@ -102,7 +105,8 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
   } else {
     tiles.for_each_row([&](int row) {
       NO_UNROLL for (int column = 0; column < COLUMNS; column += TILE_COLUMNS, ++m) {
-        finish_tile(SHARED.staging[m % STAGINGS], tiles, {0, row, column}, m, warp - MULTIPLIERS - 1, FINISHERS, epilogue);
+        finish_tile(SHARED.staging[m % STAGINGS], tiles, {0, row, column}, m,
+                    warp - MULTIPLIERS - 1, FINISHERS, epilogue);
         await_staging(m);
         __syncwarp();
         SHARED.staged.release(m);

@@ -31,10 +31,13 @@ struct Corner {
   }
 };
 
-// The tiles of this block. Bands of rows are walked column by column, so that the tiles in progress
-// share their operands in L2.
+// The tiles of this block. Where b is too large for L2, bands of rows are walked column by column,
+// so that the tiles in progress share their operands.
 struct Tiles {
-  static constexpr u32 ACROSS = (WIDTH + TILE_WIDTH - 1) / TILE_WIDTH, BAND = B_STAYS ? 1 : 8;
+  static constexpr bool IS_B_SMALL =
+      i64(COLUMNS) * DEPTH * TAPS_X * TAPS_Y * sizeof(Element) <= 10 << 20;
+  static constexpr u32 ACROSS = (WIDTH + TILE_WIDTH - 1) / TILE_WIDTH,
+                       BAND = B_STAYS || IS_B_SMALL ? 1 : 8;
   static constexpr u32 HEIGHT = TILE_ROWS * SHARERS;
   int batch, rows, backwards;
 
@@ -57,7 +60,7 @@ struct Tiles {
   template <class Visit>
   DEVICE void for_each_row(const Visit& visit) const {
     NO_UNROLL for (u32 t = first(); t < down(); t = after(t))
-      visit(int((backwards ? down() - 1 - t : t) * HEIGHT));
+        visit(int((backwards ? down() - 1 - t : t) * HEIGHT));
   }
 };
 
@@ -156,7 +159,8 @@ DEVICE Words<u32, 4> straddle(const Words<u32, 4>& low, const Words<u32, 4>& hig
 }
 
 // Stores the sums as they are, in rows that start anywhere. Each row's vectors are moved along to
-// where memory is aligned, so its last one wraps around to the start.
+// where memory is aligned, so its last one wraps around to the start. Rows so long would push the
+// operands out of L2.
 template <class T>
 DEVICE void store_skewed(T* to, const Chunk& chunk) {
   static_assert(SPLITS == 1 && V * sizeof(T) == 16);
@@ -170,7 +174,7 @@ DEVICE void store_skewed(T* to, const Chunk& chunk) {
         reinterpret_cast<const Words<u32, 4>*>(chunk.staging.sums[0][chunk.own_row(k)]);
     const auto words = straddle(row[own], row[(own + 1) % Chunk::PER_ROW], skew * sizeof(T));
     if (first + V <= width) {
-      *reinterpret_cast<Words<u32, 4>*>(to + start + first) = words;
+      store_streaming(to + start + first, words.elements);
       continue;
     }
     const auto vector = bit_cast<Vector<T, V>>(words);

@@ -1,4 +1,5 @@
-// epilogue(prologue(a) b + bias) on sm_90a, in 16 bits or TF32, for a matrix `a` or the windows of an image.
+// epilogue(prologue(a) b + bias) on sm_90a, in 16 bits or TF32, for a matrix `a` or the windows of
+// an image.
 //
 // Persistent blocks walk tiles. One thread fetches the operands through a ring. Each warpgroup
 // multiplies 64 rows, and leaves its sums in shared memory. More warps run the epilogue on
@@ -130,17 +131,30 @@ struct Producer {
 // rows. What lies beyond the depth stays zero.
 struct Operands {
   static constexpr int ITEMS = 4;
+  static constexpr bool IS_WHOLE = DEPTH % (STEP * SPLITS) == 0;
   u32 n, first_vector;
 
   DEVICE void await() const { SHARED.operands.wait(n); }
-  DEVICE i64 at(int /*k*/) const { return first_vector + threadIdx.x % 8; }
-  DEVICE bool has(int k) const { return DEPTH % (STEP * SPLITS) == 0 || at(k) < DEPTH / 8; }
+  DEVICE u32 vector() const { return first_vector + threadIdx.x % 8; }
+  // Threads beyond the depth work on something too, as it is slow for a warp to part.
+  DEVICE i64 at(int /*k*/) const {
+    return IS_WHOLE ? vector() : op::min<u32>(vector(), DEPTH / 8 - 1);
+  }
+  DEVICE bool has(int /*k*/) const { return true; }
+  // Or each step would wait for its part of a value that every row reads.
+  template <class T>
+  DEVICE void fetch_early(const T* of_columns) const {
+    if (n == 0 && threadIdx.x * 32 < DEPTH * sizeof(T))
+      fetch_to_l1(of_columns + threadIdx.x * 32 / sizeof(T));
+  }
   DEVICE Element* place(int k) const {
     const u32 row = threadIdx.x / 32 * 16 + 4 * k + threadIdx.x % 32 / 8;
     return reinterpret_cast<Element*>(&SHARED.a[n % STAGES].panel[0][row][(threadIdx.x ^ row) % 8]);
   }
   DEVICE void read(float (&to)[8], int k, int /*distance*/) const { load(to, place(k), 0, true); }
-  DEVICE void write(const float (&x)[8], int k) const { store(place(k), 0, x, has(k)); }
+  DEVICE void write(const float (&x)[8], int k) const {
+    store(place(k), 0, x, IS_WHOLE || vector() < DEPTH / 8);
+  }
 };
 
 // ---- Multipliers -------------------------------------------------------------------------------
@@ -257,7 +271,8 @@ DEVICE void init_barriers() {
 // There is at most one cluster to a tile, and with splits there is exactly one.
 template <class Prologue, class Epilogue>
 DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-                     const Windows& windows, const Ahead& ahead, const Prologue& prologue, const Epilogue& epilogue) {
+                     const Windows& windows, const Ahead& ahead, const Prologue& prologue,
+                     const Epilogue& epilogue) {
   const int warp = warp_index();
   if (threadIdx.x == 0) init_barriers();
   if (threadIdx.x == 32) a.prefetch(), b.prefetch();

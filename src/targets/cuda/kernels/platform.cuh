@@ -20,6 +20,12 @@ DEVICE unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
 
 DEVICE int count_bits(unsigned word) { return __popc(word); }
 
+// Its place in L2 is the first to be given up.
+DEVICE void store_streaming(void* to, const unsigned (&words)[4]) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
 // A kernel may start while the one before it still runs, and must call this before it touches
 // memory or returns. It then lets the next one start in turn.
 DEVICE void await_previous_kernel() {

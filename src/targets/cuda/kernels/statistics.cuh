@@ -6,7 +6,8 @@
 // The file that includes this one defines:
 //   Element, THREADS, EPSILON
 //   CHANNELS, GROUPS
-//   V, ITEMS, ACROSS    A block reads ACROSS vectors of V channels, and a thread ITEMS pixels at once.
+//   V, ITEMS, ACROSS    A block reads ACROSS vectors of V channels, and a thread ITEMS pixels at
+//   once.
 
 constexpr int DOWN = THREADS / ACROSS, SLICES = (CHANNELS / V + ACROSS - 1) / ACROSS;
 

@@ -28,8 +28,9 @@ struct Attribute {
 constexpr Attribute kComputeType{100, kDataType}, kConvolutionMode{101, kConvolutionModeType},
     kDilations{102, kInt64Type}, kFilterStrides{103, kInt64Type}, kPaddingAfter{104, kInt64Type},
     kPaddingBefore{105, kInt64Type}, kSpatialAxes{106, kInt64Type};
-constexpr Attribute kHeuristicsMode{200, kHeuristicsModeType}, kHeuristicsGraph{201, kDescriptorType},
-    kHeuristicsResults{202, kDescriptorType}, kConfigurationEngine{300, kDescriptorType};
+constexpr Attribute kHeuristicsMode{200, kHeuristicsModeType},
+    kHeuristicsGraph{201, kDescriptorType}, kHeuristicsResults{202, kDescriptorType},
+    kConfigurationEngine{300, kDescriptorType};
 constexpr Attribute kPlanHandle{400, kHandleType}, kPlanConfiguration{401, kDescriptorType},
     kPlanWorkspaceBytes{402, kInt64Type};
 constexpr Attribute kAlpha{700, kFloatType}, kBeta{701, kFloatType},
@@ -37,10 +38,12 @@ constexpr Attribute kAlpha{700, kFloatType}, kBeta{701, kFloatType},
     kForwardImage{704, kDescriptorType}, kForwardResult{705, kDescriptorType};
 constexpr Attribute kGraphHandle{800, kHandleType}, kGraphOperations{801, kDescriptorType};
 constexpr Attribute kTensorAlignment{900, kInt64Type}, kTensorType{901, kDataType},
-    kTensorExtents{902, kInt64Type}, kTensorStrides{903, kInt64Type}, kTensorNumber{906, kInt64Type};
+    kTensorExtents{902, kInt64Type}, kTensorStrides{903, kInt64Type},
+    kTensorNumber{906, kInt64Type};
 constexpr Attribute kPointerNumbers{1000, kInt64Type}, kPointerValues{1001, kPointerType},
     kWorkspace{1003, kPointerType};
-constexpr Attribute kNumericalNotes{1303, kNumericalNoteType}, kBehaviourNotes{1305, kBehaviourNoteType};
+constexpr Attribute kNumericalNotes{1303, kNumericalNoteType},
+    kBehaviourNotes{1305, kBehaviourNoteType};
 
 constexpr int kFallbackHeuristics = 2, kFastHeuristics = 3;
 constexpr int kTensorCores = 0, kNarrowsInputs = 1, kNarrowSums = 2, kFourier = 3,
