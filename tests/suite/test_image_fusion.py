@@ -142,6 +142,13 @@ def test_concatenated_channels(engine, element):
     engine.check_all(cases | {"strangers": strangers(element)}, rtol=STEPS[element], atol=0)
 
 
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize("disabled", ["fill_concats", "fuse_prologues", "merge_projections"])
+def test_results_do_not_depend_on_a_fusion(engine, disabled):
+    cases = {"dense": dense_block("float16"), "shortcut": shortcut("float16")}
+    engine.check_all(cases, "--disable-pass", disabled, rtol=0, atol=0)
+
+
 def test_a_dense_block(engine):
     engine.check(*dense_block("float16"), rtol=0, atol=0)
 

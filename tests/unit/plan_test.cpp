@@ -70,7 +70,7 @@ void expect_sound(const plan::Plan& plan, const Extents& sizes) {
 }
 
 /// Where steps run side by side, any two that meet in memory must be ordered, unless both only
-/// read.
+/// read, or the later one fills a part of a Concat's result that nothing has touched before.
 void expect_ordered(const plan::Plan& plan, const plan::Binding& binding) {
   const auto meet = [&](int a, int b) {
     if (binding.bytes[a] == 0 || binding.bytes[b] == 0) return false;
@@ -85,6 +85,16 @@ void expect_ordered(const plan::Plan& plan, const plan::Binding& binding) {
   const auto writes = [&](int step, int buffer) {
     return plan.buffers[buffer].kind != Buffer::Input && !contains(plan.steps[step].reads, buffer);
   };
+  const auto is_filled = [&](int buffer) {
+    return std::ranges::count_if(plan.steps, [&](const plan::Step& step) {
+             return contains(step.writes, buffer);
+           }) > 1;
+  };
+  const auto clash = [&](int early, int a, int late, int b) {
+    if (a == b && is_filled(a))
+      return contains(plan.steps[early].writes, a) && contains(plan.steps[late].reads, a);
+    return meet(a, b) && (writes(early, a) || writes(late, b));
+  };
   std::vector<std::set<int>> ancestors(binding.waits.size());
   for (int late = 0; late < std::ssize(binding.waits); ++late) {
     for (const int step : binding.waits[late]) {
@@ -94,7 +104,7 @@ void expect_ordered(const plan::Plan& plan, const plan::Binding& binding) {
     for (int early = 0; early < late; ++early) {
       for (const int a : ancestors[late].contains(early) ? std::set<int>() : touched[early]) {
         for (const int b : touched[late])
-          EXPECT_FALSE(meet(a, b) && (writes(early, a) || writes(late, b))) << early << " " << late;
+          EXPECT_FALSE(clash(early, a, late, b)) << early << " " << late;
       }
     }
   }

@@ -187,6 +187,11 @@ std::vector<Launch> split_launches(const Kernel& kernel, const Schedule& schedul
   return launches;
 }
 
+/// Unless it is told that one block will do, ptxas spills a little of a long index to fit one more.
+std::string launch_bounds(const Schedule& schedule) {
+  return fmt::format("{}{}", schedule.threads, schedule.kind == Schedule::Pointwise ? ", 1" : "");
+}
+
 plan::Variant lower_variant(StepBuilder& b, const Kernel& kernel, const Schedule& schedule,
                             Parameters parameters) {
   const bool is_split = schedule.kind == Schedule::Split;
@@ -207,7 +212,7 @@ plan::Variant lower_variant(StepBuilder& b, const Kernel& kernel, const Schedule
   };
   std::string source = "#include <prelude.cuh>\n";
   for (size_t i = 0; i < launches.size(); ++i) {
-    source += fmt::format("\nENTRY({}) {}({}) {{\n{}}}\n", schedule.threads, entry(i),
+    source += fmt::format("\nENTRY({}) {}({}) {{\n{}}}\n", launch_bounds(schedule), entry(i),
                           join(parameters.declarations), launches[i].code);
   }
   plan::Variant variant{schedule.cost, {}};
@@ -224,22 +229,21 @@ plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& p
   Parameters parameters;
   std::vector<std::string> branches;
   Dim blocks;
-  int threads = 0;
+  Schedule schedule{};
   for (const auto& [kernel, own] : parts) {
-    const Schedule schedule = schedules_for(*kernel, b.device())[0];
+    schedule = schedules_for(*kernel, b.device())[0];
     Body body(*kernel, schedule, fmt::format("in_block(0, block_index() - ({}))", spell(blocks)));
     body.store();
-    blocks += schedule.chunks(), threads = schedule.threads;
+    blocks += schedule.chunks();
     branches.push_back(fmt::format("if (block_index() < {}) {}", spell(blocks),
                                    parameters.adopt(own, body.code())));
   }
   const std::string code = join(branches, "else "), entry = b.step.name + "_kernel";
   parameters.add_sizes(code);
-  // Unless it is told that one block will do, ptxas spills a little to fit one more.
-  const int module =
-      b.add_module(fmt::format("#include <prelude.cuh>\n\nENTRY({}, 1) {}({}) {{\n{}}}\n", threads,
-                               entry, join(parameters.declarations), code));
-  return {module, entry, blocks, threads, 0, parameters.arguments};
+  const int module = b.add_module(
+      fmt::format("#include <prelude.cuh>\n\nENTRY({}) {}({}) {{\n{}}}\n", launch_bounds(schedule),
+                  entry, join(parameters.declarations), code));
+  return {module, entry, blocks, schedule.threads, 0, parameters.arguments};
 }
 
 void lower_generated(StepBuilder& b, const std::vector<const Kernel*>& kernels) {
