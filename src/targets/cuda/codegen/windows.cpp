@@ -162,10 +162,15 @@ Value for_cudnn(Builder& b, Value node) {
     if (!is_padded_evenly(form.image, form.sliding, axis, form.taps[axis], form.positions[axis]))
       form.pad(b, axis, form.reach(axis));
   }
-  // Where sums are not rounded, the bias can wait for the generated kernel that follows.
-  const Value bias = node->dtype() == DType::F32 ? std::exchange(form.bias, nullptr) : nullptr;
-  const Value sums = form.add_conv(b, kCudnn, node->type);
-  return bias ? b.apply(ScalarOp::Add, {sums, bias}) : sums;
+  // Its kernels for groups in a volume round their sums before they add them to a bias.
+  const bool rounds_early = form.bias && form.groups > 1 && form.taps.size() == 3;
+  if (node->dtype() != DType::F32 && !rounds_early) return form.add_conv(b, kCudnn, node->type);
+  // Sums that are not rounded can wait for their bias until the generated kernel that follows.
+  const Value bias = std::exchange(form.bias, nullptr);
+  form.image = b.cast(form.image, DType::F32), form.weights = b.cast(form.weights, DType::F32);
+  const Value sums = form.add_conv(b, kCudnn, {DType::F32, node->shape()});
+  return b.cast(bias ? b.apply(ScalarOp::Add, {sums, b.cast(bias, DType::F32)}) : sums,
+                node->dtype());
 }
 
 Value for_channelwise_kernel(Builder& b, Value node) {
