@@ -134,7 +134,7 @@ Dim Product::time(const Tiling& tiling, const DeviceInfo& device) const {
 Dim Product::library_time(bool has_tail) const {
   constexpr int kLaunchTime = 7000, kTailLaunchTime = 1800, kRows = 64;
   // In a nanosecond: the bytes of operands that it multiplies, and those that memory moves.
-  constexpr double kMultiplied = 800'000, kMoved = 3500;
+  constexpr double kMultiplied = 800'000, kMoved = 3000;
   const auto columns = static_cast<double>(call.columns.offset());
   const int64_t read = taps * call.depth.offset() * size_of(call.operand_type),
                 written = call.columns.offset() * size_of(call.result_type);
