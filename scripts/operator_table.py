@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 from onnx import defs
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 INTRODUCTION = """\
 # Operators
@@ -31,12 +32,17 @@ KINDS = {
     "small floats": {"float8e4m3fn", "float8e5m2", "float8e8m0", "float4e2m1"},
     "small integers": {"int4", "uint4", "int2", "uint2"},
 }
+MICROSOFT = {
+    f"{schema.domain}.{schema.name}": schema
+    for schema in get_all_operator_schema()
+    if schema.domain == "com.microsoft"
+}
 
 
 def types_of(name: str) -> str:
-    if name.endswith(("ATen", "ConstantFill")) or not defs.has(name):
+    schema = MICROSOFT.get(name) or (defs.get_schema(name) if defs.has(name) else None)
+    if schema is None or name == "ConstantFill":
         return "floats"
-    schema = defs.get_schema(name)
     first = (schema.inputs or schema.outputs)[0]
     elements = {text.split("(")[-1].rstrip(")") for text in first.types}
     return ", ".join(kind for kind, members in KINDS.items() if members & elements)

@@ -92,13 +92,16 @@ Value dequantise(NodeContext& n) {
 }
 
 Outputs quantise_dynamically(NodeContext& n) {
-  const Formula x = n[0];
-  const Axes all = sequence(0, x->rank());
-  const Formula low = x.fold(Reducer::Min, all).min(0),
-                range = x.fold(Reducer::Max, all).max(0) - low;
-  const Formula scale = range.equals(0).choose(1, range / 255);
-  const Formula zero = (-low / scale).clamp(0, 255).map(Round).as(DType::U8);
-  return Values{quantised(x / scale, zero), scale, zero};
+  const auto [levels, scale, zero_point] = quantised_by_range(n[0]);
+  return Values{levels, scale, zero_point};
+}
+
+/// A zero point that may be left out, for values of `dtype`.
+Formula zero_point_at(NodeContext& n, int index, DType dtype) {
+  if (!n.has_input(index)) return n(n.scalar(dtype, 0));
+  if (n[index]->dtype() != dtype)
+    reject("the zero point must be {}, found {}", dtype, n[index]->dtype());
+  return n.scalar_input(index);
 }
 
 const Family kFamily([](Domains& to) {
@@ -110,6 +113,8 @@ const Family kFamily([](Domains& to) {
   to.standard.add("QuantizeLinear", 10, quantise);
   to.standard.add("DequantizeLinear", 10, dequantise);
   to.standard.add("DynamicQuantizeLinear", 11, quantise_dynamically);
+  to.microsoft.add("QuantizeLinear", 1, quantise);
+  to.microsoft.add("DequantizeLinear", 1, dequantise);
 });
 
 }  // namespace
@@ -125,6 +130,32 @@ Formula quantised(const Formula& x, const Formula& zero_point, bool saturates) {
   const DType exact = bits_of(dtype) > 16 ? DType::F64 : DType::F32;
   const Formula shifted = x.map(Round).as(exact) + zero_point.as(exact);
   return shifted.clamp(is_signed(dtype) ? -greatest(dtype) - 1 : 0, greatest(dtype)).as(dtype);
+}
+
+Quantised quantised_by_range(const Formula& x) {
+  const Axes all = sequence(0, x->rank());
+  const Formula low = x.fold(Reducer::Min, all).min(0),
+                range = x.fold(Reducer::Max, all).max(0) - low;
+  const Formula scale = range.equals(0).choose(1, range / 255);
+  const Formula zero = (-low / scale).clamp(0, 255).map(Round).as(DType::U8);
+  return {quantised(x / scale, zero), scale, zero};
+}
+
+Formula real_product(NodeContext& n, const Quantised& a, const Quantised& b, Value bias) {
+  const Value sums =
+      n.matmul(centred(n(a.levels), a.zero_point), centred(n(b.levels), b.zero_point));
+  const auto for_sums = [&](Value x) { return n.broadcast(x, sums->shape()); };
+  const Formula y = n(sums).as(DType::F32) * for_sums(n(a.scale).wide() * n(b.scale).wide());
+  return (bias ? y + for_sums(n(bias).wide()) : y).as(a.scale->dtype());
+}
+
+Formula real_input(NodeContext& n, int index) {
+  return centred(n[index], zero_point_at(n, index + 2, n[index]->dtype())).as(DType::F32) *
+         n.scalar_input(index + 1);
+}
+
+Formula requantised(NodeContext& n, const Formula& x, int index, DType dtype) {
+  return quantised(x / n.scalar_input(index), zero_point_at(n, index + 1, dtype));
 }
 
 }  // namespace kiln

@@ -1,5 +1,4 @@
 #include "import/activations.h"
-#include "import/conversions.h"
 #include "import/extremes.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
@@ -50,25 +49,6 @@ Value fused_gemm(NodeContext& n) {
   return name ? activate(n(gemm(n)), *name, attributes) : gemm(n);
 }
 
-/// A scale or a zero point of the left operand, where a list has one for each row.
-Value per_row(NodeContext& n, int index) {
-  if (!n.has_input(index)) return nullptr;
-  return n[index]->rank() == 1 && n[0]->rank() > 1 ? n[index].unsqueeze({1}) : n[index];
-}
-
-Value multiply_integers(NodeContext& n) {
-  return n.matmul(centred(n[0], per_row(n, 2)), centred(n[1], n.optional_input(3)));
-}
-
-Value multiply_quantised(NodeContext& n) {
-  const auto operand = [&](int index, Value zero) {
-    return is_float(n[index]->dtype()) ? n[index].wide() - n(zero).wide() : centred(n[index], zero);
-  };
-  const Formula sums = n(n.matmul(operand(0, per_row(n, 2)), operand(3, n[5]))).as(DType::F32);
-  return quantised(sums * (n(per_row(n, 1)).wide() * n[4].wide() / n.scalar_input(6).wide()),
-                   n.scalar_input(7));
-}
-
 /// By elimination, with the largest pivot of each column.
 Value determinant(NodeContext& n) {
   const int rows = to_axis(-2, n[0]->rank());
@@ -95,8 +75,6 @@ const Family kFamily([](Domains& to) {
   to.standard.add("MatMul", 1, [](NodeContext& n) { return n.matmul(n.input(0), n.input(1)); });
   to.standard.add("Gemm", 1, gemm);
   to.microsoft.add("FusedMatMul", 1, fused_matmul);
-  to.standard.add("MatMulInteger", 10, multiply_integers);
-  to.standard.add("QLinearMatMul", 10, multiply_quantised);
   to.standard.add("Det", 11, determinant);
   to.standard.limit("Det", "Each order, of up to 1024, is compiled apart");
   to.microsoft.add("FusedGemm", 1, fused_gemm);

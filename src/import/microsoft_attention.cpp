@@ -1,8 +1,9 @@
-// com.microsoft's Attention and MultiHeadAttention.
+// com.microsoft's Attention, QAttention and MultiHeadAttention.
 
 #include <algorithm>
 #include <cfloat>
 
+#include "import/conversions.h"
 #include "import/heads.h"
 #include "ir/decompose.h"
 #include "support/algorithm.h"
@@ -77,17 +78,25 @@ Value kept_keys(NodeContext& n, Value mask, Value key, const Operands& x, bool i
                  {n.apply(Equal, {n.slice(n.slice(mask, 2, x.past, queries), 3, 0, keys), 0.0})});
 }
 
-/// The mask is the input `mask`, and the bias the input 5.
-Value attend(NodeContext& n, const Operands& x, int mask, bool is_multi_head) {
+/// The optional inputs, which each operator has in other places.
+struct Extras {
+  Value mask = nullptr, bias = nullptr, past = nullptr;
+  std::optional<Dim> past_length;
+};
+
+Value input_or_null(NodeContext& n, int index, int rank) {
+  return n.has_input(index) ? n.input(index, rank) : nullptr;
+}
+
+Value attend(NodeContext& n, const Operands& x, const Extras& extras, bool is_multi_head) {
   ScoreBias bias(n, x.q, x.k);
   const double penalty = n.real("mask_filter_value", -10000);
   if (const Value kept =
-          n.has_input(mask) ? kept_keys(n, n.input(mask), bias.key(), x, is_multi_head) : nullptr)
+          extras.mask ? kept_keys(n, extras.mask, bias.key(), x, is_multi_head) : nullptr)
     bias.hide(kept, penalty);
   if (n.integer("unidirectional", 0) == 1)
     bias.hide_future(n.size(x.k->dim(2) - x.q->dim(2)), -FLT_MAX);
-  if (n.has_input(5)) {
-    const Value given = n.input(5, 4);
+  if (const Value given = extras.bias) {
     bias.add(n.conform(given, {given->dim(0), given->dim(1), x.q->dim(2), x.k->dim(2)},
                        "the attention bias must cover every query and key"));
   }
@@ -125,11 +134,7 @@ Value rotate_from(NodeContext& n, Value x, const Dim& first_position) {
   return rotate(n, x, n.apply(Cos, {angles}), n.apply(Sin, {angles}), false);
 }
 
-Operands project(NodeContext& n) {
-  Value packed = n.matmul(n.input(0, 3), n.input(1, 2));
-  if (n.has_input(2))
-    packed = n.apply(
-        Add, {packed, n.conform(n.input(2), {packed->dim(2)}, "the bias must match the weights")});
+Operands split_projection(NodeContext& n, Value packed) {
   const auto given = n.find<Extents>("qkv_hidden_sizes");
   const Shape widths =
       given ? to_shape(*given)
@@ -147,19 +152,20 @@ Operands project(NodeContext& n) {
   return {part(0), part(1), part(2), 0};
 }
 
-Outputs attention(NodeContext& n) {
-  n.ignore("rotary_embedding_dim"), n.optional_input(6);
-  Operands x = project(n);
-  Value past = n.has_input(4) ? n.input(4, 5) : nullptr;
+/// `packed` holds the queries, keys and values side by side.
+Outputs attend_to_self(NodeContext& n, Value packed, const Extras& extras) {
+  n.ignore("rotary_embedding_dim");
+  Operands x = split_projection(n, packed);
+  Value past = extras.past;
   if (past && !n.wants_output(1)) reject("the input 'past' needs the output 'present'");
-  if (past && n.has_input(5)) reject("the input 'past' cannot be combined with 'attention_bias'");
+  if (past && extras.bias) reject("the input 'past' cannot be combined with 'attention_bias'");
   if (past)
     past = n.conform(past, joined({2}, sublist(past->shape(), 1, 5)),
                      "the past must hold keys and values");
   const bool is_shared = n.flag("past_present_share_buffer") && past;
-  if (is_shared && !n.has_input(6))
+  if (is_shared && !extras.past_length)
     reject("a shared buffer needs the input 'past_sequence_length'");
-  const auto used = is_shared ? std::optional(n.count(6)) : std::nullopt;
+  const auto used = is_shared ? extras.past_length : std::nullopt;
   x.past = used.value_or(past ? past->dim(3) : 0);
   if (n.flag("do_rotary")) x.q = rotate_from(n, x.q, x.past), x.k = rotate_from(n, x.k, x.past);
 
@@ -172,8 +178,29 @@ Outputs attention(NodeContext& n) {
     n.require(Check::Equal, x.k->dim(3), x.v->dim(3), "a cache needs keys and values of one size");
     present = n.concat({n.unsqueeze(keys.present, {0}), n.unsqueeze(values.present, {0})}, 0);
   }
-  return Values{join_heads(n, attend(n, {x.q, keys.visible, values.visible, x.past}, 3, false)),
-                present};
+  return Values{
+      join_heads(n, attend(n, {x.q, keys.visible, values.visible, x.past}, extras, false)),
+      present};
+}
+
+Value projection_bias(NodeContext& n) {
+  if (!n.has_input(2)) return nullptr;
+  return n.conform(n[2], {n.input(1, 2)->dim(1)}, "the bias must match the weights");
+}
+
+Outputs attention(NodeContext& n) {
+  const Formula packed = n(n.matmul(n.input(0, 3), n.input(1, 2)));
+  const Value bias = projection_bias(n);
+  Extras extras{n.optional_input(3), input_or_null(n, 5, 4), input_or_null(n, 4, 5)};
+  if (n.optional_input(6) && extras.past && n.flag("past_present_share_buffer"))
+    extras.past_length = n.count(6);
+  return attend_to_self(n, bias ? packed + bias : packed, extras);
+}
+
+Outputs quantised_attention(NodeContext& n) {
+  const Value packed = real_product(n, {n.input(0, 3), n.scalar_input(3), n.optional_input(6)},
+                                    {n.input(1, 2), n[4], n.optional_input(7)}, projection_bias(n));
+  return attend_to_self(n, packed, {.mask = n.optional_input(5), .past = input_or_null(n, 8, 5)});
 }
 
 /// From whichever of the four layouts the inputs have, with their bias.
@@ -226,13 +253,14 @@ Outputs multi_head_attention(NodeContext& n) {
   const Operands x = unpack(n);
   const auto used = n.has_input(8) && n.has_input(6) ? std::optional(n.count(8)) : std::nullopt;
   const auto cache_of = [&](int index, Value fresh) {
-    Cache cache = extend(n, n.has_input(index) ? n.input(index, 4) : nullptr, fresh, used);
+    Cache cache = extend(n, input_or_null(n, index, 4), fresh, used);
     if (used && n.has_input(9))
       cache.visible = follow_beams(n, cache.visible, n.input(9, 3), *used);
     return cache;
   };
   const Cache keys = cache_of(6, x.k), values = cache_of(7, x.v);
-  const Value result = attend(n, {x.q, keys.visible, values.visible}, 4, true);
+  const Value result = attend(n, {x.q, keys.visible, values.visible},
+                              {n.optional_input(4), input_or_null(n, 5, 4)}, true);
   const Value scores =
       n.wants_output(3)
           ? n.cast(decompose_attention(n, *result->as<op::Attention>(), result->inputs).logits,
@@ -243,6 +271,7 @@ Outputs multi_head_attention(NodeContext& n) {
 
 const Family kFamily([](Domains& to) {
   to.microsoft.add("Attention", 1, attention);
+  to.microsoft.add("QAttention", 1, quantised_attention);
   to.microsoft.add("MultiHeadAttention", 1, multi_head_attention);
 });
 

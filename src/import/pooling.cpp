@@ -1,3 +1,4 @@
+#include "import/conversions.h"
 #include "import/extremes.h"
 #include "import/registry.h"
 #include "import/windows.h"
@@ -10,8 +11,8 @@ namespace {
 using enum ScalarOp;
 
 struct Pool {
-  explicit Pool(NodeContext& n)
-      : x(n.image()), count(x->rank() - 2), tap_axes(sequence(2, 2 + count)) {
+  Pool(NodeContext& n, const Formula& image)
+      : x(image), count(x->rank() - 2), tap_axes(sequence(2, 2 + count)) {
     n.get<Extents>("kernel_shape");
     windows = windows_over(n, sizes_of_image(x), to_shape(per_axis(n, "kernel_shape", count, 1)),
                            n.flag("ceil_mode"));
@@ -48,14 +49,14 @@ Value places_of_greatest(NodeContext& n, const Pool& pool, bool is_column_major)
 }
 
 Outputs max_pool(NodeContext& n) {
-  const Pool pool(n);
+  const Pool pool(n, n.image());
   const bool is_column_major = n.flag("storage_order");
   return Values{fold_windows(n, pool.x, pool.windows, Reducer::Max),
                 n.wants_output(1) ? places_of_greatest(n, pool, is_column_major) : nullptr};
 }
 
-Value average_pool(NodeContext& n) {
-  const Pool pool(n);
+Formula average_pool(NodeContext& n, const Formula& image) {
+  const Pool pool(n, image);
   const Formula sums = fold_windows(n, pool.x.wide(), pool.windows, Reducer::Sum);
   const bool counts_padding = n.flag("count_include_pad");
   Formula terms = n(n.size(1));
@@ -80,11 +81,24 @@ Value norm_over(NodeContext& n, Formula x, const Axes& axes, bool keeps_axes) {
 }
 
 Value norm_pool(NodeContext& n) {
-  const Pool pool(n);
+  const Pool pool(n, n.image());
   return norm_over(n, unfold(n, pool.x, pool.windows, pool.x.like(0)), pool.tap_axes, false);
 }
 
 Axes image_axes(NodeContext& n) { return sequence(2, n.image(0)->rank()); }
+
+Formula global_average(NodeContext& n, const Formula& image) {
+  return image.reduce(Reducer::Mean, image_axes(n));
+}
+
+/// The QLinear form of a pooling.
+Importer requantising(Formula (*pool)(NodeContext&, const Formula&)) {
+  return [pool](NodeContext& n) {
+    const int last = n.image()->rank() - 1, channels = n.flag("channels_last") ? last : 1;
+    const Formula pooled = pool(n, real_input(n, 0).move_axis(channels, 1));
+    return requantised(n, pooled.move_axis(1, channels), 3, n[0]->dtype());
+  };
+}
 
 Value unpool(NodeContext& n) {
   const Formula x = n.image();
@@ -119,17 +133,18 @@ Value local_response(NodeContext& n) {
 
 const Family kFamily([](Domains& to) {
   to.standard.add("MaxPool", 1, max_pool);
-  to.standard.add("AveragePool", 1, average_pool);
+  to.standard.add("AveragePool", 1, [](NodeContext& n) { return average_pool(n, n.image()); });
   to.standard.add("LpPool", 2, norm_pool);
   to.standard.add("GlobalMaxPool", 1,
                   [](NodeContext& n) { return n[0].reduce(Reducer::Max, image_axes(n)); });
-  to.standard.add("GlobalAveragePool", 1,
-                  [](NodeContext& n) { return n[0].reduce(Reducer::Mean, image_axes(n)); });
+  to.standard.add("GlobalAveragePool", 1, [](NodeContext& n) { return global_average(n, n[0]); });
   to.standard.add("GlobalLpPool", 2,
                   [](NodeContext& n) { return norm_over(n, n[0], image_axes(n), true); });
   to.standard.add("MaxUnpool", 9, unpool);
   to.standard.limit("MaxUnpool", "Indices count in `output_shape`, where that is given");
   to.standard.add("LRN", 1, local_response);
+  to.microsoft.add("QLinearAveragePool", 1, requantising(average_pool));
+  to.microsoft.add("QLinearGlobalAveragePool", 1, requantising(global_average));
 });
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <array>
 
+#include "import/conversions.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 #include "support/text.h"
@@ -55,7 +56,21 @@ void read_activations(NodeContext& n, op::Recurrent& cell, int directions) {
   }
 }
 
-Outputs recur(NodeContext& n, int gates) {
+/// The input weights, which are the input 1, or the recurrent ones, which are the input 2.
+using WeightReader = Value (*)(NodeContext&, int index);
+
+Value plain_weights(NodeContext& n, int index) { return n.input(index, 3); }
+
+/// They are stored transposed, with a scale and a zero point for each direction or each column.
+Value dequantised_weights(NodeContext& n, int index) {
+  const Formula levels = n(n.input(index, 3)).transpose({0, 2, 1});
+  const auto spread = [&](int at) {
+    return n.broadcast(n[at].placed(0, std::max(n[at]->rank(), 3)), levels->shape());
+  };
+  return centred(levels, spread(7 + 2 * index)).as(DType::F32) * spread(6 + 2 * index);
+}
+
+Outputs recur(NodeContext& n, int gates, WeightReader read_weights = plain_weights) {
   n.ignore("output_sequence");
   const std::string direction = n.choice("direction", {"forward", "reverse", "bidirectional"});
   const int directions = direction == "bidirectional" ? 2 : 1;
@@ -72,17 +87,21 @@ Outputs recur(NodeContext& n, int gates) {
   const Formula x = time_first(0);
   if (!is_float(x->dtype()) || is_tiny(x->dtype()))
     reject("expected floating-point data, found {}", x->dtype());
+  const Value recurrent_weights = read_weights(n, 2);
   const Dim steps = x->dim(0), batch = x->dim(1),
-            width = n.positive("hidden_size", n.fixed(n.input(2, 3)->dim(2)));
+            width = n.positive("hidden_size", n.fixed(recurrent_weights->dim(2)));
+  const auto checked = [&](Value value, const Shape& shape, std::string_view what) {
+    if (value->dtype() != x->dtype())
+      reject("{} must be {}, found {}", what, x->dtype(), value->dtype());
+    return n(n.conform(value, shape, fmt::format("{} must match the layer's sizes", what)));
+  };
   const auto given = [&](int index, const Shape& shape, std::string_view what,
                          bool may_turn = false) {
-    if (!n.has_input(index) && index > 2) return x.like(0).broadcast(shape);
-    if (n[index]->dtype() != x->dtype())
-      reject("{} must be {}, found {}", what, x->dtype(), n[index]->dtype());
-    return n(n.conform(may_turn ? time_first(index) : n[index], shape,
-                       fmt::format("{} must match the layer's sizes", what)));
+    return n.has_input(index) ? checked(may_turn ? time_first(index) : n[index], shape, what)
+                              : x.like(0).broadcast(shape);
   };
-  const Formula weights = given(1, {directions, gates * width, x->dim(2)}, "the input weights");
+  const Formula weights =
+      checked(read_weights(n, 1), {directions, gates * width, x->dim(2)}, "the input weights");
   const Formula biases = given(3, {directions, 2 * gates * width}, "the biases");
   Formula recurrent_bias = biases.slice(1, gates * width, gates * width),
           extras = x.like(0).broadcast({directions, 3 * width});
@@ -106,8 +125,8 @@ Outputs recur(NodeContext& n, int gates) {
           : n.broadcast(n.size(steps), {batch});
   const Values operands = {
       projected.reshape({steps, batch, directions, gates * width}).move_axis(2, 0),
-      given(2, {directions, gates * width, width}, "the recurrent weights"), extras,
-      n.concat(states, 0), lengths};
+      checked(recurrent_weights, {directions, gates * width, width}, "the recurrent weights"),
+      extras, n.concat(states, 0), lengths};
   const Formula all =
       n(n.add(cell, operands, {x->dtype(), {steps + cell.states(), directions, batch, width}}));
   Values outputs = {all.slice(0, 0, steps).move_axis(2, is_batch_first ? 0 : 2)};
@@ -120,6 +139,9 @@ const Family kFamily([](Domains& to) {
   to.standard.add("RNN", 1, [](NodeContext& n) { return recur(n, 1); });
   to.standard.add("GRU", 3, [](NodeContext& n) { return recur(n, 3); });
   to.standard.add("LSTM", 1, [](NodeContext& n) { return recur(n, 4); });
+  to.microsoft.add("DynamicQuantizeLSTM", 1,
+                   [](NodeContext& n) { return recur(n, 4, dequantised_weights); });
+  to.microsoft.limit("DynamicQuantizeLSTM", "The input and the state are not quantised");
 });
 
 }  // namespace

@@ -52,6 +52,9 @@ std::string why_unsupported(const onnx::Node& node) {
        "the level ORT_ENABLE_EXTENDED"},
       {"ai.onnx.ml", "classical machine learning is not supported"},
       {"ai.onnx.preview.training", "training is not supported"},
+      {"DynamicScale", "AMD's microscaling is not supported"},
+      {"MXFixNeuron", "AMD's microscaling is not supported"},
+      {"MXQuantizeDequantize", "AMD's microscaling is not supported"},
       {"ImageDecoder", "decoding images is not supported"},
       {"RegexFullMatch", "strings are not supported"},
       {"StringConcat", "strings are not supported"},
@@ -62,7 +65,7 @@ std::string why_unsupported(const onnx::Node& node) {
   const auto domain = known_domains().find(node.domain);
   if (domain != known_domains().end() && node.opset > domain->second->newest_opset())
     return fmt::format("{}; the newest supported is {}", opset, domain->second->newest_opset());
-  const auto remark = remarks.find(node.domain.empty() ? node.op_type : node.domain);
+  const auto remark = remarks.find(remarks.contains(node.domain) ? node.domain : node.op_type);
   return remark == remarks.end() ? opset : fmt::format("{}; {}", opset, remark->second);
 }
 
