@@ -1,3 +1,4 @@
+#include "import/conversions.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -51,23 +52,29 @@ Outputs skip_norm(NodeContext& n, bool centered) {
       nullptr, nullptr, sum};
 }
 
-Outputs embed_norm(NodeContext& n) {
+/// In the quantised form, the tables, the scale and the bias each have a scale and a zero point.
+Outputs embed_norm(NodeContext& n, bool is_quantised) {
   n.ignore("mask_index_type");
   const Value ids = n.input(0, 2);
-  const DType dtype = n.input(2)->dtype();
-  const auto embed = [&](int table, Value indices) {
-    return n.widen(n.take(n.input(table, 2), 0, n.broadcast(indices, ids->shape()),
-                          "an id must be a row of its table"));
+  const DType dtype = is_quantised ? DType::F32 : n.input(2)->dtype();
+  const auto real = [&](int index, Value x) -> Value {
+    if (!is_quantised) return n.widen(x);
+    return centred(n(x), n.scalar_input(index + 11)).as(dtype) * n.scalar_input(index + 6);
   };
-  Value sum = n.apply(
-      Add, {embed(2, ids), embed(3, n.has_input(8) ? n.input(8) : n.iota(ids->shape(), 1))});
+  const auto embed = [&](int table, Value indices) {
+    return real(table, n.take(n.input(table, 2), 0, n.broadcast(indices, ids->shape()),
+                              "an id must be a row of its table"));
+  };
+  const Value positions = !is_quantised && n.has_input(8) ? n.input(8) : n.iota(ids->shape(), 1);
+  Value sum = n.apply(Add, {embed(2, ids), embed(3, positions)});
   if (n.has_input(1) || n.has_input(4)) sum = n.apply(Add, {sum, embed(4, n.input(1))});
 
   const Value mask = n.has_input(7) ? n.input(7, 2) : n.splat(ids->type, 0);
   const Value lengths =
       n.reduce(n.cast(n.apply(Equal, {mask, 1.0}), DType::I32), Reducer::Sum, {1});
-  return Values{normalise(n, sum, last_axis_norm(n, sum, true), n.input(5), n.input(6), dtype),
-                n.squeeze(lengths, {1}), n.cast(sum, dtype)};
+  return Values{
+      normalise(n, sum, last_axis_norm(n, sum, true), real(5, n[5]), real(6, n[6]), dtype),
+      n.squeeze(lengths, {1}), n.cast(sum, dtype)};
 }
 
 const Family kFamily([](Domains& to) {
@@ -79,7 +86,10 @@ const Family kFamily([](Domains& to) {
   to.microsoft.add("SkipLayerNormalization", 1, [](NodeContext& n) { return skip_norm(n, true); });
   to.microsoft.add("SkipSimplifiedLayerNormalization", 1,
                    [](NodeContext& n) { return skip_norm(n, false); });
-  to.microsoft.add("EmbedLayerNormalization", 1, embed_norm);
+  to.microsoft.add("EmbedLayerNormalization", 1,
+                   [](NodeContext& n) { return embed_norm(n, false); });
+  to.microsoft.add("QEmbedLayerNormalization", 1,
+                   [](NodeContext& n) { return embed_norm(n, true); });
 });
 
 }  // namespace

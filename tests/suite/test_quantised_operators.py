@@ -4,8 +4,10 @@ import re
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
-from harness import model, normal, onnxruntime_outputs, relative_error
+from harness import CASES, model, normal, onnxruntime_outputs, read_tensors, relative_error
+from onnxruntime.quantization import quantize_dynamic
 
 
 def levels(element, *shape, seed=0):
@@ -260,3 +262,15 @@ def test_sums_beyond_a_narrow_range_are_scaled_first(engine, flag):
     proto, x = microsoft("uint8[n, 512] x", node, **weights), [np.full((3, 512), 255, np.uint8)]
     (want,) = onnxruntime_outputs(proto, x)
     assert relative_error(engine.run(proto, x, flag)[0], want) < 2.0**-7
+
+
+def test_a_bert_from_onnxruntimes_quantiser(engine, tmp_path):
+    case, path = CASES / "models/bert_ortfused", tmp_path / "quantised.onnx"
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    quantize_dynamic(case / "model.onnx", path, reduce_range=True, extra_options=options)
+    proto, inputs = onnx.load(path), read_tensors(case / "test_data_set_0", "input")
+    assert {"QEmbedLayerNormalization", "QAttention"} <= {node.op_type for node in proto.graph.node}
+    want = onnxruntime_outputs(proto, inputs)[0]
+    # One tie that rounds the other way moves the answer, though by less than quantising does.
+    quantising = relative_error(want, read_tensors(case / "test_data_set_0", "output")[0])
+    assert relative_error(engine.run(proto, inputs)[0], want) < quantising / 4
