@@ -16,8 +16,12 @@ bool puts_channels_first(Value node) {
   return transpose && node->rank() > 2 && transpose->order == places_of_axes(node->rank());
 }
 
+/// Whether it holds the results of windows, with their channels still last.
 bool rearranges_windows(Value node) {
-  while (node->is_view() || node->is<op::Concat>()) node = node->inputs[0];
+  for (; node->is_view() || node->is<op::Concat>(); node = node->inputs[0]) {
+    const auto* transpose = node->as<op::Transpose>();
+    if (transpose && transpose->order.back() != node->rank() - 1) return false;
+  }
   return node->is<op::Conv, op::Pool>();
 }
 
@@ -66,7 +70,7 @@ class Turning {
   explicit Turning(const Graph& graph) : is_image_(graph.size()), grouped_(graph.size()) {}
 
   Value translate(Rewriter& b, Value old) {
-    is_image_[old->id] = puts_channels_first(old) && rearranges_windows(old);
+    is_image_[old->id] = puts_channels_first(old) && rearranges_windows(old->inputs[0]);
     Value turned = turn(b, old);
     if (!turned) turned = grouped_[old->id] = turn_groups(b, old);
     if (!turned) return b.copy(old);

@@ -236,6 +236,22 @@ def test_a_norm_is_its_statistics_and_one_launch_with_its_activation(engine, nam
     assert (launches[applying], launches["rearrange"]) == (1, 2), launches
 
 
+def test_patches_that_become_tokens_are_no_image(engine):
+    proto = model(
+        """(float[n, 3, 16, 16] x) => (y) <int64[3] flat = {0, 32, -1}> {
+        patches = Conv <strides = [4, 4]> (x, w) line = Reshape (patches, flat)
+        tokens = Transpose <perm = [0, 2, 1]> (line) placed = Add (tokens, places)
+        normal = LayerNormalization (placed, scale) y = MatMul (normal, v) }""",
+        w=normal(32, 3, 4, 4),
+        places=normal(16, 32),
+        scale=normal(32),
+        v=normal(32, 8),
+    )
+    launches = " ".join(engine.launches(proto, "--fp16"))
+    assert "layer_norm" in launches
+    assert "statistics" not in launches
+
+
 @pytest.mark.targets("gpu")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_compute_sanitizer_is_clean(engine, tool):
