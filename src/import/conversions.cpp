@@ -1,7 +1,5 @@
 // Casts, and quantisation.
 
-#include <cmath>
-
 #include "import/conversions.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
@@ -11,18 +9,9 @@ namespace {
 
 using enum ScalarOp;
 
-/// The greatest finite value of an integer type of up to 32 bits, or of a tiny float.
-double greatest(DType dtype) {
-  static const std::map<DType, double> floats = {{DType::F8E4M3FN, 448}, {DType::F8E4M3FNUZ, 240},
-                                                 {DType::F8E5M2, 57344}, {DType::F8E5M2FNUZ, 57344},
-                                                 {DType::F4E2M1, 6},     {DType::F8E8M0, 0x1p127}};
-  return is_float(dtype) ? floats.at(dtype)
-                         : std::ldexp(1, bits_of(dtype) - (is_signed(dtype) ? 1 : 0)) - 1;
-}
-
 /// A cast to this type rounds down.
 Formula to_power_of_two(Formula x, const std::string& mode, bool saturates) {
-  if (saturates) x = x.map(Abs).min(greatest(DType::F8E8M0));
+  if (saturates) x = x.map(Abs).min(greatest_of(DType::F8E8M0));
   const Formula below = x.as(DType::F8E8M0).wide();
   if (mode != "down") x = (mode == "up" ? x > below : x >= below * 1.5).choose(below * 2, x);
   return x.as(DType::F8E8M0);
@@ -31,7 +20,7 @@ Formula to_power_of_two(Formula x, const std::string& mode, bool saturates) {
 Formula to_tiny_float(Formula x, DType dtype, bool saturates) {
   // A type without NaN has zero for it.
   if (dtype == DType::F4E2M1) x = x.map(IsNan).choose(0, x);
-  return (saturates ? x.clamp(-greatest(dtype), greatest(dtype)) : x).as(dtype);
+  return (saturates ? x.clamp(least_of(dtype), greatest_of(dtype)) : x).as(dtype);
 }
 
 Value cast_input(NodeContext& n, DType dtype) {
@@ -81,13 +70,19 @@ Value quantise(NodeContext& n) {
                    n.has_input(2) ? spread(n, 2) : n(n.scalar(dtype, 0)), n.flag("saturate", true));
 }
 
+/// Float32 holds the difference of small integers exactly.
+Formula centred_floats(const Formula& x, Value zero_point) {
+  if (is_integer(x->dtype()) && bits_of(x->dtype()) > 16)
+    return centred(x, zero_point).as(DType::F32);
+  return zero_point ? x.as(DType::F32) - x.like(zero_point).as(DType::F32) : x.as(DType::F32);
+}
+
 Value dequantise(NodeContext& n) {
   const Value zero = n.has_input(2) ? Value(spread(n, 2)) : nullptr;
   if (zero && zero->dtype() != n[0]->dtype())
     reject("the zero point must be {}, found {}", n[0]->dtype(), zero->dtype());
-  Formula x = is_float(n[0]->dtype()) ? n[0].wide() : centred(n[0], zero).as(DType::F32);
-  if (zero && is_float(zero->dtype())) x = x - n(zero).wide();
-  return (x * spread(n, 1).as(DType::F32))
+  if (n[0]->dtype() == DType::Bool) reject("expected integers, found {}", n[0]->dtype());
+  return (centred_floats(n[0], zero) * spread(n, 1).as(DType::F32))
       .as(n.dtype("output_dtype", is_tiny(n[1]->dtype()) ? DType::F32 : n[1]->dtype()));
 }
 
@@ -129,7 +124,7 @@ Formula quantised(const Formula& x, const Formula& zero_point, bool saturates) {
   if (is_float(dtype)) return to_tiny_float(x.as(DType::F32) + zero_point.wide(), dtype, saturates);
   const DType exact = bits_of(dtype) > 16 ? DType::F64 : DType::F32;
   const Formula shifted = x.map(Round).as(exact) + zero_point.as(exact);
-  return shifted.clamp(is_signed(dtype) ? -greatest(dtype) - 1 : 0, greatest(dtype)).as(dtype);
+  return shifted.clamp(least_of(dtype), greatest_of(dtype)).as(dtype);
 }
 
 Quantised quantised_by_range(const Formula& x) {
@@ -150,7 +145,8 @@ Formula real_product(NodeContext& n, const Quantised& a, const Quantised& b, Val
 }
 
 Formula real_input(NodeContext& n, int index) {
-  return centred(n[index], zero_point_at(n, index + 2, n[index]->dtype())).as(DType::F32) *
+  if (!is_integer(n[index]->dtype())) reject("expected integers, found {}", n[index]->dtype());
+  return centred_floats(n[index], zero_point_at(n, index + 2, n[index]->dtype())) *
          n.scalar_input(index + 1);
 }
 

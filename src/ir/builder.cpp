@@ -130,6 +130,10 @@ Value Builder::bitcast(Value x, DType dtype) {
                              : add(op::Elementwise{ScalarOp::Bitcast}, {x}, {dtype, x->shape()});
 }
 
+Value Builder::saturate(Value x, DType dtype) {
+  return add(op::Elementwise{ScalarOp::Saturate}, {x}, {dtype, x->shape()});
+}
+
 Value Builder::reduce(Value x, Reducer reducer, Axes axes) {
   require_arithmetic(x, reducer == Reducer::Min || reducer == Reducer::Max);
   std::ranges::sort(axes);

@@ -46,6 +46,7 @@ class Builder {
   Value apply(ScalarOp function, const std::vector<Operand>& operands);
   Value cast(Value x, DType dtype);
   Value bitcast(Value x, DType dtype);
+  Value saturate(Value x, DType dtype);
   Value reduce(Value x, Reducer reducer, Axes axes);
 
   Value reshape(Value x, const Shape& shape);

@@ -117,7 +117,9 @@ struct Evaluator {
           if (i < in.size()) in[i].read<T>(first, x[i]);
         }
         for (int64_t i = 0; i < last - first; ++i) {
-          x[0][i] = apply_scalar(op.function, x[0][i], x[1][i], x[2][i]);
+          x[0][i] = op.function == ScalarOp::Saturate
+                        ? static_cast<T>(saturate(x[0][i], out.dtype()))
+                        : apply_scalar(op.function, x[0][i], x[1][i], x[2][i]);
         }
         out.write<T>(first, x[0]);
       });

@@ -41,6 +41,11 @@ struct Node {
     return is<op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent, op::Statistics>();
   }
 
+  /// Whether it is a product of quantised operands, as op::MatMul describes.
+  bool multiplies_levels() const {
+    return is<op::MatMul, op::Conv>() && is_level_type(inputs[0]->dtype()) && size_of(dtype()) > 1;
+  }
+
   std::string_view name() const;
   DType dtype() const { return type.dtype; }
   const Shape& shape() const { return type.shape; }

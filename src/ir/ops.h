@@ -187,6 +187,9 @@ struct Recurrent {
 
 /// (a [..., M, K], b [..., K, N] or [K, N], optional bias [N]). Products of 16-bit floats may have
 /// a float32 result.
+///
+/// Targets also make products of levels: int8 or uint8 by int8, or e4m3fn by e4m3fn. The result is
+/// int32, or a float. For a float, the third operand is float32 [2, N]: a scale, and then a bias.
 struct MatMul {
   static constexpr std::string_view kName = "matmul";
   bool operator==(const MatMul&) const = default;
@@ -204,7 +207,8 @@ struct Sliding {
 };
 
 /// (image, weights [taps..., C / groups, M], optional bias [M]) gives [N, positions..., M]. As
-/// for a matmul, the result of 16-bit floats may be float32.
+/// for a matmul, the result of 16-bit floats may be float32, and the operands may be levels.
+/// Those may have a fourth: the level that lies beyond the image, as a float32 scalar.
 struct Conv {
   static constexpr std::string_view kName = "conv";
   Sliding sliding;

@@ -1,5 +1,6 @@
 #include "ir/scalar_math.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <utility>
@@ -85,6 +86,10 @@ T apply_integer(ScalarOp function, T a, T b) {
 }
 
 }  // namespace
+
+double saturate(double x, DType dtype) {
+  return std::clamp(is_float(dtype) ? x : std::nearbyint(x), least_of(dtype), greatest_of(dtype));
+}
 
 template <class T>
 T apply_scalar(ScalarOp function, T a, T b, T c) {

@@ -6,6 +6,9 @@
 
 namespace kiln {
 
+/// ScalarOp::Saturate, but for the rounding to a tiny float, which storing it does.
+double saturate(double x, DType dtype);
+
 /// The reference definition of each scalar function, for T of double, int64_t or uint64_t.
 /// Unused operands are ignored. Integers wrap, and dividing one by zero gives zero.
 template <class T>

@@ -11,6 +11,7 @@ using enum ScalarTraits::Domain;
 constexpr auto kScalars = std::to_array<ScalarTraits>({
     {"cast", 1, Any},
     {"bitcast", 1, Any},
+    {"saturate", 1, Floats},
     {"select", 3, Any},
     {"add", 2, Numbers},
     {"sub", 2, Numbers},

@@ -46,6 +46,7 @@ struct Rules {
       if (in[i]->type != Type{is_condition ? DType::Bool : dtype, node.shape()}) return false;
     }
     if (node.applies(ScalarOp::Bitcast)) return bits_of(dtype) == bits_of(node.dtype());
+    if (node.applies(ScalarOp::Saturate)) return dtype == DType::F32 && is_level_type(node.dtype());
     return traits.accepts(dtype) && (node.applies(ScalarOp::Cast) ||
                                      node.dtype() == (traits.is_predicate ? DType::Bool : dtype));
   }
@@ -146,15 +147,23 @@ struct Rules {
                          {DType::I64, {batch}}});
   }
 
+  bool has_types_of_product() const {
+    const DType dtype = in[0]->dtype();
+    const bool has_plain_bias = in.size() == 2 || in[2]->type == Type{node.dtype(), {node.dim(-1)}};
+    if (!node.multiplies_levels())
+      return in[1]->dtype() == dtype && keeps_or_widens_dtype() && has_plain_bias;
+    if (in[1]->dtype() != (is_float(dtype) ? dtype : DType::I8)) return false;
+    if (node.dtype() == DType::I32) return is_integer(dtype) && has_plain_bias;
+    return widened(node.dtype()) == DType::F32 && in.size() >= 3 &&
+           in[2]->type == Type{DType::F32, {2, node.dim(-1)}};
+  }
+
   bool operator()(const op::MatMul&) const {
     if (in.size() < 2 || in.size() > 3 || node.rank() < 2 || in[0]->rank() < 2) return false;
-    const DType dtype = in[0]->dtype();
     const Dim depth = in[0]->dim(-1), columns = node.dim(-1);
     const Shape batch = sublist(node.shape(), 0, node.rank() - 2);
-    return keeps_or_widens_dtype() && in[0]->shape() == joined(batch, {node.dim(-2), depth}) &&
-           in[1]->type ==
-               Type{dtype, joined(in[1]->rank() == 2 ? Shape() : batch, {depth, columns})} &&
-           (in.size() == 2 || in[2]->type == Type{node.dtype(), {columns}});
+    return has_types_of_product() && in[0]->shape() == joined(batch, {node.dim(-2), depth}) &&
+           in[1]->shape() == joined(in[1]->rank() == 2 ? Shape() : batch, {depth, columns});
   }
 
   bool slides(const op::Sliding& sliding) const {
@@ -165,10 +174,10 @@ struct Rules {
   }
 
   bool operator()(const op::Conv& conv) const {
-    return slides(conv.sliding) && (in.size() == 2 || in.size() == 3) &&
-           in[1]->dtype() == in[0]->dtype() && keeps_or_widens_dtype() &&
-           in[1]->rank() == node.rank() && in[1]->dim(-1) == node.dim(-1) &&
-           (in.size() == 2 || in[2]->type == Type{node.dtype(), {node.dim(-1)}});
+    const bool has_filler =
+        in.size() == 4 && node.multiplies_levels() && in[3]->type == Type{DType::F32, {}};
+    return slides(conv.sliding) && (in.size() == 2 || in.size() == 3 || has_filler) &&
+           has_types_of_product() && in[1]->rank() == node.rank() && in[1]->dim(-1) == node.dim(-1);
   }
 
   bool operator()(const op::Pool& pool) const {

@@ -14,6 +14,7 @@ namespace {
 // Limits that keep kernels, and the time to compile them, small.
 constexpr int kMostRecomputedNodes = 64, kMostMembers = 256, kMostReshapes = 6,
               kMostUsesInGroup = 16;
+constexpr int kLargeTotal = 1 << 16;
 
 // Variables that only stand in for coordinates while grouping, apart from a group's own.
 constexpr int kFirstNewColumn = 256, kFirstLookup = 512;
@@ -169,6 +170,11 @@ class Grouping {
     const Element element{node, use.at};
     const bool is_shared = is_stored_[node->id] || uses.size() > 1;
     if ((is_shared || reduction_axes(node)) && group.is_handwritten()) return false;
+    // A large total takes a pass for each reduction, so what is stored anyway is better made
+    // before.
+    if (is_shared && group.reduces && group.rows.empty() &&
+        !is_less(node->type.count(), kLargeTotal))
+      return false;
     if (is_shared && (first_reader_[node->id] < group.root->id || !can_store(group, element)))
       return false;
     if (reduction_axes(node) && !adopt_reduction(group, element)) return false;

@@ -65,6 +65,9 @@ bool can_overwrite(const Kernel& kernel, const Store& store, int input) {
 
 std::string name_of(const Group& group) {
   constexpr size_t kMostWords = 5;
+  if (group.root->multiplies_levels())
+    return fmt::format("{}_{}", group.root->name(),
+                       is_float(group.root->inputs[0]->dtype()) ? "fp8" : "int8");
   if (group.root->is<op::MatMul, op::Conv, op::Pool>())
     return std::string(group.root->name()) + (group.root->inputs.size() == 3 ? "_bias" : "");
   if (group.root->is<op::Attention>())

@@ -77,6 +77,7 @@ struct Instruction {
   const Kind* as() const {
     return std::get_if<Kind>(&op);
   }
+  bool applies(ScalarOp function) const { return as<Apply>() && as<Apply>()->function == function; }
   bool is_reduction() const { return as<Reduce>() || as<Moments>(); }
   /// The expression in variables that it evaluates, if any.
   const Dim* expression() const;

@@ -1,6 +1,7 @@
 #include "model/dtype.h"
 
 #include <array>
+#include <cmath>
 #include <map>
 
 #include "support/error.h"
@@ -49,6 +50,18 @@ std::string_view name_of(DType dtype) { return traits(dtype).name; }
 int size_of(DType dtype) { return (bits_of(dtype) + 7) / 8; }
 int bits_of(DType dtype) { return traits(dtype).bits; }
 int onnx_code(DType dtype) { return traits(dtype).onnx_code; }
+
+double least_of(DType dtype) {
+  return is_float(dtype) ? -greatest_of(dtype) : is_signed(dtype) ? -greatest_of(dtype) - 1 : 0;
+}
+
+double greatest_of(DType dtype) {
+  static const std::map<DType, double> floats = {{DType::F8E4M3FN, 448}, {DType::F8E4M3FNUZ, 240},
+                                                 {DType::F8E5M2, 57344}, {DType::F8E5M2FNUZ, 57344},
+                                                 {DType::F4E2M1, 6},     {DType::F8E8M0, 0x1p127}};
+  return is_float(dtype) ? floats.at(dtype)
+                         : std::ldexp(1, bits_of(dtype) - (is_signed(dtype) ? 1 : 0)) - 1;
+}
 
 DType widened(DType dtype) {
   if (is_float(dtype)) return dtype == DType::F64 ? dtype : DType::F32;

@@ -36,6 +36,15 @@ inline bool is_tiny(DType dtype) {
   return dtype > DType::F64 || (dtype >= DType::I4 && dtype <= DType::U2);
 }
 
+/// Whether it is one of the 8-bit types that quantised products multiply.
+inline bool is_level_type(DType dtype) {
+  return dtype == DType::I8 || dtype == DType::U8 || dtype == DType::F8E4M3FN;
+}
+
+/// The finite range of an integer type of up to 32 bits, or of a tiny float with a sign.
+double least_of(DType dtype);
+double greatest_of(DType dtype);
+
 /// The type in which arithmetic on `dtype` is done: float32 for the smaller floats.
 DType widened(DType dtype);
 

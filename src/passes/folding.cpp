@@ -15,13 +15,6 @@ Value as_row(Rewriter& b, Value term) {
              : nullptr;
 }
 
-bool is_made_of_constants(Value x, int steps = 8) {
-  return x->is<op::Constant>() ||
-         (steps > 0 && !x->inputs.empty() && std::ranges::all_of(x->inputs, [&](Value operand) {
-            return is_made_of_constants(operand, steps - 1);
-          }));
-}
-
 Value fold_bias(Rewriter& b, Value node) {
   if (!node->applies(ScalarOp::Add) || node->rank() == 0) return nullptr;
   if (!is_float(node->dtype()) || node->dtype() == DType::F64) return nullptr;

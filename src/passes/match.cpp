@@ -24,6 +24,13 @@ std::optional<WithNumber> match_scaling(Value node) {
   return match_with_number(node, ScalarOp::Mul);
 }
 
+bool is_made_of_constants(Value x, int steps) {
+  return x->is<op::Constant>() ||
+         (steps > 0 && !x->inputs.empty() && std::ranges::all_of(x->inputs, [&](Value operand) {
+            return is_made_of_constants(operand, steps - 1);
+          }));
+}
+
 std::vector<bool> find_static_nodes(const Graph& graph) {
   std::vector<bool> is_static(graph.size());
   for (const Value node : graph.nodes()) {

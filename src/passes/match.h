@@ -26,6 +26,9 @@ std::optional<WithNumber> match_with_number(Value node, ScalarOp function);
 /// Matches a product with, or a quotient by, a number, and gives the factor.
 std::optional<WithNumber> match_scaling(Value node);
 
+/// Whether it follows from constants alone, in no more than that many steps.
+bool is_made_of_constants(Value x, int steps = 8);
+
 /// For each node, whether it can be computed before any input is known.
 std::vector<bool> find_static_nodes(const Graph& graph);
 

@@ -33,13 +33,35 @@ Graph run_stage(const Graph& graph, const PassSet& passes, Stage stage) {
 
 std::vector<std::string_view> pass_names() {
   // In the order of Pass.
-  return {"fold_constants",     "merge_duplicates", "simplify_views",    "sink_broadcasts",
-          "simplify_algebra",   "recognise_norms",  "recognise_gelu",    "recognise_attention",
-          "keep_channels_last", "fold_bias",        "merge_projections", "precompute_weights",
-          "fuse_attention",     "skip_hidden_keys", "use_wgmma",         "use_cudnn",
-          "use_winograd",       "fuse_kernels",     "fuse_epilogues",    "fuse_prologues",
-          "pair_convolutions",  "fill_concats",     "share_launches",    "alternate_directions",
-          "reuse_buffers",      "overlap_launches", "cuda_graphs",       "parallel_branches"};
+  return {"fold_constants",
+          "merge_duplicates",
+          "simplify_views",
+          "sink_broadcasts",
+          "simplify_algebra",
+          "recognise_norms",
+          "recognise_gelu",
+          "recognise_attention",
+          "keep_channels_last",
+          "fold_bias",
+          "merge_projections",
+          "keep_quantised",
+          "precompute_weights",
+          "fuse_attention",
+          "skip_hidden_keys",
+          "use_wgmma",
+          "use_cudnn",
+          "use_winograd",
+          "fuse_kernels",
+          "fuse_epilogues",
+          "fuse_prologues",
+          "pair_convolutions",
+          "fill_concats",
+          "share_launches",
+          "alternate_directions",
+          "reuse_buffers",
+          "overlap_launches",
+          "cuda_graphs",
+          "parallel_branches"};
 }
 
 void PassSet::disable(std::string_view name) {
@@ -63,7 +85,8 @@ Graph optimise(const Graph& graph, const PassSet& passes, std::optional<DType> n
                       {RecogniseGelu, gelu_rules()},
                       {RecogniseAttention, attention_rules()}});
   if (passes.has(KeepChannelsLast)) result = keep_channels_last(result, passes.builder_options());
-  result = run_stage(result, passes, {{FoldBias, bias_rules()}});
+  result =
+      run_stage(result, passes, {{FoldBias, bias_rules()}, {KeepQuantised, quantiser_rules()}});
   if (passes.has(MergeProjections)) result = merge_projections(result, passes.builder_options());
   if (narrow) result = narrow_floats(result, *narrow, passes.builder_options());
   return simplify(result, passes);

@@ -20,6 +20,7 @@ enum class Pass : uint8_t {
   KeepChannelsLast,
   FoldBias,
   MergeProjections,
+  KeepQuantised,
   PrecomputeWeights,
   FuseAttention,
   SkipHiddenKeys,

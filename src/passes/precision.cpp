@@ -14,10 +14,28 @@ bool adds_up(Value node) {
   return pool ? pool->reducer == Reducer::Sum : node->is<op::Reduce, op::Scan>();
 }
 
+/// For each node, whether it scales or shifts a value that is about to be quantised.
+std::vector<bool> find_quantisers(const Graph& graph) {
+  using enum ScalarOp;
+  std::vector<bool> is_step(graph.size());
+  for (const Value node : graph.nodes()) {
+    const bool converts = node->applies(Saturate) || node->applies(Cast);
+    if (!converts || !(is_level_type(node->dtype()) || is_tiny(node->dtype()))) continue;
+    Value x = node->inputs[0];
+    for (const ScalarOp step : {Min, Max, Add, Round, Div, Mul}) {
+      if (x->applies(step)) is_step[x->id] = true, x = x->inputs[0];
+    }
+  }
+  return is_step;
+}
+
 class Narrowing {
  public:
   Narrowing(const Graph& graph, DType narrow)
-      : narrow_(narrow), is_static_(find_static_nodes(graph)), needs_range_(graph.size()) {}
+      : narrow_(narrow),
+        is_static_(find_static_nodes(graph)),
+        is_quantiser_(find_quantisers(graph)),
+        needs_range_(graph.size()) {}
 
   Value translate(Rewriter& b, Value old) {
     const bool narrows = old->dtype() == DType::F32 && wants_narrow(b, old);
@@ -39,7 +57,9 @@ class Narrowing {
  private:
   bool wants_narrow(Rewriter& b, Value old) const {
     constexpr int64_t kLargeTable = 1 << 16;
-    if (old->inputs.empty() || adds_up(old) || old->applies(ScalarOp::Cast)) return false;
+    if (old->inputs.empty() || adds_up(old) || old->applies(ScalarOp::Cast) ||
+        is_quantiser_[old->id])
+      return false;
     const Value first = old->inputs[0];
     // An outer product gains nothing, and is how rotary embeddings get their angles.
     if (old->is<op::MatMul>()) return first->dtype() == DType::F32 && first->dim(-1) != 1;
@@ -81,7 +101,7 @@ class Narrowing {
   }
 
   DType narrow_;
-  std::vector<bool> is_static_, needs_range_;
+  std::vector<bool> is_static_, is_quantiser_, needs_range_;
 };
 
 }  // namespace

@@ -16,6 +16,16 @@ Rules attention_rules();
 
 Rules bias_rules();
 
+Rules quantiser_rules();
+/// For a target that can pool levels.
+Rules level_pooling_rules();
+
+/// Whether a target could run a matmul or a convolution if its first operand were of this type.
+using LevelKernels = std::function<bool(Builder&, Value product, DType levels)>;
+/// Multiplies the levels of quantised operands as they are. Nothing, if the graph has no levels.
+std::optional<Graph> multiply_levels(const Graph& graph, Builder::Options options,
+                                     const LevelKernels& has_kernel);
+
 /// Makes one matmul of those that multiply one input by different weights.
 Graph merge_projections(const Graph& graph, Builder::Options options);
 /// The same for convolutions of one image through the same windows.

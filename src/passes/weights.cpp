@@ -57,7 +57,7 @@ std::vector<bool> choose_weights(const Graph& graph, bool precompute) {
         precompute ? is_static[id] && !is_redone && !is_matrix_view : is_stored_constant(node);
     if (is_weight[id]) continue;
     for (const Value operand : node->inputs) is_read[operand->id] = true;
-    if (node->is<op::MatMul, op::Conv>() && node->inputs.size() == 3)
+    if (node->is<op::MatMul, op::Conv>() && node->inputs.size() >= 3)
       is_bias[node->inputs[2]->id] = true;
   }
   return is_weight;

@@ -135,7 +135,7 @@ struct Step {
   std::vector<Variant> variants;
   bool finds_faults = false;  ///< Whether it can be the first step to meet a bad index.
   Dim flops;                  ///< Of matrix products alone.
-  int flop_cost = 1;          ///< How much longer than one of 16 bits each takes, at best.
+  double flop_cost = 1;       ///< How much longer than one of 16 bits each takes, at best.
   Dim bytes;                  ///< The least that it must read and write.
   /// For tools: for each of `writes`, the model's values that the step leaves in it.
   std::vector<Aliases> aliases;

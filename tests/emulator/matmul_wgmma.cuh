@@ -10,13 +10,15 @@ struct Ahead {
   u32 bytes;
 };
 
-template <bool ALONG_DEPTH>
+using Weight = Either<is_same<Element, u8>, i8, Element>;
+
+template <bool ALONG_DEPTH, class T = Element>
 float element_in(const TensorMap& map, i64 batch, i64 across, i64 depth) {
   const i64 row = ALONG_DEPTH ? across : depth, column = ALONG_DEPTH ? depth : across;
   if (column >= map.extents[0] || row >= map.extents[1] || batch >= map.extents[2])
     __builtin_trap();
-  return reinterpret_cast<const Element*>(map.base + batch * map.strides[1] +
-                                          row * map.strides[0])[column];
+  return reinterpret_cast<const T*>(map.base + batch * map.strides[1] +
+                                    row * map.strides[0])[column];
 }
 
 // One vector of `a`.
@@ -48,7 +50,8 @@ double sum_of_row(const TensorMap& a, const TensorMap& b, int batch, int row, in
       values[e] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, first + e);
     prologue(Operands{values, first / 8});
     EACH(e, WIDTH) {
-      sum += values[e] * element_in<B_ALONG_DEPTH>(b, B_IS_BATCHED ? batch : 0, column, first + e);
+      sum += values[e] *
+             element_in<B_ALONG_DEPTH, Weight>(b, B_IS_BATCHED ? batch : 0, column, first + e);
     }
   }
   return sum;
@@ -67,25 +70,26 @@ inline double sum_of_window(const TensorMap& a, const TensorMap& b, Windows::Sta
     if (x >= a.extents[1] || y >= a.extents[2] || first.channel >= a.extents[0]) continue;
     const auto* pixel = reinterpret_cast<const Element*>(a.base + x * a.strides[0] +
                                                          y * a.strides[1] + image * a.strides[2]);
-    EACH(k, DEPTH) sum += pixel[first.channel + k] * element_in<true>(b, tap, column, k);
+    EACH(k, DEPTH) sum += pixel[first.channel + k] * element_in<true, Weight>(b, tap, column, k);
   }
   return sum;
 }
 
 template <class Prologue>
-void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Result* bias,
+void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Bias* bias,
                 const Tiles& tiles, const Windows& windows, Corner corner,
                 const Prologue& prologue) {
   for (int i = int(thread_index()); i < OWN_ROWS * TILE_COLUMNS; i += THREADS) {
     const int row = corner.row + split() * OWN_ROWS + i / TILE_COLUMNS;
     const int column = corner.column_of(i % TILE_COLUMNS);
     if (row >= tiles.rows || column >= COLUMNS) continue;
-    double sum = HAS_BIAS ? float(bias[column]) : 0;
-    sum += IS_CONVOLUTION ? sum_of_window(a, b, windows[corner], row - corner.row, column)
-                          : sum_of_row(a, b, corner.batch, row, column, prologue);
+    double sum = IS_CONVOLUTION ? sum_of_window(a, b, windows[corner], row - corner.row, column)
+                                : sum_of_row(a, b, corner.batch, row, column, prologue);
+    if (IS_SCALED) sum *= double(bias[column]);
+    if (HAS_BIAS) sum += double(bias[IS_SCALED * COLUMNS + column]);
     EACH(s, SPLITS) {
       staging.sums[s][i / TILE_COLUMNS][i % TILE_COLUMNS] =
-          op::cast<Staged<SPLITS>::Type>(float(sum / SPLITS));
+          op::cast<Staged>(Either<is_same<Result, i32>, i64, float>(sum / SPLITS));
     }
   }
 }
@@ -93,7 +97,7 @@ void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const 
 DEVICE void await_staging(u32) {}
 
 template <class Prologue, class Epilogue>
-void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
+void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Tiles& tiles,
               const Windows& windows, const Ahead& ahead, const Prologue& prologue,
               const Epilogue& epilogue) {
   static Staging staging;

@@ -32,6 +32,16 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline void store_streaming(void* to, const unsigned (&words)[4]) { memcpy(to, words, 16); }
+template <bool IS_SIGNED>
+unsigned floats_to_bytes(const float* x) {
+  constexpr float LEAST = IS_SIGNED ? -128 : 0;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) {
+    const float level = __builtin_fminf(fmaxf(rint(x[i]), LEAST), LEAST + 255);
+    word |= (x[i] != x[i] ? 0U : unsigned(int(level) & 255)) << 8 * i;
+  }
+  return word;
+}
 inline int count_bits(unsigned word) { return __builtin_popcount(word); }
 inline float exp2_fast(float x) { return __builtin_exp2f(x); }
 inline float reciprocal_fast(float x) { return 1 / x; }

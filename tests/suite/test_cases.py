@@ -19,6 +19,7 @@ PASSES = [
     "keep_channels_last",
     "fold_bias",
     "merge_projections",
+    "keep_quantised",
     "precompute_weights",
     "fuse_attention",
     "skip_hidden_keys",
@@ -47,7 +48,10 @@ def first_inputs(name):
     )
 
 
-@pytest.mark.parametrize("group", ["contrib", "regression"])
+@pytest.mark.parametrize(
+    "group",
+    ["contrib", "regression", pytest.param("quantised", marks=pytest.mark.slow("emulated"))],
+)
 def test_cases_pass(engine, group):
     count = len(list((CASES / group).iterdir()))
     assert engine("test", CASES / group).stdout.endswith(f"{count} passed, 0 failed\n")

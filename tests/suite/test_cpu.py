@@ -21,7 +21,7 @@ def isa(request, engine, monkeypatch):
 
 
 def test_every_instruction_set_passes_every_case(engine, isa):
-    engine("test", *(CASES / group for group in ("contrib", "regression", "models")))
+    engine("test", *(CASES / group for group in ("contrib", "regression", "models", "quantised")))
 
 
 def gelu_tanh(x):

@@ -124,6 +124,25 @@ TEST(Nvrtc, EveryMatmulTilingCompiles) {
   expect_clean(blueprint.modules, 90);
 }
 
+TEST(Nvrtc, ProductsOfLevelsCompile) {
+  for (const auto& [left, right] :
+       {std::pair("uint8", "int8"), {"float8_e4m3fn", "float8_e4m3fn"}}) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : {0}[s0, 768]
+        %w = constant value=... : {1}[768, 768]
+        %scales = constant value=... : float32[2, 768]
+        %residual = input name="residual" : {0}[s0, 768]
+        %sums = matmul %x, %w, %scales : float16[s0, 768]
+        %wide = cast %sums : float32[s0, 768]
+        %more = cast %residual : float32[s0, 768]
+        %both = add %wide, %more : float32[s0, 768]
+        %y = saturate %both : {0}[s0, 768]
+        return %y)",
+                                                left, right));
+    expect_clean(lower_graph(graph).modules, 90);
+  }
+}
+
 TEST(Nvrtc, EveryConvolutionTilingCompiles) {
   const Graph graph = parse_graph(R"(
       %x = input name="x" : float16[s0, s1, s2, 72]

@@ -16,6 +16,13 @@ void with_held_type(DType held, const Visitor& visit) {
   with_number_type(held, visit);
 }
 
+/// Bool stands for any type that has no vector conversion to float32.
+template <class T>
+constexpr DType kIntegerOf = std::is_same_v<T, int8_t>    ? DType::I8
+                             : std::is_same_v<T, uint8_t> ? DType::U8
+                             : std::is_same_v<T, int32_t> ? DType::I32
+                                                          : DType::Bool;
+
 template <class From, class To>
 void convert_run(const void* from, int64_t from_step, void* to, int64_t to_step, int64_t count) {
   const auto* source = static_cast<const char*>(from);
@@ -29,6 +36,9 @@ void convert_run(const void* from, int64_t from_step, void* to, int64_t to_step,
       return vector_kernels().widen(kNarrow, source, static_cast<float*>(to), count);
     } else if constexpr (std::is_class_v<To> && sizeof(To) == 2 && std::is_same_v<From, float>) {
       return vector_kernels().narrow(kNarrow, static_cast<const float*>(from), target, count);
+    } else if constexpr (kIntegerOf<From> != DType::Bool && std::is_same_v<To, float>) {
+      return vector_kernels().widen_integers(kIntegerOf<From>, source, static_cast<float*>(to),
+                                             count);
     }
   }
   for (int64_t i = 0; i < count; ++i) {
@@ -36,6 +46,31 @@ void convert_run(const void* from, int64_t from_step, void* to, int64_t to_step,
     std::memcpy(&value, source + i * from_step * int64_t{sizeof(From)}, sizeof(From));
     const To result = convert<To>(value);
     std::memcpy(target + i * to_step * int64_t{sizeof(To)}, &result, sizeof(To));
+  }
+}
+
+template <DType To>
+void saturate_run(const void* from, int64_t from_step, void* to, int64_t to_step, int64_t count) {
+  const auto* source = static_cast<const float*>(from);
+  auto* target = static_cast<char*>(to);
+  if constexpr (To == DType::F8E4M3FN) {
+    static const Converter put = converter(DType::F64, To);
+    for (int64_t i = 0; i < count; ++i) {
+      const double level = saturate(source[i * from_step], To);
+      put(&level, 1, target + i * to_step, 1, 1);
+    }
+  } else if (from_step == 1 && to_step == 1) {
+    vector_kernels().saturate(To, source, target, count);
+  } else {
+    constexpr int64_t kPiece = 64;
+    std::array<float, kPiece> floats;
+    std::array<char, kPiece> levels;
+    for (int64_t first = 0; first < count; first += kPiece) {
+      const int64_t length = std::min(kPiece, count - first);
+      for (int64_t i = 0; i < length; ++i) floats[i] = source[(first + i) * from_step];
+      vector_kernels().saturate(To, floats.data(), levels.data(), length);
+      for (int64_t i = 0; i < length; ++i) target[(first + i) * to_step] = levels[i];
+    }
   }
 }
 
@@ -104,6 +139,12 @@ Converter converter(DType from, DType to) {
     });
   }
   return found;
+}
+
+Converter saturator(DType to) {
+  return to == DType::I8   ? saturate_run<DType::I8>
+         : to == DType::U8 ? saturate_run<DType::U8>
+                           : saturate_run<DType::F8E4M3FN>;
 }
 
 GridFunction grid_function(ScalarOp function, DType held) {

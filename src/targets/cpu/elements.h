@@ -15,6 +15,9 @@ using Converter = void (*)(const void* from, int64_t from_step, void* to, int64_
 /// One of the two must be a type that values are held as.
 Converter converter(DType from, DType to);
 
+/// From float32, as ScalarOp::Saturate does.
+Converter saturator(DType to);
+
 /// On operands that are held as `held`.
 GridFunction grid_function(ScalarOp function, DType held);
 

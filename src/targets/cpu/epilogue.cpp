@@ -1,5 +1,7 @@
 // Pointwise work on sums while they are in the cache or, in its commonest forms, in registers.
 
+#include <utility>
+
 #include "support/algorithm.h"
 #include "targets/cpu/step_builder.h"
 
@@ -9,20 +11,13 @@ namespace {
 using namespace kernel;
 using enum ScalarOp;
 
-bool is_in_order(const Kernel& kernel, const Dim& offset) {
-  return expand_remainders(offset) == flatten(extents_of(kernel.columns), kernel.columns);
-}
-
 /// Matches min(max(sums + addend, low), high), any part of which may be missing.
 bool fit_in_registers(StepBuilder& b, const Group& group, const Kernel& kernel,
                       Epilogue& epilogue) {
   const Instruction* x = &kernel.instructions[kernel.stores[0].value];
   const auto operand = [&](int number) { return &kernel.instructions[x->operands[number]]; };
-  const auto applies = [&](ScalarOp function) {
-    return x->as<Apply>() && x->as<Apply>()->function == function;
-  };
   const auto peel_bound = [&](ScalarOp function, double none) {
-    const auto* bound = applies(function) ? operand(1)->as<Literal>() : nullptr;
+    const auto* bound = x->applies(function) ? operand(1)->as<Literal>() : nullptr;
     if (!bound || std::isnan(bound->value)) return static_cast<float>(none);
     return x = operand(0), static_cast<float>(bound->value);
   };
@@ -34,7 +29,7 @@ bool fit_in_registers(StepBuilder& b, const Group& group, const Kernel& kernel,
   };
   const float high = peel_bound(Min, HUGE_VAL), low = peel_bound(Max, -HUGE_VAL);
   Value sums = source_of(x), addend = nullptr;
-  if (applies(Add)) {
+  if (x->applies(Add)) {
     sums = source_of(operand(0)), addend = source_of(operand(1));
     if (addend == group.root) std::swap(sums, addend);
     if (!addend || addend == group.root) return false;
@@ -49,11 +44,17 @@ bool fit_in_registers(StepBuilder& b, const Group& group, const Kernel& kernel,
 
 }  // namespace
 
+bool is_in_order(const Kernel& kernel, const Dim& offset) {
+  return expand_remainders(offset) == flatten(extents_of(kernel.columns), kernel.columns);
+}
+
 Destination Epilogue::bind(const Frame& frame) const {
   const auto find = [&](const std::optional<plan::Address>& address) {
     return address ? frame.at<float>(*address) : nullptr;
   };
-  return {{frame.at<float>(result), frame(width), find(bias), find(addend), low, high}, tail.get()};
+  return {{frame.at<float>(result), frame(width), find(bias), find(addend), low, high, find(scale)},
+          tail.get(),
+          requantising ? &*requantising : nullptr};
 }
 
 bool can_follow(const Kernel& kernel, Value sums) {
@@ -73,9 +74,15 @@ Epilogue lower_epilogue(StepBuilder& b, const Group& group, const Kernel* tail) 
   const bool is_in_place = tail && tail->stores.size() == 1 &&
                            tail->stores[0].output->dtype() == DType::F32 &&
                            is_in_order(*tail, tail->stores[0].offset);
-  Epilogue epilogue{b.write(is_in_place ? tail->stores[0].output : sums), sums->dim(-1)};
-  if (group.operands.size() == 3) epilogue.bias = b.read(group.operands[2].base);
-  if (!tail || (is_in_place && fit_in_registers(b, group, *tail, epilogue))) return epilogue;
+  const auto requantising = tail ? as_requantising(b, sums, *tail) : std::nullopt;
+  Epilogue epilogue =
+      requantising ? *requantising
+                   : Epilogue{b.write(is_in_place ? tail->stores[0].output : sums), sums->dim(-1)};
+  if (group.operands.size() >= 3) epilogue.bias = b.read(group.operands[2].base);
+  if (sums->multiplies_levels() && is_float(sums->dtype()))
+    epilogue.scale = std::exchange(epilogue.bias, b.read(group.operands[2].base, sums->dim(-1)));
+  if (!tail || requantising || (is_in_place && fit_in_registers(b, group, *tail, epilogue)))
+    return epilogue;
 
   const Shape leading = extents_of(sublist(tail->columns, 0, tail->columns.size() - 1));
   const Dim row = Dim::index(kFirstLookup - 1, maximum(product(leading), 2)),

@@ -69,7 +69,7 @@ void pack_all(const Packing& packing, const char* weight, char* to, Team& team) 
       packing.strides[0]};
   for (int64_t item = 0; item < packing.shape[0]; ++item)
     pack(matrices[item], depth, columns,
-         to + item * packed_size(depth, columns) * size_of(packing.dtype), team);
+         to + item * packed_size(packing.dtype, depth, columns) * size_of(packing.dtype), team);
 }
 
 }  // namespace

@@ -12,8 +12,6 @@ namespace {
 constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192,
                   kLeftElements = 100'000;
 
-int64_t padded(int64_t columns) { return round_up(columns, vector_kernels().lanes); }
-
 void copy_panel(const Matrix& matrix, Range terms, Range columns, float* to) {
   const int64_t width = padded(columns.size());
   if (width > columns.size()) std::fill_n(to, terms.size() * width, 0.F);
@@ -34,8 +32,7 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
   thread_local Scratch left_room, right_room;
   const VectorKernels& kernels = vector_kernels();
   const Matrix right = p.right(item);
-  const int64_t top = rows.first + (p.is_side_by_side ? 0 : item * p.rows),
-                margin = p.is_side_by_side ? item * p.columns : 0;
+  const auto [top, margin] = p.corner_of(item, rows);
   Finisher finish(destination, frame);
   for (int64_t pass = 0; pass < passes; ++pass) {
     const Range terms = Range{0, p.depth}.part(pass, passes);
@@ -71,6 +68,8 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
 }
 
 }  // namespace
+
+int64_t padded(int64_t columns) { return round_up(columns, vector_kernels().lanes); }
 
 Range columns_of(int64_t panel, int64_t columns) {
   const int64_t width = vector_kernels().panel;
@@ -147,18 +146,20 @@ FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room
   return {room, columns.size()};
 }
 
-int64_t packed_size(int64_t depth, int64_t columns) {
+int64_t packed_size(DType dtype, int64_t depth, int64_t columns) {
+  if (dtype == DType::I8) return packed_levels_size(depth, columns);
   return checked_multiply(depth, padded(columns));
 }
 
 void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team) {
+  if (matrix.dtype == DType::I8) return pack_levels(matrix, depth, columns, to, team);
   const Converter put = converter(DType::F32, matrix.dtype);
   share_out(team, ceil_div(columns, vector_kernels().panel), depth * vector_kernels().panel,
             [&](Range panels) {
               thread_local Scratch room;
               for (int64_t panel = panels.first; panel < panels.last; ++panel) {
                 const Range own = columns_of(panel, columns);
-                const int64_t count = packed_size(depth, own.size());
+                const int64_t count = packed_size(matrix.dtype, depth, own.size());
                 auto* floats = room.room_for<float>(count);
                 copy_panel(matrix, {0, depth}, own, floats);
                 char* target = to + own.first * depth * size_of(matrix.dtype);
@@ -186,15 +187,22 @@ void Finisher::operator()(Range rows, Range columns) {
 }
 
 void multiply(const Products& p, const Destination& destination, const Frame& frame) {
-  const int64_t passes = std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1);
-  const Blocking blocking(p, std::min(kLeftElements / (p.depth / passes + 1), kMostRows),
+  const bool has_levels = is_integer(p.left_type);
+  const int64_t passes = std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1),
+                row_words = has_levels ? p.depth / 4 + (destination.tail ? p.columns : 0)
+                                       : p.depth / passes;
+  const Blocking blocking(p, std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
                           frame.team.threads());
   const int64_t blocks = blocking.blocks();
   share_out(frame.team, p.count * blocks, (p.rows + kTileRows) * p.columns * p.depth / blocks / 16,
             [&](Range tasks) {
-              for (int64_t task = tasks.first; task < tasks.last; ++task)
-                multiply_block(p, task / blocks, blocking.rows_of(task % blocks),
-                               blocking.panels_of(task % blocks), passes, destination, frame);
+              for (int64_t task = tasks.first; task < tasks.last; ++task) {
+                const Range rows = blocking.rows_of(task % blocks),
+                            panels = blocking.panels_of(task % blocks);
+                has_levels
+                    ? multiply_level_block(p, task / blocks, rows, panels, destination, frame)
+                    : multiply_block(p, task / blocks, rows, panels, passes, destination, frame);
+              }
             });
 }
 

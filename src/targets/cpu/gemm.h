@@ -4,7 +4,7 @@
 
 namespace kiln::cpu {
 
-/// Of float32 or a 16-bit float. Strides count elements.
+/// Of float32, a 16-bit float or an 8-bit integer. Strides count elements.
 struct Matrix {
   const char* data;
   DType dtype;
@@ -24,21 +24,32 @@ struct Stack {
   Matrix operator[](int64_t item) const { return first.moved(item * stride); }
 };
 
-struct FloatRows {
-  const float* data;
+template <class T>
+struct RowsOf {
+  const T* data;
   int64_t pitch;
 };
+using FloatRows = RowsOf<float>;
 
 /// Copies a part of `matrix` to rows of float32 that lie `pitch` apart.
 void copy_rows(const Matrix& matrix, Range rows, Range columns, float* to, int64_t pitch);
 /// The same part where it is, if it has such rows, and else in `room`.
 FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room);
 
+// The same two for levels. Signed ones are always copied.
+void copy_rows(const Matrix& matrix, Range rows, Range columns, uint8_t* to, int64_t pitch);
+RowsOf<uint8_t> read_rows(const Matrix& matrix, Range rows, Range columns, uint8_t* room);
+
 /// Lays a matrix out as panels of columns, in its own type, in the order in which products read it.
 void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team);
 /// In elements.
-int64_t packed_size(int64_t depth, int64_t columns);
+int64_t packed_size(DType dtype, int64_t depth, int64_t columns);
+// What those two do for int8.
+void pack_levels(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team);
+int64_t packed_levels_size(int64_t depth, int64_t columns);
 
+/// Up to whole vectors.
+int64_t padded(int64_t columns);
 /// Those of one panel, of that many in all.
 Range columns_of(int64_t panel, int64_t columns);
 /// Some rows of one panel of a packed matrix.
@@ -47,6 +58,8 @@ std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range ter
 struct Destination {
   Sink sink;
   const TileProgram* tail = nullptr;  ///< Its two variables are the row and the column.
+  /// Instead of a tail. The sink's data and addend then point to levels.
+  const Requantising* requantising = nullptr;
 };
 
 /// Runs a destination's tail on blocks that are complete. It serves one thread.
@@ -80,12 +93,24 @@ class Blocking {
 /// Products of one shape.
 struct Products : ProductShape {
   bool is_side_by_side = false;  ///< Otherwise their results lie one below another.
+  DType left_type = DType::F32;
 
   virtual ~Products() = default;
+  /// The row and the column of the result at which these rows of an item start.
+  std::pair<int64_t, int64_t> corner_of(int64_t item, Range own) const {
+    return {own.first + (is_side_by_side ? 0 : item * rows), is_side_by_side ? item * columns : 0};
+  }
   /// `room` holds that many elements.
   virtual FloatRows left(int64_t item, Range rows, Range terms, float* room) const = 0;
+  /// The same at the whole depth, where the operands are levels.
+  virtual RowsOf<uint8_t> left_levels(int64_t /*item*/, Range /*rows*/, uint8_t* /*room*/) const {
+    return {};
+  }
   virtual Matrix right(int64_t item) const = 0;
 };
+
+void multiply_level_block(const Products& products, int64_t item, Range rows, Range panels,
+                          const Destination& destination, const Frame& frame);
 
 /// The order of each sum depends on the depth alone, and so not on the number of threads.
 void multiply(const Products& products, const Destination& destination, const Frame& frame);

@@ -4,6 +4,7 @@
 #include "kernel/bundles.h"
 #include "passes/match.h"
 #include "passes/rewriter.h"
+#include "passes/rules.h"
 #include "support/algorithm.h"
 #include "support/progress.h"
 #include "targets/cpu/windows.h"
@@ -41,7 +42,30 @@ bool suits_winograd(Value node) {
          is_less(kFewChannels, minimum(node->inputs[1]->dim(2), node->dim(3)));
 }
 
+Value legal_levels(Builder& b, Value node) {
+  if (is_pointwise_conv(node)) {
+    Values operands = sublist(node->inputs, 0, std::min<size_t>(node->inputs.size(), 3));
+    operands[1] = b.reshape(operands[1], {operands[1]->dim(-2), node->dim(-1)});
+    node = b.add(op::MatMul{}, operands, node->type);
+  }
+  return is_float(node->dtype()) ? summed_wide(b, node, 2) : node;
+}
+
+std::optional<Graph> keep_quantised(const Graph& graph, const PassSet& passes) {
+  if (!passes.has(Pass::KeepQuantised)) return std::nullopt;
+  return multiply_levels(graph, passes.builder_options(), [](Builder&, Value node, DType levels) {
+    return is_integer(levels) &&
+           (node->is<op::MatMul>() || (node->rank() - 2 <= kMostImageAxes && !is_depthwise(node)));
+  });
+}
+
 Value legal_windows(Builder& b, Value node, bool may_transform) {
+  if (node->is<op::Pool>() && is_level_type(node->dtype()) && is_integer(node->dtype())) {
+    const Value image = b.cast(node->inputs[0], DType::F32);
+    return b.saturate(
+        legal_windows(b, b.add(node->op, {image}, {DType::F32, node->shape()}), false),
+        node->dtype());
+  }
   if (!has_vectors(node) || node->rank() - 2 > kMostImageAxes || is_pointwise_conv(node))
     return decompose_windows(b, node);
   if (!may_transform || !suits_winograd(node))
@@ -58,12 +82,15 @@ Task lower_sums(StepBuilder& b, const Group& group, const kernel::Kernel* tail) 
 
 }  // namespace
 
-Graph legalise(const Graph& graph, const PassSet& passes, std::vector<std::string>& unfused) {
+Graph legalise(const Graph& optimised, const PassSet& passes, std::vector<std::string>& unfused) {
+  const std::optional<Graph> quantised = keep_quantised(optimised, passes);
+  const Graph& graph = quantised ? *quantised : optimised;
   const bool may_transform = passes.has(Pass::UseWinograd) && passes.has(Pass::PrecomputeWeights);
   const std::vector<bool> is_static = find_static_nodes(graph);
   const Graph decomposed =
       Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
         const Value node = b.copy(old);
+        if (node->multiplies_levels()) return legal_levels(b, node);
         if (node->is<op::Conv, op::Pool>())
           return legal_windows(
               b, node, may_transform && is_static[old->inputs[node->is<op::Conv>() ? 1 : 0]->id]);
@@ -77,7 +104,7 @@ Graph legalise(const Graph& graph, const PassSet& passes, std::vector<std::strin
   const Graph legal =
       Rewriter::rebuild(decomposed, passes.builder_options(), [&](Rewriter& b, Value old) {
         const Value node = b.copy(old);
-        if (!node->is<op::MatMul>()) return node;
+        if (!node->is<op::MatMul>() || node->multiplies_levels()) return node;
         return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
       });
   return simplify(legal, passes);

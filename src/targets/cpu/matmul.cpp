@@ -18,6 +18,7 @@ struct Bound final : Products {
   Bound(const Planned& plan, const Frame& run) : planned(plan), frame(run) {
     for (const Dim& extent : planned.batch) count *= frame(extent);
     rows = frame(planned.rows), columns = frame(planned.columns), depth = frame(planned.depth);
+    left_type = planned.left.dtype;
   }
 
   Matrix find(const PlannedFactors& factors, const Shape& strides, int64_t item) const {
@@ -29,6 +30,9 @@ struct Bound final : Products {
 
   FloatRows left(int64_t item, Range own_rows, Range terms, float* room) const override {
     return read_rows(find(planned.left, planned.left_strides, item), own_rows, terms, room);
+  }
+  RowsOf<uint8_t> left_levels(int64_t item, Range own_rows, uint8_t* room) const override {
+    return read_rows(find(planned.left, planned.left_strides, item), own_rows, {0, depth}, room);
   }
   Matrix right(int64_t item) const override {
     return find(planned.right, planned.right_strides, item);

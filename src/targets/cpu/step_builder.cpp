@@ -32,7 +32,7 @@ PlannedFactors StepBuilder::read_factors(const Factors& factors) {
     return {read(base, offset), base->dtype(), strides, false};
 
   const Packing packing{source, offset.offset(), base->dtype(), *shape, *steps};
-  const int64_t size = packed_size((*shape)[1], (*shape)[2]);
+  const int64_t size = packed_size(base->dtype(), (*shape)[1], (*shape)[2]);
   auto found = std::ranges::find(packings, packing, &std::pair<Packing, int>::first);
   if (found == packings.end()) {
     found = packings.insert(found, {packing, static_cast<int>(plan_.buffers.size())});

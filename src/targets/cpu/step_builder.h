@@ -35,9 +35,10 @@ struct Packing {
 struct Epilogue {
   plan::Address result;
   Dim width;
-  std::optional<plan::Address> bias, addend;
+  std::optional<plan::Address> bias, addend, scale;
   float low = -HUGE_VALF, high = HUGE_VALF;
   std::shared_ptr<const TileProgram> tail;  ///< Any other pointwise work.
+  std::optional<Requantising> requantising;
 
   Destination bind(const Frame& frame) const;
 };
@@ -68,6 +69,10 @@ Task lower_generated(StepBuilder& b, const kernel::Kernel& kernel);
 
 /// Whether `kernel` reads each element of `sums` just once, in order, so that it can be their tail.
 bool can_follow(const kernel::Kernel& kernel, Value sums);
+/// Whether `offset` counts the visits of a pointwise kernel.
+bool is_in_order(const kernel::Kernel& kernel, const Dim& offset);
+/// With no scale or bias yet. Nothing, unless the tail has that form.
+std::optional<Epilogue> as_requantising(StepBuilder& b, Value sums, const kernel::Kernel& tail);
 /// `tail` may be null.
 Epilogue lower_epilogue(StepBuilder& b, const Group& group, const kernel::Kernel* tail);
 

@@ -5,7 +5,6 @@
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
-#include "targets/cpu/elements.h"
 
 namespace kiln::cpu {
 namespace {
@@ -111,23 +110,28 @@ Register TileBuilder::apply(ScalarOp function, const std::vector<Register>& oper
   return result;
 }
 
+Register TileBuilder::converted(const Register& x, DType dtype, Converter put) {
+  const Register result = make(dtype, x.by_row, x.by_lane);
+  out->emplace_back([=](Tile& tile) {
+    const Grid source = tile[x], target = tile.fresh(result);
+    const auto [rows, lanes] = tile.extent_of(result);
+    for (int64_t row = 0; row < rows; ++row)
+      put(byte_at(source, x.dtype, row), source.by_lane, byte_at(target, dtype, row), 1, lanes);
+  });
+  return result;
+}
+
 Register TileBuilder::convert(Register x, DType stored, DType read_as) {
   for (const auto& [from, to] :
        {std::pair(x.dtype, stored), std::pair(read_as, held_as(read_as))}) {
-    if (from != to) {
-      const Register result = make(to, x.by_row, x.by_lane);
-      out->emplace_back([x, result, put = converter(from, to)](Tile& tile) {
-        const Grid source = tile[x], target = tile.fresh(result);
-        const auto [rows, lanes] = tile.extent_of(result);
-        for (int64_t row = 0; row < rows; ++row)
-          put(byte_at(source, x.dtype, row), source.by_lane, byte_at(target, result.dtype, row), 1,
-              lanes);
-      });
-      x = result;
-    }
+    if (from != to) x = converted(x, to, converter(from, to));
   }
   x.dtype = held_as(read_as);
   return x;
+}
+
+Register TileBuilder::saturate(const Register& x, DType levels, DType held) {
+  return converted(converted(x, levels, saturator(levels)), held, converter(levels, held));
 }
 
 auto TileBuilder::locator_of(const Access& access) const {
@@ -140,10 +144,9 @@ auto TileBuilder::locator_of(const Access& access) const {
       };
 }
 
-Register TileBuilder::load(const Access& from, std::optional<Register> guard) {
+Register TileBuilder::load(const Access& from, std::optional<Register> guard, DType held) {
   const Register truth = guard ? *guard : number(DType::F32, 1);
-  const Register result =
-      make(held_as(from.dtype), from.by_row || truth.by_row, from.by_lane || truth.by_lane);
+  const Register result = make(held, from.by_row || truth.by_row, from.by_lane || truth.by_lane);
   const bool may_stay =
       from.dtype == result.dtype && !guard && !from.rest.by_row && !from.rest.by_lane;
   out->emplace_back(
@@ -179,9 +182,9 @@ Register TileBuilder::load(const Access& from, std::optional<Register> guard) {
   return result;
 }
 
-void TileBuilder::store(const Access& to, const Register& x) {
+void TileBuilder::store(const Access& to, const Register& x, Converter put) {
   ensure(!to.rest.by_lane, "a store is scattered");
-  out->emplace_back([=, find = locator_of(to), put = converter(x.dtype, to.dtype)](Tile& tile) {
+  out->emplace_back([=, find = locator_of(to)](Tile& tile) {
     const Place target = find(tile);
     const Grid source = tile[x];
     const auto [rows, lanes] = tile.extent_of({.by_row = to.by_row, .by_lane = to.by_lane});

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "kernel/indexing.h"
+#include "targets/cpu/elements.h"
 #include "targets/cpu/tile.h"
 
 namespace kiln::cpu {
@@ -40,10 +41,12 @@ class TileBuilder {
   /// Through the type `stored`, and then read back as if those bits were `read_as`.
   Register convert(Register x, DType stored, DType read_as);
   Register cast(const Register& x, DType dtype) { return convert(x, dtype, dtype); }
+  /// To the nearest of `levels`, and then to `held`.
+  Register saturate(const Register& x, DType levels, DType held);
 
   /// Zero where the guard is false.
-  Register load(const Access& from, std::optional<Register> guard);
-  void store(const Access& to, const Register& x);
+  Register load(const Access& from, std::optional<Register> guard, DType held);
+  void store(const Access& to, const Register& x, Converter put);
   /// `x` as a coordinate, or -1. Calls `refuse(index, extent)` for a bad one whose guard is true.
   Register lookup(const Register& x, const Register& extent, bool wraps, const Register& guard,
                   std::function<void(int64_t, int64_t)> refuse);
@@ -56,6 +59,7 @@ class TileBuilder {
 
  private:
   Register make(DType dtype, bool by_row, bool by_lane);
+  Register converted(const Register& x, DType dtype, Converter put);
   /// A function that finds the access's elements in a tile.
   auto locator_of(const Access& access) const;
 };

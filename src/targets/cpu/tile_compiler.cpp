@@ -31,15 +31,18 @@ class TileCompiler : public TileBuilder {
   }
 
   void compile_stores(bool once_per_row) {
-    std::vector<std::pair<Access, Register>> stores;
+    std::vector<std::tuple<Access, Register, Converter>> stores;
     for (size_t i = 0; i < kernel_.stores.size(); ++i) {
       const Store& each = kernel_.stores[i];
-      if (each.once_per_row == once_per_row)
-        stores.emplace_back(access(wiring_.outputs[i], each.output->dtype(), each.offset),
-                            value(each.value));
+      if (each.once_per_row != once_per_row) continue;
+      const Instruction& stored = kernel_.instructions[each.value];
+      const Access to = access(wiring_.outputs[i], each.output->dtype(), each.offset);
+      const Register x = value(stored.applies(Saturate) ? stored.operands[0] : each.value);
+      stores.emplace_back(
+          to, x, stored.applies(Saturate) ? saturator(to.dtype) : converter(x.dtype, to.dtype));
     }
     // They come last, as they may overwrite an input.
-    for (const auto& [to, x] : stores) store(to, x);
+    for (const auto& [to, x, put] : stores) store(to, x, put);
   }
 
   Register value(int id) {
@@ -67,12 +70,23 @@ class TileCompiler : public TileBuilder {
     return apply(LessEqual, {integer(0), integer(op.value)});
   }
 
-  Register compile(const Load& op, const Instruction& in, int) {
-    return load(access(wiring_.inputs[op.input], in.dtype, op.offset),
-                in.guard == kNoGuard ? std::nullopt : std::optional(value(in.guard)));
+  Register compile(const Load&, const Instruction& in, int) { return fetch(in, held_as(in.dtype)); }
+
+  /// A Load or a Saturate, in the type that its reader wants.
+  Register fetch(const Instruction& in, DType held) {
+    const auto* op = in.as<Load>();
+    if (!op) return saturate(value(in.operands[0]), in.dtype, held);
+    return load(access(wiring_.inputs[op->input], in.dtype, op->offset),
+                in.guard == kNoGuard ? std::nullopt : std::optional(value(in.guard)), held);
   }
 
   Register compile(const Apply& op, const Instruction& in, int) {
+    if (op.function == Saturate) return fetch(in, held_as(in.dtype));
+    // Levels and their sums go straight to float32, as int64 has no vectors here.
+    const Instruction& first = kernel_.instructions[in.operands[0]];
+    if (op.function == Cast && in.dtype == DType::F32 && is_integer(first.dtype) &&
+        (first.as<Load>() || first.applies(Saturate)))
+      return fetch(first, DType::F32);
     const auto operands = mapped(in.operands, [&](int operand) { return value(operand); });
     if (op.function == Cast) return cast(operands[0], in.dtype);
     if (op.function == Bitcast)

@@ -12,32 +12,40 @@ namespace {
 struct Convolution final : Products {
   Windows windows;
   Stack weights;
-  DType dtype;
   int64_t group_channels;
+  int filler;
 
   Convolution(const PlannedWindows& p, int groups, const PlannedFactors& filters,
               const Frame& frame)
       : windows(p, frame),
         weights(filters.bind(frame)),
-        dtype(p.type.dtype),
-        group_channels(windows.channels / groups) {
-    count = groups, is_side_by_side = true;
+        group_channels(windows.channels / groups),
+        filler(p.filler ? static_cast<int>(*frame.at<float>(*p.filler)) : 0) {
+    count = groups, is_side_by_side = true, left_type = p.type.dtype;
     rows = windows.lines * windows.axes[2].positions, columns = frame(p.result.back()) / groups,
     depth = windows.taps * group_channels;
   }
 
   FloatRows left(int64_t group, Range pixels, Range terms, float* room) const override {
+    return unfold(group, pixels, terms, room);
+  }
+  RowsOf<uint8_t> left_levels(int64_t group, Range pixels, uint8_t* room) const override {
+    return unfold(group, pixels, {0, depth}, room);
+  }
+
+  template <class T>
+  RowsOf<T> unfold(int64_t group, Range pixels, Range terms, T* room) const {
     const Axis& x = windows.axes[2];
     const int64_t together = count == 1 && x.dilation == 1 ? x.taps : 1;
-    const Matrix image{windows.image, dtype, x.stride * windows.channels, 1};
+    const Matrix image{windows.image, left_type, x.stride * windows.channels, 1};
     for (int64_t pixel = pixels.first; pixel < pixels.last;) {
       const int64_t line = pixel / x.positions, position = pixel % x.positions;
       const int64_t alike = x.count_alike(position, pixels.last - pixel);
       const Range inside = x.taps_inside(position);
-      float* to = room + (pixel - pixels.first) * terms.size();
+      T* to = room + (pixel - pixels.first) * terms.size();
       int64_t taps_met = 0;
       windows.for_each_line(line, [&](int64_t, int64_t) { taps_met += inside.size(); });
-      if (taps_met < windows.taps) std::fill_n(to, alike * terms.size(), 0.F);
+      if (taps_met < windows.taps) std::fill_n(to, alike * terms.size(), static_cast<T>(filler));
       windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
         for (int64_t tap = inside.first; tap < inside.last; tap += together) {
           const int64_t term = (first_tap + tap) * group_channels,
@@ -138,6 +146,7 @@ Task lower_windows(StepBuilder& b, const Group& group, const Epilogue& epilogue)
                     frame);
     };
   }
+  if (group.operands.size() == 4) planned.filler = b.read(group.operands[3].base);
   const PlannedFactors filters = b.read_factors(
       {{group.operands[1].base, 0, {columns, node->dim(-1), 1}}, groups, depth, columns});
   return [=, count = groups](const Frame& frame) {

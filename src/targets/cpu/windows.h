@@ -35,6 +35,7 @@ struct PlannedWindows {
   Type type;
   Shape result, taps;
   op::Sliding sliding;
+  std::optional<plan::Address> filler;  ///< As in op::Conv.
 };
 
 /// An image with fewer axes is given leading ones of size 1.

@@ -41,13 +41,19 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "targets/cpu/vectors/math-inl.h"
 #include "targets/cpu/vectors/grids-inl.h"
 #include "targets/cpu/vectors/products-inl.h"
+#include "targets/cpu/vectors/levels-inl.h"
 #include "targets/cpu/vectors/softmax-inl.h"
 #include "targets/cpu/vectors/winograd-inl.h"
 // clang-format on
 
+template <bool HasVnni = false>
 constexpr VectorKernels kernels_named(std::string_view name) {
-  return {name,  kLanes, kLanes * kPanelVectors, function_for, fold, widen, narrow, multiply,
-          slide, weigh,  spread_square,          join_square};
+  return {name,         kLanes,         kLanes * kPanelVectors,
+          function_for, fold,           widen,
+          narrow,       widen_integers, saturate,
+          requantise,   multiply,       multiply_levels<HasVnni>,
+          slide,        weigh,          spread_square,
+          join_square};
 }
 
 }  // namespace
@@ -61,15 +67,16 @@ namespace {
 /// The best comes first.
 std::vector<VectorKernels> usable_kernels() {
 #ifdef __x86_64__
-  constexpr VectorKernels kAvx512 = N_AVX3::kernels_named("avx512"),
-                          kAvx2 = N_AVX2::kernels_named("avx2");
+  constexpr std::array kAvx512 = {N_AVX3::kernels_named("avx512"),
+                                  N_AVX3::kernels_named<true>("avx512")},
+                       kAvx2 = {N_AVX2::kernels_named("avx2"), N_AVX2::kernels_named<true>("avx2")};
   std::vector<VectorKernels> usable;
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                         __builtin_cpu_supports("bmi2");
   if (has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw"))
-    usable.push_back(kAvx512);
-  if (has_avx2) usable.push_back(kAvx2);
+    usable.push_back(kAvx512[__builtin_cpu_supports("avx512vnni") != 0]);
+  if (has_avx2) usable.push_back(kAvx2[__builtin_cpu_supports("avxvnni") != 0]);
   return joined(usable, {N_SSE2::kernels_named("sse2")});
 #else
   return {HWY_NAMESPACE::kernels_named(HWY_ARCH_ARM ? "neon" : "portable")};

@@ -36,12 +36,14 @@ struct Sink {
   const float* bias = nullptr;    ///< One row.
   const float* addend = nullptr;  ///< With the same pitch. It may be `data`.
   float low = -HUGE_VALF, high = HUGE_VALF;
+  /// A row, for sums of levels. Without it they stay int32, as the bias then is.
+  const float* scale = nullptr;
 
   Sink from(int64_t row, int64_t column) const {
     const int64_t offset = row * pitch + column;
     return {
-        data + offset, pitch, bias ? bias + column : nullptr, addend ? addend + offset : nullptr,
-        low,           high};
+        data + offset, pitch, bias ? bias + column : nullptr,  addend ? addend + offset : nullptr,
+        low,           high,  scale ? scale + column : nullptr};
   }
 };
 
@@ -53,6 +55,32 @@ struct Product {
   const float* b;
   Sink sink;
   std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
+};
+
+/// The same for unsigned levels by signed ones. A word of b holds four terms of a column.
+struct LevelProduct {
+  int64_t rows, columns, quads;
+  const uint8_t* a;
+  int64_t a_pitch;
+  const int32_t *b, *start;  ///< The sums start from that row, if there is one.
+  Sink sink;
+  std::span<const char> next = {};
+};
+
+/// saturate(factor * through(sum) + residual_factor * residual + constant)
+struct Requantising {
+  DType through;  ///< Float32, or the levels that a sum is first rounded to.
+  DType residual_type, result_type;
+  float factor, residual_factor, constant;
+};
+
+/// Dense rows of sums, and rows of levels that lie `pitch` apart. The residual may be null.
+struct Requantised {
+  const float* sums;
+  const char* residual;
+  char* result;
+  int64_t pitch;
+  Extent extent;
 };
 
 /// A tap of the first of some windows, and its weight for each channel.
@@ -93,7 +121,12 @@ struct VectorKernels {
   /// Between float32 and a 16-bit float.
   void (*widen)(DType narrow, const char* from, float* to, int64_t count);
   void (*narrow)(DType narrow, const float* from, char* to, int64_t count);
+  /// From int8, uint8 or an aligned int32, and to the nearest of the first two.
+  void (*widen_integers)(DType integer, const char* from, float* to, int64_t count);
+  void (*saturate)(DType integer, const float* from, char* to, int64_t count);
+  void (*requantise)(const Requantising&, const Requantised&);
   void (*multiply)(const Product&);
+  void (*multiply_levels)(const LevelProduct&);
   void (*slide)(const Slide&);
   void (*weigh)(const Weighing&);
   /// Winograd's transforms: from 4 by 4 pixels to 16 planes, and from those to 2 by 2 results. A

@@ -81,13 +81,18 @@ constexpr auto tile_functions(std::integer_sequence<int, Shapes...>) {
   return std::array{&multiply_tiles<Shapes / kPanelVectors + 1, Shapes % kPanelVectors + 1>...};
 }
 
+/// `functions` has one for each count of rows and of vectors.
+void run_tiles(const auto& functions, const auto& p) {
+  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, whole = p.rows / kTileRows,
+                rest = p.rows % kTileRows;
+  if (whole > 0) functions[(kTileRows - 1) * kPanelVectors + vectors - 1](p, 0, whole);
+  if (rest > 0) functions[(rest - 1) * kPanelVectors + vectors - 1](p, whole * kTileRows, 1);
+}
+
 void multiply(const Product& p) {
   static constexpr auto kFunctions =
       tile_functions(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
-  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, whole = p.rows / kTileRows,
-                rest = p.rows % kTileRows;
-  if (whole > 0) kFunctions[(kTileRows - 1) * kPanelVectors + vectors - 1](p, 0, whole);
-  if (rest > 0) kFunctions[(rest - 1) * kPanelVectors + vectors - 1](p, whole * kTileRows, 1);
+  run_tiles(kFunctions, p);
 }
 
 template <ScalarOp Function, int Windows>
@@ -129,5 +134,3 @@ void slide(const Slide& s) {
   if (s.function == ScalarOp::Mul) return slide_from<ScalarOp::Mul>(s, 0);
   s.function == ScalarOp::Max ? slide_from<ScalarOp::Max>(s, 0) : slide_from<ScalarOp::Add>(s, 0);
 }
-
-#undef EACH

@@ -152,7 +152,7 @@ bool convolution_can_read(Value node, int operand, const Layout& layout) {
 void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options) {
   const Value node = step.bundle.head->root, image = node->inputs[0];
   b.step.flops = 2 * node->type.count() * product(taps_of(node)) * node->inputs[1]->dim(-2);
-  b.step.flop_cost = is_narrow_float(image->dtype()) ? 1 : options.allows_tf32 ? 2 : 16;
+  b.step.flop_cost = flop_cost_of(image->dtype(), options);
   if (!slides_in_own_kernel(node)) return lower_to_cudnn(b, *step.bundle.head, options);
   auto [whole, maps] = as_product(b, *step.bundle.head);
   const Epilogue epilogue(b, step.bundle);

@@ -1,6 +1,7 @@
 #include "targets/cuda/codegen/emitter.h"
 
 #include <array>
+#include <cmath>
 
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -21,6 +22,12 @@ bool has_narrow_form(const Instruction& instruction) {
 }
 
 }  // namespace
+
+bool is_passed_in(const Kernel& kernel, const Instruction& instruction) {
+  const auto* literal = instruction.as<Literal>();
+  return literal && instruction.dtype == DType::F32 && std::isfinite(literal->value) &&
+         std::ranges::any_of(kernel.instructions, is_level_type, &Instruction::dtype);
+}
 
 Emitter::Emitter(const Kernel& kernel, int width) : kernel_(kernel), width_(width) {
   set_variables(extents_of(kernel.rows), extents_of(kernel.columns));
@@ -108,7 +115,12 @@ std::string Emitter::expression(const Instruction& instruction, Level level) con
   const std::string dim = spell_local(local_expression(instruction));
   return std::visit(
       Overloaded{
-          [&](const Literal& literal) { return spell_number(instruction.dtype, literal.value); },
+          [&](const Literal& literal) {
+            if (!is_passed_in(kernel_, instruction))
+              return spell_number(instruction.dtype, literal.value);
+            return fmt::format("bit_cast<float>(u32(number{}))",
+                               &instruction - kernel_.instructions.data());
+          },
           [&](const Index&) {
             return fmt::format("{}({})", register_type(instruction.dtype), dim);
           },
@@ -118,7 +130,7 @@ std::string Emitter::expression(const Instruction& instruction, Level level) con
           },
           [&](const Apply& apply) {
             std::string target;
-            if (apply.function == ScalarOp::Cast)
+            if (apply.function == ScalarOp::Cast || apply.function == ScalarOp::Saturate)
               target = fmt::format("<{}>", storage_type(instruction.dtype));
             if (apply.function == ScalarOp::Bitcast) {
               target =
@@ -163,6 +175,11 @@ void Emitter::store(const Store& store, const std::string& pointer) {
                             spell_local(local), element(store.value)));
   }
   if (const auto offset = vector_offset(local)) {
+    const Instruction& stored = kernel_.instructions[store.value];
+    if (stored.applies(ScalarOp::Saturate) && width_ >= 4) {
+      return line(fmt::format("EACH(k, ITEMS) store_saturated({}, {}, {}[k], tile.has(k));",
+                              pointer, spell_local(*offset), tile_of(stored.operands[0])));
+    }
     return line(fmt::format("EACH(k, ITEMS) store({}, {}, {}[k], tile.has(k));", pointer,
                             spell_local(*offset), tile_of(store.value)));
   }

@@ -4,6 +4,10 @@
 
 namespace kiln::cuda {
 
+/// Whether it is a literal whose bits are the parameter `number` and its position. Quantised layers
+/// differ in little but their scales, and can then share their code.
+bool is_passed_in(const kernel::Kernel& kernel, const kernel::Instruction& instruction);
+
 /// Writes a kernel's instructions as statements, each at most once in a scope.
 class Emitter {
  public:

@@ -11,7 +11,8 @@ using namespace kernel;
 constexpr int kWidestBlock = 256;
 
 int vector_width_of(Value sums) {
-  return static_cast<int>(std::gcd<int64_t>(16 / size_of(sums->dtype()), sums->dim(-1).offset()));
+  return static_cast<int>(
+      std::gcd<int64_t>(std::min(16 / size_of(sums->dtype()), 8), sums->dim(-1).offset()));
 }
 
 Tail plain_store(Value sums) {
@@ -171,6 +172,12 @@ int Epilogue::effort() const {
 
 int Epilogue::vector_width() const {
   return is_skewed() ? 16 / size_of(sums_->dtype()) : vector_width_of(sums_);
+}
+
+bool Epilogue::reads_levels() const {
+  return std::ranges::any_of(tails_, [](const Tail& tail) {
+    return std::ranges::any_of(tail.kernel.inputs, is_level_type, &Node::dtype);
+  });
 }
 
 int Epilogue::most_items() const {

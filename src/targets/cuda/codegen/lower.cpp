@@ -53,6 +53,7 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
   const Graph legal =
       Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
         const Value node = b.copy(old);
+        if (node->is<op::MatMul>() && node->multiplies_levels()) return lay_out_levels(b, node);
         if (node->is<op::MatMul>() && !is_float(node->dtype()))
           return decompose_matmul(b, node->inputs);
         const auto* attention = node->as<op::Attention>();
@@ -68,6 +69,18 @@ Graph legalise(const Graph& graph, const DeviceInfo& device, const PassSet& pass
                      node->type);
       });
   return simplify(legal, passes);
+}
+
+std::optional<Graph> keep_quantised(const Graph& graph, const DeviceInfo& device,
+                                    const LoweringOptions& options) {
+  if (!options.passes.has(Pass::KeepQuantised)) return std::nullopt;
+  const Builder::Options building = options.passes.builder_options();
+  const auto result = multiply_levels(graph, building, [&](Builder& b, Value node, DType levels) {
+    return wgmma_takes(levels, device, options) &&
+           (node->is<op::Conv>() ? suits_tensor_cores(b, node) : has_fixed_matrix(node));
+  });
+  if (!result) return std::nullopt;
+  return simplify(rewrite(*result, level_pooling_rules(), building), options.passes);
 }
 
 Graph legalise_images(const Graph& graph, const DeviceInfo& device,
@@ -163,11 +176,13 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  const Graph unfolded = legalise_images(optimised, device, options);
+  const std::optional<Graph> quantised = keep_quantised(optimised, device, options);
+  const Graph unfolded = legalise_images(quantised ? *quantised : optimised, device, options);
   const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
   const auto [graph, weights] =
-      extract_weights(legal, options.passes.has(Pass::PrecomputeWeights),
-                      [&](Value matmul) { return suits_wgmma(matmul, device, options); });
+      extract_weights(legal, options.passes.has(Pass::PrecomputeWeights), [&](Value matmul) {
+        return suits_wgmma(matmul, device, options) && !matmul->multiplies_levels();
+      });
   blueprint.plan = plan_for(graph, device, options, blueprint.modules);
   blueprint.plan.may_branch =
       options.passes.has(Pass::ParallelBranches) && options.passes.has(Pass::CudaGraphs);

@@ -1,6 +1,7 @@
 #include "targets/cuda/codegen/matmul.h"
 
 #include "support/algorithm.h"
+#include "support/error.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/spelling.h"
 
@@ -39,13 +40,15 @@ int first_row_axis(Value node, int operand) {
   return node->inputs[1]->rank() == 2 ? 0 : node->inputs[operand]->rank() - 2;
 }
 
+bool is_aligned(const plan::Matrix& matrix, DType dtype, bool is_batched) {
+  const int unit = 16 / size_of(dtype);
+  return exact_div(matrix.address.offset, 16) && exact_div(matrix.leading_stride, unit) &&
+         (!is_batched || exact_div(matrix.batch_stride, unit));
+}
+
 bool can_map(const plan::MatMulCall& call) {
-  const auto is_aligned = [&](const plan::Matrix& matrix) {
-    const int unit = 16 / size_of(call.operand_type);
-    return exact_div(matrix.address.offset, 16) && exact_div(matrix.leading_stride, unit) &&
-           (call.batch == 1 || exact_div(matrix.batch_stride, unit));
-  };
-  return is_aligned(call.a) && is_aligned(call.b);
+  return is_aligned(call.a, call.operand_type, call.batch != 1) &&
+         is_aligned(call.b, call.operand_type, call.batch != 1);
 }
 
 bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options) {
@@ -53,9 +56,8 @@ bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options) {
 }
 
 bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& options) {
-  constexpr int kLargest = (1 << 30) - 1;
   return allows_wgmma(device, options) && node->is<op::MatMul>() && node->type.count() != 0 &&
-         is_fixed(node->dim(-1), kLargest) && is_fixed(node->inputs[0]->dim(-1), kLargest);
+         has_fixed_matrix(node);
 }
 
 bool fits_float_kernel(const plan::MatMulCall& call) {
@@ -109,6 +111,8 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
                   .can_split = !epilogue.is_skewed(),
                   .effort = epilogue.effort(),
                   .has_prologue = prologue.has_value()};
+  if (bundle.head->root->multiplies_levels())
+    return add_wgmma_variants(b, step, product, {maps_of(call), prologue, epilogue}, options);
   const bool has_tails = !bundle.kernels.empty();
   plan::Variant& library = b.step.variants[0];
   library.cost = options.forces_ours() ? plan::kForbidden : product.library_time(has_tails);
@@ -132,6 +136,8 @@ plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& opti
     // A dense operand that is empty has strides of zero, and is never read.
     plan::Matrix result = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand))
                               .value_or(plan::Matrix());
+    if (operand == 1 && node->multiplies_levels())
+      result.is_column_major = true, result.leading_stride = input->dim(-2);
     result.address.offset = layout.offset * size_of(input->dtype());
     return result;
   };
@@ -148,9 +154,38 @@ plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& opti
 }
 
 bool matmul_can_read(Value node, int operand, const Layout& layout) {
-  if (operand == 2) return layout.strides[0] == 1 && layout.offset == 0;
-  return as_matrix(node->inputs[operand]->shape(), layout.strides, first_row_axis(node, operand))
-      .has_value();
+  const Value input = node->inputs[operand];
+  if (operand == 2) return input->rank() == 1 && layout.strides[0] == 1 && layout.offset == 0;
+  auto matrix = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand));
+  if (!matrix || !node->multiplies_levels()) return matrix.has_value();
+  matrix->address.offset = layout.offset;
+  return operand == 0 && !matrix->is_column_major && is_aligned(*matrix, input->dtype(), true);
+}
+
+bool has_fixed_matrix(Value node) {
+  constexpr int kLargest = (1 << 30) - 16;
+  return is_fixed(node->dim(-1), kLargest) && is_fixed(node->inputs[0]->dim(-1), kLargest);
+}
+
+Value lay_out_levels(Builder& b, Value node) {
+  const Dim depth = 16 * ceil_div(node->inputs[0]->dim(-1), 16),
+            columns = maximum(node->dim(-1), 8);
+  const auto widen = [&](Value x, const Dim& width) { return b.pad(x, x->rank() - 1, width, 0); };
+  const Value matrix = widen(node->inputs[1], columns);
+  // A plain transpose of a weight would be left as a view.
+  const Value by_columns = widen(b.transpose(b.unsqueeze(matrix, {0})), depth);
+  Shape shape = matrix->shape();
+  shape.end()[-2] = depth;
+  Values operands = {widen(node->inputs[0], depth), b.reshape(by_columns, shape)};
+  if (node->inputs.size() == 3) operands.push_back(widen(node->inputs[2], columns));
+  Type type = node->type;
+  type.shape.back() = columns;
+  return b.slice(b.add(node->op, operands, type), node->rank() - 1, 0, node->dim(-1));
+}
+
+double flop_cost_of(DType dtype, const LoweringOptions& options) {
+  const bool has_tensor_cores = size_of(dtype) <= 2 || (dtype == DType::F32 && options.allows_tf32);
+  return has_tensor_cores ? size_of(dtype) / 2.0 : 16;
 }
 
 std::vector<std::string> matmul_choices() {
@@ -158,8 +193,8 @@ std::vector<std::string> matmul_choices() {
 }
 
 bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options) {
-  return allows_wgmma(device, options) &&
-         (is_narrow_float(dtype) || (dtype == DType::F32 && options.allows_tf32));
+  return allows_wgmma(device, options) && (is_level_type(dtype) || is_narrow_float(dtype) ||
+                                           (dtype == DType::F32 && options.allows_tf32));
 }
 
 bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& options) {
@@ -187,9 +222,11 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
   call.result = step.bundle.stores_head ? b.write(node) : b.address_of(node);
   if (group.operands.size() == 3) call.bias = b.read(group.operands[2].base);
   b.step.flops = 2 * node->type.count() * call.depth;
-  b.step.flop_cost = is_narrow_float(call.operand_type)                    ? 1
-                     : call.allows_tf32 && call.operand_type == DType::F32 ? 2
-                                                                           : 16;
+  b.step.flop_cost = flop_cost_of(call.operand_type, options);
+  if (node->multiplies_levels()) {
+    ensure(fits_wgmma(group, b.device(), options), "a product of levels has no kernel");
+    return add_fused_kernels(b, step, call, options);
+  }
   b.step.variants.push_back({0, {call}, "library"});
   if (fits_wgmma(group, b.device(), options)) return add_fused_kernels(b, step, call, options);
   if (may_use_ours(node, b.device(), options) && fits_float_kernel(call))

@@ -9,8 +9,18 @@ namespace kiln::cuda {
 /// As in FusionOptions.
 bool matmul_can_read(Value node, int operand, const Layout& layout);
 
-/// Whether our kernel for 16 bits and TF32 may be used on this type.
+/// Whether our kernel for 8 bits, 16 bits and TF32 may be used on this type.
 bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options);
+
+/// Whether a matmul has the fixed columns and depth that our kernels need.
+bool has_fixed_matrix(Value node);
+
+/// A matmul of levels has no other kernel to fall back on. This gives it operands that ours can
+/// read. The second keeps its shape, but lies column by column, which only this target knows.
+Value lay_out_levels(Builder& b, Value node);
+
+/// What an operation on these operands costs beside one on 16-bit floats.
+double flop_cost_of(DType dtype, const LoweringOptions& options);
 
 /// Whether it takes a node of this kind, type and size.
 bool suits_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& options);

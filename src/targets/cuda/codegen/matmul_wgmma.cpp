@@ -44,20 +44,26 @@ constexpr bool B_STAYS = {b_stays};
 /// Inline PTX has to name each accumulator.
 std::string spell_wgmma(const plan::MatMulCall& call, int columns) {
   const std::vector<int> sums = sequence(0, columns / 2);
-  const bool is_tf32 = call.operand_type == DType::F32;
+  const DType dtype = call.operand_type;
+  static const std::map<DType, std::string_view> types = {
+      {DType::I8, "s32.s8.s8"},           {DType::U8, "s32.u8.s8"},
+      {DType::F8E4M3FN, "f32.e4m3.e4m3"}, {DType::F16, "f32.f16.f16"},
+      {DType::BF16, "f32.bf16.bf16"},     {DType::F32, "f32.tf32.tf32"}};
+  // Floats take a sign for each operand, and those of 16 bits also whether to transpose it.
+  std::string flags = is_float(dtype) ? ", 1, 1" : "";
+  if (is_narrow_float(dtype))
+    flags += fmt::format(", {:d}, {:d}", call.a.is_column_major, !call.b.is_column_major);
+  const auto operand = [&](int i) {
+    return fmt::format(R"("+{}"(d[{}]))", is_float(dtype) ? 'f' : 'r', i);
+  };
   return fmt::format(R"(asm volatile("{{ .reg .pred p; setp.ne.u32 p, %{adds}, 0; )"
-                     R"(wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{type}.{type} )"
-                     R"({{%{names}}}, %{a}, %{b}, p, 1, 1{transposes}; }}" )"
-                     R"(: "+f"(d[{operands}]) : "l"(a), "l"(b), "r"(adds)))",
-                     arg("columns", columns), arg("depth", is_tf32 ? 8 : 16),
-                     arg("type", is_tf32                           ? "tf32"
-                                 : call.operand_type == DType::F16 ? "f16"
-                                                                   : "bf16"),
-                     arg("names", join(sums, ", %")), arg("operands", join(sums, R"(]), "+f"(d[)")),
-                     arg("a", sums.size()), arg("b", sums.size() + 1), arg("adds", sums.size() + 2),
-                     arg("transposes", is_tf32 ? ""
-                                               : fmt::format(", {:d}, {:d}", call.a.is_column_major,
-                                                             !call.b.is_column_major)));
+                     R"(wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{types} )"
+                     R"({{%{names}}}, %{a}, %{b}, p{flags}; }}" )"
+                     R"(: {operands} : "l"(a), "l"(b), "r"(adds)))",
+                     arg("columns", columns), arg("depth", 32 / size_of(dtype)),
+                     arg("types", types.at(dtype)), arg("names", join(sums, ", %")),
+                     arg("operands", join(mapped(sums, operand))), arg("a", sums.size()),
+                     arg("b", sums.size() + 1), arg("adds", sums.size() + 2), arg("flags", flags));
 }
 
 bool is_batched(const plan::MatMulCall& call, const plan::Matrix& matrix) {
@@ -90,8 +96,9 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
   const int elements = tiling.rows / tiling.splits * tiling.columns / epilogue.parts();
   const auto share =
       static_cast<int>(ceil_div(elements, epilogue.vector_width() * 2 * tiling.rows));
-  // More warps have fewer registers each.
-  const int most = std::max(epilogue.most_items() / (tiling.has_more_finishers() ? 2 : 1), 1);
+  // More warps have fewer registers each. Levels take few, and need more loads to be in flight.
+  const bool halves = tiling.has_more_finishers() && !epilogue.reads_levels();
+  const int most = std::max(epilogue.most_items() / (halves ? 2 : 1), 1);
   return std::min(std::max(share, 2), most);
 }
 
@@ -161,7 +168,7 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("sliding", maps.sliding));
   Parameters common;
   const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
-  if (call.bias) common.add("const Result*", "bias", *call.bias);
+  if (call.bias) common.add("const Bias*", "bias", *call.bias);
   const std::string first_code = is_pair ? connect_pair(b, step.bundle, options, common)
                                          : connect_single(b, step, prologue, common);
   b.add_direction(common);

@@ -1,9 +1,11 @@
 #include "targets/cuda/codegen/step_builder.h"
 
+#include <bit>
 #include <set>
 
 #include "support/algorithm.h"
 #include "support/text.h"
+#include "targets/cuda/codegen/emitter.h"
 #include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
@@ -49,6 +51,12 @@ Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel, Value except) {
     if (input == except) continue;
     parameters.add(fmt::format("const {}*", storage_type(input->dtype())), fmt::format("in{}", i),
                    read(input));
+  }
+  for (size_t i = 0; i < kernel.instructions.size(); ++i) {
+    if (!is_passed_in(kernel, kernel.instructions[i])) continue;
+    const auto number = static_cast<float>(kernel.instructions[i].as<kernel::Literal>()->value);
+    parameters.add("i64", fmt::format("number{}", i),
+                   Dim(int64_t{std::bit_cast<uint32_t>(number)}));
   }
   step.finds_faults |= !kernel.faults.empty();
   if (!kernel.faults.empty())

@@ -40,7 +40,7 @@ class StepBuilder : public plan::Builder {
 
   const DeviceInfo& device() const { return device_; }
 
-  /// The inputs of `kernel`, and its fault records.
+  /// The inputs of `kernel`, the numbers that it is passed, and its fault records.
   Parameters inputs_of(const kernel::Kernel& kernel, Value except = nullptr);
   /// Those and its outputs.
   Connected connect(const kernel::Kernel& kernel, Value except = nullptr);

@@ -90,7 +90,7 @@ bool Product::can_use(const Tiling& tiling) const {
   if (middle > 0) return tiling.name() == "128x128e";
   // A prologue needs registers beside the sums.
   return room(tiling).stages >= 3 && (!has_prologue || tiling.columns <= 128) &&
-         (can_split || tiling.splits == 1) &&
+         (tiling.splits == 1 || (can_split && is_float(call.result_type))) &&
          (groups == 1 || call.columns.offset() / groups % tiling.columns == 0) &&
          tiling.columns / parts % std::lcm(box_of_b(tiling), block) == 0;
 }

@@ -6,6 +6,7 @@
 #include "passes/match.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
+#include "support/error.h"
 #include "targets/cuda/codegen/matmul.h"
 
 namespace kiln::cuda {
@@ -19,6 +20,7 @@ constexpr int kMostTapsDown = 13, kLongestReach = 64;
 /// A Conv or a Pool of two or three axes, while it is being reshaped.
 struct Form {
   Value image, weights = nullptr, bias = nullptr;
+  Value filler = nullptr;  ///< What lies beyond the image, unless that is zero.
   op::Sliding sliding;
   Shape taps, positions;
   int groups = 1;
@@ -30,7 +32,8 @@ struct Form {
         taps(taps_of(node)),
         positions(sublist(node->shape(), 1, node->rank() - 1)) {
     if (const auto* conv = node->as<op::Conv>()) weights = node->inputs[1], groups = conv->groups;
-    if (node->inputs.size() == 3) bias = node->inputs[2];
+    if (node->inputs.size() >= 3) bias = node->inputs[2];
+    if (node->inputs.size() == 4) filler = b.cast(node->inputs[3], image->dtype());
     if (node->rank() > 3) return;
     const auto insert = [&](auto& list, int value) {
       list.insert(list.begin() + spare_axis, value);
@@ -64,8 +67,15 @@ struct Form {
     const Dim before = std::exchange(sliding.before[axis], 0);
     const Value padded =
         b.surround(image, 1 + axis, before, maximum(length - before - image->dim(1 + axis), 0),
-                   b.scalar(image->dtype(), 0));
+                   filler ? filler : b.scalar(image->dtype(), 0));
     image = b.slice(padded, 1 + axis, 0, length);
+  }
+
+  void pad_where_needed(Builder& b) {
+    for (const int axis : {0, 1}) {
+      if (sliding.before[axis] != 0 || !is_nonnegative(image->dim(1 + axis) - reach(axis)))
+        pad(b, axis, reach(axis));
+    }
   }
 };
 
@@ -124,7 +134,10 @@ void pack_image(Builder& b, Form& form, int unit) {
     form.pad(b, axis, cells[axis] * cell[axis]);
   }
   // No vector spans two lines of a cell, which keeps the copy's arithmetic short.
-  const int64_t channels = round_up(form.channels(), unit / std::gcd(unit, cell[1].offset()));
+  const int vector = std::min(unit, 8);
+  const int64_t channels =
+      round_up(form.channels(), std::lcm(vector / std::gcd(vector, cell[1].offset()),
+                                         unit / std::gcd(unit, product(cell).offset())));
   const Dim depth = product(cell) * channels, images = form.image->dim(0),
             filters = form.weights->dim(3);
   const Value pixels = b.reshape(b.pad(form.image, 3, channels, 0),
@@ -147,7 +160,11 @@ Value for_tensor_cores(Builder& b, Value node) {
   Form form(b, node, 0);
   const int unit = 16 / size_of(form.image->dtype());
   widen_groups(b, form);
-  if (form.channels() % unit != 0) pack_image(b, form, unit);
+  if (form.channels() % unit != 0) {
+    pack_image(b, form, unit);
+  } else if (form.filler) {
+    form.pad_where_needed(b);
+  }
   if (is_plain_matmul(form)) {
     form.weights = b.transpose(b.squeeze(b.move_axis(form.weights, 3, 0), {1, 2}));
     return form.add(b, op::MatMul{}, node->type);
@@ -189,18 +206,36 @@ Value for_channelwise_kernel(Builder& b, Value node) {
   return form.add(b, op::Pool{form.sliding, form.taps, pool->reducer}, node->type);
 }
 
+bool has_fixed_filters(Value node) {
+  return std::ranges::all_of(joined(taps_of(node), {node->inputs[0]->dim(-1), node->dim(-1)}),
+                             [](const Dim& size) { return is_fixed(size, 1 << 24); });
+}
+
+bool keeps_channels_apart(Value node) {
+  const auto* conv = node->as<op::Conv>();
+  return !conv || (node->inputs[0]->dim(-1) == conv->groups && node->dim(-1) == conv->groups);
+}
+
 }  // namespace
+
+bool suits_tensor_cores(Builder& b, Value node) {
+  return node->rank() <= 4 && has_fixed_filters(node) && node->inputs[0]->type.count() != 0 &&
+         !keeps_channels_apart(node) && tma_can_slide(Form(b, node, 0));
+}
 
 Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
                        const LoweringOptions& options) {
   if (!node->is<op::Conv, op::Pool>()) return node;
   const DType dtype = node->inputs[0]->dtype();
-  const Dim channels = node->inputs[0]->dim(-1);
-  const bool has_fixed_filters =
-      std::ranges::all_of(joined(taps_of(node), {channels, node->dim(-1)}),
-                          [](const Dim& size) { return is_fixed(size, 1 << 24); });
-  if (node->rank() > 5 || !(is_narrow_float(dtype) || dtype == DType::F32) || !has_fixed_filters ||
-      node->type.count() == 0 || node->inputs[0]->type.count() == 0)
+  if (node->multiplies_levels()) {
+    const Value legal = for_tensor_cores(b, node);
+    ensure(legal, "a convolution of levels has no kernel");
+    return b.reshape(legal, node->shape());
+  }
+  const bool has_kernels = is_narrow_float(dtype) || dtype == DType::F32 ||
+                           (node->is<op::Pool>() && is_level_type(dtype) && is_integer(dtype));
+  if (node->rank() > 5 || !has_kernels || !has_fixed_filters(node) || node->type.count() == 0 ||
+      node->inputs[0]->type.count() == 0)
     return decompose_windows(b, node);
 
   const auto* conv = node->as<op::Conv>();
@@ -208,7 +243,7 @@ Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
       conv && device.has_cudnn && options.passes.has(Pass::UseCudnn) && !options.forces_ours();
   Value legal = nullptr;
   if (node->rank() <= 4 && !(may_use_cudnn && options.forces_library())) {
-    if (!conv || (channels == conv->groups && node->dim(-1) == channels)) {
+    if (keeps_channels_apart(node)) {
       legal = for_channelwise_kernel(b, node);
     } else if (wgmma_takes(dtype, device, options)) {
       legal = for_tensor_cores(b, node);

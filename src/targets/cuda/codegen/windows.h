@@ -13,6 +13,9 @@ enum ConvolutionKernel : uint8_t { kDepthwise, kTensorCores, kCudnn };
 Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
                        const LoweringOptions& options);
 
+/// Whether a convolution can have the kernel on the tensor cores, given a type that it takes.
+bool suits_tensor_cores(Builder& b, Value node);
+
 // These three are about nodes that have been left so.
 bool is_channelwise(Value node);
 /// Such a kernel has two axes, and an epilogue.

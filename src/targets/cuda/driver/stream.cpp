@@ -17,6 +17,7 @@ driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
   const auto extents = mapped(map.extents, [&](const Dim& dim) -> uint64_t { return frame(dim); });
   const auto strides = mapped(map.strides, [&](const Dim& dim) -> uint64_t { return frame(dim); });
   const int type = map.rounds_to_tf32        ? driver::kTensorMapTFloat32
+                   : size_of(map.dtype) == 1 ? driver::kTensorMapBytes
                    : map.dtype == DType::F32 ? driver::kTensorMapFloat32
                    : map.dtype == DType::F16 ? driver::kTensorMapFloat16
                                              : driver::kTensorMapBFloat16;

@@ -32,8 +32,12 @@ struct Chunk {
 
   DEVICE void await_sums() const {}
   DEVICE i64 row(int k) const { return first_row + i64(k) * rows_apart; }
-  DEVICE void read(float (&to)[V], int k, int /*distance*/) const {
-    EACH(e, V) to[e] = op::cast<Result>(sums[k][e]);
+  template <class T>
+  DEVICE void read(T (&to)[V], int k, int /*distance*/) const {
+    if constexpr (is_byte<T>)
+      EACH(e, V) to[e] = op::saturate<T>(sums[k][e]);
+    else
+      EACH(e, V) to[e] = op::cast<Result>(sums[k][e]);
   }
 };
 

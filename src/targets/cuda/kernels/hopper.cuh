@@ -317,6 +317,7 @@ DEVICE void mma_wait() {
 
 // Fences and waits name no registers, so the compiler would move arithmetic across them.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+DEVICE void pin(i32& x) { asm volatile("" : "+r"(x)::"memory"); }
 DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <class T, int N>
 DEVICE void pin(T (&x)[N]) {

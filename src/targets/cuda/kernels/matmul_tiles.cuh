@@ -1,7 +1,7 @@
 // How a matmul's result is cut into tiles, and a tile into the chunks that its epilogue works on.
 //
 // The file that includes this one defines:
-//   Element, Result    The types of the operands and of the sums.
+//   Element, Result    The types of the operands and of the sums. For u8, b is i8.
 //   COLUMNS, DEPTH     The product's.
 //   PARTS              The epilogue reads this many sums, WIDTH apart, for each of its results.
 //   TILE_ROWS, TILE_COLUMNS
@@ -18,6 +18,11 @@ constexpr int CLUSTER = SHARERS * SPLITS, OWN_ROWS = TILE_ROWS / SPLITS;
 constexpr int MULTIPLIERS = TILE_ROWS / 16;  // Warps.
 constexpr int THREADS = 32 * (MULTIPLIERS + 1 + FINISHERS);
 static_assert(SHARERS == 1 || SPLITS == 1);
+
+// Products of levels that give floats have a row of scales before their bias.
+constexpr bool IS_SCALED = sizeof(Element) == 1 && !is_same<Result, i32>;
+using Bias = Either<IS_SCALED, float, Result>;
+using Staged = Either<SPLITS == 1, Result, float>;
 
 DEVICE int sharer() { return block_index() % SHARERS; }
 DEVICE int split() { return block_index() % SPLITS; }
@@ -64,15 +69,6 @@ struct Tiles {
   }
 };
 
-template <int COUNT>
-struct Staged {
-  using Type = float;
-};
-template <>
-struct Staged<1> {
-  using Type = Result;
-};
-
 // A convolution is a product whose rows are its windows, and whose depth is taken tap by tap.
 struct Windows {
   int height, width;  // How many there are in an image.
@@ -94,7 +90,7 @@ struct Windows {
 
 // Sums on their way to the epilogue. The padding spreads neighbouring rows over the banks.
 struct alignas(16) Staging {
-  Staged<SPLITS>::Type sums[SPLITS][OWN_ROWS][TILE_COLUMNS + 8];
+  Staged sums[SPLITS][OWN_ROWS][TILE_COLUMNS + 8];
 };
 
 // Waits until the sums of this block's tile number m are there.
@@ -114,7 +110,8 @@ struct Chunk {
 
   // The sums that lie `distance` columns of the product further on, or zeros if the tile lacks
   // them. Splits are added in a fixed order.
-  DEVICE void read(float (&to)[V], int k, int distance) const {
+  template <class T>
+  DEVICE void read(T (&to)[V], int k, int distance) const {
     const int column =
         own_vector(k) * V + (PARTS == 2 && distance == WIDTH ? TILE_WIDTH : distance);
     const bool is_staged =

@@ -1,5 +1,5 @@
-// epilogue(prologue(a) b + bias) on sm_90a, in 16 bits or TF32, for a matrix `a` or the windows of
-// an image.
+// epilogue(prologue(a) b + bias) on sm_90a, in 8 bits, 16 bits or TF32, for a matrix `a` or the
+// windows of an image.
 //
 // Persistent blocks walk tiles. One thread fetches the operands through a ring. Each warpgroup
 // multiplies 64 rows, and leaves its sums in shared memory. More warps run the epilogue on
@@ -21,6 +21,10 @@
 constexpr int STEP = 128 / sizeof(Element), TAPS = TAPS_X * TAPS_Y;
 constexpr int STEPS = ((DEPTH + STEP - 1) / STEP * TAPS + SPLITS - 1) / SPLITS;
 constexpr int SUMS = TILE_COLUMNS / 2;  // To a thread.
+// An instruction takes 32 bytes of the depth. Narrow layers of levels do not fill a step's four.
+constexpr int STEP_SLICES = sizeof(Element) == 1 && DEPTH < STEP ? (DEPTH + 31) / 32 : 4;
+using Sum = Either<is_byte<Element>, i32, float>;
+using Finished = Either<is_same<Result, i32>, i32, float>;
 
 struct Shared {
   Swizzled<TILE_ROWS, 1> a[STAGES];
@@ -163,8 +167,9 @@ struct Operands {
 struct Multiplier {
   const int warp, lane;
   u32 n = 0;
-  float sums[SUMS] = {};
-  Result biases[(TILE_COLUMNS + 31) / 32] = {};  // Of every 32nd column.
+  Sum sums[SUMS] = {};
+  Bias biases[(TILE_COLUMNS + 31) / 32] = {};  // Of every 32nd column.
+  float scales[(TILE_COLUMNS + 31) / 32] = {};
 
   template <bool ALONG_DEPTH, int ROWS>
   DEVICE static u64 slice_of(const Swizzled<ROWS, 1>& matrix, int first, int slice) {
@@ -180,17 +185,18 @@ struct Multiplier {
     }
   }
 
-  DEVICE void load_biases(const Result* bias, Corner corner) {
+  DEVICE void load_biases(const Bias* bias, Corner corner) {
     if (HAS_BIAS)
       EACH(i, (TILE_COLUMNS + 31) / 32) {
         const int column = corner.column_of(32 * i + lane);
-        biases[i] = load(bias, column, split() == 0 && column < COLUMNS);
+        biases[i] = load(bias, IS_SCALED * COLUMNS + column, split() == 0 && column < COLUMNS);
+        if constexpr (IS_SCALED) scales[i] = load(bias, column, column < COLUMNS);
       }
   }
 
   // One step is always in flight, so that the tensor cores have work while this warp waits.
   template <int COUNT, class Prologue>
-  DEVICE void multiply(float (&d)[COUNT], const Prologue& prologue) {
+  DEVICE void multiply(Sum (&d)[COUNT], const Prologue& prologue) {
     pin(d);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ++n) {
       if constexpr (HAS_PROLOGUE) {
@@ -201,7 +207,7 @@ struct Multiplier {
         SHARED.operands.wait(n);
       }
       mma_fence();
-      EACH(i, 4) {
+      EACH(i, STEP_SLICES) {
         WGMMA(d, slice_of<A_ALONG_DEPTH>(SHARED.a[n % STAGES], warp / 4 * 64, i),
               slice_of<B_ALONG_DEPTH>(b_of(n, step), 0, i), int(step > 0 || i > 0));
       }
@@ -215,19 +221,24 @@ struct Multiplier {
   }
 
   // Columns 16 * group onward, in the order of the accumulators.
-  DEVICE void take(float (&x)[8], int group) const {
-    EACH(i, 8) x[i] = sums[8 * group + i];
+  DEVICE void take(Finished (&x)[8], int group) const {
+    EACH(i, 8) x[i] = Finished(sums[8 * group + i]);
     if (HAS_BIAS)
       EACH(i, 4) {
         const int column = 16 * group + i / 2 * 8 + i % 2;
-        const float term =
-            __shfl_sync(ALL_LANES, float(biases[column / 32]), column % 32 + lane % 4 * 2);
-        x[i / 2 * 4 + i % 2] += term, x[i / 2 * 4 + i % 2 + 2] += term;
+        const int holder = column % 32 + lane % 4 * 2;
+        Finished &upper = x[i / 2 * 4 + i % 2], &lower = x[i / 2 * 4 + i % 2 + 2];
+        if constexpr (IS_SCALED) {
+          const float scale = __shfl_sync(ALL_LANES, scales[column / 32], holder);
+          upper *= scale, lower *= scale;
+        }
+        const Finished term = __shfl_sync(ALL_LANES, Finished(biases[column / 32]), holder);
+        upper += term, lower += term;
       }
   }
 
   template <class T>
-  DEVICE void put(T (*rows)[TILE_COLUMNS + 8], int group, const float (&x)[8]) const {
+  DEVICE void put(T (*rows)[TILE_COLUMNS + 8], int group, const Finished (&x)[8]) const {
     if constexpr (is_narrow<T>) {
       u32 fragment[4];
       EACH(i, 4) fragment[i] = T::pack(x[2 * i], x[2 * i + 1]);
@@ -236,7 +247,7 @@ struct Multiplier {
       EACH(i, 4) {
         T* to = &rows[lane / 4 + i % 2 * 8][16 * group + i / 2 * 8 + lane % 4 * 2];
         if constexpr (SPLITS == 1) {
-          *reinterpret_cast<float2*>(to) = {x[2 * i], x[2 * i + 1]};
+          *reinterpret_cast<Vector<T, 2>*>(to) = {{x[2 * i], x[2 * i + 1]}};
         } else {
           send_pair(16 * warp / OWN_ROWS, to, x[2 * i], x[2 * i + 1], SHARED.staged.full[0]);
         }
@@ -248,7 +259,7 @@ struct Multiplier {
   DEVICE void stage(u32 m) const {
     if (SPLITS == 1) SHARED.staged.acquire(m);
     EACH(group, TILE_COLUMNS / 16) {
-      float x[8];
+      Finished x[8];
       take(x, group);
       put(&SHARED.staging[m % STAGINGS].sums[split()][16 * warp % OWN_ROWS], group, x);
     }
@@ -270,7 +281,7 @@ DEVICE void init_barriers() {
 
 // There is at most one cluster to a tile, and with splits there is exactly one.
 template <class Prologue, class Epilogue>
-DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
+DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Tiles& tiles,
                      const Windows& windows, const Ahead& ahead, const Prologue& prologue,
                      const Epilogue& epilogue) {
   const int warp = warp_index();

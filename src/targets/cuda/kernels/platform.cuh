@@ -68,6 +68,35 @@ DEVICE unsigned floats_to_bfloats(float low, float high) {
 #endif
 }
 
+// Four floats as the nearest integers that a byte holds, with the first in the low bits.
+template <bool IS_SIGNED>
+DEVICE unsigned floats_to_bytes(const float* x) {
+  unsigned word = 0;
+  UNROLL for (int i = 2; i >= 0; i -= 2) {
+    int low, high;
+    asm("cvt.rni.s32.f32 %0, %1;" : "=r"(low) : "f"(x[i]));
+    asm("cvt.rni.s32.f32 %0, %1;" : "=r"(high) : "f"(x[i + 1]));
+    if constexpr (IS_SIGNED)
+      asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(low), "r"(high));
+    else
+      asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(low), "r"(high));
+  }
+  return word;
+}
+
+#if __CUDA_ARCH__ >= 890
+#define HAS_FLOATS_TO_E4M3
+// The same as the nearest finite e4m3fn.
+DEVICE unsigned floats_to_e4m3(const float* x) {
+  unsigned word;
+  asm("{ .reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;"
+      "  cvt.rn.satfinite.e4m3x2.f32 h, %4, %3; mov.b32 %0, {l, h}; }"
+      : "=r"(word)
+      : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+}
+#endif
+
 DEVICE float max_or_nan(float a, float b) {
 #if __CUDA_ARCH__ >= 800
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

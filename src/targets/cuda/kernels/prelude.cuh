@@ -31,7 +31,10 @@ DEVICE void load(T (&to)[V], const Element* from, i64 offset, bool guard) {
   } else {
     EACH(e, V) vector.elements[e] = load(from, offset + e, guard);
   }
-  EACH(e, V) to[e] = vector.elements[e];
+  if constexpr (is_same<T, float> && is_byte<Element>)  // Adding is faster than converting so many.
+    EACH(e, V) to[e] = bit_cast<float>(0x4b400000 + vector.elements[e]) - 0x1.8p23F;
+  else
+    EACH(e, V) to[e] = vector.elements[e];
 }
 
 template <class Element, class T>
@@ -52,6 +55,13 @@ DEVICE void store(Element* to, i64 offset, const T (&values)[V], bool guard) {
   } else {
     EACH(e, V) store(to, offset + e, values[e], guard);
   }
+}
+
+template <class Element, int V>
+DEVICE void store_saturated(Element* to, i64 offset, const float (&values)[V], bool guard) {
+  Words<Element, V> words;
+  EACH(i, V / 4) words.elements[i] = op::saturate_four<Element>(values + 4 * i);
+  if (guard) *reinterpret_cast<Words<Element, V>*>(to + offset) = words;
 }
 
 struct Fault {

@@ -19,6 +19,20 @@ constexpr bool is_same<A, A> = true;
 template <class T>
 constexpr bool is_real = is_same<T, float> || is_same<T, double>;
 
+template <class T>
+constexpr bool is_byte = is_same<T, i8> || is_same<T, u8>;
+
+template <bool CONDITION, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool CONDITION, class A, class B>
+using Either = typename Choice<CONDITION, A, B>::Type;
+
 template <class To, class From>
 DEVICE To bit_cast(From from) {
   To to;
@@ -120,6 +134,29 @@ template <class T> DEVICE T round(T x) { return ::rint(x); }
 template <class T> DEVICE T sigmoid(T x) { return 1 / (1 + exp(-x)); }
 template <class T> DEVICE T gelu(T x) { return T(0.5) * x * (1 + erf(x * T(0.70710678118654752))); }
 // clang-format on
+
+// The nearest levels to four floats, in one word.
+template <class To>
+DEVICE u32 saturate_four(const float* x) {
+  if constexpr (is_byte<To>) {
+    return floats_to_bytes<is_same<To, i8>>(x);
+  } else {
+#ifdef HAS_FLOATS_TO_E4M3
+    return floats_to_e4m3(x);
+#else
+    u32 word = 0;
+    UNROLL for (int i = 0; i < 4; ++i) word |= u32(To::from(min(max(x[i], -448.F), 448.F)).bits)
+                                               << 8 * i;
+    return word;
+#endif
+  }
+}
+
+template <class To>
+DEVICE To saturate(float x) {
+  const float four[4] = {x, 0, 0, 0};
+  return bit_cast<To>(u8(saturate_four<To>(four)));
+}
 
 template <class T>
 DEVICE T gelu_tanh(T x) {

@@ -26,8 +26,8 @@ constexpr int kMaxDynamicSharedBytes = 8;
 constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kEventRecordExternal = 1;
 constexpr int kEventDisableTiming = 2, kHostAllocDeviceMap = 2, kMemoryTypeDevice = 2;
 constexpr int kProgrammaticStreamSerialization = 6, kSetCaptureDependencies = 1;
-constexpr int kTensorMapFloat16 = 6, kTensorMapFloat32 = 7, kTensorMapBFloat16 = 9,
-              kTensorMapTFloat32 = 11;
+constexpr int kTensorMapBytes = 0, kTensorMapFloat16 = 6, kTensorMapFloat32 = 7,
+              kTensorMapBFloat16 = 9, kTensorMapTFloat32 = 11;
 constexpr int kSwizzle128 = 3, kL2Promotion128 = 2;
 
 struct LaunchAttribute {

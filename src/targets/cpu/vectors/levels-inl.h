@@ -1,0 +1,154 @@
+// Levels of 8 bits: their products, and their conversions. Part of kernels.cpp.
+
+using Integers = hn::Vec<decltype(kIntegers)>;
+constexpr hn::Repartition<uint8_t, Floats> kUnsignedQuads;
+constexpr hn::Repartition<int8_t, Floats> kSignedQuads;
+
+/// Adds the products of four unsigned and four signed bytes to each sum. Nothing saturates.
+template <bool HasVnni>
+HWY_INLINE Integers add_quads(Integers sums, Integers a, Integers b) {
+  // Highway has this instruction only in a target that also needs much else.
+  if constexpr (HasVnni) {
+#if HWY_TARGET == HWY_AVX3
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
+    return sums;
+#elif HWY_TARGET == HWY_AVX2
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(a.raw), "x"(b.raw));
+    return sums;
+#endif
+  }
+  return hn::SumOfMulQuadAccumulate(kIntegers, hn::BitCast(kUnsignedQuads, a),
+                                    hn::BitCast(kSignedQuads, b), sums);
+}
+
+template <int Rows, int Vectors>
+HWY_INLINE void pour_levels(const std::array<std::array<Integers, Vectors>, Rows>& sums,
+                            const Sink sink, int64_t columns) {
+  const auto count = [&](int v) { return v + 1 < Vectors ? kLanes : columns - v * kLanes; };
+  if (sink.scale) {
+    Sums<Rows, Vectors> scaled;
+    EACH(v, Vectors) {
+      const Vector scale = load(sink.scale + v * kLanes, count(v));
+      EACH(r, Rows) scaled[r][v] = hn::ConvertTo(kFloats, sums[r][v]) * scale;
+    }
+    return pour<Rows, Vectors>(scaled, sink, columns);
+  }
+  EACH(v, Vectors) {
+    const Integers bias =
+        hn::BitCast(kIntegers, sink.bias ? load(sink.bias + v * kLanes, count(v)) : splat(0));
+    EACH(r, Rows)
+      store(sink.data + r * sink.pitch + v * kLanes, hn::BitCast(kFloats, sums[r][v] + bias),
+            count(v));
+  }
+}
+
+template <bool HasVnni, int Rows, int Vectors>
+void multiply_level_tiles(const LevelProduct& p, int64_t first, int64_t tiles) {
+  const int64_t a_pitch = p.a_pitch, quads = p.quads;
+  const int64_t lines =
+      first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, quads);
+  const char* next = p.next.data();
+  for (int64_t row = first; row < first + tiles * Rows; row += Rows) {
+    std::array<std::array<Integers, Vectors>, Rows> sums;
+    EACH(v, Vectors) {
+      const Integers start =
+          p.start ? hn::LoadU(kIntegers, p.start + v * kLanes) : hn::Zero(kIntegers);
+      EACH(r, Rows) sums[r][v] = start;
+    }
+    const Sink sink = p.sink.from(row, 0);
+    EACH(r, Rows)
+      EACH(v, Vectors) __builtin_prefetch(sink.data + r * sink.pitch + v * kLanes);
+    const uint8_t* a = p.a + row * a_pitch;
+    const int32_t* b = p.b;
+    for (int64_t k = 0; k < quads; ++k, a += 4, b += Vectors * kLanes) {
+      if (k < lines) __builtin_prefetch(next, 0, 2), next += kLineBytes;
+      std::array<Integers, Vectors> right;
+      EACH(v, Vectors) right[v] = hn::LoadU(kIntegers, b + v * kLanes);
+      EACH(r, Rows) {
+        int32_t quad = 0;
+        std::memcpy(&quad, a + r * a_pitch, sizeof(quad));
+        const Integers left = hn::Set(kIntegers, quad);
+        EACH(v, Vectors) sums[r][v] = add_quads<HasVnni>(sums[r][v], left, right[v]);
+      }
+    }
+    pour_levels<Rows, Vectors>(sums, sink, p.columns);
+  }
+}
+
+template <bool HasVnni, int... Shapes>
+constexpr auto level_tile_functions(std::integer_sequence<int, Shapes...>) {
+  return std::array{
+      &multiply_level_tiles<HasVnni, Shapes / kPanelVectors + 1, Shapes % kPanelVectors + 1>...};
+}
+
+template <bool HasVnni>
+void multiply_levels(const LevelProduct& p) {
+  static constexpr auto kFunctions =
+      level_tile_functions<HasVnni>(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+  run_tiles(kFunctions, p);
+}
+
+template <class Level>
+HWY_INLINE Vector load_levels(const char* from, int64_t count) {
+  constexpr hn::Rebind<Level, Floats> kLevels;
+  const auto* source = reinterpret_cast<const Level*>(from);
+  const auto levels =
+      count >= kLanes ? hn::LoadU(kLevels, source) : hn::LoadN(kLevels, source, count);
+  if constexpr (sizeof(Level) == 1) {
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kIntegers, levels));
+  } else {
+    return hn::ConvertTo(kFloats, levels);
+  }
+}
+
+HWY_INLINE Vector load_bytes(DType dtype, const char* from, int64_t count) {
+  return dtype == DType::I8 ? load_levels<int8_t>(from, count) : load_levels<uint8_t>(from, count);
+}
+
+/// NaN becomes zero.
+HWY_INLINE Integers nearest_levels(DType dtype, Vector x) {
+  const float least = dtype == DType::I8 ? -128 : 0;
+  return hn::NearestInt(
+      hn::IfThenZeroElse(hn::IsNaN(x), hn::Clamp(x, splat(least), splat(least + 255))));
+}
+
+HWY_INLINE void store_bytes(DType dtype, char* to, Vector x, int64_t count) {
+  constexpr hn::Rebind<uint8_t, Floats> kBytes;
+  const auto bytes =
+      hn::TruncateTo(kBytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), nearest_levels(dtype, x)));
+  auto* target = reinterpret_cast<uint8_t*>(to);
+  count >= kLanes ? hn::StoreU(bytes, kBytes, target) : hn::StoreN(bytes, kBytes, target, count);
+}
+
+void widen_integers(DType dtype, const char* from, float* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    store(to + i,
+          dtype == DType::I32 ? load_levels<int32_t>(from + 4 * i, count - i)
+                              : load_bytes(dtype, from + i, count - i),
+          count - i);
+}
+
+void saturate(DType dtype, const float* from, char* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += kLanes)
+    store_bytes(dtype, to + i, load(from + i, count - i), count - i);
+}
+
+void requantise(const Requantising& given_terms, const Requantised& given_block) {
+  // Copies, which the bytes that are stored cannot alias.
+  const Requantising terms = given_terms;
+  const Requantised block = given_block;
+  const auto [rows, lanes] = block.extent;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0, place = row * block.pitch; i < lanes; i += kLanes, place += kLanes) {
+      Vector x = load(block.sums + row * lanes + i, lanes - i);
+      if (terms.through != DType::F32) x = hn::ConvertTo(kFloats, nearest_levels(terms.through, x));
+      x = hn::MulAdd(x, splat(terms.factor), splat(terms.constant));
+      if (block.residual)
+        x = hn::MulAdd(load_bytes(terms.residual_type, block.residual + place, lanes - i),
+                       splat(terms.residual_factor), x);
+      store_bytes(terms.result_type, block.result + place, x, lanes - i);
+    }
+  }
+}
+
+#undef EACH
