@@ -7,6 +7,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -14,6 +15,7 @@
 #include "cli/arguments.h"
 #include "program/custom_operators.h"
 #include "program/saving.h"
+#include "quantise/quantise.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "support/log.h"
@@ -168,6 +170,35 @@ void bind_error(nb::module_& module, const char* name, PyObject* base, const cha
       type.ptr());
 }
 
+std::pair<Source, nb::object> quantised(const Source& source, const Request& request,
+                                        const quantise::Samples& samples,
+                                        const quantise::Options& options, nb::handle meter) {
+  const quantise::Result result =
+      interruptibly([&] { return quantise::quantise(source, request, samples, options); }, meter);
+  if (!result.model) reject("{}", result.report);
+  return {Source{result.model}, to_text(result.report)};
+}
+
+void bind_quantising(nb::module_& module) {
+  using quantise::Options, quantise::Sample;
+  using Bound = std::optional<double>;
+  nb::class_<Sample>(module, "Sample")
+      .def("__init__", [](Sample* x, const std::string& source, const NamedTensors& inputs) {
+        new (x) Sample{source, {inputs.begin(), inputs.end()}};
+      });
+  nb::class_<Options>(module, "Quantising")
+      .def(
+          "__init__",
+          [](Options* x, const std::optional<std::string>& format, bool float16,
+             std::string_view ranges, const std::tuple<Bound, Bound, Bound>& bounds) {
+            new (x) Options{format ? quantise::format_named(*format) : quantise::Format::Wide,
+                            float16,
+                            quantise::ranges_named(ranges),
+                            {std::get<0>(bounds), std::get<1>(bounds), std::get<2>(bounds)}};
+          },
+          "format"_a.none(), "float16"_a, "ranges"_a, "bounds"_a);
+}
+
 void bind_programs(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   nb::class_<Request>(module, "Request")
@@ -182,7 +213,13 @@ void bind_programs(nb::module_& module) {
       .def_rw("threads", &Request::threads)
       .def_rw("memory_limit", &Request::memory_limit, "limit"_a.none());
 
+  bind_quantising(module);
   nb::class_<Source>(module, "Source")
+      .def("read_samples",
+           [](const Source& x, const Path& path) { return quantise::read_samples(*x.model, path); })
+      .def("quantise", quantised, "request"_a, "samples"_a, "options"_a, "meter"_a.none())
+      .def("write_model",
+           [](const Source& x, const Path& path) { write_file(path, {x.model->proto.view}); })
       .def_static("read",
                   [](const Path& path) { return interruptibly([&] { return read_source(path); }); })
       .def_static("read_saved",

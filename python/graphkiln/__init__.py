@@ -14,6 +14,7 @@ from graphkiln import _core
 from graphkiln._core import InputError, SystemFailure
 from graphkiln._operators import register_operator
 from graphkiln._program import Program, TensorInfo, compile, load
+from graphkiln._quantize import quantize
 
 __all__ = [
     "InputError",
@@ -22,6 +23,7 @@ __all__ = [
     "TensorInfo",
     "compile",
     "load",
+    "quantize",
     "register_operator",
 ]
 __version__ = _core.version

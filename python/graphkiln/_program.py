@@ -3,7 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Protocol
@@ -179,8 +180,9 @@ def _adopt(library: _arrays.Library, result: Any, like: Any) -> Any:
     return library.adopt(result, like) if isinstance(result, Tensor) else result
 
 
-def build(source: _core.Source, request: _core.Request) -> Program:
-    """Compiles, with a line of progress on a terminal once it has taken a moment."""
+@contextmanager
+def progress_line() -> Iterator[Callable[[str, int, int], None] | None]:
+    """Gives what draws a line of progress on a terminal, once the work has taken a moment."""
     start, drawn = time.monotonic(), False
 
     def draw(stage: str, done: int, total: int) -> None:
@@ -191,15 +193,30 @@ def build(source: _core.Source, request: _core.Request) -> Program:
             print(f"\rGraphkiln: {stage}{count}\x1b[K", end="", file=sys.stderr, flush=True)
 
     try:
-        return Program(
-            source.compile(request, draw if sys.stderr and sys.stderr.isatty() else None)
-        )
+        yield draw if sys.stderr and sys.stderr.isatty() else None
     finally:
         if drawn:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _request(
+def build(source: _core.Source, request: _core.Request) -> Program:
+    with progress_line() as meter:
+        return Program(source.compile(request, meter))
+
+
+def source_of(model: Path | bytes | ModelProto) -> _core.Source:
+    if isinstance(model, str | os.PathLike):
+        return _core.Source.read(model)
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _core.Source.from_bytes(bytes(model))
+    if not hasattr(model, "SerializeToString"):
+        raise InputError(
+            f"the model must be a path, bytes or a ModelProto, found {type(model).__name__}"
+        )
+    return _core.Source.from_bytes(model.SerializeToString())
+
+
+def make_request(
     target: str | None, device: int, threads: int | None, memory_limit: int | None
 ) -> _core.Request:
     request = _core.Request()
@@ -232,19 +249,11 @@ def compile(
         memory_limit: The most bytes of weights and activations that the program may hold.
         exhaustive_tune: On "gpu", the first run at each size times the kernels for it.
     """
-    request = _request(target, device, threads, memory_limit)
+    request = make_request(target, device, threads, memory_limit)
     request.fixed_dims, request.exhaustive_tune = dict(fixed_dims or {}), exhaustive_tune
     if precision is not None:
         request.set_precision(precision)
-    if isinstance(model, str | os.PathLike):
-        return build(_core.Source.read(model), request)
-    if isinstance(model, bytes | bytearray | memoryview):
-        return build(_core.Source.from_bytes(bytes(model)), request)
-    if not hasattr(model, "SerializeToString"):
-        raise InputError(
-            f"the model must be a path, bytes or a ModelProto, found {type(model).__name__}"
-        )
-    return build(_core.Source.from_bytes(model.SerializeToString()), request)
+    return build(source_of(model), request)
 
 
 def load(
@@ -256,4 +265,4 @@ def load(
     memory_limit: int | None = None,
 ) -> Program:
     """Opens what Program.save() wrote. It runs where it was saved for, unless `target` is given."""
-    return build(_core.Source.read_saved(path), _request(target, device, threads, memory_limit))
+    return build(_core.Source.read_saved(path), make_request(target, device, threads, memory_limit))

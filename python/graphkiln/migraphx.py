@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from graphkiln import _arrays, _core
 from graphkiln._core import InputError, Tensor
 from graphkiln._program import Path, Program, TensorInfo, build, describe
+from graphkiln._quantize import samples_for
 
 __all__ = [
     "argument",
@@ -25,7 +26,9 @@ __all__ = [
     "parse_onnx_buffer",
     "program",
     "quantize_bf16",
+    "quantize_fp8",
     "quantize_fp16",
+    "quantize_int8",
     "save",
     "shape",
     "target",
@@ -232,6 +235,14 @@ class program:
         if self._compiled:
             self._compiled = build(self._source, self._request)
 
+    def _quantize(self, name: str, t: target, calibration: Sequence[Mapping[str, Any]]) -> None:
+        self._request.set_target(t.name)
+        samples = samples_for(self._source, calibration)
+        options = _core.Quantising(name, False, "least-error", (None, None, None))
+        self._source, _ = self._source.quantise(self._request, samples, options, None)
+        if self._compiled:
+            self._compiled = build(self._source, self._request)
+
 
 def _wrap(result: Any) -> Any:
     if isinstance(result, Tensor):
@@ -317,6 +328,14 @@ def quantize_fp16(prog: program) -> None:
 
 def quantize_bf16(prog: program) -> None:
     prog._set_precision("bf16")
+
+
+def quantize_int8(prog: program, t: target, calibration: Sequence[Mapping[str, Any]] = ()) -> None:
+    prog._quantize("int8", t, calibration)
+
+
+def quantize_fp8(prog: program, t: target, calibration: Sequence[Mapping[str, Any]] = ()) -> None:
+    prog._quantize("fp8", t, calibration)
 
 
 def generate_argument(s: shape, seed: int = 0) -> argument:

@@ -60,18 +60,33 @@ void add_path(CLI::App& command, const std::string& flag, std::string& path, con
   command.add_option(flag, path, help)->type_name(kind);
 }
 
-void add_compile_flags(CLI::App& command, Arguments& a) {
+void add_target_flags(CLI::App& command, Arguments& a) {
   CLI::App& target = *command.add_option_group("Target")->require_option(0, 1);
   add_word(target, a.target, "gpu", "An NVIDIA GPU; the default where one is usable");
   add_word(target, a.target, "cpu", "The processor; the default elsewhere");
   add_word(target, a.target, "ref", "The slow reference interpreter");
+  command.add_option("--device", a.device, "Which of the visible GPUs")->type_name("N");
+  command.add_option("--threads", a.threads, "For --cpu; by default one for each usable core")
+      ->type_name("N");
+}
+
+void add_quantising_flags(CLI::App& command, Arguments& a) {
+  CLI::App& format = *command.add_option_group("Quantisation")->require_option(0, 1);
+  add_word(format, a.quantisation, "int8", "Multiply 8-bit integers");
+  add_word(format, a.quantisation, "fp8", "Multiply 8-bit floats");
+  add_word(format, a.quantisation, "int4-weights", "Keep the weights of matmuls in 4 bits");
+  add_path(command, "--calibration", a.calibration, "DIR",
+           "Typical inputs, as .npz files or folders of input_K.pb");
+  command.add_option("--ranges", a.ranges, "How the ranges of activations are chosen")
+      ->check(CLI::IsMember({"least-error", "percentile", "min-max"}));
+}
+
+void add_compile_flags(CLI::App& command, Arguments& a) {
+  add_target_flags(command, a);
   CLI::App& precision = *command.add_option_group("Precision")->require_option(0, 1);
   add_word(precision, a.precision, "tf32", "Multiply float32 matrices with 10-bit fractions");
   add_word(precision, a.precision, "fp16", "Store float32 weights and activations as float16");
   add_word(precision, a.precision, "bf16", "Store float32 weights and activations as bfloat16");
-  command.add_option("--device", a.device, "Which of the visible GPUs")->type_name("N");
-  command.add_option("--threads", a.threads, "For --cpu; by default one for each usable core")
-      ->type_name("N");
   command.add_option("--memory-limit", a.memory_limit, "The most that the program may hold")
       ->type_name("BYTES");
   add_repeatable(command, "--disable-pass", a.disabled_passes, "NAME",
@@ -90,6 +105,7 @@ void add_model_flags(CLI::App& command, Arguments& a) {
   command.add_flag("--enable-offload-copy", a.includes_copies,
                    "Time the copies to and from the device too");
   add_compile_flags(command, a);
+  add_quantising_flags(command, a);
   add_path(command, "--inputs", a.input_folder, "DIR", "A folder of input_K.pb files");
   add_repeatable(command, "--input", a.input_files, "NAME=FILE", "One input, from .npy or .pb");
   command.add_option("--batch", a.batch, "The size of open leading dimensions")
@@ -141,6 +157,19 @@ void add_read_flags(CLI::App& command, Arguments& a) {
   add_path(command, "-o,--output", a.outputs, "FILE", "Write to a file");
 }
 
+void add_quantize_flags(CLI::App& command, Arguments& a) {
+  command.add_option("MODEL", a.model, "An ONNX file")->required();
+  command.add_option("-o,--output", a.outputs, "The ONNX file to write")
+      ->type_name("FILE")
+      ->required();
+  add_target_flags(command, a);
+  add_quantising_flags(command, a);
+  add_word(command, a.precision, "fp16", "Use float16 wherever it is safe and nothing is narrower");
+  command.add_option("--min-cosine", a.min_cosine, "Keep each item's cosine with its true output");
+  command.add_option("--max-error", a.max_error, "Keep each item's relative L2 error");
+  command.add_option("--min-agreement", a.min_agreement, "Keep the top-1 of this share of rows");
+}
+
 void add_commands(CLI::App& app, Arguments& a) {
   const auto add = [&](const char* name, ExitStatus (*function)(const Arguments&),
                        const char* help) -> CLI::App& {
@@ -180,6 +209,7 @@ void add_commands(CLI::App& app, Arguments& a) {
       .add_option("-o,--output", a.outputs, "The .kiln file")
       ->type_name("FILE")
       ->required();
+  add_quantize_flags(add("quantize", quantize, "Write a model of lower precision"), a);
   add_read_flags(add_with_model("read", read, "Print the graph"), a);
   add_with_model("params", params, "List the inputs");
   CLI::App& onnx_command = add("onnx", list_onnx, "Show what is supported of ONNX");

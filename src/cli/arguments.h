@@ -20,6 +20,8 @@ struct Arguments {
   Words folders;
 
   std::string target, precision;  ///< Empty if no flag names one.
+  std::string quantisation, calibration, ranges = "least-error";
+  std::optional<double> min_cosine, max_error, min_agreement;
   int device = 0, threads = 0;
   std::optional<int64_t> memory_limit;
   Words disabled_passes, fixed_dims, uses;
@@ -55,6 +57,7 @@ ExitStatus time(const Arguments& arguments);
 ExitStatus verify(const Arguments& arguments);
 ExitStatus test(const Arguments& arguments);
 ExitStatus compile(const Arguments& arguments);
+ExitStatus quantize(const Arguments& arguments);
 ExitStatus read(const Arguments& arguments);
 ExitStatus params(const Arguments& arguments);
 ExitStatus list_onnx(const Arguments& arguments);

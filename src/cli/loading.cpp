@@ -5,6 +5,7 @@
 #include "model/npy.h"
 #include "model/tensor_proto.h"
 #include "support/error.h"
+#include "support/log.h"
 #include "support/text.h"
 #include "tools/test_cases.h"
 
@@ -39,6 +40,34 @@ std::map<std::string, int64_t> named_size(std::string_view flag, const Arguments
     result[name] = sizes[0];
   }
   return result;
+}
+
+bool rewrites_model(const Arguments& arguments) {
+  return !arguments.quantisation.empty() || !arguments.calibration.empty();
+}
+
+/// Made-up inputs do for timing, and for nothing else.
+quantise::Samples samples_for(const Arguments& arguments, const Source& source,
+                              quantise::Format format) {
+  if (!arguments.calibration.empty())
+    return quantise::read_samples(*source.model, arguments.calibration);
+  if (!quantises_activations(format)) return {};
+  if (arguments.command != perf && arguments.command != time)
+    reject("--{} needs --calibration DIR; only perf and time can do without",
+           arguments.quantisation);
+  log(LogLevel::Warning,
+      "there is no --calibration, so the ranges suit only the inputs that are timed");
+  const Program program(source.model, {});
+  return {{"the inputs", complete_inputs(program, input_request(arguments, *source.model))}};
+}
+
+Source quantised_source(const Arguments& arguments, const Source& source) {
+  if (!rewrites_model(arguments)) return source;
+  if (arguments.quantisation.empty() && arguments.precision != "fp16")
+    reject("--calibration needs --int8, --fp8, --int4-weights or --fp16");
+  const quantise::Result result = quantise_as_asked(arguments, source);
+  log(LogLevel::Debug, "{}", result.report);
+  return {result.model};
 }
 
 }  // namespace
@@ -90,8 +119,25 @@ Request request_of(const Arguments& arguments) {
                   .uses = arguments.uses,
                   .exhaustive_tune = arguments.exhaustive_tune};
   if (!arguments.target.empty()) request.target = target_named(arguments.target);
-  if (!arguments.precision.empty()) request.precision = precision_named(arguments.precision);
+  const bool is_in_model = arguments.precision == "fp16" && rewrites_model(arguments);
+  if (!arguments.precision.empty() && !is_in_model)
+    request.precision = precision_named(arguments.precision);
   return request;
+}
+
+quantise::Result quantise_as_asked(const Arguments& arguments, const Source& source) {
+  quantise::Options options{
+      .float16 = arguments.precision == "fp16",
+      .ranges = quantise::ranges_named(arguments.ranges),
+      .bounds = {arguments.min_cosine, arguments.max_error, arguments.min_agreement}};
+  if (!arguments.quantisation.empty())
+    options.format = quantise::format_named(arguments.quantisation);
+  return quantise::quantise(source, request_of(arguments),
+                            samples_for(arguments, source, options.format), options);
+}
+
+Source source_of(const Arguments& arguments) {
+  return quantised_source(arguments, read_source(arguments.model));
 }
 
 void require_distinct(const std::string& report, const std::string& model) {
@@ -105,7 +151,9 @@ Loaded load_program(const Arguments& arguments) {
   const Stopwatch stopwatch;
   const ProgressMeter meter(arguments);
   Loaded loaded;
-  loaded.program = compile(read_source(arguments.model), request, &loaded.startup_seconds);
+  const Source source = read_source(arguments.model);
+  if (rewrites_model(arguments)) loaded.unquantised = source.model;
+  loaded.program = compile(quantised_source(arguments, source), request, &loaded.startup_seconds);
   loaded.compile_seconds = stopwatch.seconds() - loaded.startup_seconds;
   return loaded;
 }

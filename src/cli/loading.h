@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/arguments.h"
-#include "program/saving.h"
+#include "quantise/quantise.h"
 #include "support/progress.h"
 #include "support/stopwatch.h"
 #include "tools/inputs.h"
@@ -24,6 +24,9 @@ class ProgressMeter {
 };
 
 Request request_of(const Arguments& arguments);
+quantise::Result quantise_as_asked(const Arguments& arguments, const Source& source);
+/// The model, quantised if the flags say so.
+Source source_of(const Arguments& arguments);
 InputRequest input_request(const Arguments& arguments, const onnx::Model& model);
 
 /// Refuses to write a report over its own model.
@@ -33,6 +36,8 @@ void require_distinct(const std::string& report, const std::string& model);
 struct Loaded {
   std::unique_ptr<Program> program;
   NamedData inputs;
+  /// The model of the file, if the flags have made another of it.
+  std::shared_ptr<const onnx::Model> unquantised;
   double startup_seconds = 0;  ///< To load CUDA's libraries and open the device.
   double compile_seconds = 0;  ///< From opening the file to a program that is ready.
 };

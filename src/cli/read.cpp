@@ -108,7 +108,7 @@ ExitStatus read(const Arguments& arguments) {
   if (arguments.optimised && arguments.format == "python")
     reject("--python rebuilds the ONNX model, and the graph of -O is no longer one");
   require_distinct(arguments.outputs, arguments.model);
-  const Source source = read_source(arguments.model);
+  const Source source = source_of(arguments);
   CompileOptions options = options_for(source, request_of(arguments));
   options.target = !arguments.optimised        ? Target::Ref
                    : arguments.target == "cpu" ? Target::Cpu

@@ -31,7 +31,7 @@ VerifyReport examine(const Loaded& loaded, const Arguments& arguments) {
   Judge whole(Excerpt::all_of(program, loaded.inputs),
               Standard::of(program, {arguments.rtol, arguments.atol, arguments.rms_tolerance,
                                      arguments.ref_uses_double}));
-  VerifyReport report{whole.judge(program.run(loaded.inputs))};
+  VerifyReport report{whole.judge(program.run(loaded.inputs), loaded.unquantised)};
   if (arguments.tries_nodes) report.nodes = try_each_node(whole);
   if (arguments.tries_prefixes) report.prefixes = try_prefixes(whole);
   const bool saves = !arguments.reproducer.empty(),

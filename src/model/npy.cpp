@@ -66,6 +66,8 @@ Tensor from_column_major(const Tensor& tensor) {
   return result;
 }
 
+}  // namespace
+
 Tensor parse_npy(const Bytes& file) {
   std::string_view bytes = file.view;
   if (!bytes.starts_with(kMagic) || bytes.size() < 12)
@@ -84,8 +86,6 @@ Tensor parse_npy(const Bytes& file) {
   if (descriptor[0] == '>') tensor = byte_swapped(tensor);
   return entry(header, "fortran_order:", ',') == "True" ? from_column_major(tensor) : tensor;
 }
-
-}  // namespace
 
 Tensor read_npy(const Path& path) {
   return within(path.string(), [&] { return parse_npy(map_file(path)); });

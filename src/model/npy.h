@@ -7,5 +7,6 @@ namespace kiln {
 
 /// Reads any version of NumPy's format, in either byte order and either axis order.
 Tensor read_npy(const Path& path);
+Tensor parse_npy(const Bytes& file);
 
 }  // namespace kiln

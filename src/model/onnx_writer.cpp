@@ -4,6 +4,7 @@
 #include <protozero/pbf_writer.hpp>
 
 #include "model/tensor_proto.h"
+#include "model/wire.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 
@@ -24,9 +25,14 @@ Graph standard_graph(Graph graph, const Node* owner, const std::string& role) {
   }
   for (size_t i = 0; owner && i < graph.outputs.size(); ++i) {
     std::string& name = graph.outputs[i].name;
-    const std::string own = fmt::format("{}#{}.{}.{}", name, owner->number, role, i);
-    const auto maker = std::ranges::find_if(
-        graph.nodes, [&](const Node& node) { return contains(node.outputs, name); });
+    const auto maker_of = [&](const std::string& value) {
+      return std::ranges::find_if(graph.nodes,
+                                  [&](const Node& node) { return contains(node.outputs, value); });
+    };
+    // The model may have been written before.
+    std::string own = fmt::format("{}#{}.{}.{}", name, owner->number, role, i);
+    while (maker_of(own) != graph.nodes.end()) own += '+';
+    const auto maker = maker_of(name);
     if (maker == graph.nodes.end()) {
       graph.nodes.push_back(
           {.op_type = "Identity", .opset = 1, .inputs = {name}, .outputs = {own}});
@@ -140,23 +146,32 @@ StandardModel::StandardModel(const Graph& normal)
       opsets(opsets_of(graph)),
       ir_version(ir_version_for(opsets.at(""))) {}
 
-void write_model(const Path& path, const Graph& normal) {
+Bytes model_bytes(const Graph& normal, std::string_view ancestor) {
   size_t weights = 0;
   for (const auto& [name, tensor] : normal.initializers) weights += tensor.bytes().size();
-  if (weights > INT_MAX)
-    reject("{}: {} bytes of weights are more than one ONNX file holds", path.string(), weights);
+  if (weights > INT_MAX) reject("{} bytes of weights are more than one ONNX file holds", weights);
   const StandardModel model(normal);
-  write_file(path, {message([&](auto& writer) {
-               writer.add_int64(1, model.ir_version);
-               writer.add_string(2, "graphkiln");
-               writer.add_bytes(7, write_graph(model.graph));
-               for (const auto& opset : model.opsets) {
-                 writer.add_bytes(8, message([&](auto& entry) {
-                                    entry.add_string(1, opset.first);
-                                    entry.add_int64(2, opset.second);
-                                  }));
-               }
-             })});
+  return Bytes::of(message([&](auto& writer) {
+    writer.add_int64(1, model.ir_version);
+    writer.add_string(2, "graphkiln");
+    for (Fields field(ancestor); field.next();) {
+      const uint32_t number = field.number();
+      if (number == 5) writer.add_int64(number, field.integer());
+      if (number == 4 || number == 6 || number == 14)
+        writer.add_bytes(number, std::string(field.bytes()));
+    }
+    writer.add_bytes(7, write_graph(model.graph));
+    for (const auto& opset : model.opsets) {
+      writer.add_bytes(8, message([&](auto& entry) {
+                         entry.add_string(1, opset.first);
+                         entry.add_int64(2, opset.second);
+                       }));
+    }
+  }));
+}
+
+void write_model(const Path& path, const Graph& normal) {
+  write_file(path, {within(path.string(), [&] { return model_bytes(normal); }).view});
 }
 
 }  // namespace kiln::onnx

@@ -14,7 +14,9 @@ struct StandardModel {
   int ir_version;
 };
 
-/// One file, with its weights. Refuses a model too large for that.
+/// One file, with its weights. Refuses a model too large for that. It takes on the description and
+/// the metadata of `ancestor`, a ModelProto.
+Bytes model_bytes(const Graph& normal, std::string_view ancestor = {});
 void write_model(const Path& path, const Graph& normal);
 
 }  // namespace kiln::onnx

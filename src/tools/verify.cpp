@@ -6,9 +6,15 @@ namespace kiln {
 
 Standard Standard::of(const Program& program, const VerifyOptions& options) {
   const Graph* graph = program.graph();
+  // A level flips with the last bit of what is quantised, as a 16-bit float does.
+  const auto rounds = [](Value node) {
+    return is_narrow_float(node->dtype()) ||
+           (is_level_type(node->dtype()) && node->applies(ScalarOp::Cast) &&
+            node->inputs[0]->applies(ScalarOp::Min));
+  };
   return {program.options(), options,
           std::ranges::any_of(program.model().outputs, is_narrow_float, &onnx::ValueInfo::dtype) ||
-              (graph && std::ranges::any_of(graph->nodes(), is_narrow_float, &Node::dtype))};
+              (graph && std::ranges::any_of(graph->nodes(), rounds))};
 }
 
 Standard Standard::for_parts() const {
@@ -38,10 +44,10 @@ const Tensor& Judge::expected(Precision precision, size_t output, size_t item) {
   return item < items.size() ? items[item] : kMissing;
 }
 
-Verdict Judge::judge(const Tensor& got, size_t output, size_t item) {
+Verdict Judge::judge(const Tensor& got, size_t output, size_t item, Judge& truth) {
   const VerifyOptions& options = standard_.options;
   const Tensor& want =
-      expected(options.uses_double ? Precision::Double : Precision::AsWritten, output, item);
+      truth.expected(options.uses_double ? Precision::Double : Precision::AsWritten, output, item);
   if (got.shape() != want.shape())  // Where it depends on data.
     return {.mismatch = fmt::format("expected {}, found {}", want.describe(), got.describe())};
   const Comparison comparison =
@@ -51,7 +57,7 @@ Verdict Judge::judge(const Tensor& got, size_t output, size_t item) {
 
   // What narrow storage costs, however right each operator is.
   const auto rounding_error = [&] {
-    const Tensor& wide = expected(standard_.wide_precision(), output, item);
+    const Tensor& wide = truth.expected(standard_.wide_precision(), output, item);
     const Tensor& narrow = expected(standard_.compiled.precision, output, item);
     if (narrow.shape() != wide.shape()) return 0.0;
     const Comparison rounding = compare(narrow, wide, {});
@@ -70,14 +76,18 @@ Verdict Judge::judge(const Tensor& got, size_t output, size_t item) {
                     (!limit || comparison.relative_error <= *limit)};
 }
 
-Verdicts Judge::judge(const std::vector<Datum>& outputs) {
+Verdicts Judge::judge(const std::vector<Datum>& outputs,
+                      const std::shared_ptr<const onnx::Model>& unquantised) {
+  standard_.model_is_narrow |= unquantised != nullptr;
+  Judge original({unquantised, excerpt_.inputs}, standard_);
+  Judge& truth = unquantised ? original : *this;
   Verdicts verdicts;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const std::string& name = excerpt_.model->outputs[i].name;
     const std::span<const Tensor> items = tensors_in(outputs[i]);
     standard_.model_is_narrow |= std::ranges::any_of(items, is_narrow_float, &Tensor::dtype);
     for (size_t k = 0; k < items.size(); ++k) {
-      verdicts.emplace_back(judge(items[k], i, k)).output =
+      verdicts.emplace_back(judge(items[k], i, k, truth)).output =
           std::holds_alternative<Tensor>(outputs[i]) ? name : fmt::format("{}[{}]", name, k);
     }
     if (std::holds_alternative<Tensor>(outputs[i])) continue;

@@ -49,14 +49,16 @@ class Judge {
   const Excerpt& excerpt() const { return excerpt_; }
   const Standard& standard() const { return standard_; }
 
-  Verdicts judge(const std::vector<Datum>& outputs);
+  /// If the excerpt was quantised from another model, that one gives the true answers.
+  Verdicts judge(const std::vector<Datum>& outputs,
+                 const std::shared_ptr<const onnx::Model>& unquantised = nullptr);
   /// Compiles the excerpt, without one pass if that is named, and judges what it gives.
   Verdicts run(std::string_view disabled_pass = {});
   /// The outputs of `ref`, computed when they are first needed.
   const std::vector<Datum>& expected(Precision precision = Precision::AsWritten);
 
  private:
-  Verdict judge(const Tensor& got, size_t output, size_t item);
+  Verdict judge(const Tensor& got, size_t output, size_t item, Judge& truth);
   const Tensor& expected(Precision precision, size_t output, size_t item);
 
   Excerpt excerpt_;

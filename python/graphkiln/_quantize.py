@@ -1,0 +1,90 @@
+"""Lowering the precision of a model."""
+
+import os
+import pathlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from graphkiln import _arrays, _core
+from graphkiln._core import InputError
+from graphkiln._program import ModelProto, Path, describe, make_request, progress_line, source_of
+
+Calibration = Path | Iterable[Mapping[str, Any]]
+
+
+def _on_host(value: Any, dtype: np.dtype[Any] | None) -> _core.Tensor:
+    library, _, device = _arrays.find_leader([value])
+    if device == _arrays.HOST:
+        return _arrays.take(value, dtype, None)
+    stream = library.current_stream(device) or 0
+    tensor = _arrays.take(value, dtype, stream)
+    _core.synchronize(device, stream)
+    return _core.copy_to_host(tensor)
+
+
+def samples_for(source: _core.Source, calibration: Calibration | None) -> list[_core.Sample]:
+    if calibration is None:
+        return []
+    if isinstance(calibration, str | os.PathLike):
+        return source.read_samples(calibration)
+    types = {info.name: info.dtype for info in describe(source.inputs(_core.Request()))}
+    samples = []
+    for number, inputs in enumerate(calibration):
+        if not hasattr(inputs, "items"):
+            raise InputError(f"a sample must be a dict of inputs, found {type(inputs).__name__}")
+        tensors = {name: _on_host(x, types.get(name)) for name, x in inputs.items()}
+        samples.append(_core.Sample(f"sample {number}", tensors))
+    if not samples:
+        raise InputError("there is no calibration data")
+    return samples
+
+
+def quantize(
+    model: Path | bytes | ModelProto,
+    output: Path,
+    *,
+    precision: str | None = None,
+    fp16: bool = False,
+    calibration: Calibration | None = None,
+    ranges: str = "least-error",
+    min_cosine: float | None = None,
+    max_error: float | None = None,
+    min_agreement: float | None = None,
+    target: str | None = None,
+) -> str:
+    """Writes a standard ONNX model of lower precision, and returns a report on it.
+
+    With a bound, only as much is narrowed as keeps it. If nothing can be, InputError is raised and
+    nothing is written.
+
+    Args:
+        model: A path, the bytes of a file, or an onnx.ModelProto.
+        output: Where the result goes.
+        precision: "int8", "fp8", "int4-weights" or "fp16". With a bound, None picks the fastest.
+        fp16: Whether what the precision leaves becomes float16.
+        calibration: Dicts of inputs, or a folder of .npz files or of test-data folders.
+        ranges: "least-error", "percentile" or "min-max".
+        min_cosine: The least cosine of any item of a batch with its true output.
+        max_error: The greatest relative L2 error of any such item.
+        min_agreement: The least share of rows that keep their greatest element.
+        target: Where the samples run, and what a bound is checked and timed on.
+    """
+    is_path = isinstance(model, str | os.PathLike)
+    if is_path and pathlib.Path(output).exists() and pathlib.Path(output).samefile(model):  # type: ignore[arg-type]
+        raise InputError(f"{output}: the result would replace its own model")
+    source = source_of(model)
+    samples = samples_for(source, calibration)
+    options = _core.Quantising(
+        None if precision == "fp16" else precision,
+        fp16 or precision == "fp16",
+        ranges,
+        (min_cosine, max_error, min_agreement),
+    )
+    with progress_line() as meter:
+        result, report = source.quantise(
+            make_request(target, 0, None, None), samples, options, meter
+        )
+    result.write_model(output)
+    return report

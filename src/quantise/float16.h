@@ -1,0 +1,17 @@
+#pragma once
+
+#include "quantise/editor.h"
+
+namespace kiln::quantise {
+
+struct Halved {
+  SharedModel model;
+  /// The values that stay float32 because of their peaks, with those, in the model's order.
+  std::vector<std::pair<std::string, double>> overflowing;
+};
+
+/// Stores float32 as float16 wherever that is safe. Inputs and outputs keep their types. `peaks`
+/// may be empty.
+Halved to_float16(const onnx::Model& model, const std::map<std::string, double>& peaks);
+
+}  // namespace kiln::quantise

@@ -1,0 +1,27 @@
+#pragma once
+
+#include "program/saving.h"
+#include "quantise/accuracy.h"
+#include "quantise/rewriting.h"
+
+/// Lowers the precision of a model. See docs/precision.md.
+namespace kiln::quantise {
+
+struct Options {
+  /// With bounds, Wide leaves the choice open unless `float16` is set.
+  Format format = Format::Wide;
+  bool float16 = false;  ///< For what the format leaves.
+  Ranges ranges = Ranges::LeastError;
+  Bounds bounds;
+};
+
+struct Result {
+  SharedModel model;   ///< Null if the bounds cannot be kept.
+  std::string report;  ///< What was done, and why.
+};
+
+/// The target of `request` runs the samples. The result has its bytes, and can be saved.
+Result quantise(const Source& source, const Request& request, const Samples& samples,
+                const Options& options);
+
+}  // namespace kiln::quantise

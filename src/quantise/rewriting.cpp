@@ -1,0 +1,146 @@
+#include "quantise/rewriting.h"
+
+#include <array>
+#include <cmath>
+
+#include "support/algorithm.h"
+#include "support/error.h"
+#include "support/parallel.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace kiln::quantise {
+namespace {
+
+constexpr std::array<std::string_view, 4> kFormats = {"wide", "int8", "fp8", "int4-weights"};
+
+struct Grid {
+  DType dtype;
+  double scale, zero = 0;
+};
+
+/// A convolution pads with the level 0, so its zero point must be that.
+Grid grid_for(const Observation& seen, Format format, bool may_shift) {
+  // Floats lose nothing by leaving room for other data.
+  constexpr double kHeadroom = 2;
+  if (format == Format::Fp8)
+    return {DType::F8E4M3FN, kHeadroom * seen.peak / greatest_of(DType::F8E4M3FN)};
+  if (seen.low < 0 && !may_shift)
+    return {DType::I8, std::max(-seen.low, seen.high) / greatest_of(DType::I8)};
+  const double scale = (seen.high - seen.low) / greatest_of(DType::U8);
+  return {DType::U8, scale, scale == 0 ? 0 : std::round(-seen.low / scale)};
+}
+
+/// Returns the name of `value` as it is after the pair.
+std::string add_pair(Editor& editor, const std::string& value, DType dtype, const Grid& grid) {
+  constexpr double kLeastScale = 0x1p-24;
+  const std::string scale = editor.constant(
+      value + "_scale", Tensor::of<double>(dtype, {}, {std::max(grid.scale, kLeastScale)}));
+  const std::string zero =
+      editor.constant(value + "_zero", Tensor::of<double>(grid.dtype, {}, {grid.zero}));
+  const std::string levels = editor.add("QuantizeLinear", {value, scale, zero}, value + "_levels");
+  return editor.add("DequantizeLinear", {levels, scale, zero}, value + "_restored");
+}
+
+std::string add_input(Editor& editor, const Layer& layer, const Observation& seen, Format format) {
+  const DType dtype = layer.products[0].weights.dtype();
+  std::string value = layer.input;
+  if (format == Format::Int8 && !seen.smoothing.empty()) {
+    const Tensor factors = Tensor::of(dtype, {std::ssize(seen.smoothing)}, seen.smoothing);
+    value = editor.add("Mul", {value, editor.constant(value + "_smoothing", factors)},
+                       value + "_smooth");
+  }
+  Observation own = seen;
+  if (format == Format::Fp8 && !seen.smoothing.empty())
+    own.peak /= std::ranges::min(seen.smoothing);
+  return add_pair(editor, value, dtype, grid_for(own, format, !layer.is_convolution()));
+}
+
+std::string add_weights(Editor& editor, const std::string& name, const QuantisedWeights& weights) {
+  std::vector<std::string> inputs = {editor.constant(name + "_levels", weights.levels),
+                                     editor.constant(name + "_scales", weights.scales)};
+  // ONNX Runtime fuses a pair only if its zero points are spelled out.
+  if (weights.levels.dtype() == DType::I8) {
+    const std::vector<double> zeros(weights.scales.count());
+    inputs.push_back(
+        editor.constant(name + "_zeros", Tensor::of(DType::I8, weights.scales.shape(), zeros)));
+  }
+  return editor.add("DequantizeLinear", inputs, name + "_restored", weights.attributes);
+}
+
+}  // namespace
+
+std::string_view name_of(Format format) { return kFormats[static_cast<size_t>(format)]; }
+
+Format format_named(std::string_view name) {
+  const auto names = std::span(kFormats).subspan(1);
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end())
+    reject("the format must be one of {}, found '{}'", bracketed(names), name);
+  return static_cast<Format>(1 + found - names.begin());
+}
+
+int64_t opset_for(Format format, DType scales) {
+  return format == Format::Int4Weights                   ? 21
+         : format == Format::Fp8 || scales != DType::F32 ? 19
+                                                         : 13;
+}
+
+void Rewriting::prepare_weights(const std::vector<Format>& formats) {
+  constexpr int64_t kBetweenReports = 32;
+  std::vector<std::function<void()>> jobs;
+  for (size_t i = 0; i < formats.size(); ++i) {
+    for (const Product& product : layers_.worthwhile[i].products) {
+      if (formats[i] == Format::Wide || weights_.contains({product.node, formats[i]})) continue;
+      jobs.emplace_back([&, i, &result = weights_[{product.node, formats[i]}]] {
+        result = quantise_weights(
+            product, formats[i],
+            formats[i] == Format::Int8 ? calibration_.inputs[i].smoothing : std::vector<double>());
+      });
+    }
+  }
+  for (int64_t first = 0; first < std::ssize(jobs); first += kBetweenReports) {
+    report_progress("Quantising weights", first, std::ssize(jobs));
+    parallel_for(std::min(kBetweenReports, std::ssize(jobs) - first), 1,
+                 [&](int64_t i, int64_t) { jobs[first + i](); });
+  }
+}
+
+SharedModel Rewriting::apply(const std::vector<Format>& formats) {
+  prepare_weights(formats);
+  Editor editor(model_);
+  // These go first, and are then sorted to where their operands are ready.
+  std::map<const onnx::Node*, std::array<std::string, 2>> operands;
+  std::map<std::string, std::string> addends;
+  const auto shortcuts = find_shortcuts(model_, layers_);
+  for (size_t i = 0; i < formats.size(); ++i) {
+    const Layer& layer = layers_.worthwhile[i];
+    if (formats[i] == Format::Wide) continue;
+    const std::string input = quantises_activations(formats[i])
+                                  ? add_input(editor, layer, calibration_.inputs[i], formats[i])
+                                  : layer.input;
+    for (const Product& product : layer.products) {
+      operands[product.node] = {input, add_weights(editor, product.node->inputs[1],
+                                                   weights_.at({product.node, formats[i]}))};
+    }
+    // A residual is read as levels too, so that no image is stored wide.
+    if (!layer.is_convolution() || formats[i] != Format::Int8) continue;
+    addends[layer.input] = input;
+    for (const auto& [name, source] : shortcuts) {
+      if (source == layer.input)
+        addends.try_emplace(
+            name, add_pair(editor, name, layer.products[0].weights.dtype(),
+                           grid_for(calibration_.shortcuts.at(name), Format::Int8, false)));
+    }
+  }
+  for (const onnx::Node& old : model_.nodes) {
+    onnx::Node& node = editor.graph.nodes.emplace_back(old);
+    if (operands.contains(&old)) std::ranges::copy(operands[&old], node.inputs.begin());
+    for (std::string& name : node.inputs) {
+      if (node.op_type == "Add" && addends.contains(name)) name = addends[name];
+    }
+  }
+  return editor.finish();
+}
+
+}  // namespace kiln::quantise

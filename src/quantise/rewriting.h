@@ -1,0 +1,49 @@
+#pragma once
+
+#include "quantise/calibration.h"
+
+namespace kiln::quantise {
+
+enum class Format : uint8_t { Wide, Int8, Fp8, Int4Weights };
+
+std::string_view name_of(Format format);
+/// "int8", "fp8" or "int4-weights". Refuses any other name.
+Format format_named(std::string_view name);
+
+inline bool quantises_activations(Format format) {
+  return format == Format::Int8 || format == Format::Fp8;
+}
+
+/// The oldest whose QuantizeLinear and DequantizeLinear have the format, with scales of this type.
+int64_t opset_for(Format format, DType scales);
+
+/// Weights as levels, with what a DequantizeLinear node needs to read them.
+struct QuantisedWeights {
+  Tensor levels, scales;
+  onnx::Attributes attributes;
+};
+
+/// Each row of the depth is first divided by its `smoothing`, if there is any.
+QuantisedWeights quantise_weights(const Product& product, Format format,
+                                  const std::vector<double>& smoothing);
+
+/// Puts Q/DQ pairs into a model. It remembers weights, as a search asks for them again and again.
+class Rewriting {
+ public:
+  /// All three must outlive it. Formats that leave activations alone need no calibration.
+  Rewriting(const onnx::Model& model, const Layers& layers, const Calibration& calibration)
+      : model_(model), layers_(layers), calibration_(calibration) {}
+
+  /// With a format for each layer.
+  SharedModel apply(const std::vector<Format>& formats);
+
+ private:
+  void prepare_weights(const std::vector<Format>& formats);
+
+  const onnx::Model& model_;
+  const Layers& layers_;
+  const Calibration& calibration_;
+  std::map<std::pair<const onnx::Node*, Format>, QuantisedWeights> weights_;
+};
+
+}  // namespace kiln::quantise
