@@ -1,4 +1,4 @@
-"""Times the cpu target beside ONNX Runtime, in float32, on the same file, inputs and threads.
+"""Times the cpu target beside ONNX Runtime, on the same file, inputs and threads.
 
 They take turns. A ratio is the median over the turns of ONNX Runtime's time over Graphkiln's.
 """
@@ -13,10 +13,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import graphkiln
 import numpy as np
 import onnxruntime
+from quantisers import QUANTISERS
 
 DEFAULT_WORKLOADS = [
     "minilm-b1",
@@ -71,14 +73,23 @@ def milliseconds(call: Callable[[], object]) -> float:
     return statistics.median(samples)
 
 
-def compare(folder: Path, threads: int, turns: int) -> float:
+def relative_error(got: Any, want: Any) -> float:
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
+def compare(model: Path, threads: int, turns: int) -> float:
+    folder = model.parent
     inputs, options = dict(np.load(folder / "inputs.npz")), onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
-    program = graphkiln.compile(folder / "model.onnx", target="cpu", threads=threads)
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    program = graphkiln.compile(model, target="cpu", threads=threads)
     got, want = next(iter(program.run(inputs).values())), session.run(None, inputs)[0]
-    error = np.linalg.norm(got - want) / np.linalg.norm(want)
-    if not error < ERROR_LIMIT:
+    error, limit = relative_error(got, want), ERROR_LIMIT
+    if model.name != "model.onnx":
+        # Levels flip with the last bit of a sum, so each engine is measured against float32.
+        truth = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)[0]
+        error, limit = relative_error(got, truth), 1.25 * relative_error(want, truth)
+    if not error < limit:
         sys.exit(f"{folder.name}: the answers differ, by a relative L2 error of {error:.2g}")
 
     pairs = [
@@ -100,8 +111,12 @@ def main(arguments: argparse.Namespace, models: Path) -> None:
     for name in arguments.names:
         if not (models / name / "inputs.npz").exists():
             write_workload(name, models / name)
+    files = [models / name / f"{arguments.int8 or 'model'}.onnx" for name in arguments.names]
+    for file in files:
+        if not file.exists():
+            QUANTISERS[arguments.int8](file.with_stem("model"), file.with_name("inputs.npz"), file)
     for threads in arguments.threads or sorted({1, len(os.sched_getaffinity(0))}):
-        ratios = [compare(models / name, threads, arguments.turns) for name in arguments.names]
+        ratios = [compare(file, threads, arguments.turns) for file in files]
         print(f"Geometric mean with {threads} threads: {statistics.geometric_mean(ratios):.2f}")
     for name in arguments.names if arguments.start else []:
         print(name, flush=True)
@@ -115,6 +130,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=DEFAULT_WORKLOADS, metavar="WORKLOAD")
     parser.add_argument("--threads", type=int, action="append", help="by default 1, and all")
+    parser.add_argument("--int8", choices=QUANTISERS, help="whose quantised file, not float32")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--start", action="store_true", help="also time the first answer")
     parser.add_argument("--models", type=Path, help="keeps the exported models for another time")
