@@ -192,8 +192,8 @@ std::optional<Graph> multiply_levels(const Graph& graph, Builder::Options option
   const std::vector<bool> is_static = find_static_nodes(graph);
   const Graph result = Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
     const Value node = b.copy(old);
-    if (!node->is<op::MatMul, op::Conv>() || is_static[old->id] || node->type.count() == 0 ||
-        node->inputs[1]->type.count() == 0)
+    if (!node->is<op::MatMul, op::Conv>() || node->multiplies_levels() || is_static[old->id] ||
+        node->type.count() == 0 || node->inputs[1]->type.count() == 0)
       return node;
     return multiply_levels(b, node, is_static[old->inputs[1]->id], has_kernel);
   });

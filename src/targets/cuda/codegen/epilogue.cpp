@@ -174,9 +174,11 @@ int Epilogue::vector_width() const {
   return is_skewed() ? 16 / size_of(sums_->dtype()) : vector_width_of(sums_);
 }
 
-bool Epilogue::reads_levels() const {
+bool Epilogue::reads_bytes() const {
   return std::ranges::any_of(tails_, [](const Tail& tail) {
-    return std::ranges::any_of(tail.kernel.inputs, is_level_type, &Node::dtype);
+    return std::ranges::any_of(tail.kernel.inputs, [](Value x) {
+      return x->dtype() == DType::I8 || x->dtype() == DType::U8;
+    });
   });
 }
 
@@ -185,8 +187,9 @@ int Epilogue::most_items() const {
   return std::ranges::min(mapped(tails_, [&](const Tail& tail) {
     int words = 0;
     for (const Instruction& instruction : tail.kernel.instructions) {
+      // Tiny floats take registers to decode.
       if (instruction.as<Load>() || instruction.as<Lookup>())
-        words += std::max(size_of(instruction.dtype) / 2, 1);
+        words += is_tiny(instruction.dtype) ? 3 : std::max(size_of(instruction.dtype) / 2, 1);
     }
     const bool is_long = tail.kernel.instructions.size() > 16;
     return std::clamp((is_long ? 32 : 128) / (std::max(words, 2) * vector_width()), 1, 8);

@@ -38,7 +38,8 @@ class Epilogue {
   /// The elements in a vector, and the most vectors that a thread has registers for.
   int vector_width() const;
   int most_items() const;
-  bool reads_levels() const;
+  /// Whether it loads 8-bit integers, as for a quantised residual.
+  bool reads_bytes() const;
 
   /// The body of a function of `chunk`. Adds what it needs to `parameters`.
   std::string code(Parameters& parameters) const;

@@ -96,8 +96,8 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
   const int elements = tiling.rows / tiling.splits * tiling.columns / epilogue.parts();
   const auto share =
       static_cast<int>(ceil_div(elements, epilogue.vector_width() * 2 * tiling.rows));
-  // More warps have fewer registers each. Levels take few, and need more loads to be in flight.
-  const bool halves = tiling.has_more_finishers() && !epilogue.reads_levels();
+  // More warps have fewer registers each. Bytes take few, and need more loads to be in flight.
+  const bool halves = tiling.has_more_finishers() && !epilogue.reads_bytes();
   const int most = std::max(epilogue.most_items() / (halves ? 2 : 1), 1);
   return std::min(std::max(share, 2), most);
 }
