@@ -111,6 +111,7 @@ void slide_windows(const Windows& windows, ScalarOp function, const float* weigh
 }  // namespace
 
 bool is_depthwise(Value node) {
+  if (node->multiplies_levels()) return false;
   const auto* conv = node->as<op::Conv>();
   return !conv || (node->inputs[1]->dim(-2) == 1 && node->dim(-1) == conv->groups);
 }
