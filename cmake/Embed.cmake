@@ -55,4 +55,5 @@ const char* kiln::version() { return "@PROJECT_VERSION@"; }
 const char* kiln::describe_version() { return "graphkiln @PROJECT_VERSION@ (commit @commit@)"; }
 ]])
   target_sources(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/version.cpp)
+  set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/version.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()

@@ -3,6 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+set(CMAKE_UNITY_BUILD OFF)  # nanobind's own files are not written for it.
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN graphkiln ${sources})
 target_include_directories(_core PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})

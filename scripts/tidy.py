@@ -43,12 +43,15 @@ def text_of(path: Path) -> str:
 
 
 def host_units(database: Path) -> list[Unit]:
-    units = []
+    """The files of a batch are checked one by one, which shows that each stands alone."""
+    units, folders = [], {ROOT / own for own in ("src", "python", "tests")}
     for entry in json.loads(database.read_text()):
         words = shlex.split(entry["command"])
-        flags = tuple(words[1 : words.index("-o")])
-        if any(ROOT / own in Path(entry["file"]).parents for own in ("src", "python", "tests")):
-            units.append(Unit(Path(entry["file"]), (*flags, "-Wno-unknown-warning-option")))
+        flags = (*words[1 : words.index("-o")], "-Wno-unknown-warning-option")
+        sources = [file := Path(entry["file"])]
+        if file.parent.name == "Unity":
+            sources = [Path(name).resolve() for name in INCLUDE.findall(text_of(file))]
+        units += [Unit(source, flags) for source in sources if folders & set(source.parents)]
     return units
 
 

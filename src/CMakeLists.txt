@@ -32,7 +32,9 @@ add_layer(ref targets/ref graphkiln_passes)
 
 add_layer(cpu_vectors targets/cpu/vectors graphkiln_ir)
 target_link_libraries(graphkiln_cpu_vectors PRIVATE graphkiln_highway)
-target_compile_options(graphkiln_cpu_vectors PRIVATE $<$<CONFIG:Release>:-O3>)
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES -fsanitize)
+  target_compile_options(graphkiln_cpu_vectors PRIVATE $<$<CONFIG:Release>:-O3>)
+endif()
 add_layer(cpu targets/cpu graphkiln_cpu_vectors graphkiln_passes graphkiln_plan)
 
 add_layer(cuda_codegen targets/cuda/codegen graphkiln_passes graphkiln_kernel graphkiln_plan)
@@ -42,6 +44,8 @@ target_compile_definitions(graphkiln_cuda_libraries PRIVATE GRAPHKILN_CUDA_ROOT=
 embed_kernel_headers(graphkiln_cuda_libraries targets/cuda/kernels)
 # This layer defines open_device(). Only executables link it, so that tests can bring their own.
 add_layer(cuda_driver targets/cuda/driver graphkiln_cuda_libraries graphkiln_plan)
+# Each of its files uses the names of another library.
+set_target_properties(graphkiln_cuda_driver PROPERTIES UNITY_BUILD OFF)
 add_library(graphkiln_gpu INTERFACE)
 target_link_libraries(graphkiln_gpu INTERFACE $<LINK_LIBRARY:WHOLE_ARCHIVE,graphkiln_cuda_driver>)
 

@@ -12,7 +12,7 @@ target_link_libraries(graphkiln-faulty PRIVATE graphkiln_faults graphkiln_gpu)
 add_executable(graphkiln-emulated ../src/main.cpp emulator/emulated_device.cpp emulator/threads.cpp
                emulator/warp_instructions.cpp)
 target_link_libraries(graphkiln-emulated PRIVATE graphkiln_faults graphkiln_fake_device)
-target_link_options(graphkiln-emulated PRIVATE -fsanitize=address)
+target_link_options(graphkiln-emulated PRIVATE -fsanitize=address,undefined LINKER:--no-as-needed)
 set_target_properties(graphkiln-emulated PROPERTIES ENABLE_EXPORTS ON)
 target_compile_definitions(graphkiln-emulated PRIVATE
                            HOST_COMPILER="${CMAKE_CXX_COMPILER}"

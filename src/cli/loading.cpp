@@ -140,10 +140,10 @@ Source source_of(const Arguments& arguments) {
   return quantised_source(arguments, read_source(arguments.model));
 }
 
-void require_distinct(const std::string& report, const std::string& model) {
+void require_distinct(const std::string& result, const std::string& model) {
   std::error_code ignored;
-  if (std::filesystem::equivalent(report, model, ignored))
-    reject("{}: the report would replace its own model", report);
+  if (std::filesystem::equivalent(result, model, ignored))
+    reject("{}: the result would replace its own model", result);
 }
 
 Loaded load_program(const Arguments& arguments) {

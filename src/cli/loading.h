@@ -29,8 +29,8 @@ quantise::Result quantise_as_asked(const Arguments& arguments, const Source& sou
 Source source_of(const Arguments& arguments);
 InputRequest input_request(const Arguments& arguments, const onnx::Model& model);
 
-/// Refuses to write a report over its own model.
-void require_distinct(const std::string& report, const std::string& model);
+/// Refuses to write a result over its own model.
+void require_distinct(const std::string& result, const std::string& model);
 
 /// A compiled model, and the inputs that the flags ask for.
 struct Loaded {

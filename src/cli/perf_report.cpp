@@ -19,7 +19,7 @@ std::string throughput(const StepTime& step) {
                                          step.ceiling / unit);
 }
 
-Json json_of(const StepTime& step) {
+Json step_json(const StepTime& step) {
   return {{"name", step.name},
           {"count", step.launches},
           {"ms", step.milliseconds},
@@ -28,7 +28,7 @@ Json json_of(const StepTime& step) {
 }
 
 Json details_of(const StepTime& step) {
-  Json json = json_of(step);
+  Json json = step_json(step);
   json.update({{"nodes", step.origins},
                {"shapes", step.shapes},
                {"live_bytes", step.live_bytes},
@@ -90,7 +90,7 @@ std::string PerfReport::as_json(bool lists_steps) const {
                {"first_run_s", first_run_seconds},
                {"kernels_compiled", kernels_compiled},
                {"peak_bytes", peak_bytes},
-               {"kernels", mapped(group_by_name(steps), json_of)},
+               {"kernels", mapped(group_by_name(steps), step_json)},
                {"unfused", unfused},
                {"version", describe_version()},
                {"command", command}};

@@ -1,12 +1,9 @@
 #include "cli/loading.h"
-#include "support/error.h"
 
 namespace kiln::cli {
 
 ExitStatus quantize(const Arguments& arguments) {
-  std::error_code ignored;
-  if (std::filesystem::equivalent(arguments.model, arguments.outputs, ignored))
-    reject("{}: the result would replace its own model", arguments.outputs);
+  require_distinct(arguments.outputs, arguments.model);
   const Source source = read_source(arguments.model);
   const quantise::Result result = [&] {
     const ProgressMeter meter(arguments);

@@ -87,7 +87,7 @@ Value split_gelu(NodeContext& n) {
   return sum.slice(2, 0, half) * sum.slice(2, half, half).map(Gelu);
 }
 
-const Family kFamily([](Domains& to) {
+const Family kActivationsFamily([](Domains& to) {
   for (const auto& [name, activation] : activations()) {
     to.standard.add(name, activation.first_opset, [&own = activation](NodeContext& n) {
       const auto read = [&](const auto& attribute) {

@@ -99,7 +99,7 @@ Formula zero_point_at(NodeContext& n, int index, DType dtype) {
   return n.scalar_input(index);
 }
 
-const Family kFamily([](Domains& to) {
+const Family kConversionsFamily([](Domains& to) {
   to.standard.add("Cast", 6, [](NodeContext& n) {
     return cast_input(n, dtype_from_onnx(n.get<int64_t>("to")));
   });

@@ -195,7 +195,7 @@ Value convolve_deformed(NodeContext& n) {
       3);
 }
 
-const Family kFamily([](Domains& to) {
+const Family kConvolutionFamily([](Domains& to) {
   to.standard.add("Conv", 1, plain);
   to.standard.add("ConvTranspose", 1, convolve_transposed);
   to.standard.add("ConvInteger", 10, [](NodeContext& n) { return convolve_integers(n, 2, 1, 3); });

@@ -118,7 +118,7 @@ Value einsum(NodeContext& n) {
   return summed_to(x, result).arranged(result);
 }
 
-const Family kFamily([](Domains& to) { to.standard.add("Einsum", 12, einsum); });
+const Family kEinsumFamily([](Domains& to) { to.standard.add("Einsum", 12, einsum); });
 
 }  // namespace
 }  // namespace kiln

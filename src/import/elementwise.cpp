@@ -79,7 +79,7 @@ Value shift_bits(NodeContext& n) {
                   n[1]);
 }
 
-const Family kFamily([](Domains& to) {
+const Family kElementwiseFamily([](Domains& to) {
   for (const auto& [name, function] : std::initializer_list<std::pair<const char*, ScalarOp>>{
            {"Abs", Abs},   {"Acos", Acos},   {"Acosh", Acosh}, {"Asin", Asin},   {"Asinh", Asinh},
            {"Atan", Atan}, {"Atanh", Atanh}, {"Cosh", Cosh},   {"Sinh", Sinh},   {"Tan", Tan},

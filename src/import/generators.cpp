@@ -79,7 +79,7 @@ Value eye_like(NodeContext& n) {
       .as(n.dtype("dtype", x->dtype()));
 }
 
-const Family kFamily([](Domains& to) {
+const Family kGeneratorsFamily([](Domains& to) {
   to.standard.add("Constant", 1, constant);
   to.standard.add("ConstantOfShape", 9, constant_of_shape);
   to.standard.add("Range", 11, range);

@@ -154,7 +154,7 @@ class GroupQueryAttention {
   Value is_first_prompt_, past_;  ///< The tokens before the new ones, as [B, 1, 1, 1].
 };
 
-const Family kFamily([](Domains& to) {
+const Family kGroupQueryAttentionFamily([](Domains& to) {
   to.microsoft.add("GroupQueryAttention", 1,
                    [](NodeContext& n) { return GroupQueryAttention(n).run(); });
 });

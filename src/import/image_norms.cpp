@@ -110,7 +110,7 @@ Value scale_image(NodeContext& n) {
                  .placed(1, x->rank());
 }
 
-const Family kFamily([](Domains& to) {
+const Family kImageNormsFamily([](Domains& to) {
   to.standard.add("BatchNormalization", 1, batch_norm);
   to.standard.limit("BatchNormalization", "Before opset 14, the outputs for training are refused");
   to.standard.add("InstanceNormalization", 1, instance_norm);

@@ -134,7 +134,7 @@ Value reverse_sequences(NodeContext& n) {
   return n.gather(x, sources, {(step < length).choose(length - 1 - step, step)}, x->shape());
 }
 
-const Family kFamily([](Domains& to) {
+const Family kIndexingFamily([](Domains& to) {
   to.standard.add("Slice", 1, slice);
   to.standard.add("Gather", 1, gather);
   to.standard.add("GatherElements", 11, gather_elements);

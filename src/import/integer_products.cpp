@@ -35,7 +35,7 @@ Value quantise_and_multiply(NodeContext& n) {
                       n.optional_input(4));
 }
 
-Value gemm(NodeContext& n) {
+Value quantised_gemm(NodeContext& n) {
   const auto operand = [&](int index, std::string_view turns) {
     const Value x = n.input(index, 2);
     return n(n.flag(turns) ? n.transpose(x) : x);
@@ -48,12 +48,12 @@ Value gemm(NodeContext& n) {
   return quantised(sums.as(DType::F32) * (scale / n.scalar_input(7)), n.scalar_input(8));
 }
 
-const Family kFamily([](Domains& to) {
+const Family kIntegerProductsFamily([](Domains& to) {
   to.standard.add("MatMulInteger", 10, multiply_integers);
   to.standard.add("QLinearMatMul", 10, multiply_quantised);
   to.microsoft.add("MatMulIntegerToFloat", 1, multiply_to_floats);
   to.microsoft.add("DynamicQuantizeMatMul", 1, quantise_and_multiply);
-  to.microsoft.add("QGemm", 1, gemm);
+  to.microsoft.add("QGemm", 1, quantised_gemm);
 });
 
 }  // namespace

@@ -71,7 +71,7 @@ Value determinant(NodeContext& n) {
   return result.reshape(leading).as(n[0]->dtype());
 }
 
-const Family kFamily([](Domains& to) {
+const Family kMatricesFamily([](Domains& to) {
   to.standard.add("MatMul", 1, [](NodeContext& n) { return n.matmul(n.input(0), n.input(1)); });
   to.standard.add("Gemm", 1, gemm);
   to.microsoft.add("FusedMatMul", 1, fused_matmul);

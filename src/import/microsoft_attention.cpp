@@ -269,7 +269,7 @@ Outputs multi_head_attention(NodeContext& n) {
   return Values{join_heads(n, result), keys.present, values.present, scores};
 }
 
-const Family kFamily([](Domains& to) {
+const Family kMicrosoftAttentionFamily([](Domains& to) {
   to.microsoft.add("Attention", 1, attention);
   to.microsoft.add("QAttention", 1, quantised_attention);
   to.microsoft.add("MultiHeadAttention", 1, multi_head_attention);

@@ -77,7 +77,7 @@ Outputs embed_norm(NodeContext& n, bool is_quantised) {
       n.squeeze(lengths, {1}), n.cast(sum, dtype)};
 }
 
-const Family kFamily([](Domains& to) {
+const Family kNormsFamily([](Domains& to) {
   // ONNX Runtime's optimiser writes the first two into models of any opset.
   to.standard.add("LayerNormalization", 1, [](NodeContext& n) { return trailing_norm(n, true); });
   to.standard.add("SimplifiedLayerNormalization", 1,

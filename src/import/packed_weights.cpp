@@ -145,7 +145,7 @@ Value gather_blocks(NodeContext& n) {
   return ((levels - zero) * of_blocks(2, blocks)).as(n[2]->dtype());
 }
 
-const Family kFamily([](Domains& to) {
+const Family kPackedWeightsFamily([](Domains& to) {
   const std::string unpacks = "The weights are unpacked at load, and take the memory of floats";
   to.microsoft.add("MatMulNBits", 1, multiply_by_fields);
   to.microsoft.limit("MatMulNBits", unpacks);

@@ -52,7 +52,7 @@ Value crop_or_pad(NodeContext& n) {
   return x;
 }
 
-const Family kFamily([](Domains& to) {
+const Family kPaddingFamily([](Domains& to) {
   to.standard.add("Pad", 2, pad);
   to.standard.add("CenterCropPad", 18, crop_or_pad);
 });

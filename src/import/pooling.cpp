@@ -131,7 +131,7 @@ Value local_response(NodeContext& n) {
   return (x / base.zip(Pow, n.real("beta", 0.75F))).as(n[0]->dtype());
 }
 
-const Family kFamily([](Domains& to) {
+const Family kPoolingFamily([](Domains& to) {
   to.standard.add("MaxPool", 1, max_pool);
   to.standard.add("AveragePool", 1, [](NodeContext& n) { return average_pool(n, n.image()); });
   to.standard.add("LpPool", 2, norm_pool);

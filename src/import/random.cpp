@@ -83,7 +83,7 @@ Value multinomial(NodeContext& n) {
       .as(n.dtype("dtype", DType::I32));
 }
 
-const Family kFamily([](Domains& to) {
+const Family kRandomFamily([](Domains& to) {
   to.standard.add("RandomUniform", 1, random_uniform);
   to.standard.add("RandomUniformLike", 1, random_uniform);
   to.standard.add("RandomNormal", 1, random_normal);

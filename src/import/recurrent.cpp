@@ -8,23 +8,23 @@
 namespace kiln {
 namespace {
 
-struct Activation {
+struct GateFunction {
   std::string_view name;
   std::optional<double> alpha, beta;  ///< The defaults of those that it takes.
 };
 
 // In the order of the operator's own list.
-constexpr auto kActivations = std::to_array<Activation>({{"sigmoid"},
-                                                         {"tanh"},
-                                                         {"relu"},
-                                                         {"affine", 1, 0},
-                                                         {"leakyrelu", 0.01},
-                                                         {"thresholdedrelu", 1},
-                                                         {"scaledtanh", 1, 1},
-                                                         {"hardsigmoid", 0.2, 0.5},
-                                                         {"elu", 1},
-                                                         {"softsign"},
-                                                         {"softplus"}});
+constexpr auto kActivations = std::to_array<GateFunction>({{"sigmoid"},
+                                                           {"tanh"},
+                                                           {"relu"},
+                                                           {"affine", 1, 0},
+                                                           {"leakyrelu", 0.01},
+                                                           {"thresholdedrelu", 1},
+                                                           {"scaledtanh", 1, 1},
+                                                           {"hardsigmoid", 0.2, 0.5},
+                                                           {"elu", 1},
+                                                           {"softsign"},
+                                                           {"softplus"}});
 
 void read_activations(NodeContext& n, op::Recurrent& cell, int directions) {
   using Names = std::vector<std::string>;
@@ -46,7 +46,7 @@ void read_activations(NodeContext& n, op::Recurrent& cell, int directions) {
   };
   auto next_alpha = reader("activation_alpha"), next_beta = reader("activation_beta");
   for (const std::string& name : names) {
-    const auto* found = std::ranges::find_if(kActivations, [&](const Activation& known) {
+    const auto* found = std::ranges::find_if(kActivations, [&](const GateFunction& known) {
       return std::ranges::equal(name, known.name, {},
                                 [](unsigned char c) { return std::tolower(c); });
     });
@@ -135,7 +135,7 @@ Outputs recur(NodeContext& n, int gates, WeightReader read_weights = plain_weigh
   return outputs;
 }
 
-const Family kFamily([](Domains& to) {
+const Family kRecurrentFamily([](Domains& to) {
   to.standard.add("RNN", 1, [](NodeContext& n) { return recur(n, 1); });
   to.standard.add("GRU", 3, [](NodeContext& n) { return recur(n, 3); });
   to.standard.add("LSTM", 1, [](NodeContext& n) { return recur(n, 4); });

@@ -125,7 +125,7 @@ Outputs cross_entropy(NodeContext& n) {
   return Values{likelihood_loss(n, logarithms), logarithms.as(n[0]->dtype())};
 }
 
-const Family kFamily([](Domains& to) {
+const Family kReductionsFamily([](Domains& to) {
   to.standard.add("ReduceSum", 1, reducing(by(Reducer::Sum)));
   to.standard.add("ReduceMean", 1, reducing(by(Reducer::Mean)));
   to.standard.add("ReduceProd", 1, reducing(by(Reducer::Product)));

@@ -151,7 +151,7 @@ Value pool_regions(NodeContext& n) {
   return x.equals(-HUGE_VAL).choose(0, x);
 }
 
-const Family kFamily([](Domains& to) {
+const Family kRegionsFamily([](Domains& to) {
   to.standard.add("GridSample", 16, sample_grid);
   to.standard.add("AffineGrid", 20, affine_grid);
   to.standard.add("RoiAlign", 10, align_regions);

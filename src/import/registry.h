@@ -60,7 +60,7 @@ std::vector<OperatorInfo> imported_operators();
 
 /// Each file of operators has one of these, which adds them to the registry:
 ///
-///     const Family kFamily([](Domains& domains) { domains.standard.add("Abs", 1, absolute); });
+///     const Family kSignsFamily([](Domains& to) { to.standard.add("Abs", 1, absolute); });
 struct Family {
   explicit Family(void (*add_operators)(Domains&));
 };

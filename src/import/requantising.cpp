@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-Importer binary(ScalarOp function) {
+Importer quantised_binary(ScalarOp function) {
   return [function](NodeContext& n) {
     return requantised(n, real_input(n, 0).zip(function, real_input(n, 3)), 6, n[0]->dtype());
   };
@@ -34,21 +34,21 @@ Value where(NodeContext& n) {
   return requantised(n, n[0].choose(real_input(n, 1), real_input(n, 4)), 7, n[1]->dtype());
 }
 
-Value concat(NodeContext& n) {
+Value quantised_concat(NodeContext& n) {
   Values parts = {real_input(n, 2)};
   for (int index = 5; n.has_input(index); index += 3) parts.push_back(real_input(n, index));
   const int axis = to_axis(n.get<int64_t>("axis"), parts[0]->rank());
   return requantised(n, n(n.concat(parts, axis)), 0, n[2]->dtype());
 }
 
-const Family kFamily([](Domains& to) {
-  to.microsoft.add("QLinearAdd", 1, binary(ScalarOp::Add));
-  to.microsoft.add("QLinearMul", 1, binary(ScalarOp::Mul));
+const Family kRequantisingFamily([](Domains& to) {
+  to.microsoft.add("QLinearAdd", 1, quantised_binary(ScalarOp::Add));
+  to.microsoft.add("QLinearMul", 1, quantised_binary(ScalarOp::Mul));
   to.microsoft.add("QLinearSigmoid", 1, sigmoid);
   to.microsoft.add("QLinearLeakyRelu", 1, leaky_relu);
   to.microsoft.add("QLinearSoftmax", 1, softmax);
   to.microsoft.add("QLinearWhere", 1, where);
-  to.microsoft.add("QLinearConcat", 1, concat);
+  to.microsoft.add("QLinearConcat", 1, quantised_concat);
 });
 
 }  // namespace

@@ -210,7 +210,7 @@ Value upsample(NodeContext& n) {
       by_scales(n, sequence(0, n[0]->rank()), scales));
 }
 
-const Family kFamily([](Domains& to) {
+const Family kResizeFamily([](Domains& to) {
   to.standard.add("Upsample", 1, upsample);
   to.standard.add("Resize", 10, upsample);
   to.standard.add("Resize", 11, resize);

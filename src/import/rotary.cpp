@@ -44,7 +44,7 @@ Value microsoft_rotary(NodeContext& n) {
   return rotate_input(n, heads, rows_at(n, cos, positions), rows_at(n, sin, positions));
 }
 
-const Family kFamily([](Domains& to) {
+const Family kRotaryFamily([](Domains& to) {
   to.standard.add("RotaryEmbedding", 23, standard_rotary);
   to.microsoft.add("RotaryEmbedding", 1, microsoft_rotary);
 });

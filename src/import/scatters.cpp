@@ -106,7 +106,7 @@ Value embedding_bag(NodeContext& n) {
   return (sizes > 0).choose(mode == 1 ? joint / sizes : joint, 0).as(n[0]->dtype());
 }
 
-const Family kFamily([](Domains& to) {
+const Family kScattersFamily([](Domains& to) {
   to.standard.add("Scatter", 9, scatter_elements);
   to.standard.add("ScatterElements", 11, scatter_elements);
   to.standard.add("ScatterND", 11, scatter_slices);

@@ -134,7 +134,7 @@ Value suppress(NodeContext& n) {
       1);
 }
 
-const Family kFamily([](Domains& to) {
+const Family kSelectionFamily([](Domains& to) {
   to.standard.add("TopK", 1, top_k);
   to.standard.add("NonZero", 9, nonzero);
   to.standard.add("Compress", 9, compress);

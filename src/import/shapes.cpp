@@ -126,7 +126,7 @@ Value space_to_depth(NodeContext& n) {
       .reshape({batch, block * block * channels, height, width});
 }
 
-const Family kFamily([](Domains& to) {
+const Family kShapesFamily([](Domains& to) {
   to.standard.add("Reshape", 5, reshape);
   to.standard.add("Flatten", 1, flatten);
   to.standard.add("Squeeze", 1, squeeze);

@@ -102,7 +102,7 @@ Value mel_weights(NodeContext& n) {
   return bin.equals(centre).choose(1, slope.max(0)).as(n.dtype("output_datatype", DType::F32));
 }
 
-const Family kFamily([](Domains& to) {
+const Family kSignalsFamily([](Domains& to) {
   to.standard.add("DFT", 17, fourier);
   to.standard.add("STFT", 17, short_time_fourier);
   for (const char* name : {"DFT", "STFT"})

@@ -27,7 +27,7 @@ Value exported_scores(NodeContext& n, Value attention) {
                 attention->dtype());
 }
 
-Outputs attention(NodeContext& n) {
+Outputs standard_attention(NodeContext& n) {
   for (const char* name : {"softmax_precision", "q_num_heads", "kv_num_heads"}) n.ignore(name);
   if (n.has_input(4) != n.has_input(5)) reject("past keys and past values must come together");
   const bool is_packed = n.input(0)->rank() == 3;
@@ -61,7 +61,9 @@ Outputs attention(NodeContext& n) {
                 exported_scores(n, result)};
 }
 
-const Family kFamily([](Domains& to) { to.standard.add("Attention", 23, attention); });
+const Family kStandardAttentionFamily([](Domains& to) {
+  to.standard.add("Attention", 23, standard_attention);
+});
 
 }  // namespace
 }  // namespace kiln

@@ -26,6 +26,7 @@ int bits_of(DType dtype);
 inline bool is_float(DType dtype) { return dtype >= DType::F16; }
 inline bool is_narrow_float(DType dtype) { return dtype == DType::F16 || dtype == DType::BF16; }
 inline bool is_integer(DType dtype) { return dtype != DType::Bool && !is_float(dtype); }
+inline bool is_byte(DType dtype) { return dtype == DType::I8 || dtype == DType::U8; }
 inline bool is_signed(DType dtype) {
   return is_float(dtype) || (dtype >= DType::I8 && dtype <= DType::I64) || dtype == DType::I4 ||
          dtype == DType::I2;
@@ -37,9 +38,7 @@ inline bool is_tiny(DType dtype) {
 }
 
 /// Whether it is one of the 8-bit types that quantised products multiply.
-inline bool is_level_type(DType dtype) {
-  return dtype == DType::I8 || dtype == DType::U8 || dtype == DType::F8E4M3FN;
-}
+inline bool is_level_type(DType dtype) { return is_byte(dtype) || dtype == DType::F8E4M3FN; }
 
 /// The finite range of an integer type of up to 32 bits, or of a tiny float with a sign.
 double least_of(DType dtype);

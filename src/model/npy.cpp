@@ -9,7 +9,7 @@
 namespace kiln {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 /// The header is a Python dict. With spaces and quotes gone, this finds what follows `key:`.
 std::string_view entry(std::string_view header, std::string_view key, char terminator) {
@@ -70,9 +70,9 @@ Tensor from_column_major(const Tensor& tensor) {
 
 Tensor parse_npy(const Bytes& file) {
   std::string_view bytes = file.view;
-  if (!bytes.starts_with(kMagic) || bytes.size() < 12)
+  if (!bytes.starts_with(kNpyMagic) || bytes.size() < 12)
     reject("the file is not in NumPy's .npy format");
-  const size_t length_size = bytes[kMagic.size()] == 1 ? 2 : 4;
+  const size_t length_size = bytes[kNpyMagic.size()] == 1 ? 2 : 4;
   uint32_t length = 0;
   std::memcpy(&length, &bytes[8], length_size);
   bytes.remove_prefix(8 + length_size);

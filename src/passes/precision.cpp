@@ -83,14 +83,7 @@ class Narrowing {
     const auto tensor = value->is<op::Constant>() && value->dtype() == DType::F32
                             ? known_tensor(value)
                             : std::nullopt;
-    if (!tensor) return false;
-    const std::vector<double> exact = tensor->values<double>();
-    const std::vector<double> rounded =
-        Tensor::of(narrow_, tensor->shape(), exact).values<double>();
-    return !std::ranges::equal(exact, rounded, [&](double a, double b) {
-      return std::isinf(a) == std::isinf(b) &&
-             (exact.size() > 1 || !(std::fabs(a - b) > std::fabs(a) / 128));
-    });
+    return tensor && !survives_as(narrow_, *tensor);
   }
 
   /// Casts beneath views, so that all views of a weight share one copy of it.
@@ -105,6 +98,15 @@ class Narrowing {
 };
 
 }  // namespace
+
+bool survives_as(DType narrow, const Tensor& constant) {
+  const std::vector<double> exact = constant.values<double>();
+  const std::vector<double> rounded = Tensor::of(narrow, constant.shape(), exact).values<double>();
+  return std::ranges::equal(exact, rounded, [&](double a, double b) {
+    return std::isinf(a) == std::isinf(b) &&
+           (exact.size() > 1 || !(std::fabs(a - b) > std::fabs(a) / 128));
+  });
+}
 
 void restore_output_types(Graph& graph, const Graph& original) {
   Builder b(graph);

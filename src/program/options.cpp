@@ -16,14 +16,6 @@ namespace {
 constexpr std::array<std::string_view, 3> kTargets = {"ref", "gpu", "cpu"};
 constexpr std::array<std::string_view, 4> kPrecisions = {"fp32", "tf32", "fp16", "bf16"};
 
-size_t position_of(std::string_view name, std::span<const std::string_view> names,
-                   std::string_view what) {
-  const size_t position = std::ranges::find(names, name) - names.begin();
-  if (position == names.size())
-    reject("the {} must be one of {}, found '{}'", what, bracketed(names), name);
-  return position;
-}
-
 }  // namespace
 
 std::string_view name_of(Target target) { return kTargets.at(static_cast<size_t>(target)); }

@@ -139,10 +139,7 @@ Program probe(Editor editor, const Names& names, const CompileOptions& options) 
 Ranges ranges_named(std::string_view name) {
   static constexpr std::array<std::string_view, 3> kNames = {"least-error", "percentile",
                                                              "min-max"};
-  const auto found = std::ranges::find(kNames, name);
-  if (found == kNames.end())
-    reject("the ranges must be one of {}, found '{}'", bracketed(kNames), name);
-  return static_cast<Ranges>(found - kNames.begin());
+  return static_cast<Ranges>(position_of(name, kNames, "ranges"));
 }
 
 Calibration calibrate(const onnx::Model& model, const Layers& layers, const Samples& samples,
@@ -189,6 +186,7 @@ Calibration calibrate(const onnx::Model& model, const Layers& layers, const Samp
 
 std::map<std::string, double> find_peaks(const onnx::Model& model, const Samples& samples,
                                          const CompileOptions& options) {
+  if (samples.empty()) return {};
   Editor editor(model);
   editor.graph.nodes = model.nodes;
   Names values, outputs;
@@ -199,7 +197,7 @@ std::map<std::string, double> find_peaks(const onnx::Model& model, const Samples
         editor.add("ReduceMax", {editor.add("Abs", {name}, name + "_size")}, name + "_peak"));
   }
   std::map<std::string, double> peaks;
-  if (samples.empty() || outputs.empty()) return peaks;
+  if (outputs.empty()) return peaks;
   const Program program = probe(std::move(editor), outputs, options);
   for (int i = 0; i < std::ssize(samples); ++i) {
     report_progress("Looking for overflow", i, std::ssize(samples));

@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "passes/precision.h"
 #include "support/algorithm.h"
 #include "support/text.h"
 
@@ -39,17 +40,6 @@ enum class Need : uint8_t {
   Inverse,  ///< The same, but a product with it is a normalised value.
 };
 
-bool fits_float16(const Tensor& tensor) {
-  const std::vector<double> exact = tensor.values<double>();
-  const std::vector<double> rounded =
-      Tensor::of(DType::F16, tensor.shape(), exact).values<double>();
-  // A lone number, such as an epsilon, must also keep its digits.
-  return std::ranges::equal(exact, rounded, [&](double a, double b) {
-    return std::isinf(a) == std::isinf(b) &&
-           (exact.size() > 1 || !(std::fabs(a - b) > std::fabs(a) / 128));
-  });
-}
-
 class Halving {
  public:
   Halving(const onnx::Model& model, const std::map<std::string, double>& peaks)
@@ -79,7 +69,7 @@ class Halving {
     if (!needs_.contains(name)) {
       const auto constant = model_.initializers.find(name);
       const bool is_unfit =
-          constant != model_.initializers.end() && !fits_float16(constant->second);
+          constant != model_.initializers.end() && !survives_as(DType::F16, constant->second);
       needs_[name] = is_unfit ? Need::Range : Need::Nothing;
     }
     return needs_[name];

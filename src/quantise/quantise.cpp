@@ -2,6 +2,7 @@
 
 #include "model/onnx_reader.h"
 #include "model/onnx_writer.h"
+#include "program/signature.h"
 #include "quantise/draft.h"
 #include "support/error.h"
 #include "support/log.h"
@@ -24,7 +25,8 @@ Result quantise_all(const SharedModel& plain, const Samples& samples, const Opti
 
 Result quantise(const Source& source, const Request& request, const Samples& samples,
                 const Options& options) {
-  const onnx::Model& model = *source.model;
+  onnx::Model model = *source.model;
+  model.inputs = signature_of(model, {.input_ranges = request.input_ranges}).inputs;
   if (source.saved)
     reject("{}: a saved program keeps its precision; quantise its ONNX model", model.source);
   options.bounds.check();

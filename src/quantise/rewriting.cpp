@@ -73,11 +73,7 @@ std::string add_weights(Editor& editor, const std::string& name, const Quantised
 std::string_view name_of(Format format) { return kFormats[static_cast<size_t>(format)]; }
 
 Format format_named(std::string_view name) {
-  const auto names = std::span(kFormats).subspan(1);
-  const auto found = std::ranges::find(names, name);
-  if (found == names.end())
-    reject("the format must be one of {}, found '{}'", bracketed(names), name);
-  return static_cast<Format>(1 + found - names.begin());
+  return static_cast<Format>(1 + position_of(name, std::span(kFormats).subspan(1), "format"));
 }
 
 int64_t opset_for(Format format, DType scales) {
@@ -112,7 +108,6 @@ SharedModel Rewriting::apply(const std::vector<Format>& formats) {
   // These go first, and are then sorted to where their operands are ready.
   std::map<const onnx::Node*, std::array<std::string, 2>> operands;
   std::map<std::string, std::string> addends;
-  const auto shortcuts = find_shortcuts(model_, layers_);
   for (size_t i = 0; i < formats.size(); ++i) {
     const Layer& layer = layers_.worthwhile[i];
     if (formats[i] == Format::Wide) continue;
@@ -126,7 +121,7 @@ SharedModel Rewriting::apply(const std::vector<Format>& formats) {
     // A residual is read as levels too, so that no image is stored wide.
     if (!layer.is_convolution() || formats[i] != Format::Int8) continue;
     addends[layer.input] = input;
-    for (const auto& [name, source] : shortcuts) {
+    for (const auto& [name, source] : shortcuts_) {
       if (source == layer.input)
         addends.try_emplace(
             name, add_pair(editor, name, layer.products[0].weights.dtype(),

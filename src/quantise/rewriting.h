@@ -32,7 +32,10 @@ class Rewriting {
  public:
   /// All three must outlive it. Formats that leave activations alone need no calibration.
   Rewriting(const onnx::Model& model, const Layers& layers, const Calibration& calibration)
-      : model_(model), layers_(layers), calibration_(calibration) {}
+      : model_(model),
+        layers_(layers),
+        calibration_(calibration),
+        shortcuts_(find_shortcuts(model, layers)) {}
 
   /// With a format for each layer.
   SharedModel apply(const std::vector<Format>& formats);
@@ -43,6 +46,7 @@ class Rewriting {
   const onnx::Model& model_;
   const Layers& layers_;
   const Calibration& calibration_;
+  std::map<std::string, std::string> shortcuts_;
   std::map<std::pair<const onnx::Node*, Format>, QuantisedWeights> weights_;
 };
 

@@ -14,7 +14,18 @@
 namespace kiln {
 namespace {
 
-struct Job {
+/// Waking a thread takes longer than many a job, so a short wait is spent awake.
+template <class Condition>
+void spin_while(const Condition& holds) {
+  constexpr double kPatience = 1e-3, kBeforeYielding = 5e-5;
+  for (const Stopwatch waiting; holds() && waiting.seconds() < kPatience;) {
+    if (waiting.seconds() > kBeforeYielding) std::this_thread::yield();
+  }
+}
+
+}  // namespace
+
+struct Team::Job {
   int64_t count;
   const std::function<void(int64_t)>& body;
   std::atomic<int64_t> next = 0;
@@ -30,17 +41,6 @@ struct Job {
     }
   }
 };
-
-/// Waking a thread takes longer than many a job, so a short wait is spent awake.
-template <class Condition>
-void spin_while(const Condition& holds) {
-  constexpr double kPatience = 1e-3, kBeforeYielding = 5e-5;
-  for (const Stopwatch waiting; holds() && waiting.seconds() < kPatience;) {
-    if (waiting.seconds() > kBeforeYielding) std::this_thread::yield();
-  }
-}
-
-}  // namespace
 
 struct alignas(64) Team::Worker {
   enum State : int { Idle, Offered, Working };

@@ -28,6 +28,7 @@ class Team {
   }
 
  private:
+  struct Job;
   struct Worker;
 
   void share(int64_t count, const std::function<void(int64_t)>& body);

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +28,10 @@ template <class Range>
 std::string bracketed(const Range& items) {
   return "[" + join(items) + "]";
 }
+
+/// Refuses a name that is not among them, as one for `what`.
+size_t position_of(std::string_view name, std::span<const std::string_view> names,
+                   std::string_view what);
 
 std::vector<std::string> split(std::string_view text, char separator);
 

@@ -55,10 +55,11 @@ Path compile_for_host(const std::string& source) {
   fs::create_directories(folder);
   const std::string draft = fmt::format("{}.{}", library.string(), getpid());
   write_file(draft + ".cpp", {with_trampolines(source)});
+  // This program has the libraries already, and linking them takes as long as compiling.
   const std::string command = fmt::format(
-      "'{0}' -std=c++17 -g1 -w -shared -fPIC -fvisibility=hidden "
+      "'{0}' -std=c++17 -g1 -w -shared -fPIC -fvisibility=hidden -nodefaultlibs "
       "-fsanitize=address,alignment,integer-divide-by-zero "
-      "-fno-sanitize-recover=all -I'{1}' -I'{2}' '{3}.cpp' -o '{3}'",
+      "-fno-sanitize-recover=all -I'{1}' -I'{2}' '{3}.cpp' -lgcc -o '{3}'",
       HOST_COMPILER, EMULATOR_FOLDER, KERNELS_FOLDER, draft);
   if (std::system(command.c_str()) != 0) fail("cannot compile {}.cpp for the host", draft);
   fs::rename(draft, library);
@@ -241,6 +242,9 @@ std::shared_ptr<Device> open_device(int) {
 
 std::vector<std::string> describe_libraries() { return {"Driver: emulated"}; }
 
+extern "C" double sum_of_products(const float* a, const float* b, int count) {
+  return std::transform_reduce(a, a + count, b, 0.0, std::plus(), std::multiplies<double>());
+}
 extern "C" float half_to_float(unsigned short bits) {
   return static_cast<float>(static_cast<double>(std::bit_cast<Float16>(bits)));
 }

@@ -24,20 +24,30 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
               const Windows& windows, const TensorMap& weights, const Result* first_bias,
               const Between& between, const Epilogue& epilogue) {
   static Staging staging;
+  static Factors window, filters[MIDDLE];
+  static float columns[COLUMNS][MIDDLE];
   await_previous_kernel();
+  if (thread_index() == 0) {
+    EACH(i, MIDDLE) {
+      read_column(filters[i], b, 0, i);
+      EACH(j, COLUMNS) columns[j][i] = element_in<true>(weights, 0, j, i);
+    }
+  }
+  block_barrier();
   tiles.for_each_row([&](int top) {
     const int own = int(thread_index()), row = top + own;
     const bool has_row = own < TILE_ROWS && row < tiles.rows;
     float middle[MIDDLE];
+    if (has_row) read_window(window, a, windows[{0, top, 0}], own);
     for (int i = 0; has_row && i < MIDDLE; ++i) {
       middle[i] = float((HAS_FIRST_BIAS ? float(first_bias[i]) : 0) +
-                        sum_of_window(a, b, windows[{0, top, 0}], own, i));
+                        sum_of_products(window, filters[i], TERMS));
       if (i % 2 == 1) between(Middle{&middle[i - 1], row, i / 2});
     }
     for (int left = 0; left < COLUMNS; left += TILE_COLUMNS) {
       for (int j = 0; has_row && j < op::min(TILE_COLUMNS, COLUMNS - left); ++j) {
-        double sum = HAS_BIAS ? float(bias[left + j]) : 0;
-        EACH(i, MIDDLE) sum += middle[i] * element_in<true>(weights, 0, left + j, i);
+        const double sum = (HAS_BIAS ? float(bias[left + j]) : 0) +
+                           sum_of_products(middle, columns[left + j], MIDDLE);
         staging.sums[0][own][j] = op::cast<Result>(float(sum));
       }
       block_barrier();

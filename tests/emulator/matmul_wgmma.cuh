@@ -39,57 +39,65 @@ struct Operands {
   }
 };
 
+// Kernels are not optimised here, so each factor is read once, and the emulator multiplies them.
+constexpr int TAPS = IS_CONVOLUTION ? TAPS_X * TAPS_Y : 1, TERMS = TAPS * DEPTH;
+using Factors = float[TERMS];
+
 template <class Prologue>
-double sum_of_row(const TensorMap& a, const TensorMap& b, int batch, int row, int column,
-                  const Prologue& prologue) {
-  constexpr int WIDTH = HAS_PROLOGUE ? 8 : 1;
-  double sum = 0;
-  for (int first = 0; first < DEPTH; first += WIDTH) {
-    float values[WIDTH];
-    EACH(e, WIDTH)
-      values[e] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, first + e);
-    prologue(Operands{values, first / 8});
-    EACH(e, WIDTH) {
-      sum += values[e] *
-             element_in<B_ALONG_DEPTH, Weight>(b, B_IS_BATCHED ? batch : 0, column, first + e);
-    }
-  }
-  return sum;
+void read_row(Factors& to, const TensorMap& a, int batch, int row, const Prologue& prologue) {
+  EACH(k, DEPTH) to[k] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, k);
+  for (int k = 0; HAS_PROLOGUE && k < DEPTH; k += 8) prologue(Operands{to + k, k / 8});
 }
 
 // The windows after the first follow from the map alone, as they do for TMA.
-inline double sum_of_window(const TensorMap& a, const TensorMap& b, Windows::Start first, int later,
-                            int column) {
+inline void read_window(Factors& to, const TensorMap& a, Windows::Start first, int later) {
   const i64 across = (first.x - a.x.first) / a.x.stride + later;
   const i64 down = (first.y - a.y.first) / a.y.stride + across / a.x.count;
   const i64 image = first.image + down / a.y.count;
-  double sum = 0;
-  EACH(tap, TAPS_X * TAPS_Y) {
+  EACH(tap, TAPS) {
     const u64 x = a.x.first + across % a.x.count * a.x.stride + tap % TAPS_X * DILATION_X;
     const u64 y = a.y.first + down % a.y.count * a.y.stride + tap / TAPS_X * DILATION_Y;
-    if (x >= a.extents[1] || y >= a.extents[2] || first.channel >= a.extents[0]) continue;
-    const auto* pixel = reinterpret_cast<const Element*>(a.base + x * a.strides[0] +
-                                                         y * a.strides[1] + image * a.strides[2]);
-    EACH(k, DEPTH) sum += pixel[first.channel + k] * element_in<true, Weight>(b, tap, column, k);
+    const bool is_inside = x < a.extents[1] && y < a.extents[2] && first.channel < a.extents[0];
+    const i64 pixel = i64(x * a.strides[0] + y * a.strides[1] + image * a.strides[2]);
+    EACH(k, DEPTH) {
+      to[tap * DEPTH + k] =
+          is_inside ? float(reinterpret_cast<const Element*>(a.base + pixel)[first.channel + k])
+                    : 0;
+    }
   }
-  return sum;
+}
+
+inline void read_column(Factors& to, const TensorMap& b, int batch, int column) {
+  EACH(i, TERMS) {
+    to[i] = IS_CONVOLUTION
+                ? element_in<true, Weight>(b, i / DEPTH, column, i % DEPTH)
+                : element_in<B_ALONG_DEPTH, Weight>(b, B_IS_BATCHED ? batch : 0, column, i);
+  }
 }
 
 template <class Prologue>
 void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const Bias* bias,
                 const Tiles& tiles, const Windows& windows, Corner corner,
                 const Prologue& prologue) {
-  for (int i = int(thread_index()); i < OWN_ROWS * TILE_COLUMNS; i += THREADS) {
-    const int row = corner.row + split() * OWN_ROWS + i / TILE_COLUMNS;
-    const int column = corner.column_of(i % TILE_COLUMNS);
-    if (row >= tiles.rows || column >= COLUMNS) continue;
-    double sum = IS_CONVOLUTION ? sum_of_window(a, b, windows[corner], row - corner.row, column)
-                                : sum_of_row(a, b, corner.batch, row, column, prologue);
-    if (IS_SCALED) sum *= double(bias[column]);
-    if (HAS_BIAS) sum += double(bias[IS_SCALED * COLUMNS + column]);
-    EACH(s, SPLITS) {
-      staging.sums[s][i / TILE_COLUMNS][i % TILE_COLUMNS] =
-          op::cast<Staged>(Either<is_same<Result, i32>, i64, float>(sum / SPLITS));
+  static Factors left, right[TILE_COLUMNS];
+  EACH(j, TILE_COLUMNS) {
+    if (corner.column_of(j) < COLUMNS) read_column(right[j], b, corner.batch, corner.column_of(j));
+  }
+  EACH(i, OWN_ROWS) {
+    const int row = corner.row + split() * OWN_ROWS + i;
+    if (row >= tiles.rows) break;
+    IS_CONVOLUTION ? read_window(left, a, windows[corner], row - corner.row)
+                   : read_row(left, a, corner.batch, row, prologue);
+    EACH(j, TILE_COLUMNS) {
+      const int column = corner.column_of(j);
+      if (column >= COLUMNS) continue;
+      double sum = sum_of_products(left, right[j], TERMS);
+      if (IS_SCALED) sum *= double(bias[column]);
+      if (HAS_BIAS) sum += double(bias[IS_SCALED * COLUMNS + column]);
+      EACH(s, SPLITS) {
+        staging.sums[s][i][j] =
+            op::cast<Staged>(Either<is_same<Result, i32>, i64, float>(sum / SPLITS));
+      }
     }
   }
 }
@@ -108,7 +116,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Ti
   await_previous_kernel();
   for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
     if (B_STAYS && tiles[t].column != tiles[tiles.first()].column) __builtin_trap();
-    stage_tile(staging, a, b, bias, tiles, windows, tiles[t], prologue);
+    if (thread_index() == 0) stage_tile(staging, a, b, bias, tiles, windows, tiles[t], prologue);
     block_barrier();
     finish_tile(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);
     block_barrier();

@@ -47,6 +47,7 @@ inline float exp2_fast(float x) { return __builtin_exp2f(x); }
 inline float reciprocal_fast(float x) { return 1 / x; }
 
 extern "C" {
+double sum_of_products(const float* a, const float* b, int count);
 float half_to_float(unsigned short bits);
 unsigned floats_to_halves(float low, float high);
 unsigned floats_to_bfloats(float low, float high);

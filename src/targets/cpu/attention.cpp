@@ -26,7 +26,7 @@ struct Heads {
   }
 };
 
-struct Planned {
+struct PlannedAttention {
   op::Attention op;
   Heads q, k, v, result;
   Shape scores;
@@ -40,7 +40,7 @@ struct Planned {
 /// One thread's share of the tasks.
 class Worker {
  public:
-  Worker(const Planned& p, const Frame& frame)
+  Worker(const PlannedAttention& p, const Frame& frame)
       : p_(p),
         frame_(frame),
         heads_(frame(p.scores[Head])),
@@ -159,7 +159,7 @@ class Worker {
   }
 
   const VectorKernels& kernels_ = vector_kernels();
-  const Planned& p_;
+  const PlannedAttention& p_;
   const Frame& frame_;
   int64_t heads_, queries_, keys_, key_size_, value_size_, width_ = 0;
   std::array<int64_t, 4> biased_{};  ///< What `bias_` is for.
@@ -176,17 +176,17 @@ Task lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& b
   };
   const Shape strides = strides_of(group.destination->shape());
   const op::Attention& attention = *node->as<op::Attention>();
-  const auto planned = std::make_shared<Planned>(
-      Planned{attention,
-              heads(group.operands[0]),
-              heads(group.operands[1]),
-              heads(group.operands[2]),
-              {b.write(group.destination), node->dtype(),
-               group.destination == node ? select(strides, {0, 2, 1, 3}) : strides},
-              {q->dim(0), q->dim(1), q->dim(2), k->dim(2)},
-              k->dim(1),
-              k->dim(3),
-              node->dim(3)});
+  const auto planned = std::make_shared<PlannedAttention>(
+      PlannedAttention{attention,
+                       heads(group.operands[0]),
+                       heads(group.operands[1]),
+                       heads(group.operands[2]),
+                       {b.write(group.destination), node->dtype(),
+                        group.destination == node ? select(strides, {0, 2, 1, 3}) : strides},
+                       {q->dim(0), q->dim(1), q->dim(2), k->dim(2)},
+                       k->dim(1),
+                       k->dim(3),
+                       node->dim(3)});
   // Inside a cap, a high bias no longer leaves the others far behind.
   planned->skips_hidden_keys =
       skips_hidden_keys && !(attention.softcap != 0 && attention.caps_bias);

@@ -60,7 +60,7 @@ std::optional<Graph> keep_quantised(const Graph& graph, const PassSet& passes) {
 }
 
 Value legal_windows(Builder& b, Value node, bool may_transform) {
-  if (node->is<op::Pool>() && is_level_type(node->dtype()) && is_integer(node->dtype())) {
+  if (node->is<op::Pool>() && is_byte(node->dtype())) {
     const Value image = b.cast(node->inputs[0], DType::F32);
     return b.saturate(
         legal_windows(b, b.add(node->op, {image}, {DType::F32, node->shape()}), false),

@@ -5,17 +5,17 @@ namespace kiln::cpu {
 namespace {
 
 /// A matmul whose leading axes are divided into a batch and rows.
-struct Planned {
+struct PlannedMatMul {
   Shape batch, left_strides, right_strides;
   Dim rows, columns, depth;
   PlannedFactors left, right;
 };
 
 struct Bound final : Products {
-  const Planned& planned;
+  const PlannedMatMul& planned;
   const Frame& frame;
 
-  Bound(const Planned& plan, const Frame& run) : planned(plan), frame(run) {
+  Bound(const PlannedMatMul& plan, const Frame& run) : planned(plan), frame(run) {
     for (const Dim& extent : planned.batch) count *= frame(extent);
     rows = frame(planned.rows), columns = frame(planned.columns), depth = frame(planned.depth);
     left_type = planned.left.dtype;
@@ -54,19 +54,20 @@ Task lower_matmul(StepBuilder& b, const Group& group, const Epilogue& epilogue) 
   }
   const Dim depth = node->inputs[0]->dim(-1);
   const Layout matrix{right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}};
-  const Planned planned{sublist(node->shape(), 0, first_row),
-                        sublist(left.strides, 0, first_row),
-                        sublist(right.strides, 0, has_one_right ? 0 : first_row),
-                        rows,
-                        node->dim(-1),
-                        depth,
-                        {b.read(left.base, left.offset),
-                         left.base->dtype(),
-                         {0, row_stride, left.strides.back()},
-                         false},
-                        has_one_right ? b.read_factors({matrix, 1, depth, node->dim(-1)})
-                                      : PlannedFactors{b.read(right.base, right.offset),
-                                                       right.base->dtype(), matrix.strides, false}};
+  const PlannedMatMul planned{sublist(node->shape(), 0, first_row),
+                              sublist(left.strides, 0, first_row),
+                              sublist(right.strides, 0, has_one_right ? 0 : first_row),
+                              rows,
+                              node->dim(-1),
+                              depth,
+                              {b.read(left.base, left.offset),
+                               left.base->dtype(),
+                               {0, row_stride, left.strides.back()},
+                               false},
+                              has_one_right
+                                  ? b.read_factors({matrix, 1, depth, node->dim(-1)})
+                                  : PlannedFactors{b.read(right.base, right.offset),
+                                                   right.base->dtype(), matrix.strides, false}};
   b.step.flops = 2 * node->type.count() * depth;
   return [planned, epilogue](const Frame& frame) {
     multiply(Bound(planned, frame), epilogue.bind(frame), frame);

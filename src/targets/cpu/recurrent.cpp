@@ -12,7 +12,7 @@ namespace {
 using Cell = op::Recurrent;
 enum Operand : uint8_t { Inputs, Weights, Extras, FirstStates, Lengths };
 
-struct Planned {
+struct PlannedRecurrence {
   Cell cell;
   DType dtype;
   Shape shape;
@@ -35,7 +35,7 @@ struct GateProducts final : Products {
 
 class Direction {
  public:
-  Direction(const Planned& p, const Frame& frame, int direction)
+  Direction(const PlannedRecurrence& p, const Frame& frame, int direction)
       : p_(p),
         cell_(p.cell),
         frame_(frame),
@@ -179,7 +179,7 @@ class Direction {
     for (int64_t i = 0; i < width_; ++i) outputs_[item * width_ + i] = gate(item, 1)[i] * fresh[i];
   }
 
-  const Planned& p_;
+  const PlannedRecurrence& p_;
   const Cell& cell_;
   const Frame& frame_;
   int64_t direction_, steps_, directions_, batch_, width_;
@@ -209,7 +209,7 @@ Task lower_recurrent(StepBuilder& b, const Group& group) {
   const Cell& cell = *node->as<Cell>();
   const Dim batch = node->dim(2), width = node->dim(3), gate = width * width;
   const auto read = [&](Operand operand) { return b.read(group.operands[operand].base); };
-  Planned planned{
+  PlannedRecurrence planned{
       cell,
       node->dtype(),
       node->shape(),

@@ -31,8 +31,7 @@ class TermCollector {
       return operand(1).as<Literal>() &&
              add(x.operands[0], factor * operand(1).as<Literal>()->value);
     if (source_of(x) == sums_) return add_own(factor, DType::F32);
-    if (!x.applies(Cast) || !is_level_type(operand(0).dtype) || is_float(operand(0).dtype))
-      return false;
+    if (!x.applies(Cast) || !is_byte(operand(0).dtype)) return false;
     if (operand(0).applies(Saturate))
       return source_of(kernel_.instructions[operand(0).operands[0]]) == sums_ &&
              add_own(factor, operand(0).dtype);

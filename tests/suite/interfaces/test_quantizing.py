@@ -65,3 +65,17 @@ def test_migraphx_quantises_in_place(target, tmp_path, name, limit):
     migraphx.save(program, str(tmp_path / "saved.kiln"))
     got = np.array(migraphx.load(str(tmp_path / "saved.kiln")).run(x)[0])
     assert 1e-3 < relative_error(got, want) < limit
+
+
+def test_migraphx_calibrates_at_the_shapes_that_were_asked_for(target):
+    from graphkiln import migraphx
+
+    proto, x = layers(1), {"x": normal(9, 64)}
+    for value in (*proto.graph.input, *proto.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 1
+    program = migraphx.parse_onnx_buffer(proto.SerializeToString(), map_input_dims={"x": [9, 64]})
+    where = migraphx.get_target(target)
+    program.compile(where)
+    want = np.array(program.run(x)[0])
+    migraphx.quantize_int8(program, where, [x])
+    assert 1e-3 < relative_error(np.array(program.run(x)[0]), want) < 0.05

@@ -7,8 +7,10 @@ constexpr int kPanelVectors = HWY_REGISTERS / 8;
 template <int Rows, int Vectors>
 using Sums = std::array<std::array<Vector, Vectors>, Rows>;
 
+// With a sanitizer's checks in every copy, unrolled tiles take a quarter of an hour to compile.
 #define EACH(i, count) \
-  HWY_UNROLL(8) for (int i = 0; i < (count); ++i)  // NOLINT(bugprone-macro-parentheses)
+  HWY_UNROLL(kUnrolled) for (int i = 0; i < (count); ++i)  // NOLINT(bugprone-macro-parentheses)
+constexpr int kUnrolled = HWY_IS_ASAN || HWY_IS_TSAN ? 1 : 8;
 
 /// Only the last vector of a row may reach beyond `columns`.
 template <int Rows, int Vectors>

@@ -15,7 +15,7 @@ constexpr int kLargestHead = 256, kLargestWgmmaHead = 128;
 constexpr int kMmaSharedBytes = 99 << 10;
 constexpr int kMmaWarps = 4;
 
-constexpr std::string_view kPreamble = R"(#include <prelude.cuh>
+constexpr std::string_view kAttentionPreamble = R"(#include <prelude.cuh>
 
 using Element = {element};
 constexpr int KEY_SIZE = {key_size}, VALUE_SIZE = {value_size};
@@ -87,7 +87,7 @@ class AttentionLowering {
     const op::Attention& attention = *node_->as<op::Attention>();
     const Value survey = node_->inputs.size() == 5 ? node_->inputs[4] : nullptr;
     preamble_ = fmt::format(
-        kPreamble, arg("element", storage_type(node_->dtype())),
+        kAttentionPreamble, arg("element", storage_type(node_->dtype())),
         arg("key_size", key_size_of(node_)), arg("value_size", value_size_of(node_)),
         arg("scale", spell_number(DType::F32, attention.scale)),
         arg("softcap", spell_number(DType::F32, attention.softcap)),

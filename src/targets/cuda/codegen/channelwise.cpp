@@ -10,7 +10,7 @@ using fmt::arg;
 
 constexpr int kThreads = 128;
 
-constexpr std::string_view kKernel = R"(#include <prelude.cuh>
+constexpr std::string_view kChannelwiseKernel = R"(#include <prelude.cuh>
 
 using Element = {element};
 using Result = {result};
@@ -74,7 +74,7 @@ void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
       is_pair ? kMostWindowsToAThread : std::min(kMostWindowsToAThread, epilogue.most_items());
   const std::string name = b.step.name + "_channelwise";
   const int module = b.add_module(fmt::format(
-      kKernel, arg("element", storage_type(image->dtype())),
+      kChannelwiseKernel, arg("element", storage_type(image->dtype())),
       arg("result", storage_type(node->dtype())), arg("threads", kThreads),
       arg("channels", node->dim(3)),
       arg("pitch", pitch_of(image, operands[0]).value_or(node->dim(3))), arg("items", items),

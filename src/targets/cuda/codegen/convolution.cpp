@@ -31,8 +31,8 @@ void join_taps_of_a_line(View& view, Value node) {
 }
 
 /// The weights are a matrix for each tap.
-OperandMaps maps_of(const View& view, Value node, const plan::Address& address,
-                    const plan::MatMulCall& call) {
+OperandMaps window_maps_of(const View& view, Value node, const plan::Address& address,
+                           const plan::MatMulCall& call) {
   const DType dtype = node->inputs[0]->dtype();
   // TMA has no empty tensors. The windows of an empty image read beyond its channels, as zeros.
   const auto extent = [&](int axis) { return maximum(view.extents[axis], 1); };
@@ -42,7 +42,7 @@ OperandMaps maps_of(const View& view, Value node, const plan::Address& address,
     return plan::TensorMap::Starts{-view.sliding.before[axis], node->dim(1 + axis),
                                    view.sliding.strides[axis]};
   };
-  plan::TensorMap weights = cuda::maps_of(call).b;
+  plan::TensorMap weights = maps_of(call).b;
   weights.extents[2] = product(view.taps), weights.strides[1] = call.depth * size_of(dtype);
   return {
       {.address = address,
@@ -113,7 +113,7 @@ std::pair<Product, OperandMaps> as_product(StepBuilder& b, const Group& group) {
       .b = {b.read(operands[1].base), true, taps * depth},
       .bias = operands.size() == 3 ? std::optional(b.read(operands[2].base)) : std::nullopt};
   return {{.call = call, .taps = taps.offset(), .groups = groups},
-          maps_of(view, node, b.read(operands[0].base, operands[0].offset), call)};
+          window_maps_of(view, node, b.read(operands[0].base, operands[0].offset), call)};
 }
 
 /// No estimate ever prefers it, so it is compiled only to be raced.

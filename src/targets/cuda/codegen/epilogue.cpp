@@ -176,9 +176,7 @@ int Epilogue::vector_width() const {
 
 bool Epilogue::reads_bytes() const {
   return std::ranges::any_of(tails_, [](const Tail& tail) {
-    return std::ranges::any_of(tail.kernel.inputs, [](Value x) {
-      return x->dtype() == DType::I8 || x->dtype() == DType::U8;
-    });
+    return std::ranges::any_of(tail.kernel.inputs, [](Value x) { return is_byte(x->dtype()); });
   });
 }
 

@@ -10,7 +10,7 @@ namespace kiln::cuda {
 namespace {
 
 /// What fits in registers.
-constexpr int kMostFilters = 128, kMostColumns = 64;
+constexpr int kMostFilters = 128, kMostPairColumns = 64;
 /// What a warp takes at once. A depthwise pair with more is slower than two kernels.
 constexpr int kMostChannels = 32;
 
@@ -56,7 +56,7 @@ bool can_pair(const kernel::Bundle& first, const kernel::Bundle& second, const D
   const int64_t middle = leader->dim(-1).offset(), columns = last->dim(-1).offset();
   // On the tensor cores, the gain is in running the first while the second waits for memory.
   const bool fits = is_channelwise(leader)
-                        ? middle <= kMostChannels && columns <= kMostColumns
+                        ? middle <= kMostChannels && columns <= kMostPairColumns
                         : conv->groups == 1 && middle <= kMostFilters && columns >= 2 * middle;
   return fits && columns % 8 == 0 && is_narrow_float(last->dtype()) &&
          std::ranges::all_of(std::array{leader, leader->inputs[0], last->inputs[0]},

@@ -232,8 +232,8 @@ Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
     ensure(legal, "a convolution of levels has no kernel");
     return b.reshape(legal, node->shape());
   }
-  const bool has_kernels = is_narrow_float(dtype) || dtype == DType::F32 ||
-                           (node->is<op::Pool>() && is_level_type(dtype) && is_integer(dtype));
+  const bool has_kernels =
+      is_narrow_float(dtype) || dtype == DType::F32 || (node->is<op::Pool>() && is_byte(dtype));
   if (node->rank() > 5 || !has_kernels || !has_fixed_filters(node) || node->type.count() == 0 ||
       node->inputs[0]->type.count() == 0)
     return decompose_windows(b, node);
