@@ -17,8 +17,20 @@ constexpr size_t kWarp = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
 
 enum class State : uint8_t { Ready, AtBarrier, Done };
 
+/// Where a fibre goes on. swapcontext() would make a system call at every switch.
+using Bookmark = std::array<void*, 5>;
+
+[[gnu::noinline, gnu::no_sanitize("address")]] void jump(Bookmark& to) {
+  __builtin_longjmp(to.data(), 1);
+}
+
+// Callers must not learn what this leaves unchanged, as other fibres run meanwhile.
+[[gnu::noipa]] void leave(Bookmark& from, Bookmark& to) {  // NOLINT(*-unknown-attributes)
+  if (__builtin_setjmp(from.data()) == 0) jump(to);
+}
+
 struct Thread {
-  ucontext_t context;
+  Bookmark bookmark;
   std::vector<char> stack;
   State state;
   bool has_awaited;
@@ -28,7 +40,8 @@ struct Thread {
 
 struct Grid {
   std::vector<Thread> threads{kMostThreads};
-  ucontext_t scheduler;
+  Bookmark scheduler;
+  ucontext_t maker;
   unsigned thread, block, blocks;
   void (*kernel)(void**);
   void** arguments;
@@ -45,10 +58,11 @@ Thread& self() { return grid.threads[grid.thread]; }
 
 void yield(State state) {
   self().state = state;
-  swapcontext(&self().context, &grid.scheduler);
+  leave(self().bookmark, grid.scheduler);
 }
 
 [[noreturn]] void serve() {
+  if (__builtin_setjmp(self().bookmark.data()) == 0) setcontext(&grid.maker);
   for (;;) {
     grid.kernel(grid.arguments);
     require(self().has_awaited, "a thread ended without awaiting the previous kernel");
@@ -56,14 +70,16 @@ void yield(State state) {
   }
 }
 
-void prepare(Thread& thread) {
+void prepare_self() {
+  Thread& thread = self();
   thread.state = State::Ready, thread.has_awaited = false, thread.shuffles = 0;
   if (!thread.stack.empty()) return;
   thread.stack.resize(kStackBytes);
-  getcontext(&thread.context);
-  thread.context.uc_stack = {.ss_sp = thread.stack.data(), .ss_size = kStackBytes};
-  makecontext(&thread.context, serve, 0);
-  thread.context.uc_stack = {};  // Or AddressSanitizer clears the stack's shadow at every switch.
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {.ss_sp = thread.stack.data(), .ss_size = kStackBytes};
+  makecontext(&start, serve, 0);
+  swapcontext(&grid.maker, &start);
 }
 
 bool any_in(std::span<Thread> threads, State state) {
@@ -71,12 +87,12 @@ bool any_in(std::span<Thread> threads, State state) {
 }
 
 void run_block(std::span<Thread> threads) {
-  for (Thread& thread : threads) prepare(thread);
+  for (grid.thread = 0; grid.thread < threads.size(); ++grid.thread) prepare_self();
   for (;;) {
     for (size_t first = 0; first < threads.size(); first += kWarp) {
       while (any_in(threads.subspan(first, kWarp), State::Ready)) {
         for (grid.thread = first; grid.thread < first + kWarp; ++grid.thread) {
-          if (self().state == State::Ready) swapcontext(&grid.scheduler, &self().context);
+          if (self().state == State::Ready) leave(grid.scheduler, self().bookmark);
         }
       }
     }

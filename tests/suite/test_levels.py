@@ -135,6 +135,24 @@ def test_levels_in_every_tiling(engine, target, tiling):
     engine.check_all(cases, "--use", f"matmul={tiling}", rtol=STEPS["float16"], atol=2e-5)
 
 
+@pytest.mark.slow("emulated")
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 7, 2), (16, 3, 1), (48, 1, 2)])
+def test_convolutions_in_fp8(engine, channels, taps, stride):
+    x, w = (
+        levels("float8e4m3fn", 2, channels, 13, 9),
+        levels("float8e4m3fn", 24, channels, taps, taps),
+    )
+    convolve = f"y = Conv <pads = {[taps // 2] * 4}, strides = {[stride] * 2}> (a, b)"
+    plain = model(f"(float[2, {channels}, 13, 9] a) => (y) {{ {convolve} }}", b=np.float32(w) / 64)
+    proto = model(
+        f"""(float8e4m3fn[n, {channels}, 13, 9] x) => (y) {{
+            a = DequantizeLinear(x, s) b = DequantizeLinear(w, s) {convolve} }}""",
+        w=w,
+        s=np.float32(1 / 8),
+    )
+    engine.check(proto, [([x], onnxruntime_outputs(plain, [np.float32(x)]))], rtol=1e-6, atol=2e-5)
+
+
 @pytest.mark.parametrize("name", LEVELS)
 def test_saturation(engine, name):
     edges = [np.inf, 1e30, 460, 255.5, 254.5, 127.5, 126.5, 2.5, 1.5, 0.5, 0.25, 2**-10, 0]

@@ -210,6 +210,8 @@ def test_several_readers_take_no_launch(engine):
 def test_compute_sanitizer_is_clean(engine, tiling, tool):
     case = engine.case(*with_epilogue("residual", [(3, 47), (1, 5003)]))
     engine.sanitize(tool, "test", case, "--use", f"matmul={tiling}", "--rtol=2e-3", "--atol=2e-3")
+    in_float32 = model("(float[5003, 64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 264))
+    engine.sanitize(tool, "run", engine.save(in_float32), "--tf32", "--use", f"matmul={tiling}")
 
 
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])

@@ -65,7 +65,10 @@ struct Barrier {
             shared_address(this))
         : "memory");
   }
-  // These two count once for each thread that calls them.
+  // These three count once for each thread that calls them.
+  DEVICE void arrive_alone() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
   DEVICE void arrive_expecting(u32 bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -98,18 +101,24 @@ struct Barrier {
 };
 
 // Barriers for a queue whose item n lives in slot n % SLOTS.
-template <int SLOTS>
+// A warp arrives once, or else BY_LANE.
+template <int SLOTS, bool BY_LANE = false>
 struct Ring {
+  static constexpr u32 ARRIVALS = BY_LANE ? 32 : 1;
   Barrier full[SLOTS], empty[SLOTS];
 
   DEVICE void init(u32 producer_warps, u32 consumer_warps) {
-    EACH(i, SLOTS) full[i].init(producer_warps), empty[i].init(consumer_warps);
+    EACH(i, SLOTS)
+      full[i].init(producer_warps * ARRIVALS), empty[i].init(consumer_warps * ARRIVALS);
   }
   // A new barrier passes a wait on parity 1, so the first lap finds every slot free.
   DEVICE void acquire(u32 n) { empty[n % SLOTS].wait(~(n / SLOTS) & 1); }
-  DEVICE void submit(u32 n) { full[n % SLOTS].arrive(); }
+  DEVICE void submit(u32 n) { arrive(full[n % SLOTS]); }
   DEVICE void wait(u32 n) { full[n % SLOTS].wait(n / SLOTS & 1); }
-  DEVICE void release(u32 n) { empty[n % SLOTS].arrive(); }
+  DEVICE void release(u32 n) { arrive(empty[n % SLOTS]); }
+  DEVICE static void arrive(Barrier& barrier) {
+    BY_LANE ? barrier.arrive_alone() : barrier.arrive();
+  }
 };
 
 // Stores two floats in a block of the cluster, and counts their bytes on its barrier.

@@ -31,7 +31,8 @@ struct Shared {
   Swizzled<TILE_COLUMNS, 1> b[B_STAYS ? STEPS : STAGES];
   Staging staging[STAGINGS];
   Ring<STAGES> operands;
-  Ring<STAGINGS> staged;
+  // Wide sums are stored lane by lane, and racecheck credits no lane with another's arrival.
+  Ring<STAGINGS, SPLITS == 1 && !is_narrow<Staged>> staged;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
