@@ -243,7 +243,8 @@ std::shared_ptr<Device> open_device(int) {
 std::vector<std::string> describe_libraries() { return {"Driver: emulated"}; }
 
 extern "C" double sum_of_products(const float* a, const float* b, int count) {
-  return std::transform_reduce(a, a + count, b, 0.0, std::plus(), std::multiplies<double>());
+  return std::transform_reduce(a, a + count, b, 0.0, std::plus(),
+                               [](double x, double y) { return x * y; });
 }
 extern "C" float half_to_float(unsigned short bits) {
   return static_cast<float>(static_cast<double>(std::bit_cast<Float16>(bits)));

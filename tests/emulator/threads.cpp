@@ -24,10 +24,10 @@ using Bookmark = std::array<void*, 5>;
   __builtin_longjmp(to.data(), 1);
 }
 
-// Callers must not learn what this leaves unchanged, as other fibres run meanwhile.
-[[gnu::noipa]] void leave(Bookmark& from, Bookmark& to) {  // NOLINT(*-unknown-attributes)
+// Behind a pointer, or callers would count on what it leaves unchanged, while other fibres run.
+void (*volatile leave)(Bookmark&, Bookmark&) = [](Bookmark& from, Bookmark& to) {
   if (__builtin_setjmp(from.data()) == 0) jump(to);
-}
+};
 
 struct Thread {
   Bookmark bookmark;
