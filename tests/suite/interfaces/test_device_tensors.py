@@ -173,3 +173,16 @@ print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libcublasLt" i
     bare = {"GRAPHKILN_CACHE_DIR": str(engine.folder), "PYTHONPATH": os.environ["PYTHONPATH"]}
     libraries = execute(sys.executable, "-c", script, env=bare).split()
     assert len(libraries) == 1, libraries
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["cupy", "jax.numpy"])
+def test_arrays_of_other_libraries_come_back_as_their_own(target, name, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    library, program = pytest.importorskip(name), graphkiln.compile(LINEAR, target=target)
+    x = library.asarray(normal(64, 64))
+    for value, on_host in [(x, normal(64, 64)), (x.T, normal(64, 64).T), (x[:0], normal(0, 64))]:
+        y = program.run({"x": value})["y"]
+        assert type(y) is type(x)
+        assert y.__dlpack_device__() == x.__dlpack_device__() == (2, 0)
+        assert y.tolist() == program.run({"x": on_host})["y"].tolist()
