@@ -146,11 +146,11 @@ Value gather_blocks(NodeContext& n) {
 }
 
 const Family kPackedWeightsFamily([](Domains& to) {
-  const std::string unpacks = "The weights are unpacked at load, and take the memory of floats";
+  const std::string unpacks = "the weights are unpacked at load, and take the memory of floats";
   to.microsoft.add("MatMulNBits", 1, multiply_by_fields);
-  to.microsoft.limit("MatMulNBits", unpacks);
+  to.microsoft.limit("MatMulNBits", "On the GPU, " + unpacks);
   to.microsoft.add("MatMulBnb4", 1, multiply_by_codes);
-  to.microsoft.limit("MatMulBnb4", unpacks);
+  to.microsoft.limit("MatMulBnb4", "On every target, " + unpacks);
   to.microsoft.add("GatherBlockQuantized", 1, gather_blocks);
 });
 

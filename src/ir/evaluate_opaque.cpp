@@ -134,6 +134,16 @@ void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>
   });
 }
 
+void evaluate_into(Tensor& out, const op::Update&, const std::vector<Tensor>& in) {
+  const int64_t width = out.shape()[2] * size_of(out.dtype()), start = in[2].values<int64_t>()[0],
+                length = in[1].shape()[1];
+  ensure(start >= 0 && start + length <= out.shape()[1], "an update does not fit its buffer");
+  in[0].bytes().copy(out.writable_bytes(), out.bytes().size());
+  for (int64_t row = 0; row < out.shape()[0]; ++row)
+    in[1].bytes().copy(out.writable_bytes() + (row * out.shape()[1] + start) * width,
+                       length * width, row * length * width);
+}
+
 void evaluate_into(Tensor& out, const op::Suppress&, const std::vector<Tensor>& in) {
   const Vector boxes = in[0].values<double>();
   const Extents counts = in[1].values<int64_t>();

@@ -8,6 +8,7 @@ namespace kiln {
 void evaluate_into(Tensor& out, const op::Scan& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Update& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Suppress& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tensor>& in);
 

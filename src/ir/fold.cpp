@@ -112,7 +112,7 @@ std::optional<Op> fold(const Node& node) {
   }
   if (node.inputs.empty() ||
       node.is<op::Broadcast, op::Fill, op::Conv, op::Pool, op::Statistics, op::Attention,
-              op::Survey>() ||
+              op::Survey, op::Unpack>() ||
       !is_small(node)) {
     return std::nullopt;
   }

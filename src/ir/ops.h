@@ -138,6 +138,14 @@ struct Scatter {
   bool operator==(const Scatter&) const = default;
 };
 
+/// (buffer [R, C, W], part [R, S, W], int64 start []) is the buffer with the part in it, from
+/// `start` on along the middle axis, where it fits. Only the part is written: the buffer must be an
+/// input, and the result an output that the caller gives the same memory.
+struct Update {
+  static constexpr std::string_view kName = "update";
+  bool operator==(const Update&) const = default;
+};
+
 /// (boxes [G, N, 4] as two least and two greatest coordinates, counts [G], threshold []). Whether
 /// each box is kept: it is among the first `count` of its group, and no earlier box that is kept
 /// shares more than `threshold` of their union.
@@ -193,6 +201,16 @@ struct Recurrent {
 struct MatMul {
   static constexpr std::string_view kName = "matmul";
   bool operator==(const MatMul&) const = default;
+};
+
+/// The weights [K, N] that uint32 words [blocks, 2 + words, N] hold. A column of a block is a
+/// float32 zero and scale, and then unsigned levels from each word's low bits up. Only targets make
+/// it, as a matmul's second operand, which is unpacked as it is read.
+struct Unpack {
+  static constexpr std::string_view kName = "unpack";
+  int bits = 4;
+  void fields(auto& visit) { visit("bits", bits); }
+  bool operator==(const Unpack&) const = default;
 };
 
 /// How windows lie on each middle axis of an image [N, sizes..., C]. Tap t of position p reads
@@ -298,7 +316,7 @@ using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elemen
                         op::Reshape, op::Transpose, op::Broadcast, op::Slice, op::Concat, op::Fill,
                         op::Gather, op::Scan, op::Sort, op::Scatter, op::Suppress, op::Recurrent,
                         op::MatMul, op::Conv, op::Pool, op::Softmax, op::Norm, op::Statistics,
-                        op::Attention, op::Survey>;
+                        op::Attention, op::Survey, op::Update, op::Unpack>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

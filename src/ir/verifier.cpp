@@ -127,6 +127,18 @@ struct Rules {
     return has_operands({node.type, {node.dtype(), {in[2]->dim(0), node.dim(1)}}, list, list});
   }
 
+  bool operator()(const op::Update&) const {
+    if (in.size() != 3 || node.rank() != 3 || in[1]->rank() != 3) return false;
+    return has_operands(
+        {node.type, {node.dtype(), {node.dim(0), in[1]->dim(1), node.dim(2)}}, {DType::I64, {}}});
+  }
+
+  bool operator()(const op::Unpack& unpack) const {
+    return in.size() == 1 && in[0]->dtype() == DType::U32 && in[0]->rank() == 3 &&
+           node.rank() == 2 && in[0]->dim(2) == node.dim(1) &&
+           (unpack.bits == 4 || unpack.bits == 8);
+  }
+
   bool operator()(const op::Suppress&) const {
     if (in.empty() || node.rank() != 2 || node.dtype() != DType::Bool) return false;
     const DType dtype = in[0]->dtype();

@@ -218,8 +218,10 @@ class Grouping {
     group.members = {node}, group.destination = destination;
     for (int i = 0; i < std::ssize(node->inputs); ++i) {
       if (i == bias_operand) continue;
-      auto layout = node->is_opaque() ? std::nullopt : strided_layout(node->inputs[i]);
-      if (!layout || !options_.can_read(node, i, *layout)) layout = dense_layout(node->inputs[i]);
+      Value operand = node->inputs[i];
+      if (operand->is<op::Unpack>()) operand = operand->inputs[0];
+      auto layout = node->is_opaque() ? std::nullopt : strided_layout(operand);
+      if (!layout || !options_.can_read(node, i, *layout)) layout = dense_layout(operand);
       group.operands.push_back(*layout);
       is_stored_[layout->base->id] = true;
       first_reader_[layout->base->id] = std::min(first_reader_[layout->base->id], node->id);

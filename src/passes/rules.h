@@ -26,6 +26,9 @@ using LevelKernels = std::function<bool(Builder&, Value product, DType levels)>;
 std::optional<Graph> multiply_levels(const Graph& graph, Builder::Options options,
                                      const LevelKernels& has_kernel);
 
+/// Keeps the quantised weights of matmuls of floats narrow, behind an op::Unpack.
+Graph pack_quantised_weights(const Graph& graph, Builder::Options options);
+
 /// Makes one matmul of those that multiply one input by different weights.
 Graph merge_projections(const Graph& graph, Builder::Options options);
 /// The same for convolutions of one image through the same windows.

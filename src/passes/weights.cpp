@@ -18,7 +18,7 @@ bool is_better_redone(Value node) {
   if (node->inputs.empty()) return !is_stored_constant(node);
   const bool widens =
       node->applies(ScalarOp::Cast) && size_of(node->dtype()) > size_of(node->inputs[0]->dtype());
-  return node->is<op::Reshape, op::Broadcast>() || widens;
+  return node->is<op::Reshape, op::Broadcast, op::Unpack>() || widens;
 }
 
 Weight make_weight(const Graph& graph, Value value) {

@@ -117,6 +117,10 @@ namespace scanning {
 #include <scan.cuh>
 }
 
+namespace updating {
+#include <update.cuh>
+}
+
 namespace sorting {
 #include <sort.cuh>
 }

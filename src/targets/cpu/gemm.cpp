@@ -18,10 +18,32 @@ void copy_panel(const Matrix& matrix, Range terms, Range columns, float* to) {
   copy_rows(matrix, terms, columns, to, width);
 }
 
-const float* read_panel(const Matrix& matrix, int64_t depth, Range terms, Range columns,
-                        float* room) {
+/// The bytes of a packed right matrix that hold these terms.
+std::span<const char> bytes_of(const Products& p, const Matrix& matrix, Range terms,
+                               Range columns) {
+  if (!p.fields) return packed_part(matrix, p.depth, terms, columns);
+  const auto row_of = [&](int64_t term) { return p.fields->row_of(term / p.fields->per_word()); };
+  return packed_part(matrix, p.fields->rows(), {row_of(terms.first), row_of(terms.last - 1) + 1},
+                     columns);
+}
+
+const float* unpack_panel(const Fields& fields, const Matrix& words, Range terms, Range columns,
+                          Scratch& scratch) {
+  const int64_t width = padded(columns.size()), per_word = fields.per_word();
+  auto* room = scratch.room_for<float>((terms.size() + 2 * per_word) * width);
+  vector_kernels().unpack(
+      fields,
+      reinterpret_cast<const uint32_t*>(packed_part(words, fields.rows(), {0, 0}, columns).data()),
+      width, terms.first / per_word, ceil_div(terms.last, per_word), room);
+  return room + terms.first % per_word * width;
+}
+
+const float* read_panel(const Products& p, const Matrix& matrix, Range terms, Range columns,
+                        Scratch& scratch) {
+  if (p.fields) return unpack_panel(*p.fields, matrix, terms, columns, scratch);
+  auto* room = scratch.room_for<float>(terms.size() * vector_kernels().panel);
   if (!matrix.is_packed) return copy_panel(matrix, terms, columns, room), room;
-  const std::span<const char> part = packed_part(matrix, depth, terms, columns);
+  const std::span<const char> part = bytes_of(p, matrix, terms, columns);
   if (matrix.dtype == DType::F32) return reinterpret_cast<const float*>(part.data());
   vector_kernels().widen(matrix.dtype, part.data(), room, std::ssize(part) / 2);
   return room;
@@ -46,16 +68,15 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, i
                       a.data,
                       a.pitch,
                       1,
-                      read_panel(right, p.depth, terms, columns,
-                                 right_room.room_for<float>(terms.size() * kernels.panel)),
+                      read_panel(p, right, terms, columns, right_room),
                       destination.sink.from(top, margin + columns.first)};
       if (pass > 0) product.sink.bias = nullptr, product.sink.addend = product.sink.data;
       if (pass + 1 < passes) product.sink.low = -HUGE_VALF, product.sink.high = HUGE_VALF;
       if (right.is_packed && panel + 1 < panels.last) {
-        product.next = packed_part(right, p.depth, terms, columns_of(panel + 1, p.columns));
+        product.next = bytes_of(p, right, terms, columns_of(panel + 1, p.columns));
       } else if (right.is_packed && pass + 1 < passes) {
-        product.next = packed_part(right, p.depth, Range{0, p.depth}.part(pass + 1, passes),
-                                   columns_of(panels.first, p.columns));
+        product.next = bytes_of(p, right, Range{0, p.depth}.part(pass + 1, passes),
+                                columns_of(panels.first, p.columns));
       } else if (a.pitch == p.depth && a.data != room) {
         product.next = {reinterpret_cast<const char*>(a.data + rows.size() * a.pitch),
                         std::min(rows.size(), p.rows - rows.last) * a.pitch * sizeof(float)};
@@ -153,6 +174,10 @@ int64_t packed_size(DType dtype, int64_t depth, int64_t columns) {
 
 void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team) {
   if (matrix.dtype == DType::I8) return pack_levels(matrix, depth, columns, to, team);
+  // Float32 is only moved, so it carries any bits.
+  if (matrix.dtype == DType::U32)
+    return pack({matrix.data, DType::F32, matrix.row_stride, matrix.column_stride}, depth, columns,
+                to, team);
   const Converter put = converter(DType::F32, matrix.dtype);
   share_out(team, ceil_div(columns, vector_kernels().panel), depth * vector_kernels().panel,
             [&](Range panels) {

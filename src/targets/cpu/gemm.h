@@ -4,7 +4,7 @@
 
 namespace kiln::cpu {
 
-/// Of float32, a 16-bit float or an 8-bit integer. Strides count elements.
+/// Of float32, a 16-bit float, an 8-bit integer or packed words. Strides count elements.
 struct Matrix {
   const char* data;
   DType dtype;
@@ -94,6 +94,7 @@ class Blocking {
 struct Products : ProductShape {
   bool is_side_by_side = false;  ///< Otherwise their results lie one below another.
   DType left_type = DType::F32;
+  std::optional<Fields> fields;  ///< If the right matrix is the words of an op::Unpack.
 
   virtual ~Products() = default;
   /// The row and the column of the result at which these rows of an item start.

@@ -107,7 +107,9 @@ Graph legalise(const Graph& optimised, const PassSet& passes, std::vector<std::s
         if (!node->is<op::MatMul>() || node->multiplies_levels()) return node;
         return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
       });
-  return simplify(legal, passes);
+  Graph simple = simplify(legal, passes);
+  if (!passes.has(Pass::KeepQuantised) || !passes.has(Pass::PrecomputeWeights)) return simple;
+  return pack_quantised_weights(simple, passes.builder_options());
 }
 
 Schedule lower(const Graph& graph, const PassSet& passes, int first_weight) {

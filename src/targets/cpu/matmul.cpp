@@ -9,6 +9,7 @@ struct PlannedMatMul {
   Shape batch, left_strides, right_strides;
   Dim rows, columns, depth;
   PlannedFactors left, right;
+  std::optional<Fields> fields;
 };
 
 struct Bound final : Products {
@@ -18,7 +19,7 @@ struct Bound final : Products {
   Bound(const PlannedMatMul& plan, const Frame& run) : planned(plan), frame(run) {
     for (const Dim& extent : planned.batch) count *= frame(extent);
     rows = frame(planned.rows), columns = frame(planned.columns), depth = frame(planned.depth);
-    left_type = planned.left.dtype;
+    left_type = planned.left.dtype, fields = planned.fields;
   }
 
   Matrix find(const PlannedFactors& factors, const Shape& strides, int64_t item) const {
@@ -39,6 +40,13 @@ struct Bound final : Products {
   }
 };
 
+std::optional<Fields> fields_of(Value weights) {
+  const auto* unpack = weights->as<op::Unpack>();
+  if (!unpack) return std::nullopt;
+  const Value words = weights->inputs[0];
+  return Fields{unpack->bits, words->dim(1).offset() - 2, words->dim(0).offset()};
+}
+
 }  // namespace
 
 Task lower_matmul(StepBuilder& b, const Group& group, const Epilogue& epilogue) {
@@ -53,21 +61,23 @@ Task lower_matmul(StepBuilder& b, const Group& group, const Epilogue& epilogue) 
     if (node->dim(first_row - 1) != 1 && left.strides[first_row - 1] != rows * row_stride) break;
   }
   const Dim depth = node->inputs[0]->dim(-1);
+  const std::optional<Fields> fields = fields_of(node->inputs[1]);
   const Layout matrix{right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}};
-  const PlannedMatMul planned{sublist(node->shape(), 0, first_row),
-                              sublist(left.strides, 0, first_row),
-                              sublist(right.strides, 0, has_one_right ? 0 : first_row),
-                              rows,
-                              node->dim(-1),
-                              depth,
-                              {b.read(left.base, left.offset),
-                               left.base->dtype(),
-                               {0, row_stride, left.strides.back()},
-                               false},
-                              has_one_right
-                                  ? b.read_factors({matrix, 1, depth, node->dim(-1)})
-                                  : PlannedFactors{b.read(right.base, right.offset),
-                                                   right.base->dtype(), matrix.strides, false}};
+  const PlannedMatMul planned{
+      sublist(node->shape(), 0, first_row),
+      sublist(left.strides, 0, first_row),
+      sublist(right.strides, 0, has_one_right ? 0 : first_row),
+      rows,
+      node->dim(-1),
+      depth,
+      {b.read(left.base, left.offset),
+       left.base->dtype(),
+       {0, row_stride, left.strides.back()},
+       false},
+      has_one_right ? b.read_factors({matrix, 1, fields ? fields->rows() : depth, node->dim(-1)})
+                    : PlannedFactors{b.read(right.base, right.offset), right.base->dtype(),
+                                     matrix.strides, false},
+      fields};
   b.step.flops = 2 * node->type.count() * depth;
   return [planned, epilogue](const Frame& frame) {
     multiply(Bound(planned, frame), epilogue.bind(frame), frame);

@@ -1,4 +1,4 @@
-// Scans, sorts, scatters and suppression.
+// Scans, sorts, scatters, updates and suppression.
 
 #include <cstring>
 
@@ -118,6 +118,17 @@ void run(const op::Scatter& scatter, const Arrays& arrays) {
     }
     arrays.write(position * width, row, width);
   }
+}
+
+template <class>
+void run(const op::Update&, const Arrays& arrays) {
+  constexpr int kPart = 1, kStart = 2, kResult = 3;
+  const int64_t width = arrays.dim(0, 2) * arrays.element_bytes(0),
+                bytes = arrays.dim(kPart, 1) * width, start = *arrays.data<int64_t>(kStart),
+                capacity = arrays.dim(0, 1);
+  for (int64_t row = 0; row < arrays.dim(0, 0); ++row)
+    std::memcpy(arrays.data(kResult) + (row * capacity + start) * width,
+                arrays.data(kPart) + row * bytes, bytes);
 }
 
 struct Box {

@@ -48,12 +48,10 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 template <bool HasVnni = false>
 constexpr VectorKernels kernels_named(std::string_view name) {
-  return {name,         kLanes,         kLanes * kPanelVectors,
-          function_for, fold,           widen,
-          narrow,       widen_integers, saturate,
-          requantise,   multiply,       multiply_levels<HasVnni>,
-          slide,        weigh,          spread_square,
-          join_square};
+  return {name,          kLanes,     kLanes * kPanelVectors,   function_for, fold,
+          widen,         narrow,     widen_integers,           saturate,     requantise,
+          unpack,        multiply,   multiply_levels<HasVnni>, slide,        weigh,
+          spread_square, join_square};
 }
 
 }  // namespace

@@ -67,6 +67,18 @@ struct LevelProduct {
   std::span<const char> next = {};
 };
 
+/// How the words of an op::Unpack hold levels.
+struct Fields {
+  int bits;
+  int64_t words;  ///< In a column of a block, after its zero and its scale.
+  int64_t blocks;
+
+  int64_t per_word() const { return 32 / bits; }
+  int64_t rows() const { return blocks * (words + 2); }
+  /// Of the word with this number among those of a column.
+  int64_t row_of(int64_t word) const { return word + 2 * (word / words + 1); }
+};
+
 /// saturate(factor * through(sum) + residual_factor * residual + constant)
 struct Requantising {
   DType through;  ///< Float32, or the levels that a sum is first rounded to.
@@ -125,6 +137,9 @@ struct VectorKernels {
   void (*widen_integers)(DType integer, const char* from, float* to, int64_t count);
   void (*saturate)(DType integer, const float* from, char* to, int64_t count);
   void (*requantise)(const Requantising&, const Requantised&);
+  /// Rows of weights, from the words [first, last) of each column of a panel.
+  void (*unpack)(const Fields&, const uint32_t* panel, int64_t width, int64_t first, int64_t last,
+                 float* to);
   void (*multiply)(const Product&);
   void (*multiply_levels)(const LevelProduct&);
   void (*slide)(const Slide&);

@@ -1,4 +1,4 @@
-// Levels of 8 bits: their products, and their conversions. Part of kernels.cpp.
+// Levels of 8 bits and fewer: their products, and their conversions. Part of kernels.cpp.
 
 using Integers = hn::Vec<decltype(kIntegers)>;
 constexpr hn::Repartition<uint8_t, Floats> kUnsignedQuads;
@@ -149,6 +149,36 @@ void requantise(const Requantising& given_terms, const Requantised& given_block)
       store_bytes(terms.result_type, block.result + place, x, lanes - i);
     }
   }
+}
+
+template <int Bits>
+void unpack_words(const Fields fields, const uint32_t* panel, int64_t width, int64_t first,
+                  int64_t last, float* to) {
+  constexpr hn::RebindToUnsigned<Floats> kWords;
+  const auto mask = hn::Set(kWords, (1 << Bits) - 1);
+  for (int64_t block = first / fields.words; first < last; ++block) {
+    const int64_t count = std::min(last, (block + 1) * fields.words) - first;
+    const uint32_t *head = panel + block * (fields.words + 2) * width,
+                   *words = panel + (first + 2 * (block + 1)) * width;
+    for (int64_t column = 0; column < width; column += kLanes) {
+      const Vector zero = hn::BitCast(kFloats, hn::LoadU(kWords, head + column)),
+                   scale = hn::BitCast(kFloats, hn::LoadU(kWords, head + width + column));
+      float* row = to + column;
+      for (int64_t i = 0; i < count; ++i) {
+        auto word = hn::LoadU(kWords, words + i * width + column);
+        EACH(field, 32 / Bits) {
+          store(row, (hn::ConvertTo(kFloats, hn::BitCast(kIntegers, word & mask)) - zero) * scale);
+          word = hn::ShiftRight<Bits>(word), row += width;
+        }
+      }
+    }
+    first += count, to += count * (32 / Bits) * width;
+  }
+}
+
+void unpack(const Fields& fields, const uint32_t* panel, int64_t width, int64_t first, int64_t last,
+            float* to) {
+  (fields.bits == 4 ? unpack_words<4> : unpack_words<8>)(fields, panel, width, first, last, to);
 }
 
 #undef EACH

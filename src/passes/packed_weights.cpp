@@ -1,0 +1,147 @@
+// Finds weights of the form (levels - zero) * scale, in any spelling, and packs them into words.
+
+#include <numeric>
+
+#include "ir/evaluate.h"
+#include "passes/match.h"
+#include "passes/rules.h"
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+
+namespace kiln {
+namespace {
+
+using enum ScalarOp;
+
+/// A matrix as (levels - zero) * scale. The three are float32 of its shape.
+struct BlockedWeights {
+  std::array<Value, 3> terms;
+  int bits;       ///< The levels are unsigned, and need no more.
+  int64_t block;  ///< Of terms of a sum, which share a zero and a scale. Zero for all.
+};
+
+/// The least and the greatest of integers that came of 8 bits or fewer.
+std::optional<std::pair<double, double>> range_of_levels(Value x) {
+  for (;; x = x->inputs[0]) {
+    if (is_integer(x->dtype()) && bits_of(x->dtype()) <= 8)
+      return std::pair(least_of(x->dtype()), greatest_of(x->dtype()));
+    if (const auto mask = match_with_number(x, BitAnd); mask && mask->number >= 0)
+      return mask->number < 256 ? std::optional(std::pair(0.0, mask->number)) : std::nullopt;
+    if (!x->is_view() && !(x->applies(Cast) && is_signed(x->dtype()) && !is_tiny(x->dtype())))
+      return std::nullopt;
+  }
+}
+
+/// Along `axis`, `x` changes only at the multiples of this. Zero if it never does.
+int64_t run_length(Value x, int axis) {
+  if (x->dim(axis) == 1) return 0;
+  if (x->is<op::Broadcast>()) return run_length(x->inputs[0], axis);
+  if (const auto* transpose = x->as<op::Transpose>())
+    return run_length(x->inputs[0], transpose->order[axis]);
+  const Value line = without<op::Reshape>(x);
+  const bool is_counted =
+      line->applies(Div) && is_integer(line->dtype()) && splat_value(line->inputs[1]) > 0;
+  int64_t length = 0;
+  if (x->type.count() == x->dim(axis) && (line->is<op::Constant>() || is_counted)) {
+    std::map<Value, Tensor> known;
+    const std::vector<double> values = evaluate_from_sizes(line, {}, known).values<double>();
+    for (int64_t i = 1; i < std::ssize(values); ++i)
+      length = values[i] == values[i - 1] ? length : std::gcd(length, i);
+    return length;
+  }
+  const auto* gather = x->as<op::Gather>();
+  if (gather ? contains(gather->sources, axis) : !x->is<op::Elementwise>()) return 1;
+  for (size_t i = gather ? 1 : 0; i < x->inputs.size(); ++i)
+    length = std::gcd(length, run_length(x->inputs[i], axis));
+  return length;
+}
+
+std::optional<BlockedWeights> match_scaled(Builder& b, Value scaled, Value scale, int depth_axis) {
+  while (scaled->applies(Cast) && is_float(scaled->dtype()) && !is_tiny(scaled->dtype()))
+    scaled = scaled->inputs[0];
+  const bool has_zero =
+      scaled->applies(Sub) && is_signed(scaled->dtype()) && size_of(scaled->dtype()) > 1;
+  const Value levels = has_zero ? scaled->inputs[0] : scaled,
+              zero = has_zero ? scaled->inputs[1] : b.splat(scale->type, 0);
+  const auto range = range_of_levels(levels);
+  if (!range) return std::nullopt;
+  const auto raised = [&](Value x) { return b.apply(Sub, {b.cast(x, DType::F32), range->first}); };
+  return BlockedWeights{{raised(levels), raised(zero), b.cast(scale, DType::F32)},
+                        range->second - range->first < 16 ? 4 : 8,
+                        std::gcd(run_length(scale, depth_axis), run_length(zero, depth_axis))};
+}
+
+std::optional<BlockedWeights> match_blocked(Builder& b, Value x, int depth_axis) {
+  x = without_float_casts(x);
+  if (x->applies(Mul)) {
+    const auto found = match_scaled(b, x->inputs[0], x->inputs[1], depth_axis);
+    return found ? found : match_scaled(b, x->inputs[1], x->inputs[0], depth_axis);
+  }
+  if (const auto* transpose = x->as<op::Transpose>()) {
+    auto found = match_blocked(b, x->inputs[0], transpose->order[depth_axis]);
+    for (size_t i = 0; found && i < found->terms.size(); ++i)
+      found->terms[i] = b.transpose(found->terms[i], transpose->order);
+    return found;
+  }
+  // Merged projections lie side by side.
+  if (!x->is<op::Concat>() || x->as<op::Concat>()->axis == depth_axis) return std::nullopt;
+  std::array<Values, 3> parts;
+  BlockedWeights whole{};
+  for (const Value part : x->inputs) {
+    const auto found = match_blocked(b, part, depth_axis);
+    if (!found) return std::nullopt;
+    for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(found->terms[i]);
+    whole.bits = std::max(whole.bits, found->bits),
+    whole.block = std::gcd(whole.block, found->block);
+  }
+  for (size_t i = 0; i < parts.size(); ++i) whole.terms[i] = b.concat(parts[i], 1 - depth_axis);
+  return whole;
+}
+
+/// An op::Unpack that equals the matrix `weights`, or null.
+Value as_unpacked(Builder& b, Value weights) {
+  constexpr int64_t kLeastBlock = 16;
+  const auto found = match_blocked(b, weights, 0);
+  if (!found) return nullptr;
+  const auto [levels, zero, scale] = found->terms;
+  const int64_t depth = weights->dim(0).offset(), columns = weights->dim(1).offset(),
+                fields = 32 / found->bits,
+                block = found->block > 0 ? found->block : round_up(depth, fields);
+  if (block < kLeastBlock || block % fields != 0) return nullptr;
+
+  const int64_t blocks = ceil_div(depth, block);
+  const auto row_of = [&](Value x) {
+    return b.unsqueeze(b.bitcast(b.slice(x, 0, 0, blocks, block), DType::U32), {1});
+  };
+  const Value apart = b.reshape(b.cast(b.pad(levels, 0, blocks * block, 0), DType::U32),
+                                {blocks, block / fields, fields, columns});
+  Value words = b.slice(apart, 2, 0, 1);
+  for (int64_t i = 1; i < fields; ++i) {
+    const Value place = b.scalar(DType::U32, static_cast<double>(i * found->bits));
+    words = b.apply(BitOr, {words, b.apply(ShiftLeft, {b.slice(apart, 2, i, 1), place})});
+  }
+  const Value packed = b.concat({row_of(zero), row_of(scale), b.squeeze(words, {2})}, 1);
+  return b.add(op::Unpack{found->bits}, {packed}, weights->type);
+}
+
+}  // namespace
+
+Graph pack_quantised_weights(const Graph& graph, Builder::Options options) {
+  const std::vector<bool> is_static = find_static_nodes(graph);
+  std::map<Value, Value> unpacked;
+  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
+    const Value node = b.copy(old);
+    if (!node->is<op::MatMul>() || is_static[old->id] || !is_static[old->inputs[1]->id])
+      return node;
+    Values operands = node->inputs;
+    if (operands[1]->rank() != 2 || is_tiny(operands[1]->dtype()) ||
+        widened(operands[1]->dtype()) != DType::F32)
+      return node;
+    const auto [entry, is_new] = unpacked.try_emplace(operands[1]);
+    if (is_new) entry->second = as_unpacked(b, operands[1]);
+    operands[1] = entry->second;
+    return entry->second ? b.add(node->op, operands, node->type) : node;
+  });
+}
+
+}  // namespace kiln
