@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "model/mishaps.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -70,6 +71,7 @@ Tensor from_column_major(const Tensor& tensor) {
 
 Tensor parse_npy(const Bytes& file) {
   std::string_view bytes = file.view;
+  refuse_failed_download(bytes);
   if (!bytes.starts_with(kNpyMagic) || bytes.size() < 12)
     reject("the file is not in NumPy's .npy format");
   const size_t length_size = bytes[kNpyMagic.size()] == 1 ? 2 : 4;

@@ -1,5 +1,6 @@
 #include "model/onnx_reader.h"
 
+#include "model/mishaps.h"
 #include "model/normal_form.h"
 #include "model/wire.h"
 #include "support/algorithm.h"
@@ -190,6 +191,14 @@ struct GraphReader {
   }
 };
 
+bool holds_graph(std::string_view proto) {
+  try {
+    return field(proto, 7) && field(proto, 8);
+  } catch (const protozero::exception&) {
+    return false;
+  }
+}
+
 Graph read_normal_graph(std::string_view proto, TensorReader& tensors) {
   const auto graph = field(proto, 7);
   if (!graph) reject("the file holds no graph: it was cut short, or is not an ONNX model");
@@ -209,11 +218,16 @@ Graph read_normal_graph(std::string_view proto, TensorReader& tensors) {
 
 Model parse_model(const Bytes& proto, const WeightSource& weights, const std::string& source) {
   return within(source, [&] {
-    if (proto.view.empty()) reject("the file is empty");
+    if (proto.view.empty()) reject("the file is empty; download or export it again");
     TensorReader tensors(proto, weights);
-    Graph graph =
-        parse_message("an ONNX model", [&] { return read_normal_graph(proto.view, tensors); });
-    return Model{std::move(graph), source, proto, tensors.weight_files()};
+    try {
+      Graph graph =
+          parse_message("an ONNX model", [&] { return read_normal_graph(proto.view, tensors); });
+      return Model{std::move(graph), source, proto, tensors.weight_files()};
+    } catch (const InputError&) {
+      if (!holds_graph(proto.view)) refuse_other_formats(proto.view, source);
+      throw;
+    }
   });
 }
 

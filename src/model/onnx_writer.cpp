@@ -1,11 +1,12 @@
 #include "model/onnx_writer.h"
 
-#include <climits>
 #include <protozero/pbf_writer.hpp>
+#include <utility>
 
-#include "model/tensor_proto.h"
+#include "model/onnx_reader.h"
 #include "model/wire.h"
 #include "support/algorithm.h"
+#include "support/arithmetic.h"
 #include "support/error.h"
 
 // The bare numbers below are the field numbers of onnx.proto.
@@ -94,7 +95,25 @@ std::string write_value_info(const ValueInfo& value) {
          (value.kind == ValueInfo::Unknown ? "" : holding(2, write_type(value)));
 }
 
-std::string write_graph(const Graph& graph);
+/// The file for the larger weights of a model that is beyond protobuf's 2 GiB.
+struct WeightFile {
+  std::string location;
+  std::vector<Bytes> pieces;
+  int64_t size = 0;
+
+  /// Gives the tensor's message.
+  std::string take(const std::string& name, const Tensor& tensor) {
+    // Other engines map a tensor that starts at a page, and need the small ones to infer shapes.
+    constexpr int64_t kPage = 4096;
+    if (tensor.bytes().size() < kPage) return tensor_message(name, tensor);
+    const int64_t offset = round_up(size, kPage);
+    pieces.push_back(Bytes::of(std::string(offset - size, '\0')));
+    size = offset + std::ssize(pieces.emplace_back(packed(tensor)).view);
+    return external_tensor_message(name, tensor, location, offset);
+  }
+};
+
+std::string write_graph(const Graph& graph, WeightFile* weights = nullptr);
 
 std::string write_attribute(const std::string& name, const Attribute& attribute) {
   std::string bytes = holding(1, name);
@@ -128,14 +147,39 @@ std::string write_node(const Node& node) {
   });
 }
 
-std::string write_graph(const Graph& graph) {
+std::string write_graph(const Graph& graph, WeightFile* weights) {
   return message([&](auto& writer) {
     for (const Node& node : graph.nodes) writer.add_bytes(1, write_node(node));
     writer.add_string(2, "graph");
     for (const auto& [name, tensor] : graph.initializers)
-      writer.add_bytes(5, tensor_message(name, tensor));
+      writer.add_bytes(5, weights ? weights->take(name, tensor) : tensor_message(name, tensor));
     for (const ValueInfo& input : graph.inputs) writer.add_bytes(11, write_value_info(input));
     for (const ValueInfo& output : graph.outputs) writer.add_bytes(12, write_value_info(output));
+  });
+}
+
+std::string write_proto(const Graph& normal, std::string_view ancestor, WeightFile& weights) {
+  constexpr int64_t kMostInOneFile = 2'000'000'000;
+  int64_t bits = 0;
+  for (const auto& [name, tensor] : normal.initializers)
+    bits += tensor.count() * bits_of(tensor.dtype());
+  const StandardModel model(normal);
+  return message([&](auto& writer) {
+    writer.add_int64(1, model.ir_version);
+    writer.add_string(2, "graphkiln");
+    for (Fields field(ancestor); field.next();) {
+      const uint32_t number = field.number();
+      if (number == 5) writer.add_int64(number, field.integer());
+      if (number == 4 || number == 6 || number == 14)
+        writer.add_bytes(number, std::string(field.bytes()));
+    }
+    writer.add_bytes(7, write_graph(model.graph, bits / 8 > kMostInOneFile ? &weights : nullptr));
+    for (const auto& opset : model.opsets) {
+      writer.add_bytes(8, message([&](auto& entry) {
+                         entry.add_string(1, opset.first);
+                         entry.add_int64(2, opset.second);
+                       }));
+    }
   });
 }
 
@@ -146,32 +190,26 @@ StandardModel::StandardModel(const Graph& normal)
       opsets(opsets_of(graph)),
       ir_version(ir_version_for(opsets.at(""))) {}
 
-Bytes model_bytes(const Graph& normal, std::string_view ancestor) {
-  size_t weights = 0;
-  for (const auto& [name, tensor] : normal.initializers) weights += tensor.bytes().size();
-  if (weights > INT_MAX) reject("{} bytes of weights are more than one ONNX file holds", weights);
-  const StandardModel model(normal);
-  return Bytes::of(message([&](auto& writer) {
-    writer.add_int64(1, model.ir_version);
-    writer.add_string(2, "graphkiln");
-    for (Fields field(ancestor); field.next();) {
-      const uint32_t number = field.number();
-      if (number == 5) writer.add_int64(number, field.integer());
-      if (number == 4 || number == 6 || number == 14)
-        writer.add_bytes(number, std::string(field.bytes()));
-    }
-    writer.add_bytes(7, write_graph(model.graph));
-    for (const auto& opset : model.opsets) {
-      writer.add_bytes(8, message([&](auto& entry) {
-                         entry.add_string(1, opset.first);
-                         entry.add_int64(2, opset.second);
-                       }));
-    }
-  }));
+Model as_stored(const Graph& normal, const std::string& source, std::string_view ancestor) {
+  WeightFile weights{"weights.data"};
+  const Bytes proto =
+      Bytes::of(within(source, [&] { return write_proto(normal, ancestor, weights); }));
+  std::string outside;
+  outside.reserve(weights.size);
+  for (const Bytes& piece : std::exchange(weights.pieces, {})) outside += piece.view;
+  return parse_model(
+      proto, [file = Bytes::of(std::move(outside))](const std::string&) { return file; }, source);
 }
 
-void write_model(const Path& path, const Graph& normal) {
-  write_file(path, {within(path.string(), [&] { return model_bytes(normal); }).view});
+void write_model(const Path& path, const Graph& normal, std::string_view ancestor) {
+  WeightFile weights{weights_file_of(path).filename()};
+  const std::string proto =
+      within(path.string(), [&] { return write_proto(normal, ancestor, weights); });
+  if (weights.size > 0)
+    write_file(weights_file_of(path), mapped(weights.pieces, std::mem_fn(&Bytes::view)));
+  write_file(path, {proto});
 }
+
+Path weights_file_of(const Path& model) { return model.string() + ".data"; }
 
 }  // namespace kiln::onnx

@@ -14,9 +14,12 @@ struct StandardModel {
   int ir_version;
 };
 
-/// One file, with its weights. Refuses a model too large for that. It takes on the description and
-/// the metadata of `ancestor`, a ModelProto.
-Bytes model_bytes(const Graph& normal, std::string_view ancestor = {});
-void write_model(const Path& path, const Graph& normal);
+/// The same graph with its bytes, as if it had been read from a file. It takes on the description
+/// and the metadata of `ancestor`, a ModelProto.
+Model as_stored(const Graph& normal, const std::string& source, std::string_view ancestor = {});
+
+/// Weights that are too much for one file go to weights_file_of(path).
+void write_model(const Path& path, const Graph& normal, std::string_view ancestor = {});
+Path weights_file_of(const Path& model);
 
 }  // namespace kiln::onnx

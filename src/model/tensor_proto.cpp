@@ -4,6 +4,7 @@
 #include <protozero/pbf_writer.hpp>
 #include <utility>
 
+#include "model/mishaps.h"
 #include "model/wire.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
@@ -48,13 +49,18 @@ Tensor unpacked(DType dtype, const Extents& shape, const Bytes& bytes) {
   return tensor;
 }
 
-/// All of a TensorProto but its data, which need not be copied to follow it.
-std::string tensor_header(const std::string& name, const Tensor& tensor) {
-  std::string header;
-  protozero::pbf_writer writer(header);
+std::string without_data(const std::string& name, const Tensor& tensor) {
+  std::string message;
+  protozero::pbf_writer writer(message);
   for (const int64_t extent : tensor.shape()) writer.add_int64(kDims, extent);
   writer.add_int32(kDataType, onnx_code(tensor.dtype()));
   writer.add_string(kName, name);
+  return message;
+}
+
+/// All of a TensorProto but its data, which need not be copied to follow it.
+std::string tensor_header(const std::string& name, const Tensor& tensor) {
+  std::string header = without_data(name, tensor);
   const auto wire = static_cast<int>(protozero::pbf_wire_type::length_delimited);
   protozero::add_varint_to_buffer(&header, kRawData << 3 | wire);
   protozero::add_varint_to_buffer(&header, packed_size(tensor.dtype(), tensor.shape()));
@@ -152,6 +158,10 @@ struct TensorReader::Proto {
 WeightSource files_beside(const Path& model) {
   return [folder = model.parent_path()](const std::string& location) {
     const Path path = folder / location;
+    std::error_code ignored;
+    if (std::filesystem::status(path, ignored).type() == std::filesystem::file_type::not_found)
+      reject("{}: No such file or directory; it must be copied or downloaded with the model",
+             path.string());
     return within(path.string(), [&] { return map_file(path); });
   };
 }
@@ -213,14 +223,19 @@ Bytes TensorReader::external(const Proto& proto, int64_t length) {
   if (location.empty() || location.is_absolute() || *location.begin() == "..") {
     reject("its weights file '{}' is outside the model's folder", location.string());
   }
-  if (!weight_files_.contains(location))
+  if (!weight_files_.contains(location)) {
     weight_files_.emplace(location, within("its weights file", [&] { return source_(location); }));
+    within("its weights file " + location.string(),
+           [&] { refuse_failed_download(weight_files_.at(location).view); });
+  }
   const Bytes& file = weight_files_.at(location);
   const int64_t offset = proto.byte_count("offset", 0);
   length = proto.byte_count("length", length);
   if (checked_add(offset, length) > std::ssize(file.view)) {
-    reject("its weights file {} was cut short: expected at least {} bytes, found {}",
-           location.string(), offset + length, file.view.size());
+    reject(
+        "its weights file {} was cut short: expected at least {} bytes, found {}; download it "
+        "again",
+        location.string(), offset + length, file.view.size());
   }
   return file.part(offset, length);
 }
@@ -238,9 +253,25 @@ std::string tensor_message(const std::string& name, const Tensor& tensor) {
   return tensor_header(name, tensor).append(packed(tensor).view);
 }
 
+std::string external_tensor_message(const std::string& name, const Tensor& tensor,
+                                    const std::string& location, int64_t offset) {
+  std::string message = without_data(name, tensor);
+  protozero::pbf_writer writer(message);
+  for (const auto& [key, value] :
+       {std::pair("location", location),
+        {"offset", std::to_string(offset)},
+        {"length", std::to_string(packed_size(tensor.dtype(), tensor.shape()))}}) {
+    protozero::pbf_writer entry(writer, kExternalData);
+    entry.add_string(1, key), entry.add_string(2, value);
+  }
+  writer.add_int32(kDataLocation, 1);
+  return message;
+}
+
 Datum read_datum(const Path& path, const ValueInfo& declared) {
   return within(path.string(), [&] {
     const Bytes file = map_file(path);
+    refuse_failed_download(file.view);
     TensorReader reader(file, files_beside(path));
     if (file.view.empty() && !declared.is_optional) reject("the file is empty");
     return parse_message(

@@ -40,6 +40,8 @@ class TensorReader {
 };
 
 std::string tensor_message(const std::string& name, const Tensor& tensor);
+std::string external_tensor_message(const std::string& name, const Tensor& tensor,
+                                    const std::string& location, int64_t offset);
 /// As a TensorProto's raw_data. They may be the tensor's own.
 Bytes packed(const Tensor& tensor);
 

@@ -77,7 +77,10 @@ auto parse_message(std::string_view what, const Parse& parse) {
   try {
     return parse();
   } catch (const protozero::end_of_buffer_exception&) {
-    reject("the file ends in the middle of a field: it was cut short, or is not {}", what);
+    reject(
+        "the file ends in the middle of a field: it was cut short, or is not {}; download or "
+        "export it again",
+        what);
   } catch (const protozero::exception&) {
     reject("the file is not {}: its bytes do not parse as one", what);
   }

@@ -1,6 +1,5 @@
 #include "quantise/quantise.h"
 
-#include "model/onnx_reader.h"
 #include "model/onnx_writer.h"
 #include "program/signature.h"
 #include "quantise/draft.h"
@@ -44,10 +43,22 @@ Result quantise(const Source& source, const Request& request, const Samples& sam
   Result result =
       (options.bounds.any() ? keep_bounds : quantise_all)(plain, samples, options, compiling);
   if (!result.model) return result;
-  const Bytes bytes =
-      within(model.source, [&] { return onnx::model_bytes(*result.model, model.proto.view); });
-  result.model = std::make_shared<onnx::Model>(onnx::parse_model(bytes, {}, model.source));
+  result.model =
+      std::make_shared<onnx::Model>(onnx::as_stored(*result.model, model.source, model.proto.view));
   return result;
+}
+
+void write_result(const Path& path, const onnx::Model& result, const onnx::Model& original) {
+  std::error_code ignored;
+  for (const auto& [location, bytes] : original.weight_files) {
+    for (const Path& written : {path, onnx::weights_file_of(path)}) {
+      if (std::filesystem::equivalent(written, Path(original.source).parent_path() / location,
+                                      ignored))
+        reject("{}: the result would replace the weights of its own model", written.string());
+    }
+  }
+  if (result.weight_files.empty()) return write_file(path, {result.proto.view});
+  onnx::write_model(path, result, result.proto.view);
 }
 
 }  // namespace kiln::quantise

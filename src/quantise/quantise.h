@@ -24,4 +24,7 @@ struct Result {
 Result quantise(const Source& source, const Request& request, const Samples& samples,
                 const Options& options);
 
+/// Refuses to replace the weights of the model that the result was made of.
+void write_result(const Path& path, const onnx::Model& result, const onnx::Model& original);
+
 }  // namespace kiln::quantise

@@ -17,7 +17,7 @@ SUM = model("(float[n, 3] x, float[m, 3] z) => (y) { y = Add(x, z) }")
         (None, "No such file"),
         (b"", "empty"),
         (BERT.read_bytes()[:5000], "cut"),
-        (b"<html>Not found</html>", "not an ONNX model"),
+        (b"Entry not found", "not an ONNX model"),
     ],
     ids=["missing", "empty", "cut", "not onnx"],
 )
