@@ -1,5 +1,6 @@
 // GELU is x (1 + f(p(x))) / 2, for f of erf or tanh and a polynomial p, in any order of factors.
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <numbers>
@@ -18,6 +19,11 @@ using Cubic = std::array<double, 4>;
 std::optional<Cubic> as_cubic(Value node, Value x, int depth = 0) {
   if (node == x) return Cubic{0, 1};
   if (const auto number = splat_value(node)) return Cubic{*number};
+  if (depth <= 6 && node->applies(Neg)) {
+    auto terms = as_cubic(node->inputs[0], x, depth + 1);
+    if (terms) std::ranges::transform(*terms, terms->begin(), std::negate());
+    return terms;
+  }
   if (depth > 6 || !(node->applies(Add) || node->applies(Mul) || match_scaling(node)))
     return std::nullopt;
   auto left = as_cubic(node->inputs[0], x, depth + 1),

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model/container.h"
+#include "model/mishaps.h"
 #include "model/onnx_reader.h"
 #include "program/custom_operators.h"
 #include "support/algorithm.h"
@@ -66,6 +67,7 @@ void write_saved(const onnx::Model& model, std::optional<Target> target,
 Source parse_saved(const Bytes& file, const Path& path) {
   Source source;
   const Sections sections = within(path.string(), [&] {
+    refuse_failed_download(file.view);
     Sections all = read_container(file);
     read_options(section(all, "options").view, source);
     section(all, "model");
@@ -82,10 +84,18 @@ Source parse_saved(const Bytes& file, const Path& path) {
   return source;
 }
 
+void refuse_output_names(const tensorflow::Options& options, const std::string& source) {
+  if (!options.outputs.empty())
+    reject("{}: outputs can be named only for a TensorFlow graph", source);
+}
+
 }  // namespace
 
-Source read_source(const Path& path) {
-  const Bytes file = within(path.string(), [&] { return map_file(path); });
+Source read_source(const Path& path, const tensorflow::Options& options) {
+  const Bytes file = within(path.string(), [&] { return refuse_folder(path), map_file(path); });
+  if (tensorflow::is_graph(file.view))
+    return {std::make_shared<onnx::Model>(tensorflow::translate(file, options, path))};
+  refuse_output_names(options, path);
   if (is_container(file.view) || (path.extension() == ".kiln" && !file.view.empty()))
     return parse_saved(file, path);
   return {std::make_shared<onnx::Model>(onnx::parse_model(file, onnx::files_beside(path), path))};
@@ -95,7 +105,10 @@ Source read_saved(const Path& path) {
   return parse_saved(within(path.string(), [&] { return map_file(path); }), path);
 }
 
-Source source_from_bytes(std::string_view bytes) {
+Source source_from_bytes(std::string_view bytes, const tensorflow::Options& options) {
+  if (tensorflow::is_graph(bytes))
+    return {std::make_shared<onnx::Model>(tensorflow::translate({bytes}, options, "the model"))};
+  refuse_output_names(options, "the model");
   return {std::make_shared<onnx::Model>(onnx::model_from_bytes(bytes))};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "program/program.h"
+#include "tensorflow/tensorflow.h"
 
 /// Programs in .kiln files. See docs/file-format.md.
 namespace kiln {
@@ -28,11 +29,11 @@ struct Source {
   std::vector<std::string> custom_operators;
 };
 
-/// An ONNX file or a saved program, told apart by its content.
-Source read_source(const Path& path);
+/// An ONNX file, a TensorFlow graph or a saved program, told apart by its content.
+Source read_source(const Path& path, const tensorflow::Options& options = {});
 Source read_saved(const Path& path);
-/// An ONNX model in memory, which is copied.
-Source source_from_bytes(std::string_view bytes);
+/// An ONNX model or a TensorFlow graph in memory, which is copied.
+Source source_from_bytes(std::string_view bytes, const tensorflow::Options& options = {});
 
 /// All but the target. Refuses to change the precision or the fixed sizes of a saved program.
 CompileOptions options_for(const Source& source, const Request& request);

@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
-#include "model/onnx_reader.h"
 #include "model/onnx_writer.h"
 #include "model/tensor_proto.h"
+#include "program/saving.h"
 #include "support/error.h"
 
 namespace kiln {
@@ -20,6 +20,14 @@ void require_folder(const Path& folder) {
   if (!fs::is_directory(folder))
     reject("{}: {}", folder.string(),
            fs::exists(folder) ? "it is not a folder" : "there is no such folder");
+}
+
+/// An ONNX model or else a TensorFlow graph. Empty if the folder has neither.
+Path model_in(const Path& folder) {
+  for (const char* name : {"model.onnx", "model.pb"}) {
+    if (fs::exists(folder / name)) return folder / name;
+  }
+  return {};
 }
 
 /// Sorted so that 2 comes before 10.
@@ -126,11 +134,10 @@ void write_case(const onnx::Model& model, const NamedData& inputs,
 
 std::vector<Path> find_cases(const Path& folder) {
   require_folder(folder);
-  if (fs::exists(folder / "model.onnx")) return {folder};
+  if (!model_in(folder).empty()) return {folder};
   std::vector<Path> cases;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
-    if (entry.is_directory() && fs::exists(entry.path() / "model.onnx"))
-      cases.push_back(entry.path());
+    if (entry.is_directory() && !model_in(entry.path()).empty()) cases.push_back(entry.path());
   }
   std::ranges::sort(cases);
   return cases;
@@ -139,8 +146,7 @@ std::vector<Path> find_cases(const Path& folder) {
 std::optional<std::string> run_case(const Path& folder, const CaseOptions& options) {
   try {
     const Tolerance tolerance = tolerance_of(folder, options);
-    const Program program(std::make_shared<onnx::Model>(onnx::read_model(folder / "model.onnx")),
-                          options.compile);
+    const Program program(read_source(model_in(folder)).model, options.compile);
     for (const Path& set : data_sets_of(folder)) {
       within(set.filename().string(),
              [&] { check_data_set(program, set, tolerance, options.outputs); });

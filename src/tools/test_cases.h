@@ -20,7 +20,8 @@ void require_vacant(const Path& folder);
 void write_case(const onnx::Model& model, const NamedData& inputs,
                 const std::vector<Datum>& outputs, Tolerance tolerance, const Path& folder);
 
-/// `folder` if it holds a model.onnx, and otherwise all such folders below it, sorted.
+/// `folder` if it holds a model.onnx or a model.pb, and otherwise all such folders below it,
+/// sorted.
 std::vector<Path> find_cases(const Path& folder);
 
 struct CaseOptions {
