@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "import/heads.h"
+#include "import/importer.h"
 #include "ir/decompose.h"
 
 namespace kiln {
@@ -38,6 +39,12 @@ class GroupQueryAttention {
     // The lengths count the new tokens, less one. A first prompt has no past, whatever its padding.
     const Value lengths = n.conform(n.reshape(n.input(kLengths), {n.input(kLengths)->type.count()}),
                                     {q_->dim(0)}, "there must be a length for each sequence");
+    if (n.flag(kPaddedOnTheLeft)) {
+      past_ = n.unsqueeze(n.size(capacity_), {0, 1, 2, 3});
+      padding_ =
+          n.unsqueeze(n.apply(Sub, {n.size(total_ - 1), n.cast(lengths, DType::I64)}), {1, 2, 3});
+      return;
+    }
     const Value last = n.bounded(lengths, maximum(total_ - 1, 0),
                                  "'seqlens_k' must be below 'total_sequence_length'");
     const Value past = n.apply(Select, {is_first_prompt_, n.apply(Min, {last, 0.0}),
@@ -89,7 +96,9 @@ class GroupQueryAttention {
   void rotate_new() {
     const Value steps = n_.iota({1, q_->dim(2)}, 1);
     Value positions = n_.apply(Add, {n_.squeeze(past_, {2, 3}), steps});
-    if (n_.has_input(kPositions)) {
+    if (padding_) {
+      positions = n_.apply(Max, {n_.apply(Sub, {positions, n_.squeeze(padding_, {2, 3})}), 0.0});
+    } else if (n_.has_input(kPositions)) {
       // A first prompt takes only the first entry, as its offset.
       const Value given = n_.cast(n_.input(kPositions, 2), DType::I64);
       n_.require(Check::AtMost, q_->dim(2), given->dim(1),
@@ -114,6 +123,7 @@ class GroupQueryAttention {
                                 "the past must have the batch, heads and head size of what is new"),
                      fresh},
                     2);
+    if (padding_) return fresh;
     shape[2] = maximum(capacity_, total_);
     const Value slot = n_.iota({shape[2], 1}, 0), beyond_past = n_.apply(Sub, {slot, past_});
     const Value among_new =
@@ -131,6 +141,7 @@ class GroupQueryAttention {
       bias.add(n_.slice(given, 3, 0, total_));
     }
     bias.hide_future(past_, -HUGE_VAL);
+    if (padding_) bias.hide(n_.apply(LessEqual, {padding_, bias.key()}), -HUGE_VAL);
     const int64_t window = n_.integer("local_window_size", -1);
     if (window == 0) reject("'local_window_size' must be positive, or -1 for none");
     if (window > 0)
@@ -151,7 +162,9 @@ class GroupQueryAttention {
   NodeContext& n_;
   Dim total_, capacity_;
   Value q_ = nullptr, k_ = nullptr, v_ = nullptr;
-  Value is_first_prompt_, past_;  ///< The tokens before the new ones, as [B, 1, 1, 1].
+  Value is_first_prompt_ = nullptr;
+  /// The tokens before the new ones, and any padding before those, as [B, 1, 1, 1].
+  Value past_ = nullptr, padding_ = nullptr;
 };
 
 const Family kGroupQueryAttentionFamily([](Domains& to) {

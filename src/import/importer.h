@@ -43,6 +43,10 @@ struct Truncation {
 /// An input of this name takes a different int64 in each run, for random operators.
 constexpr std::string_view kDrawInput = "the number of the run";
 
+/// A GroupQueryAttention with this flag takes rows that are padded on the left, all with a full
+/// past.
+constexpr std::string_view kPaddedOnTheLeft = "padded on the left";
+
 /// As much of some work as one graph can do, and what must follow it, in this order.
 struct Segment {
   Graph graph;                       ///< With nothing optimised beyond arithmetic on shapes.

@@ -1,6 +1,8 @@
 // Each random number is a hash of the seed, the run and its own position. So every target draws the
 // same ones, a new program starts over, and each run gets new ones.
 
+#include "import/random.h"
+
 #include <bit>
 #include <cmath>
 #include <numbers>
@@ -16,16 +18,6 @@ namespace {
 
 using enum ScalarOp;
 
-/// The finaliser of SplitMix64.
-Formula scrambled(NodeContext& n, Formula x) {
-  const auto times = [&](uint64_t factor) {
-    return n.constant(Tensor::of<uint64_t>(DType::U64, {}, {factor}));
-  };
-  x = x.zip(BitXor, x.zip(ShiftRight, 30)) * times(0xbf58476d1ce4e5b9);
-  x = x.zip(BitXor, x.zip(ShiftRight, 27)) * times(0x94d049bb133111eb);
-  return x.zip(BitXor, x.zip(ShiftRight, 31));
-}
-
 /// Strictly between 0 and 1. Each `stream` gives other numbers.
 Formula uniform(NodeContext& n, const Shape& shape, DType dtype, int stream = 0) {
   const auto given = n.find<float>("seed");
@@ -38,9 +30,7 @@ Formula uniform(NodeContext& n, const Shape& shape, DType dtype, int stream = 0)
   const Formula bits =
       scrambled(n, scrambled(n, n.along({product(shape)}, 0).as(DType::U64) + start))
           .reshape(shape);
-  const int kept = dtype == DType::F64 ? 52 : 23;
-  return (bits.zip(ShiftRight, 64 - kept).as(dtype == DType::F64 ? dtype : DType::F32) + 0.5) *
-         std::ldexp(1, -kept);
+  return as_fraction(bits, dtype);
 }
 
 /// From the attributes, or else like the input.
@@ -93,4 +83,20 @@ const Family kRandomFamily([](Domains& to) {
 });
 
 }  // namespace
+
+Formula scrambled(Builder& b, Formula x) {
+  const auto times = [&](uint64_t factor) {
+    return b.constant(Tensor::of<uint64_t>(DType::U64, {}, {factor}));
+  };
+  x = x.zip(BitXor, x.zip(ShiftRight, 30)) * times(0xbf58476d1ce4e5b9);
+  x = x.zip(BitXor, x.zip(ShiftRight, 27)) * times(0x94d049bb133111eb);
+  return x.zip(BitXor, x.zip(ShiftRight, 31));
+}
+
+Formula as_fraction(const Formula& bits, DType dtype) {
+  const int kept = dtype == DType::F64 ? 52 : 23;
+  return (bits.zip(ShiftRight, 64 - kept).as(dtype == DType::F64 ? dtype : DType::F32) + 0.5) *
+         std::ldexp(1, -kept);
+}
+
 }  // namespace kiln

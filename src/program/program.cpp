@@ -9,7 +9,6 @@
 #include "targets/ref/interpreter.h"
 
 namespace kiln {
-namespace {
 
 std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& kernels) {
   if (options.memory_limit && *options.memory_limit <= 0)
@@ -25,6 +24,8 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& k
                              options.exhaustive_tune},
                             options.memory_limit, kernels);
 }
+
+namespace {
 
 bool overlap(const Tensor& a, const Tensor& b) {
   const auto start = [](const Tensor& x) { return reinterpret_cast<uintptr_t>(x.bytes().data()); };

@@ -54,6 +54,9 @@ class Program {
   std::unique_ptr<Routine> routine_;
 };
 
+/// `kernels` must outlive it.
+std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& kernels);
+
 /// For tests alone: the first watcher of every session, which may spoil what steps write.
 extern void (*planted_fault)(Session&, const plan::FinishedStep&);
 

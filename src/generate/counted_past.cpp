@@ -1,0 +1,223 @@
+#include "generate/counted_past.h"
+
+#include <cmath>
+
+#include "generate/sizes.h"
+#include "ir/evaluate.h"
+#include "kernel/indexing.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+
+namespace kiln::generate {
+namespace {
+
+bool mentions_past(const Dim& dim) { return dim.mentions(symbol(kPast)); }
+
+Dim with_full_room(const Dim& dim) { return dim.substitute(symbol(kPast), symbol(kRoom)); }
+
+/// Whether it is certain not to shrink as the past grows.
+bool never_shrinks(const Dim& dim) {
+  return is_nonnegative(dim.substitute(symbol(kPast), symbol(kPast) + symbol(kRoom)) - dim);
+}
+
+Value neutral_of(Builder& b, Reducer reducer, DType dtype) {
+  if (reducer == Reducer::Mean) reject("a mean over the past tokens is not supported");
+  if (reducer == Reducer::Min || reducer == Reducer::Max)
+    return b.constant(extreme_of(dtype, reducer == Reducer::Min));
+  return b.scalar(dtype, reducer == Reducer::Product ? 1 : 0);
+}
+
+}  // namespace
+
+Dim CountedPast::exact(const Dim& old) const { return respelled(old, meanings_); }
+
+Shape CountedPast::padded(const Shape& old) const {
+  return mapped(old, [&](const Dim& dim) { return with_full_room(exact(dim)); });
+}
+
+bool CountedPast::varies(const Dim& old) const { return mentions_past(exact(old)); }
+
+bool CountedPast::varies(const Shape& old) const {
+  return std::ranges::any_of(old, [&](const Dim& dim) { return varies(dim); });
+}
+
+Formula CountedPast::computed(const Dim& dim, const Shape& shape) {
+  if (!mentions_past(dim) && !mentions_variable(dim)) return {b_, b_.size(dim)};
+  const auto of_atom = [&](const AtomPtr& atom) -> Formula {
+    if (atom->kind == Atom::Index) return {b_, b_.line(shape, atom->id)};
+    if (atom->kind == Atom::Size) return {b_, atom->id == kPast ? past_ : b_.size(Dim(atom))};
+    const Formula left = computed(atom->left, shape), right = computed(atom->right, shape);
+    if (atom->kind == Atom::Quotient) return (left - left % right) / right;
+    return atom->kind == Atom::Remainder ? left % right
+           : atom->kind == Atom::Min     ? left.min(right)
+                                         : left.max(right);
+  };
+  Formula sum(b_, b_.size(dim.offset()));
+  for (const Dim::Term& term : dim.terms()) {
+    Formula product(b_, b_.size(term.coefficient));
+    for (const AtomPtr& atom : term.factors) product = of_atom(atom) * product;
+    sum = product + sum;
+  }
+  return sum;
+}
+
+Value CountedPast::masked(Value x, Value old, const Axes& axes, Value filler) {
+  for (const int axis : axes) {
+    if (!varies(old->dim(axis))) continue;
+    const Formula place(b_, b_.line(padded(old->shape()), axis));
+    x = (place < computed(exact(old->dim(axis)))).choose(x, filler);
+  }
+  return x;
+}
+
+// The indices of elements that mean nothing may be anything.
+Value CountedPast::looked_up(Value table, const Axes& sources, Values indices, const Shape& shape) {
+  auto index = indices.begin();
+  for (int axis = 0; axis < table->rank(); ++axis) {
+    if (sources[axis] != op::Gather::kIndexed) continue;
+    *index = Formula(b_, *index).clamp(0, table->dim(axis) - 1);
+    ++index;
+  }
+  return b_.gather(table, sources, indices, shape);
+}
+
+Value CountedPast::copy_sizes(Value old) {
+  const Values elements = mapped(old->as<op::Sizes>()->values, [&](const Dim& dim) -> Value {
+    return computed(exact(dim)).reshape({1});
+  });
+  return b_.cast(b_.reshape(b_.concat(elements, 0), old->shape()), old->dtype());
+}
+
+bool CountedPast::moves_elements(Value view) const {
+  if (const auto* slice = view->as<op::Slice>())
+    return varies(slice->starts) || varies(slice->steps);
+  // A reshape keeps its padding in place if it leaves those axes whole.
+  const auto varying_axes = [&](const Shape& shape) {
+    Shape found;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (varies(shape[axis]))
+        found = joined(found, {exact(product(sublist(shape, 0, axis))), exact(shape[axis])});
+    }
+    return found;
+  };
+  return view->is<op::Reshape>() &&
+         varying_axes(view->shape()) != varying_axes(view->inputs[0]->shape());
+}
+
+Value CountedPast::copy_view(Value old, Value operand) {
+  const auto exactly = [&](const Shape& shape) {
+    return mapped(shape, [&](const Dim& dim) { return exact(dim); });
+  };
+  const Coordinates at = variables_over(exactly(old->shape()));
+  Coordinates source;
+  if (const auto* slice = old->as<op::Slice>()) {
+    for (int axis = 0; axis < old->rank(); ++axis)
+      source.push_back(exact(slice->starts[axis]) + at[axis] * exact(slice->steps[axis]));
+  } else {
+    source = through_reshape(exactly(old->inputs[0]->shape()), exactly(old->shape()), at);
+  }
+  const Shape shape = padded(old->shape());
+  Axes sources;
+  Values indices;
+  for (const Dim& coordinate : source) {
+    const bool is_plain = extent_of(coordinate).has_value();
+    sources.push_back(is_plain ? coordinate.atom()->id : op::Gather::kIndexed);
+    if (!is_plain) indices.push_back(computed(coordinate, shape));
+  }
+  return looked_up(operand, sources, indices, shape);
+}
+
+// The padded parts are joined, and the gaps between them are then skipped.
+Value CountedPast::copy_concat(Value old, const Values& parts) {
+  const int axis = old->as<op::Concat>()->axis;
+  const Value whole = b_.concat(parts, axis);
+  const Formula place(b_, b_.line(whole->shape(), axis));
+  Formula index = place;
+  Dim end = 0;
+  for (size_t i = 0; i + 1 < parts.size(); ++i) {
+    const Dim extent = exact(old->inputs[i]->dim(axis));
+    end += extent;
+    if (mentions_past(extent))
+      index =
+          (place < computed(end)).choose(index, index + computed(with_full_room(extent) - extent));
+  }
+  if (Value{index} == Value{place}) return whole;
+  Axes sources = sequence(0, old->rank());
+  sources[axis] = op::Gather::kIndexed;
+  return looked_up(whole, sources, {index}, whole->shape());
+}
+
+Value CountedPast::copy_gather(Value old, const Values& operands) {
+  const Axes& sources = old->as<op::Gather>()->sources;
+  Values indices;
+  for (size_t axis = 0; axis < sources.size(); ++axis) {
+    if (sources[axis] != op::Gather::kIndexed) continue;
+    const Formula index(b_, operands[indices.size() + 1]);
+    indices.push_back((index < 0).choose(
+        index + computed(exact(old->inputs[0]->dim(static_cast<int>(axis)))), index));
+  }
+  return looked_up(operands[0], sources, indices, padded(old->shape()));
+}
+
+// The updates that mean nothing go to one more row.
+Value CountedPast::copy_scatter(Value old, const Values& operands) {
+  const op::Scatter& scatter = *old->as<op::Scatter>();
+  const Dim rows = operands[0]->dim(0);
+  const Value positions = masked(operands[2], old->inputs[2], {0}, b_.size(rows));
+  const Value all = b_.scatter(b_.pad(operands[0], 0, rows + 1, 0), positions, operands[1],
+                               scatter.replaces ? std::nullopt : std::optional(scatter.reducer));
+  return b_.slice(all, 0, 0, rows);
+}
+
+bool CountedPast::ignores(Value old, size_t operand) const {
+  return old->is<op::Scatter>() && operand == 3 && varies(old->inputs[3]->shape());
+}
+
+Value CountedPast::copy(Value old, Values operands) {
+  for (const Dim& old_dim : old->shape()) {
+    const Dim dim = exact(old_dim);
+    if (!never_shrinks(dim) && std::ranges::count(checks, dim, &Check::left) == 0)
+      checks.push_back(
+          {Check::AtMost, dim, with_full_room(dim), "no size may shrink as the past grows"});
+  }
+  const Values& in = old->inputs;
+  const bool reads_padding = std::ranges::any_of(in, [&](Value x) { return varies(x->shape()); });
+  if (old->is<op::Sizes>() && varies(old->as<op::Sizes>()->values)) return copy_sizes(old);
+  if (old->is_view() && moves_elements(old)) return copy_view(old, operands[0]);
+  if (reads_padding && old->is<op::Concat>()) return copy_concat(old, operands);
+  if (reads_padding && old->is<op::Gather>()) return copy_gather(old, operands);
+  if (ignores(old, 3)) return copy_scatter(old, operands);
+
+  Op op = old->op;
+  if (const auto* reduce = old->as<op::Reduce>();
+      reduce && varies(select(in[0]->shape(), reduce->axes))) {
+    operands[0] =
+        masked(operands[0], in[0], reduce->axes, neutral_of(b_, reduce->reducer, old->dtype()));
+  } else if (const auto* softmax = old->as<op::Softmax>(); softmax && reads_padding) {
+    operands[0] = masked(operands[0], in[0], softmax->axes, b_.scalar(old->dtype(), -HUGE_VAL));
+  } else if (old->is<op::MatMul>() && reads_padding) {
+    for (const int i : {0, 1})
+      operands[i] =
+          masked(operands[i], in[i], {in[i]->rank() - 1 - i}, b_.scalar(in[i]->dtype(), 0));
+  } else if (auto* attention = std::get_if<op::Attention>(&op);
+             attention && varies(in[1]->dim(2))) {
+    const DType wide = widened(old->dtype());
+    const Shape scores = joined(sublist(operands[0]->shape(), 0, 3), {operands[1]->dim(2)});
+    const Formula key(b_, b_.line(scores, 3));
+    const Value bias = operands.size() > 3 ? operands[3] : b_.scalar(wide, 0);
+    operands.resize(4);
+    operands[3] = (key < computed(exact(in[1]->dim(2)))).choose(bias, -HUGE_VAL).broadcast(scores);
+    // NaN at a row's padding would reach its other tokens through the cache.
+    attention->zero_hidden_rows = true;
+  } else if (reads_padding && !old->is_view() &&
+             !old->is<op::Elementwise, op::Reduce, op::Scan, op::Scatter, op::Attention>() &&
+             !(old->is<op::Norm>() && !varies(select(old->shape(), old->as<op::Norm>()->axes)))) {
+    reject("a {} over the past tokens is not supported", old->name());
+  }
+  for_each_field(op, [&]<class Field>(std::string_view, Field& field) {
+    if constexpr (std::is_same_v<Field, Shape>) field = padded(field);
+  });
+  return b_.add(op, operands, {old->dtype(), padded(old->shape())});
+}
+
+}  // namespace kiln::generate

@@ -1,0 +1,176 @@
+#include "generate/decoder.h"
+
+#include "generate/sizes.h"
+#include "import/attribute_reader.h"
+#include "passes/match.h"
+#include "program/program.h"
+#include "support/algorithm.h"
+#include "support/text.h"
+
+namespace kiln::generate {
+namespace {
+
+using onnx::ValueInfo;
+
+const std::string& name_of_input(Value input) { return input->as<op::Input>()->name; }
+
+/// Only a cache shows in the graph's structure. For the rest, exporters agree on names.
+std::map<std::string, Role> roles_by_name(const onnx::Model& model) {
+  static const std::map<std::string, Role> known = {
+      {"input_ids", Role::Tokens},       {"decoder_input_ids", Role::Tokens},
+      {"attention_mask", Role::Mask},    {"decoder_attention_mask", Role::Mask},
+      {"position_ids", Role::Positions}, {"cache_position", Role::Slots}};
+  std::map<std::string, Role> roles;
+  bool has_tokens = std::ranges::any_of(model.inputs, [](const ValueInfo& input) {
+    return known.contains(input.name) && known.at(input.name) == Role::Tokens;
+  });
+  for (const ValueInfo& input : model.inputs) {
+    if (!is_settled(input) || input.kind != ValueInfo::Tensor)
+      reject("the input '{}' must be a tensor of a stated rank, found {}", input.name,
+             input.describe());
+    Role& role = roles[input.name] =
+        known.contains(input.name) ? known.at(input.name) : Role::Other;
+    if (!has_tokens && role == Role::Other && is_integer(input.dtype) && input.shape->size() == 2)
+      role = Role::Tokens, has_tokens = true;
+    const size_t rank = role == Role::Slots ? 1 : 2;
+    if (role != Role::Other && input.shape->size() != rank)
+      reject("the input '{}' must have {} axes, found {}", input.name, rank, input.describe());
+  }
+  return roles;
+}
+
+/// The input of which `x` is a part, rearranged or cast, or else null.
+Value input_beneath(Value x) {
+  while (x->is_view() || x->applies(ScalarOp::Cast) ||
+         (x->is<op::Gather>() && std::all_of(x->inputs.begin() + 1, x->inputs.end(), splat_value)))
+    x = x->inputs[0];
+  return x->is<op::Input>() ? x : nullptr;
+}
+
+void find_caches(Value output, Values& caches) {
+  if (const auto* concat = output->as<op::Concat>()) {
+    const Value past = input_beneath(output->inputs[0]);
+    const Dim& length = output->inputs[0]->dim(concat->axis);
+    if (past && is_float(past->dtype()) && !length.is_constant() && contains(past->shape(), length))
+      return void(find_or_append(caches, output));
+  }
+  if (!output->is_view() && !output->applies(ScalarOp::Cast) && !output->is<op::Concat>()) return;
+  for (const Value operand : output->inputs) find_caches(operand, caches);
+}
+
+/// Its GroupQueryAttention nodes learn that a short row has its padding first.
+bool pad_on_the_left(onnx::Model& model) {
+  bool has_any = false;
+  for (onnx::Node& node : model.nodes) {
+    if (node.domain != "com.microsoft" || node.op_type != "GroupQueryAttention") continue;
+    node.attributes[std::string(kPaddedOnTheLeft)] = int64_t{1}, has_any = true;
+  }
+  return has_any;
+}
+
+/// The graph need not know that all its batch sizes are one, or its lengths what they are.
+Shape meanings_of(const Decoder& decoder, const Signature& signature, const onnx::Axis& tokens) {
+  const Dim fresh = tokens.size ? Dim(*tokens.size) : symbol(kFresh);
+  const Shape pasts = mapped(decoder.caches, [](Value cache) {
+    return cache->inputs[0]->dim(cache->as<op::Concat>()->axis);
+  });
+  Shape meanings;
+  std::vector<std::pair<size_t, Dim>> dependent;
+  int next_other = kFirstOther;
+  for (const ValueInfo& input : signature.inputs) {
+    const Role role = decoder.roles.at(input.name);
+    for (size_t axis = 0; axis < input.shape->size(); ++axis) {
+      if ((*input.shape)[axis].size) continue;
+      const Dim own = Dim::size(static_cast<int>(meanings.size())),
+                dim = decoder.graph.symbols->resolve(own);
+      if (dim.is_constant()) {
+        meanings.push_back(dim);
+      } else if (role == Role::Past) {
+        meanings.push_back(symbol(contains(pasts, dim) ? kPast : kBatch));
+      } else if (axis == 0 && role != Role::Slots) {
+        meanings.push_back(symbol(kBatch));
+      } else if (role == Role::Other && dim != own) {
+        dependent.emplace_back(meanings.size(), dim), meanings.emplace_back();
+      } else {
+        meanings.push_back(role == Role::Other  ? Dim::size(next_other++)
+                           : role == Role::Mask ? symbol(kPast) + fresh
+                                                : fresh);
+      }
+    }
+  }
+  for (const auto& [number, dim] : dependent) meanings[number] = respelled(dim, meanings);
+  return meanings;
+}
+
+}  // namespace
+
+Decoder::Decoder(const onnx::Model& written, const CompileOptions& options, bool is_stepwise)
+    : roles(roles_by_name(written)) {
+  onnx::Model model = written;
+  const bool has_grouped_attention = pad_on_the_left(model);
+  Signature signature = signature_of(model, options);
+  const auto tokens = std::ranges::find(
+      signature.inputs, Role::Tokens, [&](const ValueInfo& input) { return roles.at(input.name); });
+  if (tokens == signature.inputs.end())
+    reject("no input takes tokens: looked for input_ids, or any integers [batch, length], among {}",
+           bracketed(names_of(model.inputs)));
+
+  const auto import = [&](bool has_one_token) -> std::optional<Graph> {
+    if (has_one_token && !(*tokens->shape)[1].size) (*tokens->shape)[1].size = 1;
+    auto first = import_model(model, signature);
+    auto* segment = std::get_if<Segment>(&first);
+    if (!segment || !segment->is_whole() || !segment->graph.symbols->counts.empty())
+      return std::nullopt;
+    return prepare_graph(segment->graph, options);
+  };
+  // A branch on the number of new tokens is gone once that is fixed.
+  std::optional<Graph> whole = import(is_stepwise);
+  if (!whole) whole = import(true);
+  if (!whole)
+    reject("it cannot generate: its branches or its shapes depend on the values of its inputs");
+  graph = std::move(*whole);
+
+  for (const Value output : graph.outputs) {
+    const size_t before = caches.size();
+    find_caches(output, caches);
+    if (!logits && caches.size() == before && is_float(output->dtype())) logits = output;
+  }
+  if (caches.empty())
+    reject(
+        "no cache of keys and values was found: looked for past inputs that are concatenated into "
+        "outputs, by Concat or by an attention operator; export the model with its past");
+  if (!logits || logits->rank() < 2 || logits->rank() > 3 || !is_fixed(logits->dim(-1), INT32_MAX))
+    reject("its first output must be the logits, [batch, length, vocabulary], found {}",
+           logits ? logits->type.to_string() : "only a cache");
+  for (const Value cache : caches)
+    roles[name_of_input(input_beneath(cache->inputs[0]))] = Role::Past;
+  meanings = meanings_of(*this, signature, (*tokens->shape)[1]);
+  takes_padding = has(Role::Mask) && (has(Role::Positions) || has_grouped_attention);
+}
+
+bool Decoder::has(Role role) const {
+  return std::ranges::any_of(roles, [&](const auto& entry) { return entry.second == role; });
+}
+
+std::optional<onnx::Model> with_branch(const onnx::Model& model, const std::string& condition,
+                                       bool is_true) {
+  const auto is_branch = [&](const onnx::Node& node) {
+    return node.op_type == "If" && node.inputs == std::vector{condition};
+  };
+  if (std::ranges::none_of(model.nodes, is_branch)) return std::nullopt;
+  onnx::Model result = model;
+  result.nodes.clear();
+  for (const onnx::Node& node : model.nodes) {
+    result.nodes =
+        joined(std::move(result.nodes),
+               is_branch(node) ? AttributeReader(node)
+                                     .get<onnx::Subgraph>(is_true ? "then_branch" : "else_branch")
+                                     ->nodes
+                               : std::vector{node});
+  }
+  std::erase_if(result.inputs, [&](const ValueInfo& input) { return input.name == condition; });
+  result.initializers[condition] = Tensor::of<int64_t>(DType::Bool, {1}, {is_true});
+  return result;
+}
+
+}  // namespace kiln::generate

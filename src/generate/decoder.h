@@ -1,0 +1,32 @@
+#pragma once
+
+#include "import/importer.h"
+#include "program/options.h"
+
+namespace kiln::generate {
+
+/// What an input of a decoder is for.
+enum class Role : uint8_t { Tokens, Mask, Positions, Slots, Past, Other };
+
+/// A decoder as one optimised graph, with the parts that generation treats specially.
+struct Decoder {
+  /// Refuses a model with no cache that is recognised. With `is_stepwise`, it reads one token at a
+  /// time.
+  Decoder(const onnx::Model& model, const CompileOptions& options, bool is_stepwise);
+
+  bool has(Role role) const;
+
+  Graph graph;
+  Value logits = nullptr;
+  Values caches;  ///< Each joins a past input and the new keys or values.
+  std::map<std::string, Role> roles;
+  Shape meanings;  ///< Of its size symbols, in those of sizes.h.
+  /// Whether a row's positions can start after its padding.
+  bool takes_padding = false;
+};
+
+/// The model with its If on this input, if it has one, replaced by one of the branches.
+std::optional<onnx::Model> with_branch(const onnx::Model& model, const std::string& condition,
+                                       bool is_true);
+
+}  // namespace kiln::generate

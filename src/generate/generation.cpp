@@ -1,0 +1,307 @@
+#include "generate/generation.h"
+
+#include <cmath>
+#include <cstring>
+
+#include "generate/sampler.h"
+#include "generate/sizes.h"
+#include "support/algorithm.h"
+#include "support/arithmetic.h"
+#include "support/progress.h"
+#include "support/text.h"
+
+namespace kiln::generate {
+namespace {
+
+/// Of a prompt, at a time. This bounds the memory of the activations.
+constexpr int64_t kChunk = 512;
+/// Lengths are rounded up to these, so that sizes recur.
+constexpr int64_t kCapacityStep = 256, kWindowStep = 64;
+/// The steps that a GPU is given before the host waits for their tokens.
+constexpr int64_t kBurst = 8;
+constexpr int64_t kLongestText = 1 << 24;
+
+Tensor zeros(DType dtype, const Extents& shape) {
+  const Tensor tensor(dtype, shape);
+  std::memset(tensor.writable_bytes(), 0, tensor.bytes().size());
+  return tensor;
+}
+
+void check_prompts(const std::vector<Extents>& prompts, int64_t vocabulary) {
+  if (prompts.empty()) reject("there is no prompt");
+  for (const Extents& prompt : prompts) {
+    if (prompt.empty()) reject("a prompt is empty; it must have at least 1 token");
+    for (const int64_t token : prompt) {
+      if (token < 0 || token >= vocabulary)
+        reject("the token {} is outside the vocabulary, which goes from 0 to {}", token,
+               vocabulary - 1);
+    }
+  }
+}
+
+}  // namespace
+
+void Settings::check() const {
+  for (const auto& [name, count] : {std::pair("the number of new tokens", max_new_tokens),
+                                    {"the capacity", capacity},
+                                    {"top-k", top_k}}) {
+    if (count && *count < 1) reject("{} must be at least 1, found {}", name, *count);
+  }
+  if (temperature && !(std::isfinite(static_cast<float>(*temperature)) && *temperature >= 0))
+    reject("the temperature must be at least zero, found {}", *temperature);
+  if (top_p && !(*top_p > 0 && *top_p <= 1))
+    reject("top-p must be above 0 and at most 1, found {}", *top_p);
+  if (!std::isnormal(static_cast<float>(repetition_penalty)) || repetition_penalty < 0)
+    reject("the repetition penalty must be positive, found {}", repetition_penalty);
+}
+
+std::string_view name_of(Ending ending) {
+  return std::array{"", "stop", "length", "capacity"}[static_cast<size_t>(ending)];
+}
+
+Generation::Generation(std::shared_ptr<const Generator> generator, std::vector<Extents> prompts,
+                       NamedTensors inputs, Settings settings)
+    : generator_(std::move(generator)),
+      step_(generator_->step_.value()),
+      settings_(std::move(settings)),
+      prompts_(std::move(prompts)),
+      sizes_(kFirstOther) {
+  settings_.check();
+  const std::optional<Encoder>& encoder = generator_->encoder_;
+  const bool starts_as_configured = encoder && (encoder->reads_prompts() || prompts_.empty());
+  if (!prompts_.empty() || !encoder || encoder->reads_prompts())
+    check_prompts(prompts_, step_.vocabulary);
+  if (encoder) {
+    inputs = encoder->run(prompts_, std::move(inputs));
+    const int64_t batch = inputs.at("encoder_hidden_states").shape()[0];
+    if (starts_as_configured) prompts_ = {generator_->files().configuration.first_tokens};
+    if (starts_as_configured && prompts_[0].empty())
+      reject("no config.json beside the model names the decoder_start_token_id");
+    if (prompts_.size() == 1) prompts_.resize(batch, Extents(prompts_[0]));
+    std::erase_if(inputs, [&](const auto& input) {
+      return std::ranges::count(step_.others, input.first, &std::pair<std::string, Type>::first) ==
+             0;
+    });
+  }
+  sizes_[kBatch] = std::ssize(prompts_);
+  within(generator_->files().decoder.string(), [&] {
+    admit_others(std::move(inputs));
+    if (starts_as_configured) complete_first_tokens();
+    start(settings_.max_new_tokens.value_or(settings_.capacity ? kLongestText
+                                                               : Settings::kUsualNewTokens));
+  });
+}
+
+void Generation::admit_others(NamedTensors others) {
+  if (step_.batch.evaluate(sizes_) != sizes_[kBatch])
+    reject("it takes {} prompts at a time, found {}", step_.batch, sizes_[kBatch]);
+  Signature signature;
+  for (const auto& [name, type] : step_.others) {
+    signature.inputs.push_back(
+        {name, onnx::ValueInfo::Tensor, false, type.dtype, mapped(type.shape, [&](const Dim& dim) {
+           return onnx::Axis{dim == step_.batch ? sizes_[kBatch] : dim.constant()};
+         })});
+  }
+  const std::unique_ptr<Session> session = generator_->backend_->open({});
+  Workspace admitted{{others.begin(), others.end()}, *session};
+  admit_inputs(signature, admitted);
+  for (const auto& [name, type] : step_.others) {
+    others_.push_back(admitted.tensor(name));
+    for (size_t axis = 0; axis < type.shape.size(); ++axis) {
+      const Atom* size = type.shape[axis].atom();
+      if (!size || size->id < kFirstOther) continue;
+      sizes_.resize(std::max<size_t>(sizes_.size(), size->id + 1));
+      sizes_[size->id] = others_.back().shape()[axis];
+    }
+  }
+  for (size_t i = 0; i < others_.size(); ++i) {
+    const Extents shape = evaluate(step_.others[i].second.shape, sizes_);
+    if (shape != others_[i].shape())
+      reject("the input '{}' must have the shape {}, found {}", step_.others[i].first,
+             bracketed(shape), bracketed(others_[i].shape()));
+  }
+}
+
+// Whisper names the language itself: it is the likeliest of those tokens after the first.
+void Generation::complete_first_tokens() {
+  const Configuration& configuration = generator_->files().configuration;
+  if (!configuration.languages.empty()) {
+    const Settings given = std::exchange(settings_, {});
+    start(1);
+    Extents others;
+    for (int64_t token = 0; token < step_.vocabulary; ++token) {
+      if (!contains(configuration.languages, token)) others.push_back(token);
+    }
+    inputs_[Step::kBias] = bias_against(others);
+    for (const Token& language : next()) prompts_[language.row].push_back(language.id);
+    settings_ = given;
+  }
+  for (Extents& prompt : prompts_) prompt = joined(prompt, configuration.task);
+}
+
+int64_t Generation::find_limit() const {
+  const auto can_read = [&](int64_t length) {
+    Extents sizes = sizes_;
+    sizes[kFresh] = 1, sizes[kPast] = sizes[kRoom] = length - 1;
+    return std::ranges::all_of(step_.checks,
+                               [&](const Check& check) { return check.holds(sizes); });
+  };
+  // Where nothing fits, the first step will say why.
+  int64_t low = 1, high = kLongestText;
+  if (!can_read(low)) return high;
+  while (low < high) {
+    const int64_t middle = (low + high + 1) / 2;
+    can_read(middle) ? low = middle : high = middle - 1;
+  }
+  return low;
+}
+
+void Generation::start(int64_t new_tokens) {
+  const Configuration& configuration = generator_->files().configuration;
+  check_prompts(prompts_, step_.vocabulary);
+  prompt_length_ = std::ssize(std::ranges::max(prompts_, {}, &Extents::size));
+  if (!step_.takes_padding &&
+      std::ssize(std::ranges::min(prompts_, {}, &Extents::size)) != prompt_length_)
+    reject(
+        "it lacks the input attention_mask or position_ids, so its prompts must have one length");
+  if (step_.fresh.is_constant() && step_.fresh != 1)
+    reject("it must take one token, or any number, and takes {}", step_.fresh);
+  const int64_t limit = find_limit();
+  capacity_ = settings_.capacity.value_or(std::min(limit, configuration.positions.value_or(limit)));
+  if (capacity_ > limit)
+    reject("the capacity can be at most {} tokens, found {}", limit, capacity_);
+  if (prompt_length_ > capacity_)
+    reject("the prompt has {} tokens, and the capacity is {}", prompt_length_, capacity_);
+  const int64_t wanted = prompt_length_ + std::min(new_tokens, kLongestText) - 1;
+  read_ = 0, last_ = std::min(wanted, capacity_),
+  ending_ = wanted > capacity_ ? Ending::Capacity : Ending::Length;
+  has_ended_.assign(prompts_.size(), false);
+
+  const auto temperature = static_cast<float>(
+      settings_.temperature.value_or(settings_.top_k || settings_.top_p ? 1 : 0));
+  sizes_[kCapacity] = std::min(round_up(last_, kCapacityStep), capacity_);
+  sizes_[kCandidates] = std::isnormal(temperature)
+                            ? std::min(settings_.top_k.value_or(INT64_MAX), step_.vocabulary)
+                            : 0;
+  const auto blank = [&](int input) {
+    const Type& type = step_.graph.inputs[input]->type;
+    return on_device(zeros(type.dtype, evaluate(type.shape, sizes_)));
+  };
+  later_bias_ = bias_against(configuration.suppressed);
+  inputs_ = {blank(Step::kText),
+             on_device(Tensor::of<double>(
+                 DType::F32, {Sampler::kKnobs},
+                 {temperature, settings_.top_p.value_or(1), settings_.repetition_penalty})),
+             bias_against(joined(configuration.suppressed, configuration.suppressed_at_first)),
+             on_device(Tensor::of<uint64_t>(DType::U64, {}, {settings_.seed}))};
+  outputs_ = {generator_->backend_->allocate(DType::F32, {sizes_[kBatch], step_.vocabulary}),
+              inputs_[Step::kText]};
+  // Attention multiplies the entries that it hides by zero, so they must be finite.
+  for (int i = 0; i < step_.caches; ++i)
+    outputs_.push_back(inputs_.emplace_back(blank(Step::kFirstCache + i)));
+  for (const Tensor& other : others_) inputs_.push_back(on_device(other));
+}
+
+Tensor Generation::on_device(const Tensor& tensor) const {
+  const std::unique_ptr<Session> session = generator_->backend_->open({});
+  if (tensor.device() == session->device()) return tensor;
+  Tensor copy =
+      session->filled(generator_->backend_->allocate(tensor.dtype(), tensor.shape()), tensor);
+  session->finish();
+  return copy;
+}
+
+Tensor Generation::bias_against(const Extents& tokens) const {
+  std::vector<double> bias(step_.vocabulary);
+  for (const int64_t token : tokens) {
+    if (token >= 0 && token < step_.vocabulary) bias[token] = -HUGE_VAL;
+  }
+  return on_device(Tensor::of(DType::F32, {step_.vocabulary}, bias));
+}
+
+// On a GPU, single tokens see the whole cache, so that all their steps have the same sizes.
+Extents Generation::sizes_for(int64_t past, int64_t fresh) const {
+  const bool is_replayed = generator_->target() == Target::Gpu && fresh == 1;
+  const int64_t window =
+      std::min(is_replayed ? INT64_MAX : round_up(past + fresh, kWindowStep), sizes_[kCapacity]);
+  Extents sizes = sizes_;
+  sizes[kFresh] = fresh, sizes[kPast] = past, sizes[kRoom] = window - fresh;
+  sizes[kPenalised] = settings_.repetition_penalty == 1 ? 0 : window;
+  for (const Check& check : step_.checks) {
+    if (!check.holds(sizes)) reject("{}", check.explain(sizes));
+  }
+  sizes[kPast] = 0;
+  return sizes;
+}
+
+void Generation::take_step(Session& session, int64_t fresh) {
+  session.run(generator_->executable_, sizes_for(read_, fresh), inputs_, outputs_);
+  read_ += fresh;
+  if (settings_.keeps_logits && read_ >= prompt_length_)
+    logits_ += session.on_host(outputs_[Step::kLogits]).bytes();
+}
+
+// Each chunk takes the place of the token that the one before it has drawn.
+void Generation::read_prompts(Session& session) {
+  const int64_t pitch = sizes_[kCapacity] + 1;
+  Extents text(sizes_[kBatch] * pitch, kUnwritten);
+  while (read_ < prompt_length_) {
+    report_progress("Reading the prompt", read_, prompt_length_);
+    const int64_t fresh = std::min(step_.fresh.constant().value_or(kChunk), prompt_length_ - read_);
+    for (int64_t row = 0; row < sizes_[kBatch]; ++row) {
+      const int64_t padding = prompt_length_ - std::ssize(prompts_[row]);
+      for (int64_t slot = read_; slot < read_ + fresh; ++slot)
+        text[row * pitch + slot] = slot < padding ? kPadding : prompts_[row][slot - padding];
+    }
+    session.copy(inputs_[Step::kText], Tensor::of(DType::I64, inputs_[Step::kText].shape(), text));
+    take_step(session, fresh);
+  }
+}
+
+std::vector<Token> Generation::next() {
+  if (!contains(has_ended_, false)) return {};
+  // If a step fails, the state is lost.
+  std::vector<bool> has_ended = std::exchange(has_ended_, {});
+  const int64_t first = std::max(read_ + 1, prompt_length_);
+  const std::unique_ptr<Session> session = generator_->backend_->open({});
+  const Tensor text = within(generator_->files().decoder.string(), [&] {
+    if (read_ == 0) {
+      read_prompts(*session);
+    } else {
+      inputs_[Step::kBias] = later_bias_;
+      const int64_t end = std::min(
+          read_ + (generator_->target() == Target::Gpu && !settings_.keeps_logits ? kBurst : 1),
+          last_);
+      while (read_ < end) take_step(*session, 1);
+    }
+    Tensor written = session->on_host(inputs_[Step::kText]);
+    session->finish();
+    return written;
+  });
+
+  const Extents& stops = settings_.stop_tokens ? *settings_.stop_tokens
+                                               : generator_->files().configuration.stop_tokens;
+  std::vector<Token> tokens;
+  for (int64_t slot = first; slot <= read_; ++slot) {
+    for (int64_t row = 0; row < sizes_[kBatch]; ++row) {
+      if (has_ended[row]) continue;
+      int64_t id = 0;
+      text.read<int64_t>(row * text.shape()[1] + slot, {&id, 1});
+      tokens.push_back({row, id,
+                        contains(stops, id) ? Ending::StopToken
+                        : slot == last_     ? ending_
+                                            : Ending::None});
+      has_ended[row] = tokens.back().ending != Ending::None;
+    }
+  }
+  has_ended_ = std::move(has_ended);
+  return tokens;
+}
+
+Tensor Generation::logits() const {
+  const Bytes bytes = Bytes::of(logits_);
+  const int64_t steps = std::ssize(logits_) / std::ssize(outputs_[Step::kLogits].bytes());
+  return {DType::F32, joined({steps}, outputs_[Step::kLogits].shape()), bytes.view, bytes.owner};
+}
+
+}  // namespace kiln::generate

@@ -1,0 +1,53 @@
+#include "generate/generator.h"
+
+#include "support/algorithm.h"
+#include "support/error.h"
+
+namespace kiln::generate {
+namespace {
+
+/// Optimum's merged decoders hold one with a past and one without, under an If on this input.
+const std::string kHasPast = "use_cache_branch";
+
+CompileOptions options_with_target(const Source& source, const Request& request) {
+  CompileOptions options = options_for(source, request);
+  options.target = announce_target(source, request);
+  return options;
+}
+
+}  // namespace
+
+Generator::Generator(Exported files, const Source& decoder, const Request& request)
+    : files_(std::move(files)),
+      options_(options_with_target(decoder, request)),
+      kernels_(decoder.kernels),
+      backend_(backend_for(options_, kernels_)) {
+  const onnx::Model& model = *decoder.model;
+  within(model.source, [&] {
+    const std::optional<onnx::Model> with_past = with_branch(model, kHasPast, true);
+    // Where another graph is meant for prompts, this one was traced on one token, perhaps with no
+    // causal mask.
+    const bool is_stepwise = with_past || !files_.first_decoder.empty();
+    step_.emplace(Decoder(with_past ? *with_past : model, options_, is_stepwise), options_.passes);
+    executable_ = backend_->compile(step_->graph);
+  });
+  step_->graph.outputs.clear(), step_->graph.remove_dead_nodes();
+  if (files_.encoder.empty()) return;
+
+  std::optional<onnx::Model> first = with_branch(model, kHasPast, false);
+  if (!first && !files_.first_decoder.empty()) first = *read_source(files_.first_decoder).model;
+  CompileOptions own = options_;
+  own.fixed_dims.clear(), own.input_ranges.clear();
+  encoder_.emplace(read_source(files_.encoder).model, first ? &*first : nullptr,
+                   mapped(step_->others, [](const auto& input) { return input.first; }), own);
+}
+
+int Generator::kernels_compiled() const {
+  return backend_->kernels_compiled() + (encoder_ ? encoder_->kernels_compiled() : 0);
+}
+
+int64_t Generator::peak_bytes() const {
+  return backend_->peak_bytes() + (encoder_ ? encoder_->peak_bytes() : 0);
+}
+
+}  // namespace kiln::generate

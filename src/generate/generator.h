@@ -1,0 +1,37 @@
+#pragma once
+
+#include "generate/encoder.h"
+#include "generate/exported.h"
+#include "generate/step.h"
+#include "program/saving.h"
+
+namespace kiln::generate {
+
+/// An exported decoder, and its encoder if it has one, compiled to generate. Threads may share it.
+class Generator {
+ public:
+  /// `decoder` is what the file `files.decoder` holds, perhaps quantised.
+  Generator(Exported files, const Source& decoder, const Request& request);
+
+  const Exported& files() const { return files_; }
+  Target target() const { return options_.target; }
+  /// Whether a prompt gets the tokenizer's own marks. Beside an encoder's input, it spells them
+  /// out.
+  bool adds_special_tokens() const { return !encoder_ || encoder_->reads_prompts(); }
+
+  int kernels_compiled() const;
+  int64_t peak_bytes() const;
+
+ private:
+  friend class Generation;
+
+  Exported files_;
+  CompileOptions options_;
+  BlobStore kernels_;
+  std::unique_ptr<Backend> backend_;
+  std::optional<Step> step_;  ///< Its graph has lost all but its inputs.
+  std::shared_ptr<const Executable> executable_;
+  std::optional<Encoder> encoder_;
+};
+
+}  // namespace kiln::generate

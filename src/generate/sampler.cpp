@@ -1,0 +1,63 @@
+// The sampler is part of the step's graph, so that every target has it and the host need not wait.
+// A stage that is switched off has no elements, and its kernels are skipped.
+
+#include "generate/sampler.h"
+
+#include "generate/sizes.h"
+#include "import/extremes.h"
+#include "import/random.h"
+
+namespace kiln::generate {
+namespace {
+
+/// Element (b, i) is that of row b of `table` at indices (b, i).
+Formula from_each_row(Builder& b, Value table, Value indices) {
+  return {b, b.gather(table, {0, op::Gather::kIndexed}, {indices}, indices->shape())};
+}
+
+/// What is no token goes to one more column.
+Formula penalised(Builder& b, const Formula& logits, const Formula& seen, const Formula& penalty) {
+  const Dim batch = logits->dim(0), vocabulary = logits->dim(1);
+  const Formula wider(b, b.pad(logits, 1, vocabulary + 1, 0)), row(b, b.line(seen->shape(), 0));
+  const Formula columns = (seen < 0).choose(vocabulary, seen),
+                old = from_each_row(b, wider, columns);
+  const Value flat =
+      b.scatter(wider.reshape({wider->type.count()}), row * (vocabulary + 1) + columns,
+                (old < 0).choose(old * penalty, old / penalty));
+  return Formula(b, flat).reshape(wider->shape()).slice(1, 0, vocabulary);
+}
+
+/// Inverts the running sum of the candidates' weights. In float32 it would lose the many small
+/// ones.
+Formula drawn(Builder& b, const Formula& scores, const Formula& temperature, const Formula& top_p,
+              const Formula& uniform) {
+  const Dim sorted = minimum(symbol(kCandidates), 1) * scores->dim(1), count = symbol(kCandidates);
+  const Formula order =
+                    Formula(b, b.argsort(scores.slice(1, 0, sorted), 1, true)).slice(1, 0, count),
+                best_first = from_each_row(b, scores, order);
+  const Formula weights = ((best_first - best_first.reduce(Reducer::Max, {1})) / temperature)
+                              .map(ScalarOp::Exp)
+                              .as(DType::F64);
+  const Formula sums(b, b.scan(weights, Reducer::Sum, 1)), rank(b, b.line(order->shape(), 1));
+  // The nucleus ends with the token that takes the sum past top_p.
+  const Formula is_kept = sums - weights < sums.reduce(Reducer::Max, {1}) * top_p.as(DType::F64),
+                target = is_kept.choose(sums, 0).reduce(Reducer::Max, {1}) * uniform;
+  const Formula chosen = (sums < target).as(DType::I64).reduce(Reducer::Sum, {1}).min(count - 1);
+  return rank.equals(chosen).choose(order, 0).reduce(Reducer::Sum, {1});
+}
+
+}  // namespace
+
+Formula Sampler::next_tokens(Builder& b, const Formula& logits, const Formula& text,
+                             const Formula& draw) const {
+  const Formula scores =
+      penalised(b, logits, text.slice(1, 0, symbol(kPenalised)), knobs.at(0, kPenalty)) + bias;
+  const Formula row = Formula(b, b.line(draw->shape(), 0)).as(DType::U64),
+                bits = scrambled(b, scrambled(b, scrambled(b, seed) + row) + draw.as(DType::U64));
+  const Formula is_greedy = Formula(b, b.size(symbol(kCandidates))).equals(0);
+  return is_greedy.choose(find_extreme(b, scores, 1, true, false),
+                          drawn(b, scores, knobs.at(0, kTemperature), knobs.at(0, kTopP),
+                                as_fraction(bits, DType::F64)));
+}
+
+}  // namespace kiln::generate
