@@ -22,7 +22,7 @@ target_compile_definitions(graphkiln-emulated PRIVATE
 find_package(GTest REQUIRED)
 file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(graphkiln-unit-tests ${unit_tests})
-target_link_libraries(graphkiln-unit-tests PRIVATE graphkiln_api graphkiln_gpu
+target_link_libraries(graphkiln-unit-tests PRIVATE graphkiln_api graphkiln_generate graphkiln_gpu
                       graphkiln_fake_device GTest::gmock_main)
 # Tests spend their time in the libraries, and take half as long to build this way.
 target_compile_options(graphkiln-unit-tests PRIVATE -O0)

@@ -11,16 +11,17 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include "binding/calls.h"
+#include "binding/generation.h"
 #include "binding/tensors.h"
 #include "cli/arguments.h"
+#include "cli/tokenizer.h"
 #include "program/custom_operators.h"
 #include "program/saving.h"
 #include "quantise/quantise.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "support/log.h"
-#include "support/progress.h"
-#include "support/stopwatch.h"
 #include "support/version.h"
 #include "targets/cuda/libraries/search.h"
 #include "tools/inputs.h"
@@ -29,27 +30,6 @@ namespace kiln::python {
 namespace {
 
 using namespace nb::literals;
-
-/// Names and messages come from files, which need not hold UTF-8.
-nb::object to_text(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "replace"));
-}
-
-/// Calls `body` without the GIL. Now and then, it lets Ctrl-C end it, and calls `meter` if given.
-template <class Body>
-auto interruptibly(const Body& body, nb::handle meter = {}) {
-  constexpr double kInterval = 0.05;
-  Stopwatch since_last;
-  const ProgressListener listener([&](std::string_view stage, int64_t done, int64_t total) {
-    if (since_last.seconds() < kInterval) return;
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    if (meter && !meter.is_none()) meter(stage, done, total);
-    since_last = {};
-  });
-  const nb::gil_scoped_release released;
-  return body();
-}
 
 /// (name, type or None, shape or None, whether it is a sequence)
 nb::list describe_values(const std::vector<onnx::ValueInfo>& values) {
@@ -218,15 +198,26 @@ void bind_programs(nb::module_& module) {
       .def("read_samples",
            [](const Source& x, const Path& path) { return quantise::read_samples(*x.model, path); })
       .def("quantise", quantised, "request"_a, "samples"_a, "options"_a, "meter"_a.none())
-      .def("write_model",
-           [](const Source& x, const Path& path) { write_file(path, {x.model->proto.view}); })
-      .def_static("read",
-                  [](const Path& path) { return interruptibly([&] { return read_source(path); }); })
+      .def(
+          "write_result",
+          [](const Source& x, const Path& path, const Source& original) {
+            quantise::write_result(path, *x.model, *original.model);
+          },
+          without_gil)
+      .def_static(
+          "read",
+          [](const Path& path, const std::vector<std::string>& outputs, bool has_channels_first) {
+            return interruptibly([&] { return read_source(path, {outputs, has_channels_first}); });
+          },
+          "path"_a, "outputs"_a = nb::list(), "has_channels_first"_a = false)
       .def_static("read_saved",
                   [](const Path& path) { return interruptibly([&] { return read_saved(path); }); })
       .def_static(
           "from_bytes",
-          [](const nb::bytes& model) { return source_from_bytes({model.c_str(), model.size()}); })
+          [](const nb::bytes& model, const std::vector<std::string>& outputs) {
+            return source_from_bytes({model.c_str(), model.size()}, {outputs});
+          },
+          "model"_a, "outputs"_a = nb::list())
       .def_prop_ro("has_target", [](const Source& x) { return x.saved && x.saved->target; })
       .def_prop_ro("input_ranges",
                    [](const Source& x) { return x.saved ? x.saved->input_ranges : InputRanges(); })
@@ -278,11 +269,13 @@ NB_MODULE(_core, module) {  // NOLINT
                           "The device or the system failed.");
   bind_tensors(module);
   bind_programs(module);
+  bind_generation(module);
   module.attr("version") = version();
   module.def("register_operator", register_operator, "domain"_a, "name"_a, "shapes"_a,
              "host"_a.none(), "device"_a.none());
   module.def("send_logs_to", send_logs_to);
-  module.def("forget_callbacks", [] { set_log_sink({}), forget_custom_operators(); });
+  module.def("forget_callbacks",
+             [] { set_log_sink({}), forget_custom_operators(), cli::tokenizer() = {}; });
   module.def("set_wheel_folders", cuda::set_wheel_folders);
   module.def("run_driver", [](const std::vector<nb::bytes>& words) {
     const auto own =

@@ -12,16 +12,20 @@ from types import ModuleType
 
 from graphkiln import _core
 from graphkiln._core import InputError, SystemFailure
+from graphkiln._generation import Generator, Token, generate
 from graphkiln._operators import register_operator
 from graphkiln._program import Program, TensorInfo, compile, load
 from graphkiln._quantize import quantize
 
 __all__ = [
+    "Generator",
     "InputError",
     "Program",
     "SystemFailure",
     "TensorInfo",
+    "Token",
     "compile",
+    "generate",
     "load",
     "quantize",
     "register_operator",

@@ -4,13 +4,14 @@ import os
 import signal
 import sys
 
-from graphkiln import _core
+from graphkiln import _core, _text
 
 
 def main() -> int:
     # The driver never returns to Python, where these handlers would run.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    _core.set_tokenizer(_text.encode, _text.speller)
     return _core.run_driver([os.fsencode(word) for word in sys.argv[1:]])
 
 

@@ -220,3 +220,13 @@ def find_leader(values: Sequence[Any]) -> tuple[Library, Any, int]:
             if leader[2] != HOST:
                 break
     return leader
+
+
+def take_to_host(value: Any, dtype: np.dtype[Any] | None) -> Tensor:
+    library, _, device = find_leader([value])
+    if device == HOST:
+        return take(value, dtype, None)
+    stream = library.current_stream(device) or 0
+    tensor = take(value, dtype, stream)
+    _core.synchronize(device, stream)
+    return _core.copy_to_host(tensor)

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 _Path = str | PathLike[str]
@@ -56,11 +57,13 @@ class Quantising:
 
 class Source:
     @staticmethod
-    def read(path: _Path, /) -> Source: ...
+    def read(
+        path: _Path, outputs: Sequence[str] = (), has_channels_first: bool = False
+    ) -> Source: ...
     @staticmethod
     def read_saved(path: _Path, /) -> Source: ...
     @staticmethod
-    def from_bytes(model: bytes, /) -> Source: ...
+    def from_bytes(model: bytes, outputs: Sequence[str] = ()) -> Source: ...
     @property
     def has_target(self) -> bool: ...
     @property
@@ -74,7 +77,7 @@ class Source:
         options: Quantising,
         meter: Callable[[str, int, int], None] | None,
     ) -> tuple[Source, str]: ...
-    def write_model(self, path: _Path, /) -> None: ...
+    def write_result(self, path: _Path, original: Source, /) -> None: ...
     def outputs_at(self, shapes: Mapping[str, Sequence[int]], /) -> _Described: ...
     def save(self, request: Request, path: _Path, /) -> None: ...
     def compile(
@@ -99,6 +102,41 @@ class Program:
     def trim(self) -> None: ...
     def warm_up(self, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int]], /) -> None: ...
 
+class Settings:
+    max_new_tokens: int | None
+    capacity: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    repetition_penalty: float
+    seed: int
+    stop_tokens: list[int] | None
+
+class Generation:
+    @property
+    def prompts(self) -> list[list[int]]: ...
+    def next(self) -> list[tuple[int, int, str]]: ...
+
+class Generator:
+    @staticmethod
+    def compile(
+        path: _Path, request: Request, meter: Callable[[str, int, int], None] | None
+    ) -> Generator: ...
+    @property
+    def target(self) -> str: ...
+    @property
+    def adds_special_tokens(self) -> bool: ...
+    @property
+    def tokenizer(self) -> Path | None: ...
+    def start(
+        self, prompts: Sequence[Sequence[int]], inputs: Mapping[str, Tensor], settings: Settings, /
+    ) -> Generation: ...
+
+def set_tokenizer(
+    encode: Callable[[Path, str, bool], list[int]],
+    speller: Callable[[Path, list[int]], Callable[[int], str] | None],
+    /,
+) -> None: ...
 def view(
     address: int, device: int, dtype: str, shape: Sequence[int], owner: object, /
 ) -> Tensor: ...

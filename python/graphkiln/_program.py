@@ -204,16 +204,17 @@ def build(source: _core.Source, request: _core.Request) -> Program:
         return Program(source.compile(request, meter))
 
 
-def source_of(model: Path | bytes | ModelProto) -> _core.Source:
+def source_of(model: Path | bytes | ModelProto, output_names: Sequence[str] = ()) -> _core.Source:
+    outputs = [output_names] if isinstance(output_names, str) else list(output_names)
     if isinstance(model, str | os.PathLike):
-        return _core.Source.read(model)
+        return _core.Source.read(model, outputs)
     if isinstance(model, bytes | bytearray | memoryview):
-        return _core.Source.from_bytes(bytes(model))
+        return _core.Source.from_bytes(bytes(model), outputs)
     if not hasattr(model, "SerializeToString"):
         raise InputError(
             f"the model must be a path, bytes or a ModelProto, found {type(model).__name__}"
         )
-    return _core.Source.from_bytes(model.SerializeToString())
+    return _core.Source.from_bytes(model.SerializeToString(), outputs)
 
 
 def make_request(
@@ -236,8 +237,9 @@ def compile(
     threads: int | None = None,
     memory_limit: int | None = None,
     exhaustive_tune: bool = False,
+    output_names: Sequence[str] = (),
 ) -> Program:
-    """Compiles an ONNX model for every size of its inputs.
+    """Compiles an ONNX model, or a frozen TensorFlow graph, for every size of its inputs.
 
     Args:
         model: A path, the bytes of a file, or an onnx.ModelProto.
@@ -248,12 +250,13 @@ def compile(
         threads: For a run on "cpu". By default one for each usable core.
         memory_limit: The most bytes of weights and activations that the program may hold.
         exhaustive_tune: On "gpu", the first run at each size times the kernels for it.
+        output_names: Of a TensorFlow graph. By default the nodes that no other reads.
     """
     request = make_request(target, device, threads, memory_limit)
     request.fixed_dims, request.exhaustive_tune = dict(fixed_dims or {}), exhaustive_tune
     if precision is not None:
         request.set_precision(precision)
-    return build(source_of(model), request)
+    return build(source_of(model, output_names), request)
 
 
 def load(

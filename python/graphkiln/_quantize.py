@@ -5,23 +5,11 @@ import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from graphkiln import _arrays, _core
 from graphkiln._core import InputError
 from graphkiln._program import ModelProto, Path, describe, make_request, progress_line, source_of
 
 Calibration = Path | Iterable[Mapping[str, Any]]
-
-
-def _on_host(value: Any, dtype: np.dtype[Any] | None) -> _core.Tensor:
-    library, _, device = _arrays.find_leader([value])
-    if device == _arrays.HOST:
-        return _arrays.take(value, dtype, None)
-    stream = library.current_stream(device) or 0
-    tensor = _arrays.take(value, dtype, stream)
-    _core.synchronize(device, stream)
-    return _core.copy_to_host(tensor)
 
 
 def samples_for(source: _core.Source, calibration: Calibration | None) -> list[_core.Sample]:
@@ -34,7 +22,7 @@ def samples_for(source: _core.Source, calibration: Calibration | None) -> list[_
     for number, inputs in enumerate(calibration):
         if not hasattr(inputs, "items"):
             raise InputError(f"a sample must be a dict of inputs, found {type(inputs).__name__}")
-        tensors = {name: _on_host(x, types.get(name)) for name, x in inputs.items()}
+        tensors = {name: _arrays.take_to_host(x, types.get(name)) for name, x in inputs.items()}
         samples.append(_core.Sample(f"sample {number}", tensors))
     if not samples:
         raise InputError("there is no calibration data")
@@ -86,5 +74,5 @@ def quantize(
         result, report = source.quantise(
             make_request(target, 0, None, None), samples, options, meter
         )
-    result.write_model(output)
+    result.write_result(output, source)
     return report

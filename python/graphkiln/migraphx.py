@@ -301,6 +301,18 @@ def parse_onnx_buffer(buffer: bytes, *arguments: Any, **options: Any) -> program
     return _parse(_core.Source.from_bytes(bytes(buffer)), *arguments, **options)
 
 
+def parse_tf(
+    filename: Path,
+    is_nhwc: bool = True,
+    batch_size: int = 1,
+    map_input_dims: Mapping[str, Sequence[int]] | None = None,
+    output_names: Sequence[str] = (),
+) -> program:
+    """With `is_nhwc`, the graph's NHWC inputs and outputs are NCHW to the caller."""
+    source = _core.Source.read(filename, list(output_names), is_nhwc)
+    return _parse(source, batch_size, map_input_dims=map_input_dims)
+
+
 def get_target(name: str) -> target:
     _core.Request().set_target(name)
     return target(name)

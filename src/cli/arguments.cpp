@@ -23,7 +23,8 @@ void refuse_migraphx_forms(const Words& words) {
   }
 }
 
-/// Respells `--input-dim @a 1 2 @b 3` as `--input-dim a=1,2 --input-dim b=3`.
+/// Respells `--input-dim @a 1 2 @b 3` as `--input-dim a=1,2 --input-dim b=3`, and `--tokens 1 2` as
+/// `--tokens 1,2`.
 Words join_size_lists(const Words& words) {
   Words result;
   for (size_t i = 0; i < words.size();) {
@@ -32,15 +33,23 @@ Words join_size_lists(const Words& words) {
       return i < words.size() && words[i].starts_with('@') &&
              words[i].find('=') == std::string::npos;
     };
+    const auto integers = [&] {
+      Words found;
+      while (i < words.size() && parse_integer(words[i])) found.push_back(words[i++]);
+      return join(found, ",");
+    };
+    if ((flag == "--tokens" || flag == "--stop-tokens") && i < words.size() &&
+        parse_integer(words[i])) {
+      result.push_back(flag + "=" + integers());
+      continue;
+    }
     if (!(flag == "--input-dim" || flag == "--dim-param" || flag == "--fix-dim") || !at_name()) {
       result.push_back(flag);
       continue;
     }
     while (at_name()) {
       const std::string& name = words[i++];
-      Words sizes;
-      while (i < words.size() && parse_integer(words[i])) sizes.push_back(words[i++]);
-      result.insert(result.end(), {flag, name + "=" + join(sizes, ",")});
+      result.insert(result.end(), {flag, name + "=" + integers()});
     }
   }
   return result;
@@ -99,9 +108,22 @@ void add_compile_flags(CLI::App& command, Arguments& a) {
                  "Compile for this size of a named dimension only");
 }
 
+void add_tensorflow_flags(CLI::App& command, Arguments& a) {
+  command
+      .add_option("--output-names", a.output_names,
+                  "The outputs of a TensorFlow graph; by default its last nodes")
+      ->type_name("NAME")
+      ->delimiter(',');
+  // Each node states its own layout, and inputs keep the graph's.
+  command.add_flag("--nhwc")->group("")->excludes(command.add_flag("--nchw")->group(""));
+}
+
 void add_model_flags(CLI::App& command, Arguments& a) {
-  command.add_option("MODEL", a.model, "An ONNX file, or a saved program")->required();
-  command.add_flag("--onnx,--migraphx,--binary")->group("");
+  command
+      .add_option("MODEL", a.model, "An ONNX file, a frozen TensorFlow graph or a saved program")
+      ->required();
+  command.add_flag("--onnx,--tf,--migraphx,--binary")->group("");
+  add_tensorflow_flags(command, a);
   command.add_flag("--enable-offload-copy", a.includes_copies,
                    "Time the copies to and from the device too");
   add_compile_flags(command, a);
@@ -158,7 +180,8 @@ void add_read_flags(CLI::App& command, Arguments& a) {
 }
 
 void add_quantize_flags(CLI::App& command, Arguments& a) {
-  command.add_option("MODEL", a.model, "An ONNX file")->required();
+  command.add_option("MODEL", a.model, "An ONNX file or a frozen TensorFlow graph")->required();
+  add_tensorflow_flags(command, a);
   command.add_option("-o,--output", a.outputs, "The ONNX file to write")
       ->type_name("FILE")
       ->required();
@@ -168,6 +191,43 @@ void add_quantize_flags(CLI::App& command, Arguments& a) {
   command.add_option("--min-cosine", a.min_cosine, "Keep each item's cosine with its true output");
   command.add_option("--max-error", a.max_error, "Keep each item's relative L2 error");
   command.add_option("--min-agreement", a.min_agreement, "Keep the top-1 of this share of rows");
+}
+
+void add_generate_flags(CLI::App& command, Arguments& a) {
+  command.add_option("MODEL", a.model, "An exported folder, or its decoder's file")->required();
+  add_compile_flags(command, a);
+  add_quantising_flags(command, a);
+  // Each takes its word whole, whatever brackets or commas it has.
+  const auto add_prompts = [&](const std::string& flag, Words& prompts, const char* form,
+                               const char* help) {
+    return command
+        .add_option_function<std::string>(
+            flag, [&prompts](const std::string& word) { prompts.push_back(word); }, help)
+        ->type_name(form)
+        ->trigger_on_parse();
+  };
+  add_prompts("--prompt", a.prompts, "TEXT", "Text to continue; several make a batch")
+      ->excludes(add_prompts("--tokens", a.tokens, "N,N...", "The same as tokens"));
+  add_repeatable(command, "--input", a.input_files, "NAME=FILE",
+                 "Another input, such as the encoder's, from .npy or .pb");
+  command.add_option("-n,--max-new-tokens", a.max_new_tokens,
+                     "By default 256, or what --capacity holds");
+  command.add_option("--capacity", a.capacity, "The most tokens to read, the prompt among them");
+  command.add_option("--temperature", a.temperature,
+                     "Draw tokens; by default the likeliest is taken");
+  command.add_option("--top-k", a.top_k, "Draw among this many of the likeliest");
+  command.add_option("--top-p", a.top_p,
+                     "Draw among the fewest that have this share of the chance");
+  command.add_option("--repetition-penalty", a.repetition_penalty,
+                     "Weaken the tokens that are in the text");
+  command.add_option("--seed", a.seed, "For the tokens that are drawn");
+  command
+      .add_option_function<std::string>(
+          "--stop-tokens", [&a](const std::string& list) { a.stop_tokens = list; },
+          "Instead of the configuration's; '' for none")
+      ->type_name("N,N...");
+  command.add_flag("--json", a.json, "Print one JSON object, with the times");
+  add_path(command, "--outputs", a.outputs, "DIR", "Write each step's logits here, as output_0.pb");
 }
 
 void add_commands(CLI::App& app, Arguments& a) {
@@ -210,12 +270,17 @@ void add_commands(CLI::App& app, Arguments& a) {
       ->type_name("FILE")
       ->required();
   add_quantize_flags(add("quantize", quantize, "Write a model of lower precision"), a);
+  add_generate_flags(add("generate", generate, "Continue prompts with a decoder"), a);
   add_read_flags(add_with_model("read", read, "Print the graph"), a);
   add_with_model("params", params, "List the inputs");
   CLI::App& onnx_command = add("onnx", list_onnx, "Show what is supported of ONNX");
   onnx_command.add_flag("-l,--list")->description("List the operators")->required();
   onnx_command.add_flag("-d,--detailed", a.detailed,
                         "Add the first and last opset and the limits, after tabs");
+  add("tf", list_tensorflow, "Show what is supported of TensorFlow")
+      .add_flag("-l,--list")
+      ->description("List the operators")
+      ->required();
   add("doctor", doctor, "Show the GPU and the libraries that were found");
 }
 

@@ -17,7 +17,7 @@ struct Arguments {
   std::string line, log_level = "info";
 
   std::string model, outputs, saved_inputs;
-  Words folders;
+  Words folders, output_names;
 
   std::string target, precision;  ///< Empty if no flag names one.
   std::string quantisation, calibration, ranges = "least-error";
@@ -35,6 +35,12 @@ struct Arguments {
   std::optional<int> iterations;
   bool detailed = false, json = false, includes_copies = false, optimised = false;
   std::string page, trace, kernel_folder;
+
+  Words prompts, tokens;
+  std::optional<std::string> stop_tokens;
+  std::optional<int64_t> max_new_tokens, capacity, top_k;
+  std::optional<double> temperature, top_p;
+  double repetition_penalty = 1;
 
   std::string format = "text";
   int trim = 0;
@@ -58,9 +64,11 @@ ExitStatus verify(const Arguments& arguments);
 ExitStatus test(const Arguments& arguments);
 ExitStatus compile(const Arguments& arguments);
 ExitStatus quantize(const Arguments& arguments);
+ExitStatus generate(const Arguments& arguments);
 ExitStatus read(const Arguments& arguments);
 ExitStatus params(const Arguments& arguments);
 ExitStatus list_onnx(const Arguments& arguments);
+ExitStatus list_tensorflow(const Arguments& arguments);
 ExitStatus doctor(const Arguments& arguments);
 
 }  // namespace kiln::cli

@@ -4,6 +4,7 @@
 
 #include "model/npy.h"
 #include "model/tensor_proto.h"
+#include "support/algorithm.h"
 #include "support/error.h"
 #include "support/log.h"
 #include "support/text.h"
@@ -61,15 +62,6 @@ quantise::Samples samples_for(const Arguments& arguments, const Source& source,
   return {{"the inputs", complete_inputs(program, input_request(arguments, *source.model))}};
 }
 
-Source quantised_source(const Arguments& arguments, const Source& source) {
-  if (!rewrites_model(arguments)) return source;
-  if (arguments.quantisation.empty() && arguments.precision != "fp16")
-    reject("--calibration needs --int8, --fp8, --int4-weights or --fp16");
-  const quantise::Result result = quantise_as_asked(arguments, source);
-  log(LogLevel::Debug, "{}", result.report);
-  return {result.model};
-}
-
 }  // namespace
 
 ProgressMeter::ProgressMeter(const Arguments& arguments)
@@ -85,6 +77,18 @@ ProgressMeter::~ProgressMeter() {
   if (has_drawn_) std::fputs("\r\x1b[K", stderr);
 }
 
+std::vector<std::pair<std::string, Path>> named_files(const Arguments& arguments) {
+  return mapped(arguments.input_files, [](const std::string& word) {
+    const size_t equals = word.find('=');
+    if (equals == std::string::npos) reject("--input takes NAME=FILE, found '{}'", word);
+    return std::pair(without_at(word.substr(0, equals)), Path(word.substr(equals + 1)));
+  });
+}
+
+Datum read_input(const Path& path, const onnx::ValueInfo& declared) {
+  return path.extension() == ".npy" ? read_npy(path) : onnx::read_datum(path, declared);
+}
+
 InputRequest input_request(const Arguments& arguments, const onnx::Model& model) {
   InputRequest request{.batch = arguments.batch,
                        .labels = named_size("--dim-param", arguments.dim_params),
@@ -93,14 +97,8 @@ InputRequest input_request(const Arguments& arguments, const onnx::Model& model)
   for (const std::string& name : arguments.zeros) request.fills[without_at(name)] = 0;
   for (const std::string& name : arguments.ones) request.fills[without_at(name)] = 1;
   if (!arguments.input_folder.empty()) request.given = read_inputs(model, arguments.input_folder);
-  for (const std::string& word : arguments.input_files) {
-    const size_t equals = word.find('=');
-    if (equals == std::string::npos) reject("--input takes NAME=FILE, found '{}'", word);
-    const Path path = word.substr(equals + 1);
-    const onnx::ValueInfo& input = input_named(model.inputs, without_at(word.substr(0, equals)));
-    request.given[input.name] =
-        path.extension() == ".npy" ? read_npy(path) : onnx::read_datum(path, input);
-  }
+  for (const auto& [name, path] : named_files(arguments))
+    request.given[name] = read_input(path, input_named(model.inputs, name));
   // A file that is missing from a folder is a mistake, not a wish for random data.
   for (size_t i = 0; i < model.inputs.size() && !arguments.input_folder.empty(); ++i) {
     const std::string& name = model.inputs[i].name;
@@ -136,8 +134,21 @@ quantise::Result quantise_as_asked(const Arguments& arguments, const Source& sou
                             samples_for(arguments, source, options.format), options);
 }
 
+Source source_as_written(const Arguments& arguments) {
+  return read_source(arguments.model, {arguments.output_names});
+}
+
+Source quantised_source(const Arguments& arguments, const Source& source) {
+  if (!rewrites_model(arguments)) return source;
+  if (arguments.quantisation.empty() && arguments.precision != "fp16")
+    reject("--calibration needs --int8, --fp8, --int4-weights or --fp16");
+  const quantise::Result result = quantise_as_asked(arguments, source);
+  log(LogLevel::Debug, "{}", result.report);
+  return {result.model};
+}
+
 Source source_of(const Arguments& arguments) {
-  return quantised_source(arguments, read_source(arguments.model));
+  return quantised_source(arguments, source_as_written(arguments));
 }
 
 void require_distinct(const std::string& result, const std::string& model) {
@@ -151,7 +162,7 @@ Loaded load_program(const Arguments& arguments) {
   const Stopwatch stopwatch;
   const ProgressMeter meter(arguments);
   Loaded loaded;
-  const Source source = read_source(arguments.model);
+  const Source source = source_as_written(arguments);
   if (rewrites_model(arguments)) loaded.unquantised = source.model;
   loaded.program = compile(quantised_source(arguments, source), request, &loaded.startup_seconds);
   loaded.compile_seconds = stopwatch.seconds() - loaded.startup_seconds;

@@ -25,8 +25,13 @@ class ProgressMeter {
 
 Request request_of(const Arguments& arguments);
 quantise::Result quantise_as_asked(const Arguments& arguments, const Source& source);
+Source source_as_written(const Arguments& arguments);
 /// The model, quantised if the flags say so.
+Source quantised_source(const Arguments& arguments, const Source& source);
 Source source_of(const Arguments& arguments);
+/// Those of --input.
+std::vector<std::pair<std::string, Path>> named_files(const Arguments& arguments);
+Datum read_input(const Path& path, const onnx::ValueInfo& declared);
 InputRequest input_request(const Arguments& arguments, const onnx::Model& model);
 
 /// Refuses to write a result over its own model.

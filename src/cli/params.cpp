@@ -3,7 +3,7 @@
 namespace kiln::cli {
 
 ExitStatus params(const Arguments& arguments) {
-  const Source source = read_source(arguments.model);
+  const Source source = source_as_written(arguments);
   const Signature signature =
       signature_of(*source.model, options_for(source, request_of(arguments)));
   for (const onnx::ValueInfo& input : signature.inputs)

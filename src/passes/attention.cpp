@@ -52,9 +52,23 @@ Value take_out_scale(Rewriter& b, Value x, double& scale) {
   return x->is_view() ? b.same_view(x, take_out_scale(b, x->inputs[0], scale)) : x;
 }
 
+bool turns_matrices(Value x) {
+  const auto* transpose = x->as<op::Transpose>();
+  return transpose && x->rank() >= 2 &&
+         transpose->order == joined(sequence(0, x->rank() - 2), {x->rank() - 1, x->rank() - 2});
+}
+
+/// PyTorch turns keys as one batch of matrices, which hides what they are from their turning back.
+Value before_turning_twice(Value x) {
+  const Value turned = turns_matrices(x) ? without<op::Reshape>(x->inputs[0]) : nullptr;
+  const bool cancels = turned && turns_matrices(turned) && turned->dim(-1) == x->dim(-2) &&
+                       turned->dim(-2) == x->dim(-1);
+  return cancels ? turned->inputs[0] : x;
+}
+
 /// [B, G, T, D], if `x` repeats each of those heads for a group of query heads.
 Value without_repeated_heads(Rewriter& b, Value x) {
-  const Value repeated = without<op::Reshape>(x);
+  const Value repeated = without<op::Reshape>(before_turning_twice(x));
   if (!repeated->is<op::Broadcast>() || repeated->rank() != 5) return x;
   const Shape &in = repeated->inputs[0]->shape(), &out = repeated->shape();
   if (in != collapsed(out, {2}) || x->shape() != Shape{out[0], out[1] * out[2], out[3], out[4]})

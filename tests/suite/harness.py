@@ -106,6 +106,18 @@ def execute(*words, **options):
     return result.stdout
 
 
+def python_of(environment):
+    """One of those that ./dev test --full sets up."""
+    python = ROOT / ".venv" / environment / "bin/python"
+    if not python.exists():
+        pytest.skip(f"there is no environment for {environment}")
+    return python
+
+
+def generate_with(environment, script, *words):
+    execute(python_of(environment), CASES / "generators" / script, *words)
+
+
 class Engine:
     """The driver, on one target."""
 

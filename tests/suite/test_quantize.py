@@ -312,3 +312,44 @@ def test_bad_usage(engine, tmp_path):
     bert, tokens = CASES / "models/bert_dynamo/model.onnx", token_inputs(1, 4)
     samples = samples_in(tmp_path, [tokens | {"input_ids": tokens["input_ids"] + 10**6}])
     assert "0.npz" in quantize(engine, bert, "--int8", "--calibration", samples, status=2)[1].stderr
+
+
+def with_table_apart(folder, rows):
+    """A matmul of what is looked up in a table of bytes, which is zero but for its last row."""
+    proto = model(
+        """(int64[n] i) => (float[n, 64] y) {
+        t = Gather(table, i) x = Cast <to = 1> (t) y = MatMul(x, w) }""",
+        w=normal(1024, 64),
+    )
+    table = proto.graph.initializer.add(
+        name="table", dims=[rows, 1024], data_type=onnx.TensorProto.UINT8, data_location=1
+    )
+    table.external_data.add(key="location", value="source.onnx.data")
+    with (folder / "source.onnx.data").open("wb") as file:
+        file.seek((rows - 1) * 1024)
+        file.write(bytes([1] * 1024))
+    (folder / "model.onnx").write_bytes(proto.SerializeToString())
+    return folder / "model.onnx"
+
+
+@on_cpu
+@pytest.mark.slow
+def test_a_result_beyond_two_gigabytes_has_a_second_file(engine, tmp_path):
+    import onnxruntime
+
+    path, _ = quantize(engine, with_table_apart(tmp_path, 2**21 + 5), "--int4-weights")
+    inputs, weights = np.int64([-1]), path.with_suffix(".onnx.data")
+    assert path.stat().st_size < 2**20 < 2**31 < weights.stat().st_size
+    got = onnxruntime.InferenceSession(path).run(None, {"i": inputs})[0]
+    assert relative_error(got, normal(1024, 64).sum(0)) < 0.15
+    assert relative_error(engine.run(path, [inputs])[0], got) < 0.01
+    weights.unlink()
+
+
+@on_cpu
+def test_a_result_never_replaces_the_weights_of_its_model(engine, tmp_path):
+    path = with_table_apart(tmp_path, 4)
+    for name in ("source.onnx", "source.onnx.data"):
+        said = engine("quantize", path, "--fp16", "-o", tmp_path / name, status=2).stderr
+        assert "would replace the weights of its own model" in said
+    assert (tmp_path / "source.onnx.data").stat().st_size == 4096

@@ -2,7 +2,9 @@
 
 #include "targets/cuda/libraries/nvrtc.h"
 
+#include "generate/step.h"
 #include "ir/text_form.h"
+#include "model/onnx_reader.h"
 #include "support/algorithm.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/tilings.h"
@@ -52,6 +54,15 @@ TEST_P(OnMainArchitectures, EveryModelCompiles) {
     }
   }
   expect_clean(modules, GetParam());
+}
+
+TEST_P(OnMainArchitectures, AStepOfGenerationCompiles) {
+  const generate::Decoder decoder(
+      onnx::read_model(CASES_FOLDER "/models/llama_past_dynamo/model.onnx"),
+      {Target::Gpu, Precision::Fp16}, false);
+  const cuda::Blueprint lowered =
+      cuda::lower(generate::Step(decoder, {}).graph, {.capability = GetParam()}, {});
+  expect_clean(lowered.modules, GetParam());
 }
 
 TEST_P(OnMainArchitectures, EveryScheduleCompiles) {

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import CASES, model, read_tensors, token_inputs
+from harness import CASES, execute, model, python_of, read_tensors, token_inputs
 
 BERT = CASES / "models/bert_legacy"
 pytestmark = pytest.mark.targets("cpu", "gpu")
@@ -75,3 +75,16 @@ def test_what_either_engine_cannot_run(check, engine, tmp_path):
     assert "ONNX Runtime cannot run it" in check(path, status=3)
     assert "missing.onnx" in check(tmp_path / "missing.onnx", status=2)
     assert "--nonsense" in check(path, "--nonsense", status=2)
+
+
+@pytest.mark.slow
+def test_a_frozen_graph_is_compared_with_tensorflow(engine, tmp_path):
+    line = [python_of("tensorflow"), "-m", "graphkiln.accuracy", engine.flag]
+    line += [CASES / "tensorflow/keras_transformer.pb"]
+    assert "agrees with TensorFlow" in execute(*line, "--save", tmp_path / "case")
+    engine("test", tmp_path / "case")
+    narrow = subprocess.run(
+        [*line, "--fp16", "--tolerance", "1e-5"], capture_output=True, text=True, check=False
+    )
+    assert narrow.returncode == 1
+    assert "The first that differs is Einsum node" in narrow.stdout

@@ -4,7 +4,7 @@ import graphkiln
 import graphkiln.migraphx as migraphx
 import numpy as np
 import pytest
-from harness import model, normal, relative_error
+from harness import CASES, model, normal, relative_error
 
 WEIGHTS = normal(4, 3)
 LINEAR = model(
@@ -96,3 +96,20 @@ def test_buffers_on_the_device(target):
     program.run_async(params, torch.cuda.Stream().cuda_stream, "ihipStream_t")
     migraphx.gpu_sync()
     np.testing.assert_allclose(tensors["main:#output_0"].cpu(), -x @ WEIGHTS, atol=1e-5)
+
+
+def test_a_tensorflow_graph_takes_its_channels_first(target):
+    path = CASES / "tensorflow/convolutional.pb"
+    image, want = (np.load(path.with_suffix(".npz"))[f"{x}_1_0"] for x in ("input", "output"))
+    sizes = {"input_0": [1, 3, 21, 18]}
+    for options, x in [
+        ({"map_input_dims": sizes}, image.transpose(0, 3, 1, 2)),
+        ({"is_nhwc": False}, image),
+    ]:
+        program = migraphx.parse_tf(path, output_names=["output_0"], **options)
+        program.compile(migraphx.get_target(target))
+        np.testing.assert_allclose(program.run({"input_0": x})[0], want, atol=1e-5)
+    assert migraphx.parse_tf(path, batch_size=4).get_parameter_shapes()["input_0"].lens()[:2] == [
+        4,
+        3,
+    ]

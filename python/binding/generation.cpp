@@ -1,0 +1,104 @@
+#include "binding/generation.h"
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding/calls.h"
+#include "binding/tensors.h"
+#include "cli/tokenizer.h"
+#include "generate/generation.h"
+#include "support/algorithm.h"
+#include "support/error.h"
+
+namespace kiln::python {
+
+using generate::Exported, generate::Generation, generate::Generator, generate::Settings,
+    generate::Token;
+
+namespace {
+
+std::shared_ptr<Generator> compile_generator(const Path& path, const Request& request,
+                                             nb::handle meter) {
+  return interruptibly(
+      [&] {
+        const Exported files(path);
+        return std::make_shared<Generator>(files, read_source(files.decoder), request);
+      },
+      meter);
+}
+
+/// The library raises Python's errors, which the driver would take for failures of the system.
+template <class Call>
+auto blaming(const Path& path, const Call& call) {
+  try {
+    return call();
+  } catch (const nb::python_error& error) {
+    const nb::gil_scoped_acquire gil;
+    reject("{}: {}", path.string(), nb::str(error.value()).c_str());
+  }
+}
+
+void set_tokenizer(
+    const std::function<Extents(Path, nb::object, bool)>& encode,
+    const std::function<std::optional<cli::Tokenizer::Speller>(Path, Extents)>& speller) {
+  cli::tokenizer() = {
+      [encode](const Path& path, const std::string& text, bool adds_special_tokens) {
+        const nb::gil_scoped_acquire gil;
+        return blaming(path, [&] { return encode(path, to_text(text), adds_special_tokens); });
+      },
+      [speller](const Path& path, const Extents& prompt) {
+        return blaming(path, [&] { return speller(path, prompt); }).value_or(nullptr);
+      }};
+}
+
+}  // namespace
+
+void bind_generation(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Settings>(module, "Settings")
+      .def(nb::init())
+      .def_rw("max_new_tokens", &Settings::max_new_tokens, "count"_a.none())
+      .def_rw("capacity", &Settings::capacity, "count"_a.none())
+      .def_rw("temperature", &Settings::temperature, "value"_a.none())
+      .def_rw("top_p", &Settings::top_p, "value"_a.none())
+      .def_rw("top_k", &Settings::top_k, "count"_a.none())
+      .def_rw("repetition_penalty", &Settings::repetition_penalty)
+      .def_rw("seed", &Settings::seed)
+      .def_rw("stop_tokens", &Settings::stop_tokens, "tokens"_a.none());
+
+  nb::class_<Generation>(module, "Generation")
+      .def_prop_ro("prompts", &Generation::prompts)
+      .def("next", [](Generation& x) {
+        return mapped(interruptibly([&] { return x.next(); }), [](const Token& token) {
+          return std::tuple(token.row, token.id, name_of(token.ending));
+        });
+      });
+
+  nb::class_<Generator>(module, "Generator")
+      .def_static("compile", compile_generator, "path"_a, "request"_a, "meter"_a.none())
+      .def_prop_ro("target", [](const Generator& x) { return name_of(x.target()); })
+      .def_prop_ro("adds_special_tokens", &Generator::adds_special_tokens)
+      .def_prop_ro("tokenizer",
+                   [](const Generator& x) {
+                     return x.files().tokenizer.empty() ? std::nullopt
+                                                        : std::optional(x.files().tokenizer);
+                   })
+      .def("start", [](const std::shared_ptr<Generator>& x, const std::vector<Extents>& prompts,
+                       NamedTensors inputs, const Settings& settings) {
+        // The caller may change its arrays while the iterator lives.
+        for (auto& [name, tensor] : inputs) tensor = tensor.cloned();
+        return interruptibly(
+            [&] { return std::make_unique<Generation>(x, prompts, inputs, settings); });
+      });
+
+  module.def("set_tokenizer", set_tokenizer);
+}
+
+}  // namespace kiln::python

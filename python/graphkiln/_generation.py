@@ -1,0 +1,142 @@
+"""Generating tokens with an exported decoder."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from graphkiln import _arrays, _core, _text
+from graphkiln._core import InputError
+from graphkiln._program import Path, make_request, progress_line
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated token.
+
+    Attributes:
+        row: The number of the prompt that it continues.
+        id: Its number in the vocabulary.
+        text: What it adds to the text, or None where the model has no tokenizer.
+        ending: On the last of a row, why it is: "stop", "length" or "capacity".
+    """
+
+    row: int
+    id: int
+    text: str | None
+    ending: str | None
+
+
+class Generator:
+    """A decoder that is compiled to generate. Threads may use it at once.
+
+    Args:
+        model: An exported folder, or the decoder's file. The others are as for compile().
+    """
+
+    def __init__(
+        self,
+        model: Path,
+        *,
+        target: str | None = None,
+        precision: str | None = None,
+        device: int = 0,
+        threads: int | None = None,
+        memory_limit: int | None = None,
+    ) -> None:
+        request = make_request(target, device, threads, memory_limit)
+        if precision is not None:
+            request.set_precision(precision)
+        with progress_line() as meter:
+            self._compiled = _core.Generator.compile(model, request, meter)
+
+    @property
+    def target(self) -> str:
+        """Where it runs: "gpu", "cpu" or "ref"."""
+        return self._compiled.target
+
+    def _tokens_of(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, str):
+            return _as_tokens(prompt, "a prompt")
+        if not prompt:
+            return []
+        if self._compiled.tokenizer is None:
+            raise InputError("there is no tokenizer.json beside the model; give tokens")
+        return _text.encode(self._compiled.tokenizer, prompt, self._compiled.adds_special_tokens)
+
+    def _start(
+        self, prompts: list[Prompt], inputs: Mapping[str, Any], settings: _core.Settings
+    ) -> Iterator[Token]:
+        tensors = {name: _arrays.take_to_host(x, None) for name, x in inputs.items()}
+        generation = self._compiled.start(list(map(self._tokens_of, prompts)), tensors, settings)
+        path = self._compiled.tokenizer
+        return _stream(generation, [path and _text.speller(path, x) for x in generation.prompts])
+
+
+def _as_tokens(values: Any, what: str) -> list[int]:
+    tokens = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(tokens, Sequence) or not all(
+        isinstance(x, Integral) and abs(int(x)) < 2**63 for x in tokens
+    ):
+        raise InputError(f"{what} must be a list of tokens, found {values!r:.80}")
+    return [int(token) for token in tokens]
+
+
+def _as_batch(prompt: Any) -> list[Prompt]:
+    if prompt is None:
+        return []
+    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    is_list = isinstance(items, Sequence) and not isinstance(items, str)
+    return list(items) if is_list and items and not isinstance(items[0], Integral) else [items]
+
+
+def _stream(
+    generation: _core.Generation, spellers: Sequence[Callable[[int], str] | None]
+) -> Iterator[Token]:
+    while tokens := generation.next():
+        for row, token, ending in tokens:
+            spell = spellers[row]
+            text = None if spell is None else "" if ending == "stop" else spell(token)
+            yield Token(row, token, text, ending or None)
+
+
+def generate(
+    model: Path | Generator,
+    prompt: Prompt | Sequence[Prompt] | None = None,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    max_new_tokens: int | None = None,
+    capacity: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float = 1.0,
+    seed: int = 0,
+    stop_tokens: Sequence[int] | None = None,
+) -> Iterator[Token]:
+    """Continues a prompt, or several at once. The iterator may be dropped at any point.
+
+    The likeliest token is taken, unless `temperature`, `top_k` or `top_p` is given.
+
+    Args:
+        model: A Generator, or the path from which to make one with default options.
+        prompt: Text or tokens, or a list of either. An encoder that takes `inputs` needs none.
+        inputs: The encoder's, such as Whisper's input_features.
+        max_new_tokens: For each prompt. By default 256, or all that `capacity` holds.
+        capacity: The most tokens that the model reads, the prompt among them.
+        temperature: Divides the logits. Zero takes the likeliest.
+        top_k: Draws among this many of the likeliest.
+        top_p: Draws among the fewest that have this share of the chance.
+        repetition_penalty: Above 1, it weakens the tokens that are in the text.
+        seed: The same one draws the same tokens.
+        stop_tokens: Instead of those in generation_config.json.
+    """
+    settings = _core.Settings()
+    settings.max_new_tokens, settings.capacity = max_new_tokens, capacity
+    settings.temperature, settings.top_k, settings.top_p = temperature, top_k, top_p
+    settings.repetition_penalty, settings.seed = repetition_penalty, seed % 2**64
+    settings.stop_tokens = None if stop_tokens is None else _as_tokens(stop_tokens, "stop_tokens")
+    generator = model if isinstance(model, Generator) else Generator(model)
+    return generator._start(_as_batch(prompt), inputs or {}, settings)

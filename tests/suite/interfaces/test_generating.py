@@ -1,0 +1,115 @@
+import gc
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import decoders
+import graphkiln
+import numpy as np
+import onnx
+import pytest
+from harness import CASES, execute, model, normal
+
+LLAMA = CASES / "models/llama_past_dynamo/model.onnx"
+
+
+@pytest.fixture
+def speaker(tmp_path):
+    """It counts through its vocabulary, in which one character takes two tokens."""
+    import tokenizers
+
+    words = ["<s>", "▁a", "▁caf", "<0xC3>", "<0xA9>", "▁here", "</s>"]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({x: i for i, x in enumerate(words)}, "<s>")
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    steps = tokenizers.decoders
+    tokenizer.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    onnx.save(decoders.chain_decoder(np.roll(np.eye(7), 1, 1)), tmp_path / "model.onnx")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 6}))
+    return tmp_path
+
+
+def ids(*arguments, **options):
+    return [token.id for token in graphkiln.generate(*arguments, **options)]
+
+
+def test_text_comes_in_whole_characters(speaker, target):
+    tokens = list(graphkiln.generate(graphkiln.Generator(speaker, target=target), "a"))
+    assert [token.text for token in tokens] == [" caf", "", "é", " here", ""]
+    assert tokens[-2:] == [graphkiln.Token(0, 5, " here", None), graphkiln.Token(0, 6, "", "stop")]
+
+
+def test_the_command_takes_and_prints_text(speaker, target):
+    command = [sys.executable, "-m", "graphkiln", "generate", f"--{target}", speaker]
+    assert execute(*command, "--prompt", "a") == " café here\n"
+    assert (
+        execute(*command, "--prompt", "a caf", "--prompt", "here a", "-n", 3) == "é here\n café\n"
+    )
+    assert execute(*command, "--tokens", 1) == "2 3 4 5 6\n"
+
+
+def test_a_batch_has_the_tokens_of_its_rows(target):
+    llama, prompts = graphkiln.Generator(LLAMA, target=target), [[5, 6, 7], np.int32([9])]
+    together = list(graphkiln.generate(llama, prompts, max_new_tokens=5))
+    for row, prompt in enumerate(prompts):
+        assert [x.id for x in together if x.row == row] == ids(llama, prompt, max_new_tokens=5)
+    assert (together[-1].text, together[-1].ending) == (None, "length")
+
+
+def test_iterators_are_independent_and_can_be_dropped(target):
+    llama = graphkiln.Generator(LLAMA, target=target)
+    want = [ids(llama, [first], max_new_tokens=12, top_k=5, seed=3) for first in range(4)]
+    dropped, kept = (
+        graphkiln.generate(llama, [0], max_new_tokens=12, top_k=5, seed=3) for _ in "ab"
+    )
+    assert next(dropped) == next(kept)
+    del dropped
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            list(
+                pool.map(
+                    lambda first: ids(llama, [first], max_new_tokens=12, top_k=5, seed=3), range(4)
+                )
+            )
+            == want
+        )
+    llama = None
+    gc.collect()
+    assert [token.id for token in kept] == want[0][1:]
+
+
+def test_another_input_of_the_decoder(tmp_path, target):
+    proto = model(
+        """(int64[b, s] input_ids, float[b, p, 4] past, float[b, 1, 4] taste) => (logits, present) {
+        x = Gather(table, input_ids)
+        present = Concat <axis = 1> (past, x)
+        logits = Add(x, taste) }""",
+        table=normal(4, 4),
+    )
+    onnx.save(proto, tmp_path / "model.onnx")
+    generator, taste = graphkiln.Generator(tmp_path, target=target), np.float32([[[0, 0, 99, 0]]])
+    tokens = graphkiln.generate(generator, [0], inputs={"taste": taste}, max_new_tokens=2)
+    taste[:] = 0
+    assert [token.id for token in tokens] == [2, 2]
+    with pytest.raises(graphkiln.InputError, match=r"'taste', float32 \[1, 1, 4\], is missing"):
+        graphkiln.generate(generator, [0])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        (None, "no prompt"),
+        ([], "empty"),
+        ("", "empty"),
+        ("text", "no tokenizer.json"),
+        ([1.5], "list of tokens"),
+        ([999], "outside the vocabulary"),
+    ],
+)
+def test_a_bad_prompt_is_refused_at_once(prompt, cause):
+    with pytest.raises(graphkiln.InputError, match=cause):
+        graphkiln.generate(LLAMA, prompt)
