@@ -214,7 +214,8 @@ void Finisher::operator()(Range rows, Range columns) {
 void multiply(const Products& p, const Destination& destination, const Frame& frame) {
   const bool has_levels = is_integer(p.left_type);
   const int64_t passes = std::max<int64_t>(ceil_div(p.depth, kMostTerms), 1),
-                row_words = has_levels ? p.depth / 4 + (destination.tail ? p.columns : 0)
+                row_words = has_levels ? p.depth / (vector_kernels().split_quads ? 2 : 4) +
+                                             (destination.tail ? p.columns : 0)
                                        : p.depth / passes;
   const Blocking blocking(p, std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
                           frame.team.threads());

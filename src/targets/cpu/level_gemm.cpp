@@ -71,17 +71,25 @@ RowsOf<uint8_t> read_rows(const Matrix& matrix, Range rows, Range columns, uint8
 
 void multiply_level_block(const Products& p, int64_t item, Range rows, Range panels,
                           const Destination& destination, const Frame& frame) {
-  thread_local Scratch left_room, right_room, sums_room;
+  thread_local Scratch left_room, right_room, sums_room, left_pairs, right_pairs;
+  const auto split = vector_kernels().split_quads;
   const Matrix right = p.right(item);
   const Sink& sink = destination.sink;
   const int64_t quads = quads_of(p.depth), count = rows.size() * p.depth;
   const auto [top, margin] = p.corner_of(item, rows);
   // A row's last quad may reach into the next row, or beyond, where it meets zeros.
   auto* room = left_room.room_for<uint8_t>(count + 4);
-  const RowsOf<uint8_t> a = p.left_levels(item, rows, room);
+  RowsOf<uint8_t> a = p.left_levels(item, rows, room);
   const bool is_signed = p.left_type == DType::I8;
   if (is_signed)
     std::transform(room, room + count, room, [](uint8_t x) { return x ^ kSignedShift; });
+  if (split) {
+    auto* pairs = left_pairs.room_for<int32_t>(rows.size() * 2 * quads);
+    for (int64_t row = 0; row < rows.size(); ++row)
+      split(DType::U8, reinterpret_cast<const char*>(a.data + row * a.pitch), quads,
+            pairs + row * 2 * quads);
+    a = {reinterpret_cast<const uint8_t*>(pairs), 8 * quads};
+  }
 
   for (int64_t panel = panels.first; panel < panels.last; ++panel) {
     const Range columns = columns_of(panel, p.columns);
@@ -105,6 +113,12 @@ void multiply_level_block(const Products& p, int64_t item, Range rows, Range pan
             ? Sink{sums_room.room_for<float>(rows.size() * columns.size()), columns.size(),
                    sink.bias + first, nullptr, -HUGE_VALF, HUGE_VALF, sink.scale + first}
             : sink.from(top, first)};
+    if (split) {
+      const int64_t words = quads * padded(columns.size());
+      auto* pairs = right_pairs.room_for<int32_t>(2 * words);
+      split(DType::I8, reinterpret_cast<const char*>(b), words, pairs);
+      product.b = pairs, product.words = 2 * quads;
+    }
     if (right.is_packed && panel + 1 < panels.last)
       product.next = packed_panel(right, p.depth, columns_of(panel + 1, p.columns));
     vector_kernels().multiply_levels(product);

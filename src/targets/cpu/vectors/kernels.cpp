@@ -48,10 +48,24 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 template <bool HasVnni = false>
 constexpr VectorKernels kernels_named(std::string_view name) {
-  return {name,          kLanes,     kLanes * kPanelVectors,   function_for, fold,
-          widen,         narrow,     widen_integers,           saturate,     requantise,
-          unpack,        multiply,   multiply_levels<HasVnni>, slide,        weigh,
-          spread_square, join_square};
+  return {name,
+          kLanes,
+          kLanes * kPanelVectors,
+          function_for,
+          fold,
+          widen,
+          narrow,
+          widen_integers,
+          saturate,
+          requantise,
+          unpack,
+          multiply,
+          multiply_levels<HasVnni>,
+          HasVnni ? nullptr : split_quads,
+          slide,
+          weigh,
+          spread_square,
+          join_square};
 }
 
 }  // namespace

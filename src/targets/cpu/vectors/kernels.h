@@ -57,9 +57,10 @@ struct Product {
   std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
 };
 
-/// The same for unsigned levels by signed ones. A word of b holds four terms of a column.
+/// The same for unsigned levels by signed ones. A word of b holds four terms of a column, or two
+/// after split_quads.
 struct LevelProduct {
-  int64_t rows, columns, quads;
+  int64_t rows, columns, words;
   const uint8_t* a;
   int64_t a_pitch;
   const int32_t *b, *start;  ///< The sums start from that row, if there is one.
@@ -142,6 +143,9 @@ struct VectorKernels {
                  float* to);
   void (*multiply)(const Product&);
   void (*multiply_levels)(const LevelProduct&);
+  /// Where this is not null, both operands of those go through it. It widens the even bytes of
+  /// `count` words to 16 bits, and after them the odd ones.
+  void (*split_quads)(DType levels, const char* from, int64_t count, int32_t* to);
   void (*slide)(const Slide&);
   void (*weigh)(const Weighing&);
   /// Winograd's transforms: from 4 by 4 pixels to 16 planes, and from those to 2 by 2 results. A

@@ -1,12 +1,12 @@
 // Levels of 8 bits and fewer: their products, and their conversions. Part of kernels.cpp.
 
 using Integers = hn::Vec<decltype(kIntegers)>;
-constexpr hn::Repartition<uint8_t, Floats> kUnsignedQuads;
-constexpr hn::Repartition<int8_t, Floats> kSignedQuads;
+constexpr hn::Repartition<int16_t, Floats> kPairs;
 
-/// Adds the products of four unsigned and four signed bytes to each sum. Nothing saturates.
+/// Adds the products of four unsigned and four signed bytes to each sum or, without VNNI, those of
+/// two pairs of 16 bits. Nothing saturates.
 template <bool HasVnni>
-HWY_INLINE Integers add_quads(Integers sums, Integers a, Integers b) {
+HWY_INLINE Integers add_words(Integers sums, Integers a, Integers b) {
   // Highway has this instruction only in a target that also needs much else.
   if constexpr (HasVnni) {
 #if HWY_TARGET == HWY_AVX3
@@ -17,8 +17,21 @@ HWY_INLINE Integers add_quads(Integers sums, Integers a, Integers b) {
     return sums;
 #endif
   }
-  return hn::SumOfMulQuadAccumulate(kIntegers, hn::BitCast(kUnsignedQuads, a),
-                                    hn::BitCast(kSignedQuads, b), sums);
+  return sums + hn::WidenMulPairwiseAdd(kIntegers, hn::BitCast(kPairs, a), hn::BitCast(kPairs, b));
+}
+
+void split_quads(DType dtype, const char* from, int64_t count, int32_t* to) {
+  constexpr hn::Repartition<uint8_t, Floats> kBytes;
+  const auto mask = hn::Set(kPairs, dtype == DType::I8 ? -1 : 0xff);
+  const auto* bytes = reinterpret_cast<const uint8_t*>(from);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto quads = hn::BitCast(kPairs, count - i >= kLanes
+                                               ? hn::LoadU(kBytes, bytes + 4 * i)
+                                               : hn::LoadN(kBytes, bytes + 4 * i, 4 * (count - i)));
+    auto* even = reinterpret_cast<float*>(to + i);
+    store(even, hn::BitCast(kFloats, hn::ShiftRight<8>(hn::ShiftLeft<8>(quads)) & mask), count - i);
+    store(even + count, hn::BitCast(kFloats, hn::ShiftRight<8>(quads) & mask), count - i);
+  }
 }
 
 template <int Rows, int Vectors>
@@ -44,9 +57,9 @@ HWY_INLINE void pour_levels(const std::array<std::array<Integers, Vectors>, Rows
 
 template <bool HasVnni, int Rows, int Vectors>
 void multiply_level_tiles(const LevelProduct& p, int64_t first, int64_t tiles) {
-  const int64_t a_pitch = p.a_pitch, quads = p.quads;
+  const int64_t a_pitch = p.a_pitch, words = p.words;
   const int64_t lines =
-      first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, quads);
+      first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, words);
   const char* next = p.next.data();
   for (int64_t row = first; row < first + tiles * Rows; row += Rows) {
     std::array<std::array<Integers, Vectors>, Rows> sums;
@@ -60,15 +73,15 @@ void multiply_level_tiles(const LevelProduct& p, int64_t first, int64_t tiles) {
       EACH(v, Vectors) __builtin_prefetch(sink.data + r * sink.pitch + v * kLanes);
     const uint8_t* a = p.a + row * a_pitch;
     const int32_t* b = p.b;
-    for (int64_t k = 0; k < quads; ++k, a += 4, b += Vectors * kLanes) {
+    for (int64_t k = 0; k < words; ++k, a += 4, b += Vectors * kLanes) {
       if (k < lines) __builtin_prefetch(next, 0, 2), next += kLineBytes;
       std::array<Integers, Vectors> right;
       EACH(v, Vectors) right[v] = hn::LoadU(kIntegers, b + v * kLanes);
       EACH(r, Rows) {
-        int32_t quad = 0;
-        std::memcpy(&quad, a + r * a_pitch, sizeof(quad));
-        const Integers left = hn::Set(kIntegers, quad);
-        EACH(v, Vectors) sums[r][v] = add_quads<HasVnni>(sums[r][v], left, right[v]);
+        int32_t word = 0;
+        std::memcpy(&word, a + r * a_pitch, sizeof(word));
+        const Integers left = hn::Set(kIntegers, word);
+        EACH(v, Vectors) sums[r][v] = add_words<HasVnni>(sums[r][v], left, right[v]);
       }
     }
     pour_levels<Rows, Vectors>(sums, sink, p.columns);
