@@ -25,19 +25,27 @@ void spin_while(const Condition& holds) {
 
 }  // namespace
 
+/// Each member has a run of the tasks, and takes those of the others only when its own are done.
+/// From one job to the next it then meets the same part of an image, which is still in its cache.
 struct Team::Job {
-  int64_t count;
+  struct alignas(64) Share {
+    std::atomic<int64_t> next = 0;
+    int64_t end = 0;
+    Share* neighbour = this;
+  };
+
   const std::function<void(int64_t)>& body;
-  std::atomic<int64_t> next = 0;
-  std::atomic_flag has_failed;
+  std::atomic<bool> has_failed = false;
   std::exception_ptr failure;
 
-  void drain() {
+  void drain(Share& own) {
     try {
-      for (int64_t task = 0; (task = next++) < count;) body(task);
+      Share* share = &own;
+      do {
+        for (int64_t task = 0; !has_failed && (task = share->next++) < share->end;) body(task);
+      } while ((share = share->neighbour) != &own);
     } catch (...) {
-      next = count;
-      if (!has_failed.test_and_set()) failure = std::current_exception();
+      if (!has_failed.exchange(true)) failure = std::current_exception();
     }
   }
 };
@@ -51,6 +59,7 @@ struct alignas(64) Team::Worker {
   bool has_thread = false;
   Job* job = nullptr;
   Worker* next_helper = nullptr;
+  Job::Share share;
 
   /// It has no destructor, as its threads never end.
   static std::array<Worker, kMostThreads>& pool() {
@@ -79,7 +88,7 @@ struct alignas(64) Team::Worker {
       spin_while([&] { return state == Idle && is_hired; });
       state.wait(Idle);
       if (int offered = Offered; !state.compare_exchange_strong(offered, Working)) continue;
-      job->drain();
+      job->drain(share);
       state = Idle;
       state.notify_all();
     }
@@ -111,9 +120,19 @@ void Team::share(int64_t count, const std::function<void(int64_t)>& body) {
     Worker& worker = Worker::pool()[i];
     if (worker.hire()) worker.next_helper = std::exchange(first_helper_, &worker), ++helpers_;
   }
-  Job job{count, body};
+  Job job{body};
+  Job::Share own;
+  const auto start_of = [&, members = helpers_ + 1](int member) {
+    return count / members * member + std::min<int64_t>(member, count % members);
+  };
+  own.end = start_of(1);
+  int member = 1;
+  for (Worker* helper = first_helper_; helper; helper = helper->next_helper, ++member) {
+    helper->share.next = start_of(member), helper->share.end = start_of(member + 1);
+    helper->share.neighbour = std::exchange(own.neighbour, &helper->share);
+  }
   for (Worker* helper = first_helper_; helper; helper = helper->next_helper) helper->offer(job);
-  job.drain();
+  job.drain(own);
   for (Worker* helper = first_helper_; helper; helper = helper->next_helper) helper->withdraw();
   if (job.failure) std::rethrow_exception(job.failure);
 }

@@ -1,5 +1,5 @@
-// A task takes one panel of queries of one head through the keys, a block at a time. Scores are
-// keys by queries, so that only the queries and the result are ever transposed.
+// A task takes some queries of one head through the keys, a block at a time. Scores are keys by
+// queries, so that only the queries and the result are ever transposed.
 
 #include <utility>
 
@@ -11,7 +11,9 @@
 namespace kiln::cpu {
 namespace {
 
-constexpr int64_t kKeyBlock = 66;
+/// Where panels are narrow, several share each block of keys, which costs as much to fetch as one's
+/// products.
+constexpr int64_t kKeyBlock = 66, kQueryBlock = 64, kMostPanels = 8;
 enum Variable : uint8_t { Batch, Head, Query, Key };
 
 /// Of [batch, heads, length, size].
@@ -37,133 +39,178 @@ struct PlannedAttention {
   bool skips_hidden_keys;
 };
 
-/// One thread's share of the tasks.
-class Worker {
+/// The sizes of one run.
+struct Problem {
+  Problem(const PlannedAttention& planned, const Frame& run)
+      : p(planned),
+        frame(run),
+        heads(frame(p.scores[Head])),
+        queries(frame(p.scores[Query])),
+        keys(frame(p.scores[Key])),
+        key_size(frame(p.key_size)),
+        value_size(frame(p.value_size)) {}
+
+  const PlannedAttention& p;
+  const Frame& frame;
+  const VectorKernels& kernels = vector_kernels();
+  int64_t heads, queries, keys, key_size, value_size;
+};
+
+/// The running softmax of as many queries as a product has columns.
+class Panel : Problem {
  public:
-  Worker(const PlannedAttention& p, const Frame& frame)
-      : p_(p),
-        frame_(frame),
-        heads_(frame(p.scores[Head])),
-        queries_(frame(p.scores[Query])),
-        keys_(frame(p.scores[Key])),
-        key_size_(frame(p.key_size)),
-        value_size_(frame(p.value_size)) {
-    thread_local Scratch room;
-    const int64_t panel = kernels_.panel;
-    q_ = room.room_for<float>(panel *
-                                  (key_size_ + kKeyBlock + value_size_ + 3 + (p.bias ? keys_ : 0)) +
-                              kKeyBlock * std::max(key_size_, value_size_));
-    scores_ = q_ + panel * key_size_, sums_ = scores_ + panel * kKeyBlock,
-    total_ = sums_ + panel * value_size_;
-    top_ = total_ + panel, best_bias_ = top_ + panel, bias_ = best_bias_ + panel,
-    block_ = bias_ + panel * (p.bias ? keys_ : 0);
+  static int64_t room_for(const Problem& x) {
+    return x.kernels.panel * (x.key_size + x.value_size + 3 + (x.p.bias ? x.keys : 0));
   }
 
-  void run(int64_t task) {
-    // Neighbouring tasks share their bias if that is worth it, and otherwise their keys.
-    const int64_t panels = ceil_div(queries_, kernels_.panel), item = task / (panels * heads_);
-    const bool goes_by_head = p_.bias_varies[Query] && !p_.bias_varies[Head];
-    const int64_t head = (goes_by_head ? task : task / panels) % heads_,
-                  panel = (goes_by_head ? task / heads_ : task) % panels;
-    const Range queries{panel * kernels_.panel, std::min((panel + 1) * kernels_.panel, queries_)};
-    width_ = round_up(queries.size(), kernels_.lanes);
-    if (p_.bias) prepare_bias(item, head, queries);
-    start(p_.q.of(frame_, item, head), queries);
-    const int64_t group = head / (heads_ / frame_(p_.groups));
-    const Matrix k = p_.k.of(frame_, item, group), v = p_.v.of(frame_, item, group);
-    for (Range keys = next_block(0); keys.size() > 0; keys = next_block(keys.last))
-      attend(k, v, keys);
-    finish(p_.result.of(frame_, item, head), queries);
+  Panel(const Problem& problem, float* room)
+      : Problem(problem),
+        q_(room),
+        sums_(q_ + kernels.panel * key_size),
+        total_(sums_ + kernels.panel * value_size),
+        top_(total_ + kernels.panel),
+        best_bias_(top_ + kernels.panel),
+        bias_(best_bias_ + kernels.panel) {}
+
+  void start(int64_t item, int64_t head, Range own) {
+    own_ = own, width_ = round_up(own.size(), kernels.lanes);
+    if (p.bias) prepare_bias(item, head);
+    Matrix q = p.q.of(frame, item, head);
+    std::swap(q.row_stride, q.column_stride);
+    if (width_ > own.size()) std::fill_n(q_, key_size * width_, 0.F);
+    copy_rows(q, {0, key_size}, own, q_, width_);
+    auto scale = static_cast<float>(p.op.scale);
+    kernels.function(ScalarOp::Mul)(grid(q_), {grid(q_), Grid{&scale}}, {key_size, width_});
+    std::fill_n(sums_, value_size * width_, 0.F), std::fill_n(total_, width_, 0.F),
+        std::fill_n(top_, width_, -HUGE_VALF);
+  }
+
+  /// Without the keys at either end whose bias is far below the best for every query.
+  Range visible(Range block) const {
+    const auto is_hidden = [&](int64_t key) {
+      const auto is_far_below = [](float best, float bias) {
+        return bias < best + op::Attention::kMasking;
+      };
+      return p.bias && p.skips_hidden_keys &&
+             std::equal(best_bias_, best_bias_ + width_, bias_ + key * width_, is_far_below);
+    };
+    while (block.size() > 0 && is_hidden(block.first)) ++block.first;
+    while (block.size() > 0 && is_hidden(block.last - 1)) --block.last;
+    return block;
+  }
+
+  /// `k` and `v` are dense, and start at the first of these keys.
+  void attend(const float* k, const float* v, Range block, float* scores) {
+    kernels.multiply({block.size(), width_, key_size, k, key_size, 1, q_, {scores, width_}});
+    kernels.weigh({block.size(), width_, value_size, scores,
+                   p.bias ? bias_ + block.first * width_ : nullptr,
+                   static_cast<float>(p.op.softcap), p.op.caps_bias, top_, total_, sums_});
+    kernels.multiply({value_size,
+                      width_,
+                      block.size(),
+                      v,
+                      1,
+                      value_size,
+                      scores,
+                      {sums_, width_, nullptr, sums_}});
+  }
+
+  void finish(const Matrix& result, float* room) {
+    if (p.op.zero_hidden_rows || keys == 0) std::replace(total_, total_ + width_, 0.F, 1.F);
+    kernels.function(ScalarOp::Div)(grid(sums_), {grid(sums_), Grid{total_, 0, true}},
+                                    {value_size, width_});
+    copy_rows({reinterpret_cast<const char*>(sums_), DType::F32, 1, width_}, {0, own_.size()},
+              {0, value_size}, room, value_size);
+    const Converter put = converter(DType::F32, result.dtype);
+    for (int64_t i = 0; i < own_.size(); ++i)
+      put(room + i * value_size, 1,
+          const_cast<char*>(result.moved((own_.first + i) * result.row_stride).data), 1,
+          value_size);
   }
 
  private:
   Grid grid(float* rows) const { return {rows, width_, true}; }
 
-  void prepare_bias(int64_t item, int64_t head, Range queries) {
-    const std::array<int64_t, 4> wanted = {item * p_.bias_varies[Batch],
-                                           head * p_.bias_varies[Head],
-                                           queries.first * p_.bias_varies[Query], queries.size()};
+  void prepare_bias(int64_t item, int64_t head) {
+    const std::array<int64_t, 4> wanted = {item * p.bias_varies[Batch], head * p.bias_varies[Head],
+                                           own_.first * p.bias_varies[Query], own_.size()};
     if (std::exchange(biased_, wanted) == wanted) return;
-    Tile tile(*p_.bias, frame_);
-    tile.at[Batch] = item, tile.at[Head] = head, tile.at[Query] = queries.first;
-    const int64_t height = std::min(kTileElements / queries.size(), kMostTileRows);
-    for (int64_t first = 0; first < keys_; first += height) {
-      tile.at[Key] = first, tile.extent = {std::min(height, keys_ - first), queries.size()};
-      tile.run(p_.bias->stores);
-      const Grid values = tile[p_.bias_value];
+    Tile tile(*p.bias, frame);
+    tile.at[Batch] = item, tile.at[Head] = head, tile.at[Query] = own_.first;
+    const int64_t height = std::min(kTileElements / own_.size(), kMostTileRows);
+    for (int64_t first = 0; first < keys; first += height) {
+      tile.at[Key] = first, tile.extent = {std::min(height, keys - first), own_.size()};
+      tile.run(p.bias->stores);
+      const Grid values = tile[p.bias_value];
       for (int64_t row = 0; row < tile.extent.rows; ++row) {
         const float* from = values.row<float>(row);
         float* to = bias_ + (first + row) * width_;
-        std::fill(values.by_lane ? std::copy_n(from, queries.size(), to) : to, to + width_, *from);
+        std::fill(values.by_lane ? std::copy_n(from, own_.size(), to) : to, to + width_, *from);
       }
     }
     const Grid best{best_bias_, 0, true};
     std::fill_n(best_bias_, width_, -HUGE_VALF);
-    kernels_.function(ScalarOp::Max)(best, {best, grid(bias_)}, {keys_, width_});
+    kernels.function(ScalarOp::Max)(best, {best, grid(bias_)}, {keys, width_});
   }
 
-  /// A key is hidden if its bias is far below the best for every query. No block begins or ends so.
-  Range next_block(int64_t first) const {
-    const auto is_hidden = [&](int64_t key) {
-      const auto is_far_below = [](float best, float bias) {
-        return bias < best + op::Attention::kMasking;
-      };
-      return p_.bias && p_.skips_hidden_keys &&
-             std::equal(best_bias_, best_bias_ + width_, bias_ + key * width_, is_far_below);
-    };
-    while (first < keys_ && is_hidden(first)) ++first;
-    int64_t last = std::min(first + kKeyBlock, keys_);
-    while (last > first && is_hidden(last - 1)) --last;
-    return {first, last};
-  }
-
-  void start(Matrix q, Range queries) {
-    std::swap(q.row_stride, q.column_stride);
-    if (width_ > queries.size()) std::fill_n(q_, key_size_ * width_, 0.F);
-    copy_rows(q, {0, key_size_}, queries, q_, width_);
-    auto scale = static_cast<float>(p_.op.scale);
-    kernels_.function(ScalarOp::Mul)(grid(q_), {grid(q_), Grid{&scale}}, {key_size_, width_});
-    std::fill_n(sums_, value_size_ * width_, 0.F), std::fill_n(total_, width_, 0.F),
-        std::fill_n(top_, width_, -HUGE_VALF);
-  }
-
-  void attend(const Matrix& k, const Matrix& v, Range keys) {
-    copy_rows(k, keys, {0, key_size_}, block_, key_size_);
-    kernels_.multiply(
-        {keys.size(), width_, key_size_, block_, key_size_, 1, q_, {scores_, width_}});
-    kernels_.weigh({keys.size(), width_, value_size_, scores_,
-                    p_.bias ? bias_ + keys.first * width_ : nullptr,
-                    static_cast<float>(p_.op.softcap), p_.op.caps_bias, top_, total_, sums_});
-    copy_rows(v, keys, {0, value_size_}, block_, value_size_);
-    kernels_.multiply({value_size_,
-                       width_,
-                       keys.size(),
-                       block_,
-                       1,
-                       value_size_,
-                       scores_,
-                       {sums_, width_, nullptr, sums_}});
-  }
-
-  void finish(const Matrix& result, Range queries) {
-    if (p_.op.zero_hidden_rows || keys_ == 0) std::replace(total_, total_ + width_, 0.F, 1.F);
-    kernels_.function(ScalarOp::Div)(grid(sums_), {grid(sums_), Grid{total_, 0, true}},
-                                     {value_size_, width_});
-    copy_rows({reinterpret_cast<const char*>(sums_), DType::F32, 1, width_}, {0, queries.size()},
-              {0, value_size_}, block_, value_size_);
-    const Converter put = converter(DType::F32, result.dtype);
-    for (int64_t i = 0; i < queries.size(); ++i)
-      put(block_ + i * value_size_, 1,
-          const_cast<char*>(result.moved((queries.first + i) * result.row_stride).data), 1,
-          value_size_);
-  }
-
-  const VectorKernels& kernels_ = vector_kernels();
-  const PlannedAttention& p_;
-  const Frame& frame_;
-  int64_t heads_, queries_, keys_, key_size_, value_size_, width_ = 0;
+  float *q_, *sums_, *total_, *top_, *best_bias_, *bias_;
+  Range own_{};
+  int64_t width_ = 0;
   std::array<int64_t, 4> biased_{};  ///< What `bias_` is for.
-  float *q_, *scores_, *sums_, *total_, *top_, *best_bias_, *bias_, *block_;
+};
+
+/// One thread's share of the tasks.
+class Worker : Problem {
+ public:
+  explicit Worker(const Problem& problem) : Problem(problem) {
+    thread_local Scratch room;
+    const int64_t count = ceil_div(std::min(queries, kQueryBlock), kernels.panel);
+    scores_ = room.room_for<float>(kKeyBlock * kernels.panel + count * Panel::room_for(problem) +
+                                   kKeyBlock * (key_size + value_size));
+    k_ = scores_ + kKeyBlock * kernels.panel;
+    for (int64_t i = 0; i < count; ++i)
+      panels_.at(i).emplace(problem, std::exchange(k_, k_ + Panel::room_for(problem)));
+    v_ = k_ + kKeyBlock * key_size;
+  }
+
+  void run(int64_t task) {
+    // Neighbouring tasks share their bias if that is worth it, and otherwise their keys.
+    const int64_t blocks = ceil_div(queries, kQueryBlock), item = task / (blocks * heads);
+    const bool goes_by_head = p.bias_varies[Query] && !p.bias_varies[Head];
+    const int64_t head = (goes_by_head ? task : task / blocks) % heads,
+                  first = (goes_by_head ? task / heads : task) % blocks * kQueryBlock;
+    const std::span panels(panels_.data(),
+                           ceil_div(std::min(queries - first, kQueryBlock), kernels.panel));
+    for (int64_t i = 0, query = first; i < std::ssize(panels); ++i, query += kernels.panel)
+      panels[i]->start(item, head, {query, std::min(query + kernels.panel, queries)});
+    const int64_t group = head / (heads / frame(p.groups));
+    const Matrix k = p.k.of(frame, item, group), v = p.v.of(frame, item, group);
+    for (int64_t key = 0; key < keys; key += kKeyBlock)
+      attend(panels, k, v, {key, std::min(key + kKeyBlock, keys)});
+    for (std::optional<Panel>& panel : panels) panel->finish(p.result.of(frame, item, head), v_);
+  }
+
+ private:
+  void attend(std::span<std::optional<Panel>> panels, const Matrix& k, const Matrix& v,
+              Range block) {
+    std::array<Range, kMostPanels> seen{};
+    Range needed{block.last, block.first};
+    for (size_t i = 0; i < panels.size(); ++i) {
+      seen[i] = panels[i]->visible(block);
+      if (seen[i].size() > 0)
+        needed = {std::min(needed.first, seen[i].first), std::max(needed.last, seen[i].last)};
+    }
+    copy_rows(k, needed, {0, key_size}, k_, key_size),
+        copy_rows(v, needed, {0, value_size}, v_, value_size);
+    for (size_t i = 0; i < panels.size(); ++i) {
+      const int64_t skipped = seen[i].first - needed.first;
+      if (seen[i].size() > 0)
+        panels[i]->attend(k_ + skipped * key_size, v_ + skipped * value_size, seen[i], scores_);
+    }
+  }
+
+  std::array<std::optional<Panel>, kMostPanels> panels_;
+  float *scores_, *k_, *v_;
 };
 
 }  // namespace
@@ -202,11 +249,11 @@ Task lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& b
   b.step.flops = 2 * product(planned->scores) * (planned->key_size + planned->value_size);
   return [planned](const Frame& frame) {
     const Shape& scores = planned->scores;
-    const int64_t tasks = frame(scores[Batch]) * frame(scores[Head]) *
-                          ceil_div(frame(scores[Query]), vector_kernels().panel);
+    const int64_t tasks =
+        frame(scores[Batch]) * frame(scores[Head]) * ceil_div(frame(scores[Query]), kQueryBlock);
     share_out(frame.team, tasks, (frame(scores[Key]) + 1) * frame(planned->value_size) * 4,
               [&](Range own) {
-                Worker worker(*planned, frame);
+                Worker worker({*planned, frame});
                 for (int64_t task = own.first; task < own.last; ++task) worker.run(task);
               });
   };
