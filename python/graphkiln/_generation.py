@@ -72,7 +72,8 @@ class Generator:
         tensors = {name: _arrays.take_to_host(x, None) for name, x in inputs.items()}
         generation = self._compiled.start(list(map(self._tokens_of, prompts)), tensors, settings)
         path = self._compiled.tokenizer
-        return _stream(generation, [path and _text.speller(path, x) for x in generation.prompts])
+        spellers = [_text.speller(path, x) if path else None for x in generation.prompts]
+        return _stream(generation, spellers)
 
 
 def _as_tokens(values: Any, what: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "generate/sampler.h"
 #include "generate/sizes.h"

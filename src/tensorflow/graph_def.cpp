@@ -127,11 +127,13 @@ float NodeDef::real(std::string_view attribute, float fallback) const {
   });
 }
 
-std::string NodeDef::text(std::string_view attribute, std::optional<std::string> fallback) const {
+std::string NodeDef::text(std::string_view attribute,
+                          const std::optional<std::string>& fallback) const {
   return attribute_of(*this, attribute, fallback, [](auto value) { return field(value, 2); });
 }
 
-Extents NodeDef::integers(std::string_view attribute, std::optional<Extents> fallback) const {
+Extents NodeDef::integers(std::string_view attribute,
+                          const std::optional<Extents>& fallback) const {
   return attribute_of(*this, attribute, fallback, [](auto value) {
     Extents list;
     for (Fields fields(field(value, 1).value_or("")); fields.next();) {

@@ -15,8 +15,9 @@ struct NodeDef {
   int64_t integer(std::string_view attribute, std::optional<int64_t> fallback = {}) const;
   bool flag(std::string_view attribute, bool fallback = false) const;
   float real(std::string_view attribute, float fallback) const;
-  std::string text(std::string_view attribute, std::optional<std::string> fallback = {}) const;
-  Extents integers(std::string_view attribute, std::optional<Extents> fallback = {}) const;
+  std::string text(std::string_view attribute,
+                   const std::optional<std::string>& fallback = {}) const;
+  Extents integers(std::string_view attribute, const std::optional<Extents>& fallback = {}) const;
   DType dtype(std::string_view attribute, std::optional<DType> fallback = {}) const;
   Tensor tensor(std::string_view attribute) const;
   /// Negative where a size is open. Nothing, if not even the rank is stated.

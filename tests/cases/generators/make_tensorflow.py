@@ -42,8 +42,8 @@ def integers(low, high, *shapes):
 def arithmetic():
     def function(x, y, i):
         small, divisor = tf.tanh(x) * 0.9, tf.constant([3, -2, 5, -4, 1, 7])
-        unary = """Abs Acos Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Exp Floor LogSoftmax Neg
-            Relu Rint Round Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Square Tan"""
+        unary = """Abs Acos Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Erfc Exp Floor LogSoftmax
+            Neg Relu Rint Round Selu Sigmoid Sign Sin Sinh Softmax Softplus Softsign Square Tan"""
         binary = """Add AddV2 Div DivNoNan FloorDiv FloorMod Maximum Minimum Mul RealDiv
             SquaredDifference Sub"""
         compare = "Equal Greater GreaterEqual Less LessEqual NotEqual"

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from harness import CASES, execute, model, normal
+from test_documents import snippets
 
 LLAMA = CASES / "models/llama_past_dynamo/model.onnx"
 
@@ -50,6 +51,11 @@ def test_the_command_takes_and_prints_text(speaker, target):
         execute(*command, "--prompt", "a caf", "--prompt", "here a", "-n", 3) == "é here\n café\n"
     )
     assert execute(*command, "--tokens", 1) == "2 3 4 5 6\n"
+
+
+def test_the_manuals_snippet(speaker):
+    (speaker / "smollm").symlink_to(speaker)
+    assert execute(sys.executable, "-c", *snippets("docs/generation.md", "python"), cwd=speaker)
 
 
 def test_a_batch_has_the_tokens_of_its_rows(target):
