@@ -1,13 +1,13 @@
 #include "generate/generation.h"
 
 #include <cmath>
-#include <cstring>
 #include <utility>
 
 #include "generate/sampler.h"
 #include "generate/sizes.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
+#include "support/log.h"
 #include "support/progress.h"
 #include "support/text.h"
 
@@ -18,15 +18,11 @@ namespace {
 constexpr int64_t kChunk = 512;
 /// Lengths are rounded up to these, so that sizes recur.
 constexpr int64_t kCapacityStep = 256, kWindowStep = 64;
-/// The steps that a GPU is given before the host waits for their tokens.
-constexpr int64_t kBurst = 8;
+/// The steps that a GPU has been given beyond the one whose token the host waits for.
+constexpr int64_t kStepsAhead = 2;
 constexpr int64_t kLongestText = 1 << 24;
 
-Tensor zeros(DType dtype, const Extents& shape) {
-  const Tensor tensor(dtype, shape);
-  std::memset(tensor.writable_bytes(), 0, tensor.bytes().size());
-  return tensor;
-}
+int mark_of(int64_t slot) { return static_cast<int>(slot % (kStepsAhead + 1)); }
 
 void check_prompts(const std::vector<Extents>& prompts, int64_t vocabulary) {
   if (prompts.empty()) reject("there is no prompt");
@@ -66,7 +62,9 @@ Generation::Generation(std::shared_ptr<const Generator> generator, std::vector<E
       step_(generator_->step_.value()),
       settings_(std::move(settings)),
       prompts_(std::move(prompts)),
-      sizes_(kFirstOther) {
+      sizes_(kFirstOther),
+      stepper_(generator_->backend_->open({})),
+      reader_(generator_->backend_->open({})) {
   settings_.check();
   const std::optional<Encoder>& encoder = generator_->encoder_;
   const bool starts_as_configured = encoder && (encoder->reads_prompts() || prompts_.empty());
@@ -88,9 +86,17 @@ Generation::Generation(std::shared_ptr<const Generator> generator, std::vector<E
   within(generator_->files().decoder.string(), [&] {
     admit_others(std::move(inputs));
     if (starts_as_configured) complete_first_tokens();
-    start(settings_.max_new_tokens.value_or(settings_.capacity ? kLongestText
-                                                               : Settings::kUsualNewTokens));
+    start(settings_);
   });
+}
+
+// The steps that were taken ahead still write to the caches.
+Generation::~Generation() {
+  try {
+    stepper_->finish();
+  } catch (const std::exception& error) {
+    log(LogLevel::Debug, "a step that nobody waited for failed: {}", error.what());
+  }
 }
 
 void Generation::admit_others(NamedTensors others) {
@@ -103,8 +109,7 @@ void Generation::admit_others(NamedTensors others) {
            return onnx::Axis{dim == step_.batch ? sizes_[kBatch] : dim.constant()};
          })});
   }
-  const std::unique_ptr<Session> session = generator_->backend_->open({});
-  Workspace admitted{{others.begin(), others.end()}, *session};
+  Workspace admitted{{others.begin(), others.end()}, *stepper_};
   admit_inputs(signature, admitted);
   for (const auto& [name, type] : step_.others) {
     others_.push_back(admitted.tensor(name));
@@ -127,15 +132,14 @@ void Generation::admit_others(NamedTensors others) {
 void Generation::complete_first_tokens() {
   const Configuration& configuration = generator_->files().configuration;
   if (!configuration.languages.empty()) {
-    const Settings given = std::exchange(settings_, {});
-    start(1);
+    start({.max_new_tokens = 1});
     Extents others;
     for (int64_t token = 0; token < step_.vocabulary; ++token) {
       if (!contains(configuration.languages, token)) others.push_back(token);
     }
     inputs_[Step::kBias] = bias_against(others);
     for (const Token& language : next()) prompts_[language.row].push_back(language.id);
-    settings_ = given;
+    logits_.clear();
   }
   for (Extents& prompt : prompts_) prompt = joined(prompt, configuration.task);
 }
@@ -157,8 +161,13 @@ int64_t Generation::find_limit() const {
   return low;
 }
 
-void Generation::start(int64_t new_tokens) {
-  const Configuration& configuration = generator_->files().configuration;
+void Generation::start(const Settings& settings) {
+  settle_lengths(settings);
+  prepare_tensors(settings);
+  has_ended_.assign(prompts_.size(), false);
+}
+
+void Generation::settle_lengths(const Settings& settings) {
   check_prompts(prompts_, step_.vocabulary);
   prompt_length_ = std::ssize(std::ranges::max(prompts_, {}, &Extents::size));
   if (!step_.takes_padding &&
@@ -168,48 +177,64 @@ void Generation::start(int64_t new_tokens) {
   if (step_.fresh.is_constant() && step_.fresh != 1)
     reject("it must take one token, or any number, and takes {}", step_.fresh);
   const int64_t limit = find_limit();
-  capacity_ = settings_.capacity.value_or(std::min(limit, configuration.positions.value_or(limit)));
+  capacity_ = settings.capacity.value_or(
+      std::min(limit, generator_->files().configuration.positions.value_or(limit)));
   if (capacity_ > limit)
     reject("the capacity can be at most {} tokens, found {}", limit, capacity_);
   if (prompt_length_ > capacity_)
     reject("the prompt has {} tokens, and the capacity is {}", prompt_length_, capacity_);
+  const int64_t new_tokens = settings.max_new_tokens.value_or(
+      settings.capacity ? kLongestText : Settings::kUsualNewTokens);
   const int64_t wanted = prompt_length_ + std::min(new_tokens, kLongestText) - 1;
-  read_ = 0, last_ = std::min(wanted, capacity_),
+  read_ = 0, slot_ = prompt_length_, last_ = std::min(wanted, capacity_);
   ending_ = wanted > capacity_ ? Ending::Capacity : Ending::Length;
-  has_ended_.assign(prompts_.size(), false);
-
-  const auto temperature = static_cast<float>(
-      settings_.temperature.value_or(settings_.top_k || settings_.top_p ? 1 : 0));
   sizes_[kCapacity] = std::min(round_up(last_, kCapacityStep), capacity_);
+}
+
+void Generation::prepare_tensors(const Settings& settings) {
+  const Configuration& configuration = generator_->files().configuration;
+  Backend& backend = *generator_->backend_;
+  const auto temperature =
+      static_cast<float>(settings.temperature.value_or(settings.top_k || settings.top_p ? 1 : 0));
   sizes_[kCandidates] = std::isnormal(temperature)
-                            ? std::min(settings_.top_k.value_or(INT64_MAX), step_.vocabulary)
+                            ? std::min(settings.top_k.value_or(INT64_MAX), step_.vocabulary)
                             : 0;
-  const auto blank = [&](int input) {
-    const Type& type = step_.graph.inputs[input]->type;
-    return on_device(zeros(type.dtype, evaluate(type.shape, sizes_)));
-  };
   later_bias_ = bias_against(configuration.suppressed);
-  inputs_ = {blank(Step::kText),
+  inputs_ = {backend.allocate(DType::I64, {sizes_[kBatch], sizes_[kCapacity] + 1, 1}),
              on_device(Tensor::of<double>(
                  DType::F32, {Sampler::kKnobs},
-                 {temperature, settings_.top_p.value_or(1), settings_.repetition_penalty})),
+                 {temperature, settings.top_p.value_or(1), settings.repetition_penalty})),
              bias_against(joined(configuration.suppressed, configuration.suppressed_at_first)),
-             on_device(Tensor::of<uint64_t>(DType::U64, {}, {settings_.seed}))};
-  outputs_ = {generator_->backend_->allocate(DType::F32, {sizes_[kBatch], step_.vocabulary}),
-              inputs_[Step::kText]};
-  // Attention multiplies the entries that it hides by zero, so they must be finite.
-  for (int i = 0; i < step_.caches; ++i)
-    outputs_.push_back(inputs_.emplace_back(blank(Step::kFirstCache + i)));
+             on_device(Tensor::of<uint64_t>(DType::U64, {}, {settings.seed}))};
+  const std::vector<Tensor> caches = empty_caches();
+  outputs_ = joined(
+      {backend.allocate(DType::F32, {sizes_[kBatch], step_.vocabulary}), inputs_[Step::kText]},
+      caches);
+  inputs_ = joined(std::move(inputs_), caches);
   for (const Tensor& other : others_) inputs_.push_back(on_device(other));
 }
 
+// They are one allocation, as each takes a GPU's driver long.
+std::vector<Tensor> Generation::empty_caches() const {
+  constexpr int64_t kAlignment = 256;
+  const Values caches =
+      sublist(step_.graph.inputs, Step::kFirstCache, Step::kFirstCache + step_.caches);
+  Extents starts = {0};
+  for (const Value cache : caches)
+    starts.push_back(
+        checked_add(starts.back(), round_up(cache->type.bytes().evaluate(sizes_), kAlignment)));
+  const Tensor all = generator_->backend_->allocate(DType::U8, {starts.back()});
+  // Attention multiplies the entries that it hides by zero, so they must be finite.
+  stepper_->clear(all);
+  return mapped(sequence(0, step_.caches), [&](int i) {
+    return Tensor::at(all.bytes().data() + starts[i], all.device(), caches[i]->dtype(),
+                      evaluate(caches[i]->shape(), sizes_), all.owner());
+  });
+}
+
 Tensor Generation::on_device(const Tensor& tensor) const {
-  const std::unique_ptr<Session> session = generator_->backend_->open({});
-  if (tensor.device() == session->device()) return tensor;
-  Tensor copy =
-      session->filled(generator_->backend_->allocate(tensor.dtype(), tensor.shape()), tensor);
-  session->finish();
-  return copy;
+  if (tensor.device() == stepper_->device()) return tensor;
+  return stepper_->filled(generator_->backend_->allocate(tensor.dtype(), tensor.shape()), tensor);
 }
 
 Tensor Generation::bias_against(const Extents& tokens) const {
@@ -235,15 +260,16 @@ Extents Generation::sizes_for(int64_t past, int64_t fresh) const {
   return sizes;
 }
 
-void Generation::take_step(Session& session, int64_t fresh) {
-  session.run(generator_->executable_, sizes_for(read_, fresh), inputs_, outputs_);
+void Generation::take_step(int64_t fresh) {
+  stepper_->run(generator_->executable_, sizes_for(read_, fresh), inputs_, outputs_);
   read_ += fresh;
+  stepper_->mark(mark_of(read_));
   if (settings_.keeps_logits && read_ >= prompt_length_)
-    logits_ += session.on_host(outputs_[Step::kLogits]).bytes();
+    logits_ += stepper_->on_host(outputs_[Step::kLogits]).bytes();
 }
 
 // Each chunk takes the place of the token that the one before it has drawn.
-void Generation::read_prompts(Session& session) {
+void Generation::read_prompts() {
   const int64_t pitch = sizes_[kCapacity] + 1;
   Extents text(sizes_[kBatch] * pitch, kUnwritten);
   while (read_ < prompt_length_) {
@@ -254,48 +280,44 @@ void Generation::read_prompts(Session& session) {
       for (int64_t slot = read_; slot < read_ + fresh; ++slot)
         text[row * pitch + slot] = slot < padding ? kPadding : prompts_[row][slot - padding];
     }
-    session.copy(inputs_[Step::kText], Tensor::of(DType::I64, inputs_[Step::kText].shape(), text));
-    take_step(session, fresh);
+    stepper_->copy(inputs_[Step::kText],
+                   Tensor::of(DType::I64, inputs_[Step::kText].shape(), text));
+    take_step(fresh);
   }
+}
+
+Tensor Generation::text_up_to(int64_t slot) {
+  if (read_ == 0) {
+    read_prompts();
+  } else {
+    inputs_[Step::kBias] = later_bias_;
+    const bool runs_ahead = generator_->target() == Target::Gpu && !settings_.keeps_logits;
+    while (read_ < std::min(slot + (runs_ahead ? kStepsAhead : 0), last_)) take_step(1);
+  }
+  stepper_->await_mark(mark_of(slot));
+  return reader_->on_host(inputs_[Step::kText]);
 }
 
 std::vector<Token> Generation::next() {
   if (!contains(has_ended_, false)) return {};
   // If a step fails, the state is lost.
   std::vector<bool> has_ended = std::exchange(has_ended_, {});
-  const int64_t first = std::max(read_ + 1, prompt_length_);
-  const std::unique_ptr<Session> session = generator_->backend_->open({});
-  const Tensor text = within(generator_->files().decoder.string(), [&] {
-    if (read_ == 0) {
-      read_prompts(*session);
-    } else {
-      inputs_[Step::kBias] = later_bias_;
-      const int64_t end = std::min(
-          read_ + (generator_->target() == Target::Gpu && !settings_.keeps_logits ? kBurst : 1),
-          last_);
-      while (read_ < end) take_step(*session, 1);
-    }
-    Tensor written = session->on_host(inputs_[Step::kText]);
-    session->finish();
-    return written;
-  });
-
+  const Tensor text =
+      within(generator_->files().decoder.string(), [&] { return text_up_to(slot_); });
   const Extents& stops = settings_.stop_tokens ? *settings_.stop_tokens
                                                : generator_->files().configuration.stop_tokens;
   std::vector<Token> tokens;
-  for (int64_t slot = first; slot <= read_; ++slot) {
-    for (int64_t row = 0; row < sizes_[kBatch]; ++row) {
-      if (has_ended[row]) continue;
-      int64_t id = 0;
-      text.read<int64_t>(row * text.shape()[1] + slot, {&id, 1});
-      tokens.push_back({row, id,
-                        contains(stops, id) ? Ending::StopToken
-                        : slot == last_     ? ending_
-                                            : Ending::None});
-      has_ended[row] = tokens.back().ending != Ending::None;
-    }
+  for (int64_t row = 0; row < sizes_[kBatch]; ++row) {
+    if (has_ended[row]) continue;
+    int64_t id = 0;
+    text.read<int64_t>(row * text.shape()[1] + slot_, {&id, 1});
+    tokens.push_back({row, id,
+                      contains(stops, id) ? Ending::StopToken
+                      : slot_ == last_    ? ending_
+                                          : Ending::None});
+    has_ended[row] = tokens.back().ending != Ending::None;
   }
-  has_ended_ = std::move(has_ended);
+  has_ended_ = std::move(has_ended), ++slot_;
   return tokens;
 }
 

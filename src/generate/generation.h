@@ -38,8 +38,11 @@ class Generation {
   /// `inputs` are the encoder's, or else what the decoder takes beside its text and its past.
   Generation(std::shared_ptr<const Generator> generator, std::vector<Extents> prompts,
              NamedTensors inputs, Settings settings);
+  Generation(const Generation&) = delete;
+  Generation& operator=(const Generation&) = delete;
+  ~Generation();
 
-  /// Takes at least one step. Nothing, once every row has ended.
+  /// A token for each row that has not ended.
   std::vector<Token> next();
 
   /// What the decoder's text starts with, in each row.
@@ -51,14 +54,18 @@ class Generation {
  private:
   void admit_others(NamedTensors others);
   void complete_first_tokens();
-  void start(int64_t new_tokens);
+  void start(const Settings& settings);
+  void settle_lengths(const Settings& settings);
+  void prepare_tensors(const Settings& settings);
+  std::vector<Tensor> empty_caches() const;
   /// The most tokens that the model's own graph can read.
   int64_t find_limit() const;
   Extents sizes_for(int64_t past, int64_t fresh) const;
   Tensor on_device(const Tensor& tensor) const;
   Tensor bias_against(const Extents& tokens) const;
-  void read_prompts(Session& session);
-  void take_step(Session& session, int64_t fresh);
+  void read_prompts();
+  void take_step(int64_t fresh);
+  Tensor text_up_to(int64_t slot);
 
   std::shared_ptr<const Generator> generator_;
   const Step& step_;
@@ -69,9 +76,12 @@ class Generation {
   Tensor later_bias_;
   int64_t prompt_length_ = 0, capacity_ = 0;
   int64_t read_ = 0, last_ = 0;  ///< How many tokens of a row the model has read, and will.
+  int64_t slot_ = 0;             ///< Of the next token to be handed out.
   Ending ending_ = Ending::Length;
   std::vector<bool> has_ended_;
   std::string logits_;
+  /// One queue takes the steps, and the other fetches their tokens without waiting for later ones.
+  std::unique_ptr<Session> stepper_, reader_;
 };
 
 }  // namespace kiln::generate

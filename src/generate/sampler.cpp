@@ -17,14 +17,18 @@ Formula from_each_row(Builder& b, Value table, Value indices) {
 
 /// What is no token goes to one more column.
 Formula penalised(Builder& b, const Formula& logits, const Formula& seen, const Formula& penalty) {
-  const Dim batch = logits->dim(0), vocabulary = logits->dim(1);
-  const Formula wider(b, b.pad(logits, 1, vocabulary + 1, 0)), row(b, b.line(seen->shape(), 0));
+  const Dim vocabulary = logits->dim(1), is_on = minimum(symbol(kPenalised), 1),
+            width = is_on * (vocabulary + 1), changed = is_on * vocabulary;
+  const Formula wider = Formula(b, b.pad(logits, 1, vocabulary + 1, 0)).slice(1, 0, width),
+                row(b, b.line(seen->shape(), 0));
   const Formula columns = (seen < 0).choose(vocabulary, seen),
                 old = from_each_row(b, wider, columns);
   const Value flat =
       b.scatter(wider.reshape({wider->type.count()}), row * (vocabulary + 1) + columns,
                 (old < 0).choose(old * penalty, old / penalty));
-  return Formula(b, flat).reshape(wider->shape()).slice(1, 0, vocabulary);
+  return {b, b.concat({Formula(b, flat).reshape(wider->shape()).slice(1, 0, changed),
+                       logits.slice(1, changed, vocabulary - changed)},
+                      1)};
 }
 
 /// Inverts the running sum of the candidates' weights. In float32 it would lose the many small

@@ -203,13 +203,17 @@ struct MatMul {
   bool operator==(const MatMul&) const = default;
 };
 
-/// The weights [K, N] that uint32 words [blocks, 2 + words, N] hold. A column of a block is a
-/// float32 zero and scale, and then unsigned levels from each word's low bits up. Only targets make
-/// it, as a matmul's second operand, which is unpacked as it is read.
+/// The weights [K, N] that uint32 words hold, as unsigned levels from each word's low bits up. Only
+/// targets make it, as a matmul's second operand, which is unpacked as it is read.
+///
+/// In words [blocks, 2 + words, N], a column of a block is a float32 zero and scale, and its
+/// levels. In words [N, words], a column is the levels of whole blocks, and then for each a float32
+/// scale with the zero in its lowest byte. Of a word's levels of 4 bits, the even ones then come
+/// first.
 struct Unpack {
   static constexpr std::string_view kName = "unpack";
-  int bits = 4;
-  void fields(auto& visit) { visit("bits", bits); }
+  int bits = 4, block = 32;
+  void fields(auto& visit) { visit("bits", bits), visit("block", block); }
   bool operator==(const Unpack&) const = default;
 };
 

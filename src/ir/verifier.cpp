@@ -134,8 +134,9 @@ struct Rules {
   }
 
   bool operator()(const op::Unpack& unpack) const {
-    return in.size() == 1 && in[0]->dtype() == DType::U32 && in[0]->rank() == 3 &&
-           node.rank() == 2 && in[0]->dim(2) == node.dim(1) &&
+    return in.size() == 1 && in[0]->dtype() == DType::U32 && node.rank() == 2 &&
+           (in[0]->rank() == 2 || in[0]->rank() == 3) &&
+           in[0]->dim(in[0]->rank() == 2 ? 0 : 2) == node.dim(1) && unpack.block > 0 &&
            (unpack.bits == 4 || unpack.bits == 8);
   }
 

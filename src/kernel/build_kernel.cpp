@@ -17,13 +17,6 @@ bool has_jumps(ScalarOp function, DType result) {
                   function);
 }
 
-Coordinates place_in_whole(Value fill, const Coordinates& at) {
-  const Value part = fill->inputs[0];
-  Coordinates place = through_reshape(part->shape(), storage_of(part)->shape(), at);
-  place.back() += fill->as<op::Fill>()->start;
-  return place;
-}
-
 class KernelBuilder {
  public:
   KernelBuilder(const Group& group, const std::vector<bool>& is_stored)
@@ -36,15 +29,26 @@ class KernelBuilder {
     for (const auto& [node, at] : group_.results) {
       const bool once_per_row =
           group_.reduces && (group_.columns.empty() || !contains(at, group_.columns[0]));
-      const bool fills = node->is<op::Fill>();
-      kernel_.stores.push_back(
-          {node, element(fills ? storage_of(node->inputs[0]) : node, at, kNoGuard),
-           flatten(node->shape(), fills ? place_in_whole(node, at) : at), once_per_row});
+      const Value part = part_written_by(node);
+      kernel_.stores.push_back({node, element(part ? storage_of(part) : node, at, kNoGuard),
+                                flatten(node->shape(), part ? place_in_whole(node, at) : at),
+                                once_per_row});
     }
     return std::move(kernel_);
   }
 
  private:
+  Coordinates place_in_whole(Value whole, const Coordinates& at) {
+    const Value part = part_written_by(whole);
+    Coordinates place = through_reshape(part->shape(), storage_of(part)->shape(), at);
+    if (const auto* fill = whole->as<op::Fill>()) {
+      place.back() += fill->start;
+    } else {
+      place[1] += Dim::index(kFirstLookup + element(whole->inputs[2], {}, kNoGuard), whole->dim(1));
+    }
+    return place;
+  }
+
   int element(Value node, const Coordinates& at, int guard) {
     if (node->type.count() == 0) return number(node->dtype(), 0);
     if (is_loaded(node)) {

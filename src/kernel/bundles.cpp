@@ -42,13 +42,15 @@ class Bundling {
     }
   }
 
-  /// A pointwise group that only makes a head's first operand waits for that head.
+  /// A generated group that only makes a head's first operand waits for that head.
   void attach_prologues(const BundlingOptions& options) {
     for (int i = 0; i < std::ssize(groups_); ++i) {
-      if (!is_pointwise(i) || ending_at_[i].size() != 1 || kernels_[i].stores.size() != 1) continue;
+      if (groups_[i].is_handwritten() || ending_at_[i].size() != 1 ||
+          kernels_[i].stores.size() != 1)
+        continue;
       const Value made = kernels_[i].stores[0].output;
       const std::vector<int>& readers = readers_[made->id];
-      if (made->is<op::Fill>() || readers.size() != 1 || readers[0] == kCaller) continue;
+      if (part_written_by(made) || readers.size() != 1 || readers[0] == kCaller) continue;
       const Group& head = groups_[readers[0]];
       if (head.operands.empty() || head.operands[0].base != made ||
           !options.can_begin(head, kernels_[i]))

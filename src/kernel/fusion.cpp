@@ -115,7 +115,8 @@ class Grouping {
 
   void place(Value node) {
     const std::vector<Use> uses = std::move(uses_[node->id]);
-    if (node->is<op::Fill>()) return start_filling(node);
+    if (node->is<op::Fill>() || (node->is<op::Update>() && options_.generates_updates))
+      return start_filling(node);
     if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
     if (node->is<op::MatMul, op::Conv, op::Pool, op::Attention, op::Survey>() || node->is_opaque())
       return start_handwritten(node, node);
@@ -200,12 +201,13 @@ class Grouping {
 
   /// Visits the part as it is before any reshape, where it is most likely to be some kernel's tail.
   void start_filling(Value fill) {
-    const Value part = fill->inputs[0], source = storage_of(part);
+    const Value source = storage_of(part_written_by(fill));
     const Use use = start_group(fill, source->shape());
     groups_.back().members = {fill};
     groups_.back().results = {{fill, use.at}};
     is_stored_[storage_of(fill)->id] = true;
     need(source, use);
+    if (fill->is<op::Update>()) need(fill->inputs[2], {use.group, {}, 0});
   }
 
   void start_handwritten(Value node, Value destination) {
@@ -283,6 +285,12 @@ class Grouping {
 };
 
 }  // namespace
+
+Value part_written_by(Value node) {
+  return node->is<op::Fill>()     ? node->inputs[0]
+         : node->is<op::Update>() ? node->inputs[1]
+                                  : nullptr;
+}
 
 std::vector<bool> find_cheap_nodes(const Graph& graph) {
   std::vector<bool> is_cheap(graph.size());

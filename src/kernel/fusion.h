@@ -4,8 +4,8 @@
 
 namespace kiln {
 
-/// The element of a node at coordinates that are spelled in a group's variables. For a Fill, they
-/// are those of its part, beneath any reshapes.
+/// The element of a node at coordinates that are spelled in a group's variables. For a Fill or an
+/// Update, they are those of its part, beneath any reshapes.
 struct Element {
   Value node;
   Coordinates at;
@@ -39,7 +39,12 @@ struct FusionOptions {
   std::function<bool(Value node, int operand, const Layout&)> can_read;
   /// Whether the kernel for a node can add a residual for nothing, which a norm then need not read.
   std::function<bool(Value node)> adds_residuals = [](Value) { return false; };
+  /// Whether a generated kernel can store at a place that it has loaded, as an Update does.
+  bool generates_updates = false;
 };
+
+/// What a Fill or an Update writes into its result. Null for any other node.
+Value part_written_by(Value node);
 
 /// For each node, whether it follows in a few light steps from inputs and smaller values, as masks
 /// do. Each reader recomputes such a node.

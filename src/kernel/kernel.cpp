@@ -6,6 +6,17 @@
 #include "support/text.h"
 
 namespace kiln::kernel {
+namespace {
+
+void add_lookups(std::vector<int>& values, const Dim& dim) {
+  dim.mentions([&](const Atom& atom) {
+    if (atom.kind == Atom::Index && atom.id >= kFirstLookup)
+      values.push_back(atom.id - kFirstLookup);
+    return false;
+  });
+}
+
+}  // namespace
 
 bool Literal::operator==(const Literal& other) const {
   return std::bit_cast<uint64_t>(value) == std::bit_cast<uint64_t>(other.value);
@@ -21,13 +32,13 @@ const Dim* Instruction::expression() const {
 std::vector<int> Instruction::dependencies() const {
   std::vector<int> all = operands;
   if (guard != kNoGuard) all.push_back(guard);
-  if (const Dim* dim = expression()) {
-    dim->mentions([&](const Atom& atom) {
-      if (atom.kind == Atom::Index && atom.id >= kFirstLookup)
-        all.push_back(atom.id - kFirstLookup);
-      return false;
-    });
-  }
+  if (const Dim* dim = expression()) add_lookups(all, *dim);
+  return all;
+}
+
+std::vector<int> Kernel::results() const {
+  std::vector<int> all;
+  for (const Store& store : stores) all.push_back(store.value), add_lookups(all, store.offset);
   return all;
 }
 
@@ -45,8 +56,7 @@ std::vector<int> Kernel::needed_by(const std::vector<int>& roots, bool through_r
 }
 
 bool Kernel::varies_with(const Dim& variable) const {
-  const auto stored = mapped(stores, [](const Store& store) { return store.value; });
-  return std::ranges::any_of(needed_by(stored, true), [&](int value) {
+  return std::ranges::any_of(needed_by(results(), true), [&](int value) {
     const Dim* expression = instructions[value].expression();
     return expression && expression->mentions(variable);
   });

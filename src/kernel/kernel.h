@@ -107,6 +107,9 @@ struct Kernel {
   std::vector<Store> stores;
   std::vector<Fault> faults;
 
+  /// The values that it stores, and those that say where.
+  std::vector<int> results() const;
+
   /// Whether what it stores depends on this variable.
   bool varies_with(const Dim& variable) const;
 

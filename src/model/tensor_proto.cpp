@@ -8,6 +8,7 @@
 #include "model/wire.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
+#include "support/parallel.h"
 #include "support/text.h"
 
 namespace kiln::onnx {
@@ -43,9 +44,12 @@ Tensor unpacked(DType dtype, const Extents& shape, const Bytes& bytes) {
     reject("{} {} needs {} bytes, found {}", dtype, bracketed(shape), packed_size(dtype, shape),
            bytes.view.size());
   const Tensor tensor(dtype, shape);
-  for (int64_t i = 0; i < tensor.count(); ++i)
-    tensor.writable_bytes()[i] =
-        static_cast<char>(bytes.view[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1));
+  parallel_for(tensor.count(), 1 << 20, [&, bits](uint64_t first, uint64_t last) {
+    const char* from = bytes.view.data();
+    char* to = tensor.writable_bytes();
+    for (uint64_t i = first; i < last; ++i)
+      to[i] = static_cast<char>(from[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1));
+  });
   return tensor;
 }
 

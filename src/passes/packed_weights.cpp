@@ -1,5 +1,6 @@
 // Finds weights of the form (levels - zero) * scale, in any spelling, and packs them into words.
 
+#include <cmath>
 #include <numeric>
 
 #include "ir/evaluate.h"
@@ -18,7 +19,18 @@ struct BlockedWeights {
   std::array<Value, 3> terms;
   int bits;       ///< The levels are unsigned, and need no more.
   int64_t block;  ///< Of terms of a sum, which share a zero and a scale. Zero for all.
+  bool zeros_are_levels = true;
 };
+
+/// A few zeros have been converted already.
+std::optional<std::pair<double, double>> range_of_whole_numbers(const Tensor& tensor) {
+  if (tensor.count() == 0 || tensor.count() > 256) return std::nullopt;
+  const std::vector<double> values = tensor.values<double>();
+  const auto is_level = [](double x) { return x == std::floor(x) && std::fabs(x) < 256; };
+  const auto [least, most] = std::ranges::minmax(values);
+  if (!std::ranges::all_of(values, is_level) || most - least > 255) return std::nullopt;
+  return std::pair(least, most);
+}
 
 /// The least and the greatest of integers that came of 8 bits or fewer.
 std::optional<std::pair<double, double>> range_of_levels(Value x) {
@@ -27,7 +39,9 @@ std::optional<std::pair<double, double>> range_of_levels(Value x) {
       return std::pair(least_of(x->dtype()), greatest_of(x->dtype()));
     if (const auto mask = match_with_number(x, BitAnd); mask && mask->number >= 0)
       return mask->number < 256 ? std::optional(std::pair(0.0, mask->number)) : std::nullopt;
-    if (!x->is_view() && !(x->applies(Cast) && is_signed(x->dtype()) && !is_tiny(x->dtype())))
+    if (const auto* folded = x->as<op::Constant>()) return range_of_whole_numbers(folded->value);
+    if (!x->is_view() && !x->is<op::Gather>() &&
+        !(x->applies(Cast) && is_signed(x->dtype()) && !is_tiny(x->dtype())))
       return std::nullopt;
   }
 }
@@ -63,12 +77,13 @@ std::optional<BlockedWeights> match_scaled(Builder& b, Value scaled, Value scale
       scaled->applies(Sub) && is_signed(scaled->dtype()) && size_of(scaled->dtype()) > 1;
   const Value levels = has_zero ? scaled->inputs[0] : scaled,
               zero = has_zero ? scaled->inputs[1] : b.splat(scale->type, 0);
-  const auto range = range_of_levels(levels);
+  const auto range = range_of_levels(levels), zeros = range_of_levels(zero);
   if (!range) return std::nullopt;
   const auto raised = [&](Value x) { return b.apply(Sub, {b.cast(x, DType::F32), range->first}); };
   return BlockedWeights{{raised(levels), raised(zero), b.cast(scale, DType::F32)},
                         range->second - range->first < 16 ? 4 : 8,
-                        std::gcd(run_length(scale, depth_axis), run_length(zero, depth_axis))};
+                        std::gcd(run_length(scale, depth_axis), run_length(zero, depth_axis)),
+                        zeros && zeros->first >= range->first && zeros->second <= range->second};
 }
 
 std::optional<BlockedWeights> match_blocked(Builder& b, Value x, int depth_axis) {
@@ -93,40 +108,60 @@ std::optional<BlockedWeights> match_blocked(Builder& b, Value x, int depth_axis)
     for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(found->terms[i]);
     whole.bits = std::max(whole.bits, found->bits),
     whole.block = std::gcd(whole.block, found->block);
+    whole.zeros_are_levels &= found->zeros_are_levels;
   }
   for (size_t i = 0; i < parts.size(); ++i) whole.terms[i] = b.concat(parts[i], 1 - depth_axis);
   return whole;
 }
 
+/// The words [count / fields, columns] of the first `count` rows of levels, with zeros after the
+/// last.
+Value words_of(Builder& b, const BlockedWeights& weights, int64_t count, bool puts_even_first) {
+  const Value levels = weights.terms[0];
+  const int fields = 32 / weights.bits;
+  const Value apart = b.reshape(b.cast(b.pad(levels, 0, count, 0), DType::U32),
+                                {count / fields, fields, levels->dim(1)});
+  Value words = b.slice(apart, 1, 0, 1);
+  for (int i = 1; i < fields; ++i) {
+    const int field = puts_even_first ? i / 2 + i % 2 * fields / 2 : i;
+    const Value place = b.scalar(DType::U32, field * weights.bits);
+    words = b.apply(BitOr, {words, b.apply(ShiftLeft, {b.slice(apart, 1, i, 1), place})});
+  }
+  return b.squeeze(words, {1});
+}
+
 /// An op::Unpack that equals the matrix `weights`, or null.
-Value as_unpacked(Builder& b, Value weights) {
+Value as_unpacked(Builder& b, Value weights, WordOrder order) {
   constexpr int64_t kLeastBlock = 16;
   const auto found = match_blocked(b, weights, 0);
-  if (!found) return nullptr;
-  const auto [levels, zero, scale] = found->terms;
-  const int64_t depth = weights->dim(0).offset(), columns = weights->dim(1).offset(),
-                fields = 32 / found->bits,
-                block = found->block > 0 ? found->block : round_up(depth, fields);
-  if (block < kLeastBlock || block % fields != 0) return nullptr;
+  const bool by_columns = order == WordOrder::ByColumns;
+  if (!found || (by_columns && !found->zeros_are_levels)) return nullptr;
+  const int64_t depth = weights->dim(0).offset(), unit = (by_columns ? 128 : 32) / found->bits,
+                block = found->block > 0 ? found->block : round_up(depth, unit);
+  if (block < kLeastBlock || block % unit != 0 || block > INT32_MAX) return nullptr;
 
   const int64_t blocks = ceil_div(depth, block);
-  const auto row_of = [&](Value x) {
-    return b.unsqueeze(b.bitcast(b.slice(x, 0, 0, blocks, block), DType::U32), {1});
-  };
-  const Value apart = b.reshape(b.cast(b.pad(levels, 0, blocks * block, 0), DType::U32),
-                                {blocks, block / fields, fields, columns});
-  Value words = b.slice(apart, 2, 0, 1);
-  for (int64_t i = 1; i < fields; ++i) {
-    const Value place = b.scalar(DType::U32, static_cast<double>(i * found->bits));
-    words = b.apply(BitOr, {words, b.apply(ShiftLeft, {b.slice(apart, 2, i, 1), place})});
+  const Value zeros = b.slice(found->terms[1], 0, 0, blocks, block),
+              scales = b.bitcast(b.slice(found->terms[2], 0, 0, blocks, block), DType::U32),
+              words = words_of(b, *found, blocks * block, by_columns && found->bits == 4);
+  Value packed = nullptr;
+  if (by_columns) {
+    const Value rounded = b.apply(BitAnd, {b.apply(Add, {scales, 0x80}), 0xffffff00});
+    const Value all = b.concat({words, b.apply(BitOr, {rounded, b.cast(zeros, DType::U32)})}, 0);
+    // Columns start at multiples of 64 bytes, which is what memory moves at a time.
+    packed = b.transpose(b.pad(all, 0, round_up(all->dim(0).offset(), 16), 0));
+  } else {
+    packed = b.concat({b.unsqueeze(b.bitcast(zeros, DType::U32), {1}), b.unsqueeze(scales, {1}),
+                       b.reshape(words, {blocks, block / unit, weights->dim(1)})},
+                      1);
   }
-  const Value packed = b.concat({row_of(zero), row_of(scale), b.squeeze(words, {2})}, 1);
-  return b.add(op::Unpack{found->bits}, {packed}, weights->type);
+  return b.add(op::Unpack{found->bits, static_cast<int>(block)}, {packed}, weights->type);
 }
 
 }  // namespace
 
-Graph pack_quantised_weights(const Graph& graph, Builder::Options options) {
+Graph pack_quantised_weights(const Graph& graph, Builder::Options options, WordOrder order,
+                             const std::function<bool(Value)>& is_wanted) {
   const std::vector<bool> is_static = find_static_nodes(graph);
   std::map<Value, Value> unpacked;
   return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
@@ -135,10 +170,10 @@ Graph pack_quantised_weights(const Graph& graph, Builder::Options options) {
       return node;
     Values operands = node->inputs;
     if (operands[1]->rank() != 2 || is_tiny(operands[1]->dtype()) ||
-        widened(operands[1]->dtype()) != DType::F32)
+        widened(operands[1]->dtype()) != DType::F32 || !is_wanted(node))
       return node;
     const auto [entry, is_new] = unpacked.try_emplace(operands[1]);
-    if (is_new) entry->second = as_unpacked(b, operands[1]);
+    if (is_new) entry->second = as_unpacked(b, operands[1], order);
     operands[1] = entry->second;
     return entry->second ? b.add(node->op, operands, node->type) : node;
   });

@@ -33,35 +33,16 @@ Graph run_stage(const Graph& graph, const PassSet& passes, Stage stage) {
 
 std::vector<std::string_view> pass_names() {
   // In the order of Pass.
-  return {"fold_constants",
-          "merge_duplicates",
-          "simplify_views",
-          "sink_broadcasts",
-          "simplify_algebra",
-          "recognise_norms",
-          "recognise_gelu",
-          "recognise_attention",
-          "keep_channels_last",
-          "fold_bias",
-          "merge_projections",
-          "keep_quantised",
-          "precompute_weights",
-          "fuse_attention",
-          "skip_hidden_keys",
-          "use_wgmma",
-          "use_cudnn",
-          "use_winograd",
-          "fuse_kernels",
-          "fuse_epilogues",
-          "fuse_prologues",
-          "pair_convolutions",
-          "fill_concats",
-          "share_launches",
-          "alternate_directions",
-          "reuse_buffers",
-          "overlap_launches",
-          "cuda_graphs",
-          "parallel_branches"};
+  return {"fold_constants",     "merge_duplicates",     "simplify_views",
+          "sink_broadcasts",    "simplify_algebra",     "recognise_norms",
+          "recognise_gelu",     "recognise_attention",  "keep_channels_last",
+          "fold_bias",          "merge_projections",    "keep_quantised",
+          "precompute_weights", "fuse_attention",       "skip_hidden_keys",
+          "use_wgmma",          "stream_weights",       "use_cudnn",
+          "use_winograd",       "fuse_kernels",         "fuse_epilogues",
+          "fuse_prologues",     "pair_convolutions",    "fill_concats",
+          "share_launches",     "alternate_directions", "reuse_buffers",
+          "overlap_launches",   "cuda_graphs",          "parallel_branches"};
 }
 
 void PassSet::disable(std::string_view name) {

@@ -25,6 +25,7 @@ enum class Pass : uint8_t {
   FuseAttention,
   SkipHiddenKeys,
   UseWgmma,
+  StreamWeights,
   UseCudnn,
   UseWinograd,
   FuseKernels,

@@ -26,8 +26,11 @@ using LevelKernels = std::function<bool(Builder&, Value product, DType levels)>;
 std::optional<Graph> multiply_levels(const Graph& graph, Builder::Options options,
                                      const LevelKernels& has_kernel);
 
+enum class WordOrder : uint8_t { ByBlocks, ByColumns };
+
 /// Keeps the quantised weights of matmuls of floats narrow, behind an op::Unpack.
-Graph pack_quantised_weights(const Graph& graph, Builder::Options options);
+Graph pack_quantised_weights(const Graph& graph, Builder::Options options, WordOrder order,
+                             const std::function<bool(Value matmul)>& is_wanted);
 
 /// Makes one matmul of those that multiply one input by different weights.
 Graph merge_projections(const Graph& graph, Builder::Options options);

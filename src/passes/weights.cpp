@@ -45,20 +45,20 @@ Weight make_weight(const Graph& graph, Value value) {
 /// Which nodes become weights: for each path from a reader at run time, the first that is worth it.
 std::vector<bool> choose_weights(const Graph& graph, bool precompute) {
   const std::vector<bool> is_static = find_static_nodes(graph);
-  std::vector<bool> is_read(graph.size()), is_bias(graph.size()), is_weight(graph.size());
+  std::vector<bool> is_read(graph.size()), must_be_dense(graph.size()), is_weight(graph.size());
   for (const Value output : graph.outputs) is_read[output->id] = true;
   for (auto id = std::ssize(graph) - 1; id >= 0; --id) {
     const Value node = graph.nodes()[id];
     if (!is_read[id]) continue;
     // A matmul reads a transpose in place, and another reader may share the table beneath it.
     const bool is_matrix_view = node->is<op::Transpose>() && node->rank() == 2;
-    const bool is_redone = is_better_redone(node) && !is_bias[id];
-    is_weight[id] =
-        precompute ? is_static[id] && !is_redone && !is_matrix_view : is_stored_constant(node);
+    const bool is_redone = (is_better_redone(node) || is_matrix_view) && !must_be_dense[id];
+    is_weight[id] = precompute ? is_static[id] && !is_redone : is_stored_constant(node);
     if (is_weight[id]) continue;
     for (const Value operand : node->inputs) is_read[operand->id] = true;
     if (node->is<op::MatMul, op::Conv>() && node->inputs.size() >= 3)
-      is_bias[node->inputs[2]->id] = true;
+      must_be_dense[node->inputs[2]->id] = true;
+    if (node->is<op::Unpack>()) must_be_dense[node->inputs[0]->id] = true;
   }
   return is_weight;
 }

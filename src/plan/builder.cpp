@@ -67,7 +67,7 @@ void Builder::begin_step(const std::string& name, const Values& members) {
 Value Builder::part_touched(Value member, int buffer) const {
   const auto holds = [&](Value x) { return buffer_of_[x->id] == buffer; };
   if (member->is<op::Gather>() && holds(member->inputs[0])) return member;
-  if (member->is<op::Fill>() && holds(member)) return member->inputs[0];
+  if (part_written_by(member) && holds(member)) return part_written_by(member);
   const auto part = std::ranges::find_if(member->inputs, [&](Value x) {
     return x->is<op::Slice>() && storage_of(x->inputs[0])->is<op::Fill>() &&
            holds(storage_of(x->inputs[0]));
@@ -110,9 +110,12 @@ int Builder::keep_within_step(Value stored) {
 }
 
 Address Builder::scratch(const Dim& bytes) {
-  step.scratch.push_back(static_cast<int>(plan_.buffers.size()));
+  return {step.scratch.emplace_back(spare(bytes).buffer), 0};
+}
+
+Address Builder::spare(const Dim& bytes) {
   plan_.buffers.push_back({.bytes = bytes});
-  return {step.scratch.back(), 0};
+  return {static_cast<int>(plan_.buffers.size()) - 1, 0};
 }
 
 void Builder::allow_overwriting(const kernel::Kernel& kernel) {

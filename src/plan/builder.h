@@ -26,6 +26,8 @@ class Builder {
   /// buffer.
   int keep_within_step(Value stored);
   Address scratch(const Dim& bytes);
+  /// The same, for only the variants that list it.
+  Address spare(const Dim& bytes);
   /// Lets the results of `kernel` take the places of its inputs, should it be the last to read
   /// them.
   void allow_overwriting(const kernel::Kernel& kernel);

@@ -60,8 +60,8 @@ QuantisedWeights quantise_weights(const Product& product, Format format,
   Matrix scales{std::vector<double>(blocks * columns), blocks, columns, levels.has_columns_first};
 
   std::vector<double> block;
-  for (int64_t column = 0; column < columns; ++column) {
-    for (int64_t first = 0; first < depth; first += length) {
+  for (int64_t first = 0; first < depth; first += length) {
+    for (int64_t column = 0; column < columns; ++column) {
       block.resize(std::min(length, depth - first));
       for (int64_t i = 0; i < std::ssize(block); ++i)
         block[i] = levels.values[levels.place(first + i, column)] /

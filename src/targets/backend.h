@@ -69,14 +69,17 @@ class Session {
   virtual void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes,
                    const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) = 0;
 
-  // These three suit a target that runs on the host.
+  // These four suit a target that runs on the host.
 
   /// On the device, for use within this session.
   virtual Tensor allocate(DType dtype, const Extents& shape) { return {dtype, shape}; }
   virtual void copy(const Tensor& to, const Tensor& from) {
     from.bytes().copy(to.writable_bytes(), from.bytes().size());
   }
-  /// Both must be on the device.
+  /// These two need their tensors on the device.
+  virtual void clear(const Tensor& tensor) {
+    std::fill_n(tensor.writable_bytes(), tensor.bytes().size(), 0);
+  }
   virtual void copy_rows(const Rows& to, const Rows& from, int64_t bytes, int64_t count) {
     for (int64_t row = 0; row < count && bytes > 0; ++row)
       from.tensor.bytes().copy(to.tensor.writable_bytes() + to.offset + row * to.pitch, bytes,
@@ -85,6 +88,9 @@ class Session {
 
   /// Throws if a bad index was met. Waits for all the work, unless the stream is the caller's.
   virtual void finish() {}
+  /// The same for only the work that came before a mark, whose number is small.
+  virtual void mark(int /*number*/) {}
+  virtual void await_mark(int /*number*/) {}
 
   /// A GPU's number, or kHost.
   virtual int device() const { return kHost; }

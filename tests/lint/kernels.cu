@@ -34,6 +34,7 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 
 #include <ampere.cuh>
 #include <prelude.cuh>
+#include <streaming.cuh>
 #ifdef __CUDA__
 #include <hopper.cuh>
 #else
@@ -63,6 +64,12 @@ constexpr bool IS_EXACT = false, IS_ALIGNED = true, SPLITS_KEYS = false, HEADS_F
 #include <attention_mma.cuh>
 }  // namespace synchronous
 
+namespace stepping {
+constexpr int HEADS = 4, WARPS = 4, SPLITS = 8;
+constexpr bool HEADS_FIRST = false;
+#include <attention_step.cuh>
+}  // namespace stepping
+
 namespace float_product {
 constexpr int COLUMNS = 768, DEPTH = 768;
 constexpr bool B_IS_COLUMN_MAJOR = false;
@@ -71,6 +78,14 @@ constexpr bool B_IS_COLUMN_MAJOR = false;
 
 using Result = half;
 constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
+
+namespace few_rows {
+constexpr int COLUMNS = 768, DEPTH = 768, BITS = 4, BLOCK = 32, REACH = 8, ROWS = 4, WARPS = 8;
+constexpr int STAGES = 4, SHARED_BYTES = 112 << 10;
+constexpr i64 PITCH = 512, SCALES_AT = 384;
+constexpr bool IS_STAGED = true, HAS_BIAS = true, B_IS_READY = true;
+#include <matmul_rows.cuh>
+}  // namespace few_rows
 
 namespace channelwise {
 constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, COLUMNS = 24, ITEMS = 4, V = 8;
@@ -115,10 +130,6 @@ constexpr float EPSILON = 1e-5F;
 
 namespace scanning {
 #include <scan.cuh>
-}
-
-namespace updating {
-#include <update.cuh>
 }
 
 namespace sorting {

@@ -115,14 +115,38 @@ def test_hidden_blocks_are_never_read(engine, family):
     want = attention(q[:, :, :20], k, v, np.where(mask, 0, -np.inf)).astype(np.float16)
     v[:, :, ~mask[0, 0, 0]] = np.nan
     proto = masked_model("float16", 8, 8, "is_causal = 0", heads=1)
-    engine.check(proto, [([q[:, :, :20], k, v, mask], [want])], *FAMILIES[family], atol=2e-3)
+    data_sets = [([q[:, :, :count], k, v, mask], [want[:, :, :count]]) for count in (20, 1)]
+    engine.check(proto, data_sets, *FAMILIES[family], atol=2e-3)
 
 
 @pytest.mark.targets("emulated", "gpu")
 def test_few_queries_share_out_a_long_context(engine):
     proto = masked_model("float16", 16, 16, "is_causal = 0")
-    assert engine.launches(proto, "--dim-param", "@s", 1, "@t", 1024)["attention_bias"] == 2
-    assert engine.launches(proto, "--dim-param", "@s", 1, "@t", 64)["attention_bias"] == 1
+    assert engine.launches(proto, "--dim-param", "@s", 2, "@t", 1024)["attention_bias"] == 2
+    assert engine.launches(proto, "--dim-param", "@s", 2, "@t", 64)["attention_bias"] == 1
+    assert engine.launches(proto, "--dim-param", "@s", 1, "@t", 1024)["attention_bias"] == 1
+
+
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize(
+    "form",
+    [("float16", 128, 128, 2, 2), ("bfloat16", 64, 64, 16, 1), ("float16", 40, 72, 14, 2)],
+    ids=str,
+)
+def test_one_query_with_a_mask_for_each_head(engine, form):
+    kind, size, value_size, heads, groups = form
+    dtype, data_sets = FLOATS[kind], []
+    for batch, keys in [(1, 1), (2, 17), (1, 600)] + [(5, 4099)] * (engine.target == "gpu"):
+        q = (2 * normal(batch, heads, 1, size)).astype(dtype)
+        k = normal(batch, groups, keys, size, dtype=dtype, seed=1)
+        v = normal(batch, groups, keys, value_size, dtype=dtype, seed=2)
+        ends = 1 + np.arange(batch * heads).reshape(batch, heads, 1, 1) * 577 % keys
+        mask = np.arange(keys) < ends
+        y = attention(q, k, v, np.where(mask, 0, -np.inf))
+        data_sets.append(([q, k, v, mask], [y.astype(dtype)]))
+    proto = masked_model(kind, size, value_size, "is_causal = 0", heads, groups)
+    proto.graph.input[3].type.tensor_type.shape.dim[1].dim_value = heads
+    engine.check(proto, data_sets, rtol=TOLERANCES[kind], atol=TOLERANCES[kind])
 
 
 def test_float32_keeps_its_range(engine):

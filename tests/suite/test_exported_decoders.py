@@ -34,6 +34,24 @@ def test_each_step_of_a_seeded_model(engine, name):
         assert relative_error(got, want) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "phi3", "gpt2", "whisper"])
+def test_each_step_in_float16(engine, name):
+    """A row is compared for as long as rounding has not changed its tokens."""
+    folder, expected = export(name)
+    words = [word for prompt in expected["prompts"] for word in ("--tokens", prompt)]
+    if name == "whisper":
+        words += ["--input", f"input_features={folder}/features.npy"]
+    engine("generate", folder, *words, "--stop-tokens", "", "--fp16", "--outputs", engine.folder)
+    logits, compared = read_tensors(engine.folder, "output")[0], 0
+    for row in range(2):
+        for got, want in zip(logits[:, row], expected["logits"][:, row], strict=True):
+            assert relative_error(got, want) < 0.02
+            compared += 1
+            if got.argmax() != want.argmax():
+                break
+    assert compared > 10
+
+
 @pytest.mark.parametrize(
     "name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"]
 )

@@ -80,15 +80,14 @@ def test_a_long_prompt_goes_in_chunks(engine):
 
 @pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize(
-    ("flag", "error"), [("--fp16", 0.01), ("--bf16", 0.08), ("--int4-weights", 0.5)]
+    ("flag", "error"),
+    [("--fp16", 0.01), ("--bf16", 0.08), ("--int4-weights", 0.5), ("--int4-weights --fp16", 0.5)],
 )
 def test_lower_precision(engine, flag, error):
-    check_steps(
-        generate(engine, LLAMA, RAGGED, "-n", 4, flag),
-        RAGGED,
-        decoders.without_cache(onnx.load(LLAMA)),
-        error,
-    )
+    logits_for = decoders.without_cache(onnx.load(LLAMA))
+    for prompts in (RAGGED, RAGGED * 3):
+        report = generate(engine, LLAMA, prompts, "-n", 4, *flag.split())
+        check_steps(report, prompts, logits_for, error)
 
 
 def test_an_encoder_decoder_as_optimum_merges_it(engine, tmp_path):

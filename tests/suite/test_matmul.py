@@ -87,6 +87,28 @@ def test_other_types(engine, target, tiling, element):
     engine.check_all(cases, *flags, rtol=STEPS[element], atol=atol)
 
 
+@pytest.mark.parametrize("element", ["float16", "bfloat16"])
+def test_few_rows(engine, target, element):
+    """The depths are less than a lane takes, ragged, and longer than a ring."""
+    sizes = [(8, 2), (264, 41), (4096, 24)] + [(11008, 4099), (40000, 40)] * (target == "gpu")
+    cases = {f"{k}_{n}": linear(element, k, n, [1, 2, 0, 4, 9, 16, 17]) for k, n in sizes}
+    engine.check_all(cases, "--use", "matmul=rows", rtol=STEPS[element], atol=1e-4)
+
+
+@pytest.mark.parametrize("norm", ["RMSNormalization", "LayerNormalization"])
+def test_few_rows_are_normalised_on_their_way(engine, norm):
+    scale, w = normal(2400, dtype=HALF), weights(2400, 40)
+    text = f"(float16[rows, 2400] x) => (y) {{ n = {norm}(x, scale) y = MatMul(n, w) }}"
+    proto, data_sets = model(text, opset=23, scale=scale, w=w), []
+    for rows in (1, 3, 5, 40):
+        x = normal(rows, 2400, dtype=HALF) + HALF(1)
+        centred = wide(x) - wide(x).mean(1, keepdims=True) * (norm == "LayerNormalization")
+        y = (centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * scale) @ w
+        data_sets.append(([x], [y.astype(HALF)]))
+    engine.check(proto, data_sets, "--use", "matmul=rows", rtol=2e-3, atol=2e-3)
+    assert list(engine.launches(proto, "--use", "matmul=rows").values()) == [1]
+
+
 def batched(transposes_a, transposes_b):
     rows, depth, columns = 136, 200, 264
     a, b = normal(3, rows, depth, dtype=HALF), normal(3, depth, columns, dtype=HALF) / 16
@@ -185,17 +207,20 @@ def with_several_readers(sizes):
     return model(text, opset=23, cos=cos, sin=sin, **ws), data_sets
 
 
-@pytest.mark.parametrize("tiling", [*each_tiling.args[1], "library"])
+@pytest.mark.parametrize("tiling", [*each_tiling.args[1], "library", "rows"])
 def test_epilogues(engine, target, tiling):
-    sizes = [(1, 1), (3, 47)] + [(5, 1999)] * (target == "gpu")
+    sizes = (
+        [(1, 1), (3, 47)] + [(3, 1), (2, 7)] * (tiling == "rows") + [(5, 1999)] * (target == "gpu")
+    )
     cases = {name: with_epilogue(name, sizes) for name in EPILOGUES}
     cases["readers"] = with_several_readers(sizes)
     engine.check_all(cases, "--use", f"matmul={tiling}", rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("name", EPILOGUES)
-def test_an_epilogue_takes_no_launch(engine, name):
-    launches = engine.launches(with_epilogue(name, [])[0], "--use", "matmul=ours")
+@pytest.mark.parametrize("kernel", ["ours", "rows"])
+def test_an_epilogue_takes_no_launch(engine, name, kernel):
+    launches = engine.launches(with_epilogue(name, [])[0], "--use", f"matmul={kernel}")
     assert list(launches.values()) == [1]
 
 

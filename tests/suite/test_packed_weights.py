@@ -48,6 +48,18 @@ def test_any_shape_and_block(engine, dtype):
     engine.check_all(cases)
 
 
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize(("flag", "step"), [("--fp16", 2**-10), ("--bf16", 2**-7)])
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.uint8])
+def test_in_16_bits_at_any_number_of_rows(engine, dtype, flag, step):
+    cases, shapes = {}, [(96, 17, 32, True), (1544, 40, 128), (808, 9, 0), (64, 8, 16)]
+    for shape in shapes + [(11008, 4096, 32)] * (engine.target == "gpu"):
+        proto, weights = dequantised(dtype, *shape)
+        inputs = [normal(rows, shape[0]) for rows in (1, 0, 3, 37, 70)]
+        cases[str(shape)] = proto, [([x], [np.float32(x @ weights).clip(0)]) for x in inputs]
+    engine.check_all(cases, flag, rtol=2 * step, atol=3 * step)
+
+
 def projections(bits):
     """Two of one input, which are merged."""
     random, attributes = (
@@ -72,15 +84,17 @@ def test_merged_projections(engine, bits):
     engine.check_with_onnxruntime(projections(bits), [normal(3, 512)])
 
 
-@pytest.mark.targets("cpu")
+@pytest.mark.targets("cpu", "emulated", "gpu")
 @pytest.mark.parametrize("flags", [[], ["--fp16"]])
 def test_they_stay_narrow(engine, flags):
+    flags = flags or ["--bf16"] * (engine.flag == "--gpu")
+
     def bits_for_each(proto):
         printed = engine("read", "-O", engine.save(proto), *flags).stdout
         return float(re.search(r"([\d.]+) MiB of weights", printed)[1]) * 2**23 / 512**2
 
-    # A block has 64 bits of its own.
+    # A block has up to 64 bits of its own.
     assert bits_for_each(projections(4)) < 5.5
     assert bits_for_each(projections(8)) < 9.5
     assert bits_for_each(dequantised(ml_dtypes.int4, 512, 512, 32)[0]) < 6.5
-    assert bits_for_each(dequantised(np.uint8, 512, 512, 0, True)[0]) < 8.5
+    assert bits_for_each(dequantised(np.uint8, 2048, 128, 0, True)[0]) < 8.5

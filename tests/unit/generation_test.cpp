@@ -1,6 +1,7 @@
 #include "generate/sizes.h"
 #include "generate/step.h"
 #include "model/onnx_reader.h"
+#include "plan/binding.h"
 #include "unit/fixtures.h"
 
 namespace kiln::generate {
@@ -21,6 +22,20 @@ TEST_P(Generating, NoStepCopiesTheCache) {
     EXPECT_FALSE(buffer.bytes.mentions(symbol(kRoom)) || buffer.bytes.mentions(symbol(kCapacity)))
         << buffer.type->to_string();
   }
+}
+
+TEST_P(Generating, ALayerTakesFiveLaunches) {
+  const plan::Plan plan = cuda::lower(step.graph, {.capability = 90}, {}).plan;
+  Extents sizes(kFirstOther);
+  sizes[kBatch] = sizes[kFresh] = 1, sizes[kRoom] = 63, sizes[kCapacity] = 64;
+  const plan::Binding binding = plan::bind(plan, sizes);
+  std::vector<size_t> launches_since_attention;
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    if (plan.steps[i].name.starts_with("attention")) launches_since_attention.push_back(0);
+    if (binding.variants[i] && !launches_since_attention.empty())
+      launches_since_attention.back() += binding.variants[i]->calls.size();
+  }
+  EXPECT_EQ(launches_since_attention.at(0), 5);
 }
 
 TEST_P(Generating, OnlyTheLastPositionHasLogits) {

@@ -109,7 +109,8 @@ Graph legalise(const Graph& optimised, const PassSet& passes, std::vector<std::s
       });
   Graph simple = simplify(legal, passes);
   if (!passes.has(Pass::KeepQuantised) || !passes.has(Pass::PrecomputeWeights)) return simple;
-  return pack_quantised_weights(simple, passes.builder_options());
+  return pack_quantised_weights(simple, passes.builder_options(), WordOrder::ByBlocks,
+                                [](Value) { return true; });
 }
 
 Schedule lower(const Graph& graph, const PassSet& passes, int first_weight) {

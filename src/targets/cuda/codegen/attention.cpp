@@ -44,6 +44,20 @@ ENTRY(THREADS, 2) attention_mma({parameters}) {{
 }}
 )";
 
+int knob2(const char* name, int usual) {
+  return getenv(name) ? atoi(getenv(name)) : usual;
+}  // KNOB
+
+constexpr std::string_view kStepKernel = R"({preamble}
+constexpr int HEADS = {heads}, WARPS = {warps}, SPLITS = {splits};
+constexpr bool HEADS_FIRST = {heads_first};
+#include <attention_step.cuh>
+
+ENTRY_IN_CLUSTERS(SPLITS, THREADS, {per}) attention_step({parameters}) {{
+  attend({matrices}, out, {problem_and_bias});
+}}
+)";
+
 constexpr std::string_view kJoinKernel = R"(
 ENTRY(THREADS) attention_join({parameters}) {{ join_parts(partials, out, parts); }}
 )";
@@ -111,6 +125,7 @@ class AttentionLowering {
     const bool fits_wgmma = is_narrow_float(node_->dtype()) && has_whole_chunks(node_) &&
                             largest_head() <= kLargestWgmmaHead;
     // Self-attention never has few queries and many keys.
+    if (queries_ != keys_ && may_use_wgmma && fits_wgmma) add_step_variant();
     if (queries_ != keys_) add_split_variant();
     may_use_wgmma&& fits_wgmma ? add_wgmma_variants() : add_mma_variant(1, 1);
     b_.step.flops =
@@ -188,6 +203,45 @@ class AttentionLowering {
     }
   }
 
+  /// Adds the operands and the result as pointers. Returns the former with their strides.
+  std::string connect_matrices(Parameters& parameters) {
+    std::vector<std::string> matrices;
+    for (int i = 0; i < 3; ++i) {
+      const Layout& layout = group_.operands[i];
+      parameters.add("const Element*", {"qkv"[i]}, b_.read(layout.base, layout.offset));
+      matrices.push_back(fmt::format("{{{}, {}, {}, {}}}", "qkv"[i], spell(layout.strides[0]),
+                                     spell(layout.strides[1]), spell(layout.strides[2])));
+    }
+    parameters.add("Element*", "out", b_.write(group_.destination));
+    parameters.add_sizes(join(matrices));
+    return join(matrices);
+  }
+
+  /// For a step of a decoder.
+  void add_step_variant() {
+    const int kWarps = knob2("K_AWARPS", 4), kSplits = knob2("K_SPLITS", 8),
+              kMostHeads = knob2("K_HEADS", 8), kMostClusters = 1024;
+    const int64_t sharers = floor_div(heads_, node_->inputs[1]->dim(1)).constant().value_or(1);
+    int heads = kMostHeads;
+    while (sharers % heads != 0) --heads;
+    const Dim clusters = batch_ * queries_ * floor_div(heads_, heads);
+    const Dim cost =
+        plan::forbid_excess(queries_, 1) + plan::forbid_excess(clusters, kMostClusters);
+    if (is_less(0, cost)) return;
+    Parameters parameters = common_;
+    const std::string matrices = connect_matrices(parameters);
+    const int module = b_.add_module(fmt::format(
+        kStepKernel, arg("preamble", preamble_), arg("heads", heads), arg("warps", kWarps),
+        arg("splits", kSplits), arg("heads_first", puts_heads_first()),
+        arg("per", knob2("K_APER", 3)), arg("parameters", join(parameters.declarations)),
+        arg("matrices", matrices), arg("problem_and_bias", problem_and_bias_)));
+    const auto bytes =
+        static_cast<int>(heads * (kWarps + kSplits) * (value_size_of(node_) + 2) * 4);
+    b_.step.variants.push_back({cost,
+                                {plan::KernelCall{module, "attention_step", clusters * kSplits,
+                                                  32 * kWarps, bytes, parameters.arguments}}});
+  }
+
   /// A few queries on a long context would leave most processors idle, unless they share its keys.
   void add_split_variant() {
     constexpr int kFewestKeys = 256, kFewestParts = 4, kMostParts = 64, kMostQueries = 64;
@@ -202,15 +256,7 @@ class AttentionLowering {
   void add_mma_variant(const Dim& parts, const Dim& cost) {
     const bool splits = parts != 1;
     Parameters parameters = common_;
-    std::vector<std::string> matrices;
-    for (int i = 0; i < 3; ++i) {
-      const Layout& layout = group_.operands[i];
-      parameters.add("const Element*", {"qkv"[i]}, b_.read(layout.base, layout.offset));
-      matrices.push_back(fmt::format("{{{}, {}, {}, {}}}", "qkv"[i], spell(layout.strides[0]),
-                                     spell(layout.strides[1]), spell(layout.strides[2])));
-    }
-    parameters.add("Element*", "out", b_.write(group_.destination));
-    parameters.add_sizes(join(matrices));
+    const std::string matrices = connect_matrices(parameters);
     const Dim rows = batch_ * queries_ * heads_;
     if (splits) {
       parameters.add("void*", "partials",
@@ -227,7 +273,7 @@ class AttentionLowering {
         arg("value_slice", tiling.value_slice), arg("is_exact", is_exact_),
         arg("is_aligned", has_whole_chunks(node_)), arg("splits", splits),
         arg("heads_first", puts_heads_first()), arg("parameters", declarations),
-        arg("matrices", join(matrices)), arg("destination", splits ? "partials" : "out"),
+        arg("matrices", matrices), arg("destination", splits ? "partials" : "out"),
         arg("parts", splits ? "parts" : "1"), arg("problem_and_bias", problem_and_bias_));
     if (splits) source += fmt::format(kJoinKernel, arg("parameters", declarations));
 

@@ -50,6 +50,7 @@ Dim position(const Coordinates& variables) { return flatten(extents_of(variables
 
 /// Whether `value` >= 0 wherever the guard holds.
 bool guarantees(const Kernel& kernel, int guard, const Dim& value) {
+  if (is_nonnegative(value)) return true;
   if (guard == kNoGuard) return false;
   const Instruction& condition = kernel.instructions[guard];
   if (const auto* test = condition.as<Test>()) return is_nonnegative(value - test->value);
@@ -65,7 +66,7 @@ bool reads_nearby(Tail& tail, const Dim& own, Value sums) {
   const int unit = vector_width_of(sums);
   if (first < 0 || first + tail.width > columns || std::gcd(first, tail.width) % unit != 0)
     return false;
-  tail.parts = 1, tail.block = 1;
+  tail.parts = 1, tail.block = 1, tail.reach = 0;
   for (const Instruction& load : tail.kernel.instructions) {
     if (!reads(load, tail.sums.input)) continue;
     const auto distance = (expand_remainders(*load.expression()) - own - first).constant();
@@ -73,19 +74,24 @@ bool reads_nearby(Tail& tail, const Dim& own, Value sums) {
     if (!distance || *distance % unit != 0 || tail.width == 1) return false;
     const Dim &inner = tail.kernel.columns.back(), other = inner + *distance;
     if (first == 0 && distance == tail.width && 2 * tail.width == columns && tail.width % 8 == 0) {
-      tail.parts = 2;
+      tail.parts = 2, tail.reach = tail.width;
       continue;
     }
     tail.block = extent_of(inner).value().offset();
     if (!guarantees(tail.kernel, load.guard, *distance < 0 ? other : tail.block - 1 - other))
       return false;
+    const int64_t reach = std::abs(*distance);
+    const bool is_paired =
+        tail.block % (2 * reach) == 0 && (tail.reach == 0 || tail.reach == reach) &&
+        guarantees(tail.kernel, load.guard, 2 * reach - 1 - (*distance < 0 ? inner : other));
+    tail.reach = is_paired ? std::optional(reach) : std::nullopt;
   }
   return tail.block <= kWidestBlock && first % tail.block == 0;
 }
 
 std::string code_of(const Tail& tail, int vector_width) {
   const Kernel& kernel = tail.kernel;
-  const auto stored = mapped(kernel.stores, [](const Store& store) { return store.value; });
+  const std::vector<int> stored = kernel.results();
   const auto is_sum = [&](int value) { return reads(kernel.instructions[value], tail.sums.input); };
   std::vector<int> early = kernel.needed_by(stored, false);
   std::erase_if(early, [&](int value) {
@@ -155,6 +161,17 @@ int64_t Epilogue::block() const {
   return block;
 }
 
+std::optional<int64_t> Epilogue::reach() const {
+  int64_t common = 0;
+  for (const Tail& tail : tails_) {
+    if (tail.reach == 0) continue;
+    if (!tail.reach || *tail.reach % 8 != 0 || (common != 0 && tail.reach != common))
+      return std::nullopt;
+    common = *tail.reach;
+  }
+  return std::max<int64_t>(common, 8);
+}
+
 bool Epilogue::is_skewed() const {
   return sums_->is<op::MatMul>() && connected_.empty() && sums_->dim(-1).offset() > kWidestBlock &&
          vector_width_of(sums_) * size_of(sums_->dtype()) < 16;
@@ -196,6 +213,10 @@ int Epilogue::most_items() const {
 
 std::string Epilogue::code(Parameters& parameters) const {
   if (is_skewed()) return parameters.adopt(of_store_, "  store_skewed(out0, chunk);\n");
+  return code_of_tails(parameters, vector_width());
+}
+
+std::string Epilogue::code_of_tails(Parameters& parameters, int width) const {
   std::string code;
   for (size_t i = 0; i < tails_.size(); ++i) {
     const Tail& tail = tails_[i];
@@ -203,7 +224,7 @@ std::string Epilogue::code(Parameters& parameters) const {
         fmt::format("if (const Columns<{}, {}> tile{{chunk}}; tile.is_touched()) {}",
                     tail.sums.first_column, tail.width,
                     parameters.adopt(i < connected_.size() ? connected_[i].parameters : of_store_,
-                                     code_of(tail, vector_width())));
+                                     code_of(tail, width)));
   }
   return code;
 }

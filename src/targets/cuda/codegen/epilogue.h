@@ -16,6 +16,9 @@ struct Tail {
   int parts = 1;
   /// Otherwise it reads within aligned blocks of this many columns, as rotary does within a head.
   int64_t block = 1;
+  /// Zero if it reads only its own. Else, if columns are paired by swapping the halves of runs that
+  /// are twice this long, and it reads no others.
+  std::optional<int64_t> reach = 0;
 
   bool reads_only_its_own() const { return parts == 1 && block == 1; }
 
@@ -31,6 +34,8 @@ class Epilogue {
   int parts() const { return tails_[0].parts; }
   /// What a tile's width must be a multiple of.
   int64_t block() const;
+  /// The reach, in multiples of 8, that suits all the tails, if one does.
+  std::optional<int64_t> reach() const;
   /// Whether it only stores long rows that are not whole vectors, as a vocabulary's often are.
   bool is_skewed() const;
   /// About how many plain stores it is worth: more with a residual, and more again if skewed.
@@ -43,10 +48,16 @@ class Epilogue {
 
   /// The body of a function of `chunk`. Adds what it needs to `parameters`.
   std::string code(Parameters& parameters) const;
+  /// The same for vectors of one element.
+  std::string code_for_elements(Parameters& parameters) const {
+    return code_of_tails(parameters, 1);
+  }
   /// The tails as a launch of their own, on sums in memory.
   plan::KernelCall launch_apart(StepBuilder& b) const;
 
  private:
+  std::string code_of_tails(Parameters& parameters, int width) const;
+
   Value sums_;
   std::vector<Tail> tails_;
   std::vector<Connected> connected_;  // As the bundle has them. The plain store is not among them.

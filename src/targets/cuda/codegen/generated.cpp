@@ -17,15 +17,11 @@ using namespace kernel;
 /// The largest total is that of Moments.
 constexpr int kTotalBytes = 16;
 
-std::vector<int> stored_values(const Kernel& kernel) {
-  return mapped(kernel.stores, [](const Store& store) { return store.value; });
-}
-
 /// The reductions of each phase.
 std::vector<std::vector<int>> find_phases(const Kernel& kernel) {
   std::vector<std::vector<int>> phases;
   std::vector<size_t> ready_after(kernel.instructions.size());
-  for (const int value : kernel.needed_by(stored_values(kernel), true)) {
+  for (const int value : kernel.needed_by(kernel.results(), true)) {
     size_t& phase = ready_after[value];
     for (const int dependency : kernel.instructions[value].dependencies())
       phase = std::max(phase, ready_after[dependency]);
@@ -71,6 +67,10 @@ class Body {
     out_.line(fmt::format("constexpr int ITEMS = {}, V = {};", schedule.items, schedule.width));
     out_.line(fmt::format("const auto team = Team<{}, {}, ITEMS>::{};", schedule.threads,
                           schedule.lanes, place));
+    if (schedule.loads_early) {
+      load_early();
+      return;
+    }
     out_.line("await_previous_kernel();");
     if (schedule.threads > schedule.lanes)
       out_.line(fmt::format("if (team.row >= {}) return;", spell(schedule.rows)));
@@ -110,15 +110,30 @@ class Body {
           out_.store(kernel_.stores[i], fmt::format("out{}", i));
       }
     };
-    out_.compute(stored_values(kernel_), Emitter::Level::Row);
+    out_.compute(kernel_.results(), Emitter::Level::Row);
     if (!std::ranges::all_of(kernel_.stores, &Store::once_per_row))
-      over_tiles(stored_values(kernel_), [&] { store_all(false); });
+      over_tiles(kernel_.results(), [&] { store_all(false); });
     store_all(true);
   }
 
   const std::string& code() const { return out_.code(); }
 
  private:
+  /// Weights would otherwise be asked for only after the barriers of a reduction.
+  void load_early() {
+    out_.line(fmt::format("const i64 vectors = {};", spell(schedule_.vectors)));
+    out_.line("const auto tile = team.tile(0, vectors);");
+    std::vector<int> weights = kernel_.needed_by(kernel_.results(), true);
+    std::erase_if(weights, [&](int value) {
+      const Instruction& instruction = kernel_.instructions[value];
+      const auto* load = instruction.as<Load>();
+      return !load || !kernel_.inputs[load->input]->is<op::Input>() ||
+             !instruction.dependencies().empty();
+    });
+    out_.compute(weights);
+    out_.line("await_previous_kernel();");
+  }
+
   bool loops() const {
     return schedule_.kind == Schedule::Streamed || schedule_.kind == Schedule::Split;
   }
@@ -150,17 +165,22 @@ struct Launch {
   Dim blocks;
 };
 
-Launch single_launch(const Kernel& kernel, const Schedule& schedule) {
-  Body body(kernel, schedule,
-            schedule.kind == Schedule::Pointwise ? "in_block(0, block_in_turn(backwards))"
-                                                 : "in_block(block_in_turn(backwards))");
+std::string all_phases(const Kernel& kernel, const Schedule& schedule, std::string_view place) {
+  Body body(kernel, schedule, place);
   for (const std::vector<int>& phase : find_phases(kernel)) {
     body.accumulate(phase);
     for (const int value : phase) body.combine(value);
   }
   body.store();
-  return {body.code(),
-          schedule.kind == Schedule::Pointwise ? schedule.chunks() : schedule.blocks_per_part()};
+  return body.code();
+}
+
+Launch single_launch(const Kernel& kernel, const Schedule& schedule) {
+  if (schedule.kind == Schedule::Pointwise)
+    return {all_phases(kernel, schedule, "in_block(0, block_in_turn(backwards))"),
+            schedule.chunks()};
+  return {all_phases(kernel, schedule, "in_block(block_in_turn(backwards))"),
+          schedule.blocks_per_part()};
 }
 
 std::vector<Launch> split_launches(const Kernel& kernel, const Schedule& schedule) {
@@ -244,6 +264,26 @@ plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& p
       fmt::format("#include <prelude.cuh>\n\nENTRY({}) {}({}) {{\n{}}}\n", launch_bounds(schedule),
                   entry, join(parameters.declarations), code));
   return {module, entry, blocks, schedule.threads, 0, parameters.arguments};
+}
+
+bool holds_its_rows(const Kernel& kernel, const DeviceInfo& device) {
+  const Schedule first = schedules_for(kernel, device)[0];
+  return first.kind == Schedule::Resident && first.vectors.is_constant();
+}
+
+plan::KernelCall launch_for_rows(StepBuilder& b, const Kernel& kernel) {
+  Parameters parameters = b.inputs_of(kernel);
+  const Value made = kernel.stores[0].output;
+  parameters.add(fmt::format("{}*", storage_type(made->dtype())), "out0", b.address_of(made));
+  return std::get<plan::KernelCall>(
+      lower_variant(b, kernel, schedules_for(kernel, b.device())[0], parameters).calls[0]);
+}
+
+std::string code_for_row(const Kernel& kernel, int threads, const DeviceInfo& device) {
+  Schedule schedule = schedules_for(kernel, device)[0];
+  schedule.lanes = schedule.threads = threads, schedule.loads_early = true;
+  schedule.items = static_cast<int>(ceil_div(schedule.vectors, threads).offset());
+  return all_phases(kernel, schedule, "in_block(row)");
 }
 
 void lower_generated(StepBuilder& b, const std::vector<const Kernel*>& kernels) {

@@ -83,6 +83,17 @@ std::optional<Graph> keep_quantised(const Graph& graph, const DeviceInfo& device
   return simplify(rewrite(*result, level_pooling_rules(), building), options.passes);
 }
 
+Graph keep_packed(Graph graph, const DeviceInfo& device, const LoweringOptions& options) {
+  const PassSet& passes = options.passes;
+  if (!passes.has(Pass::KeepQuantised) || !passes.has(Pass::PrecomputeWeights) ||
+      !passes.has(Pass::StreamWeights))
+    return graph;
+  return pack_quantised_weights(
+      graph, passes.builder_options(), WordOrder::ByColumns, [&](Value node) {
+        return is_narrow_float(node->inputs[1]->dtype()) && suits_wgmma(node, device, options);
+      });
+}
+
 Graph legalise_images(const Graph& graph, const DeviceInfo& device,
                       const LoweringOptions& options) {
   const Builder::Options building = options.passes.builder_options();
@@ -139,7 +150,7 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     return has_epilogues && ((node->is<op::Conv>() && slides_in_own_kernel(node)) ||
                              suits_wgmma(node, device, options));
   };
-  const Partition parts = partition(graph, {fuses, can_read, adds_residuals});
+  const Partition parts = partition(graph, {fuses, can_read, adds_residuals, true});
   const std::vector<Group>& groups = parts.groups;
   const auto kernels = mapped(
       groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
@@ -148,11 +159,14 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
     const auto found = has_epilogues && (slides || fits_wgmma(head, device, options))
                            ? Tail::of(tail, head.root)
                            : std::nullopt;
+    if (found && can_stream(head, device, options) && found->reach.value_or(1) % 8 != 0)
+      return false;
     return found && (slides ? found->reads_only_its_own() : is_only_reader || found->parts == 1);
   };
   const auto can_begin = [&](const Group& head, const kernel::Kernel& prologue) {
     return fuses && options.passes.has(Pass::FusePrologues) && fits_wgmma(head, device, options) &&
-           Prologue::of(prologue, head);
+           (can_stream(head, device, options) ? can_stage(prologue, head, device)
+                                              : Prologue::of(prologue, head).has_value());
   };
   const auto pairs = [&](const kernel::Bundle& first, const kernel::Bundle& second) {
     return has_epilogues && options.passes.has(Pass::PairConvolutions) &&
@@ -174,11 +188,13 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 
 }  // namespace
 
-Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
+Blueprint lower(const Graph& optimised, const DeviceInfo& device, LoweringOptions options) {
+  options.generates = std::ranges::any_of(optimised.nodes(), &Node::is<op::Update>);
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
   const std::optional<Graph> quantised = keep_quantised(optimised, device, options);
   const Graph unfolded = legalise_images(quantised ? *quantised : optimised, device, options);
-  const Graph legal = legalise(unfolded, device, options.passes, blueprint.unfused);
+  const Graph legal =
+      keep_packed(legalise(unfolded, device, options.passes, blueprint.unfused), device, options);
   const auto [graph, weights] =
       extract_weights(legal, options.passes.has(Pass::PrecomputeWeights), [&](Value matmul) {
         return suits_wgmma(matmul, device, options) && !matmul->multiplies_levels();

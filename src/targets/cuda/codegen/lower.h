@@ -9,14 +9,15 @@ namespace kiln::cuda {
 struct LoweringOptions {
   PassSet passes;
   bool allows_tf32 = false;
-  std::string matmul;  ///< One of matmul_choices(), or empty for whatever is fastest.
-  bool tunes = false;  ///< Whether every variant is to be timed, and so must be compiled.
+  std::string matmul;      ///< One of matmul_choices(), or empty for whatever is fastest.
+  bool tunes = false;      ///< Whether every variant is to be timed, and so must be compiled.
+  bool generates = false;  ///< Whether the graph updates a cache, and so mostly has few rows.
 
   bool forces_library() const { return matmul == "library"; }
   bool forces_ours() const { return !matmul.empty() && !forces_library(); }
 };
 
-/// "library", "ours", "paired", and the name of each of our tilings.
+/// "library", "ours", "paired", "rows", and the name of each of our tilings.
 std::vector<std::string> matmul_choices();
 
 struct PlannedWeight {
@@ -32,6 +33,6 @@ struct Blueprint {
   std::vector<std::string> unfused;  ///< Each attention that has no kernel, and why.
 };
 
-Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options);
+Blueprint lower(const Graph& optimised, const DeviceInfo& device, LoweringOptions options);
 
 }  // namespace kiln::cuda

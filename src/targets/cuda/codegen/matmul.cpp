@@ -99,12 +99,20 @@ void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call, bool is_forc
   b.step.flop_cost = 4;
 }
 
+/// Has the variants so far, which cannot read packed weights, write them out before they start.
+void unpack_first(StepBuilder& b, const Group& head, const plan::MatMulCall& call) {
+  if (!head.root->inputs[1]->is<op::Unpack>()) return;
+  for (plan::Variant& variant : b.step.variants)
+    begin_with(variant, launch_unpacking(b, head, call), call.b.address.buffer);
+}
+
 void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMulCall& call,
                        const LoweringOptions& options) {
   const kernel::Bundle& bundle = step.bundle;
   const Epilogue epilogue(b, bundle);
+  const bool streams = can_stream(*bundle.head, b.device(), options);
   const auto prologue =
-      bundle.prologue ? Prologue::of(*bundle.prologue, *bundle.head) : std::nullopt;
+      bundle.prologue && !streams ? Prologue::of(*bundle.prologue, *bundle.head) : std::nullopt;
   Product product{.call = call,
                   .parts = epilogue.parts(),
                   .block = epilogue.block(),
@@ -120,19 +128,33 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
   if (!bundle.stores_head) library.scratch = {call.result.buffer};
   if (prologue) {
     product.call.a = prologue->source(b);
-    library.calls.insert(library.calls.begin(), prologue->launch_apart(b));
-    library.scratch.push_back(call.a.address.buffer);
+    begin_with(library, prologue->launch_apart(b), call.a.address.buffer);
   }
   add_wgmma_variants(b, step, product, {maps_of(product.call), prologue, epilogue}, options);
+  unpack_first(b, *bundle.head, call);
+  if (!streams) return;
+  std::optional<plan::KernelCall> first;
+  if (bundle.prologue) {
+    first = launch_for_rows(b, *bundle.prologue);
+    for (plan::Variant& variant : b.step.variants)
+      begin_with(variant, *first, call.a.address.buffer);
+  }
+  add_row_variants(b, bundle, call, epilogue, first);
 }
 
 }  // namespace
+
+void begin_with(plan::Variant& variant, const plan::KernelCall& launch, int buffer) {
+  variant.calls.insert(variant.calls.begin(), launch);
+  variant.scratch.push_back(buffer);
+}
 
 plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& options) {
   const Value node = group.root;
   const auto matrix = [&](int operand) {
     const Layout& layout = group.operands[operand];
     const Value input = node->inputs[operand];
+    if (input->is<op::Unpack>()) return plan::Matrix{{}, true, input->dim(0)};
     // A dense operand that is empty has strides of zero, and is never read.
     plan::Matrix result = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand))
                               .value_or(plan::Matrix());
@@ -155,6 +177,7 @@ plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& opti
 
 bool matmul_can_read(Value node, int operand, const Layout& layout) {
   const Value input = node->inputs[operand];
+  if (input->is<op::Unpack>()) return false;
   if (operand == 2) return input->rank() == 1 && layout.strides[0] == 1 && layout.offset == 0;
   auto matrix = as_matrix(input->shape(), layout.strides, first_row_axis(node, operand));
   if (!matrix || !node->multiplies_levels()) return matrix.has_value();
@@ -189,7 +212,8 @@ double flop_cost_of(DType dtype, const LoweringOptions& options) {
 }
 
 std::vector<std::string> matmul_choices() {
-  return joined({"library", "ours", "paired"}, mapped(all_tilings(), std::mem_fn(&Tiling::name)));
+  return joined({"library", "ours", "paired", "rows"},
+                mapped(all_tilings(), std::mem_fn(&Tiling::name)));
 }
 
 bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options) {
@@ -219,6 +243,7 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
   const Value first = group.operands[0].base;
   call.a.address.buffer = (step.bundle.prologue ? b.address_of(first) : b.read(first)).buffer;
   call.b.address.buffer = b.read(group.operands[1].base).buffer;
+  if (node->inputs[1]->is<op::Unpack>()) call.b.address = b.spare(node->inputs[1]->type.bytes());
   call.result = step.bundle.stores_head ? b.write(node) : b.address_of(node);
   if (group.operands.size() == 3) call.bias = b.read(group.operands[2].base);
   b.step.flops = 2 * node->type.count() * call.depth;
@@ -231,6 +256,7 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
   if (fits_wgmma(group, b.device(), options)) return add_fused_kernels(b, step, call, options);
   if (may_use_ours(node, b.device(), options) && fits_float_kernel(call))
     add_float_kernel(b, call, options.forces_ours());
+  unpack_first(b, group, call);
   b.clear_if_empty(node, call.depth);
 }
 

@@ -69,4 +69,18 @@ struct Surroundings {
 void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& product,
                         const Surroundings& around, const LoweringOptions& options);
 
+/// Whether a matmul of this kind may have the kernels for few rows, and whether it has them.
+bool streams_weights(Value node, const DeviceInfo& device, const LoweringOptions& options);
+bool can_stream(const Group& head, const DeviceInfo& device, const LoweringOptions& options);
+/// Whether those can run `maker`, such as a norm, for each row of their first operand.
+bool can_stage(const kernel::Kernel& maker, const Group& head, const DeviceInfo& device);
+/// `first` is the bundle's prologue as a launch of its own.
+void add_row_variants(StepBuilder& b, const kernel::Bundle& bundle, const plan::MatMulCall& call,
+                      const Epilogue& epilogue, const std::optional<plan::KernelCall>& first);
+/// Writes packed weights where `call` reads its second operand.
+plan::KernelCall launch_unpacking(StepBuilder& b, const Group& head, const plan::MatMulCall& call);
+
+/// Puts a launch first, which makes a buffer that only some variants need.
+void begin_with(plan::Variant& variant, const plan::KernelCall& launch, int buffer);
+
 }  // namespace kiln::cuda

@@ -152,7 +152,9 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
   const std::vector<Layout>& operands = step.bundle.head->operands;
   const bool is_pair = product.middle > 0;
   const auto is_ready = [&](size_t operand) {
-    return operand >= operands.size() || operands[operand].base->is<op::Input>();
+    return operand >= operands.size() ||
+           (operands[operand].base->is<op::Input>() &&
+            !step.bundle.head->root->inputs[operand]->is<op::Unpack>());
   };
   const std::string preamble = fmt::format(
       kPreamble, arg("element", storage_type(call.operand_type)),

@@ -1,4 +1,4 @@
-// Scans, sorts, scatters, updates, suppression, statistics and recurrent layers. Each has a header
+// Scans, sorts, scatters, suppression, statistics and recurrent layers. Each has a header
 // of kernels.
 
 #include "support/algorithm.h"
@@ -124,16 +124,6 @@ void lower_scatter(StepBuilder& b, const Group& group, const op::Scatter& scatte
                                        {{"scatter", ceil_div(updates->type.count(), kThreads)}}))});
 }
 
-void lower_update(StepBuilder& b, const Group& group) {
-  constexpr int kThreads = 128;
-  const Value node = group.root, part = node->inputs[1];
-  const Dim width = node->dim(2), count = part->type.count();
-  Kernels kernels(b, group, kThreads);
-  kernels.add_numbers({count, part->dim(1) * width, node->dim(1) * width, width});
-  b.step.variants.push_back({0, kernels.calls(element_types(node->dtype()), "update",
-                                              {{"update", ceil_div(count, kThreads)}})});
-}
-
 void lower_suppress(StepBuilder& b, const Group& group) {
   constexpr int kChunk = 512, kShare = 128;
   const Dim groups = group.root->dim(0), boxes = group.root->dim(1),
@@ -238,7 +228,6 @@ void lower_opaque(StepBuilder& b, const Group& group) {
   std::visit(Overloaded{[&](const op::Scan& scan) { lower_scan(b, group, scan); },
                         [&](const op::Sort& sort) { lower_sort(b, group, sort); },
                         [&](const op::Scatter& scatter) { lower_scatter(b, group, scatter); },
-                        [&](const op::Update&) { lower_update(b, group); },
                         [&](const op::Suppress&) { lower_suppress(b, group); },
                         [&](const op::Statistics& x) { lower_statistics(b, group, x); },
                         [&](const op::Recurrent& cell) { lower_recurrent(b, group, cell); },

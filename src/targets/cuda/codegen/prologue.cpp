@@ -18,7 +18,7 @@ constexpr int kMostDepth = 512;
 
 std::optional<Prologue> Prologue::of(const Kernel& kernel, const Group& head) {
   const Value operand = head.root->inputs[0], made = kernel.stores[0].output;
-  if (!is_narrow_float(operand->dtype()) || storage_of(operand) != made ||
+  if (kernel.reduces || !is_narrow_float(operand->dtype()) || storage_of(operand) != made ||
       head.root->inputs[1]->rank() != 2 || head.root->dim(-1).offset() > kMostColumns ||
       operand->dim(-1).offset() > kMostDepth || kernel.columns.size() < 2 ||
       extent_of(kernel.columns.back()) != operand->dim(-1) ||

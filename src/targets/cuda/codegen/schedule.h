@@ -22,6 +22,7 @@ struct Schedule {
   Dim rows, vectors;  ///< `vectors` to a row.
   Dim parts = 1;      ///< Teams to a row.
   Dim cost;
+  bool loads_early = false;  ///< Whether a block with one row reads weights before it waits.
 
   Dim chunks() const { return ceil_div(vectors, lanes * items); }
   Dim blocks_per_part() const { return ceil_div(rows, threads / lanes); }

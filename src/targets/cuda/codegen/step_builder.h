@@ -69,6 +69,13 @@ void lower_generated(StepBuilder& b, const std::vector<const kernel::Kernel*>& k
 /// One launch for pointwise kernels, each of which gets a range of its blocks.
 plan::KernelCall launch_together(StepBuilder& b, const std::vector<Connected>& parts);
 
+/// Whether a team can keep a row of a kernel that reduces in its registers, at any size.
+bool holds_its_rows(const kernel::Kernel& kernel, const DeviceInfo& device);
+/// The launch of such a kernel, whose one result stays within the step.
+plan::KernelCall launch_for_rows(StepBuilder& b, const kernel::Kernel& kernel);
+/// Or the code with which a block of another kernel does the row `row`.
+std::string code_for_row(const kernel::Kernel& kernel, int threads, const DeviceInfo& device);
+
 void lower_opaque(StepBuilder& b, const Group& group);
 
 bool channelwise_can_read(Value node, int operand, const Layout& layout);

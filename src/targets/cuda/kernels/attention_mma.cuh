@@ -35,16 +35,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= 99 * 1024);
 
-struct Strided {
-  const Element* base;
-  i64 batch, head, row;
-};
-
-// What a part of the keys leaves for a row.
-struct Partial {
-  float top, total, sums[VALUE_SIZE];
-};
-
 // What lies beyond `rows` or `columns` arrives as zeros.
 template <int ROWS, int STEPS>
 DEVICE void fetch(Padded<ROWS, STEPS>& to, const Element* from, i64 stride, int rows, int columns) {
@@ -182,11 +172,6 @@ struct Warp {
   }
 };
 
-DEVICE i64 row_of_result(const Problem& problem, const Work& work, int query) {
-  if (HEADS_FIRST) return (i64(work.batch) * problem.heads + work.head) * problem.queries + query;
-  return (i64(work.batch) * problem.queries + query) * problem.heads + work.head;
-}
-
 // The first block from `key` on that some row of the tile can see, or else `end`.
 DEVICE int next_visible(const Problem& problem, const Work& work, int key, int end) {
   for (; key < end; key = (key | 63) + 1) {
@@ -246,7 +231,8 @@ DEVICE void attend(const Strided& q, const Strided& k, const Strided& v, void* o
   }
   EACH(i, 2 * STRIPS) {
     const int query = work.row + warp.first_row + 8 * i + warp.lane / 4;
-    warp.strips[i / 2].write(i % 2, out, row_of_result(problem, work, query) * parts + part,
+    warp.strips[i / 2].write(i % 2, out,
+                             problem.row_of_result(HEADS_FIRST, work, query) * parts + part,
                              query < problem.queries, first_column + warp.lane % 4 * 2);
   }
 }

@@ -16,6 +16,16 @@ struct Work {
   int batch, head, row;
 };
 
+struct Strided {
+  const Element* base;
+  i64 batch, head, row;
+};
+
+// What a part of the keys leaves for a row.
+struct Partial {
+  float top, total, sums[VALUE_SIZE];
+};
+
 // A survey has a code for each square of the bias, 64 on a side.
 constexpr u32 VISIBLE = 1, BIASED = 2;
 
@@ -33,6 +43,11 @@ struct Problem {
         op::min(work.batch, survey_batch - 1) * survey_heads + op::min(work.head, survey_heads - 1);
     const u32 line = plane * survey_rows + op::min<u32>(u32(row) / 64, survey_rows - 1);
     return survey[u64(line) * (u32(keys + 63) / 64) + u32(key) / 64] | ragged;
+  }
+
+  DEVICE i64 row_of_result(bool heads_first, const Work& work, int query) const {
+    if (heads_first) return (i64(work.batch) * heads + work.head) * queries + query;
+    return (i64(work.batch) * queries + query) * heads + work.head;
   }
 };
 

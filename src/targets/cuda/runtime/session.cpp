@@ -112,6 +112,10 @@ class GpuSession final : public Session {
     std::ranges::copy(from.bytes(), to.writable_bytes());
   }
 
+  void clear(const Tensor& tensor) override {
+    if (tensor.count() > 0) stream_.clear(address_of(tensor), std::ssize(tensor.bytes()));
+  }
+
   void copy_rows(const Rows& to, const Rows& from, int64_t bytes, int64_t count) override {
     const DevicePointer target = address_of(to.tensor) + to.offset,
                         source = address_of(from.tensor) + from.offset;
@@ -123,6 +127,13 @@ class GpuSession final : public Session {
   void finish() override {
     if (!is_borrowed_) stream_.synchronize();
     await_faults();
+  }
+
+  void mark(int number) override { stream_.mark(kFirstFreeMark + number); }
+
+  void await_mark(int number) override {
+    stream_.await_mark(kFirstFreeMark + number);
+    if (unchecked_) context_->check_faults(*unchecked_);
   }
 
   int device() const override { return device_.number; }
