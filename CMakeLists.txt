@@ -3,6 +3,7 @@ project(graphkiln VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRAPHKILN_TESTS "Build the tests" OFF)
 option(GRAPHKILN_PYTHON "Build the Python package" OFF)
+option(GRAPHKILN_ORT "Build the plugin for ONNX Runtime, downloading its headers if need be" ${GRAPHKILN_PYTHON})
 option(GRAPHKILN_DOWNLOAD "Download the libraries even where they are installed" OFF)
 option(GRAPHKILN_WERROR "Treat warnings as errors" OFF)
 set(GRAPHKILN_CUDA_ROOT "" CACHE PATH "One more place to look for NVRTC and cuBLASLt at run time")

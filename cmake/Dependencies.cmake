@@ -73,6 +73,14 @@ if(GRAPHKILN_PYTHON)
               SHA256 537cc39a2e0df25025b5a39efcf94439a68487cfa3b7dc04d85035749827ff7e)
 endif()
 
+find_path(onnxruntime_INCLUDE_DIR onnxruntime/core/session/onnxruntime_ep_c_api.h)
+if(GRAPHKILN_ORT OR onnxruntime_INCLUDE_DIR)
+  add_headers(onnxruntime HEADER onnxruntime/core/session/onnxruntime_c_api.h
+              PATTERN "define ORT_API_VERSION (2[4-9]|[3-9][0-9])"
+              URLS ${conda}/onnxruntime-cpp-1.24.2-hc421db2_0_cpu.conda
+              SHA256 b7bfb985994f2fd5efec3e513e07f4ee54b5b452db93f9e3c377fbffc4a1561c)
+endif()
+
 # fmt's own library spares every file the compilation of its body, but a wheel cannot count on it.
 if(NOT SKBUILD AND NOT GRAPHKILN_DOWNLOAD)
   find_package(fmt 9 QUIET)

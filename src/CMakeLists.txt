@@ -69,3 +69,13 @@ target_include_directories(graphkiln_shared INTERFACE $<BUILD_INTERFACE:${PROJEC
 target_link_options(graphkiln_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 set_target_properties(graphkiln_shared PROPERTIES OUTPUT_NAME graphkiln EXPORT_NAME graphkiln
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+# ONNX Runtime's plugin. Python's module has it too, so that the two share one engine.
+if(TARGET graphkiln_onnxruntime)
+  add_layer(ort_objects ort graphkiln_api graphkiln_onnxruntime graphkiln_protozero)
+  add_library(graphkiln_ort MODULE $<TARGET_OBJECTS:graphkiln_ort_objects>)
+  target_link_libraries(graphkiln_ort PRIVATE graphkiln_shared)
+  # The pool's threads outlive any session.
+  target_link_options(graphkiln_ort PRIVATE LINKER:-z,nodelete)
+  set_target_properties(graphkiln_ort PROPERTIES INSTALL_RPATH $ORIGIN)
+endif()

@@ -19,11 +19,23 @@ target_compile_definitions(graphkiln-emulated PRIVATE
                            EMULATOR_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/emulator"
                            KERNELS_FOLDER="${PROJECT_SOURCE_DIR}/src/targets/cuda/kernels")
 
+add_library(graphkiln_fuzzing STATIC fuzz/fuzzers.cpp)
+target_include_directories(graphkiln_fuzzing PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(graphkiln_fuzzing PUBLIC graphkiln_tools)
+if(CMAKE_CXX_FLAGS_RELEASE MATCHES fuzzer)
+  add_executable(graphkiln-fuzzer fuzz/entry.cpp)
+  target_link_libraries(graphkiln-fuzzer PRIVATE graphkiln_fuzzing graphkiln_gpu)
+  target_link_options(graphkiln-fuzzer PRIVATE -fsanitize=fuzzer)
+endif()
+
 find_package(GTest REQUIRED)
 file(GLOB unit_tests CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(graphkiln-unit-tests ${unit_tests})
 target_link_libraries(graphkiln-unit-tests PRIVATE graphkiln_api graphkiln_generate graphkiln_gpu
-                      graphkiln_fake_device GTest::gmock_main)
+                      graphkiln_fake_device graphkiln_fuzzing GTest::gmock_main)
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES -fsanitize)
+  target_link_options(graphkiln-unit-tests PRIVATE LINKER:--wrap=malloc,--wrap=aligned_alloc,--wrap=mmap)
+endif()
 # Tests spend their time in the libraries, and take half as long to build this way.
 target_compile_options(graphkiln-unit-tests PRIVATE -O0)
 target_compile_definitions(graphkiln-unit-tests PRIVATE CASES_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/cases")

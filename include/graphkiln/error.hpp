@@ -14,4 +14,9 @@ struct __attribute__((visibility("default"))) SystemError : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+/// A run was cancelled, or passed its time limit. The program stays usable.
+struct __attribute__((visibility("default"))) Cancelled : SystemError {
+  using SystemError::SystemError;
+};
+
 }  // namespace graphkiln

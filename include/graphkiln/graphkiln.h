@@ -15,6 +15,7 @@ typedef enum {
   GRAPHKILN_OK = 0,
   GRAPHKILN_INPUT_ERROR = 2,  /* The usage, the model or an input is wrong. */
   GRAPHKILN_SYSTEM_ERROR = 3, /* The device or the system failed. */
+  GRAPHKILN_CANCELLED = 4,
 } graphkiln_status;
 
 /* What went wrong in the last call of this thread that failed. It holds until the next such call.
@@ -89,6 +90,11 @@ void graphkiln_program_destroy(graphkiln_program* program);
 graphkiln_status graphkiln_run(const graphkiln_program* program, graphkiln_tensor* const* inputs,
                                size_t input_count, graphkiln_tensor** outputs, size_t output_count,
                                void* stream);
+/* The same, but it gives up once `is_cancelled` returns other than zero, as for a deadline. */
+graphkiln_status graphkiln_run_until(const graphkiln_program* program,
+                                     graphkiln_tensor* const* inputs, size_t input_count,
+                                     graphkiln_tensor** outputs, size_t output_count, void* stream,
+                                     int (*is_cancelled)(void* context), void* context);
 
 graphkiln_status graphkiln_warm_up(const graphkiln_program* program, const char* const* labels,
                                    const int64_t* sizes, size_t count);

@@ -135,11 +135,22 @@ struct Options {
   std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)> progress;
 };
 
+struct TensorType {
+  DType dtype;
+  Shape shape;
+};
+
 struct RunOptions {
   /// Buffers for any of the outputs, of their exact types and shapes.
   Tensors outputs;
   /// A cudaStream_t. Where any tensor is on the GPU, the work is queued on it.
   void* stream = nullptr;
+  /// Makes the buffer for each other output, once its shape is known.
+  std::function<Tensor(const std::string& name, const TensorType&)> allocate;
+  /// The run throws Cancelled after this many seconds, or once the function says so. That is called
+  /// often, on the caller's thread. A step that has begun runs to its end.
+  std::optional<double> timeout;
+  std::function<bool()> is_cancelled;
 };
 
 /// A model that is compiled for every size of its inputs. Copies share it, and any number of
@@ -179,11 +190,6 @@ Program load(const std::string& path, const Options& options = {});
 using Attribute = std::variant<std::int64_t, float, std::string, Tensor, std::vector<std::int64_t>,
                                std::vector<float>, std::vector<std::string>>;
 using Attributes = std::map<std::string, Attribute>;
-
-struct TensorType {
-  DType dtype;
-  Shape shape;
-};
 
 /// One run of a custom operator. It must fill the outputs, and keep none of this.
 struct OperatorCall {

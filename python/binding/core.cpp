@@ -60,8 +60,20 @@ nb::list outputs_at(const Source& source, const std::map<std::string, Extents>& 
   return describe_values(describe_outputs(*source.model, signature, std::get_if<Segment>(&first)));
 }
 
+/// Each question waits for the GIL.
+std::function<bool()> now_and_then(std::function<bool()> ask) {
+  constexpr double kInterval = 0.01;
+  if (!ask) return {};
+  return [ask = std::move(ask), since_last = std::optional<Stopwatch>()]() mutable {
+    if (since_last && since_last->seconds() < kInterval) return false;
+    since_last.emplace();
+    return ask();
+  };
+}
+
 nb::list run(const Program& program, const nb::dict& inputs, NamedTensors buffers,
-             std::optional<uintptr_t> stream, nb::handle allocate) {
+             std::optional<uintptr_t> stream, nb::handle allocate, std::optional<double> timeout,
+             std::function<bool()> is_cancelled) {
   NamedData data;
   for (const auto [name, value] : inputs) {
     Datum& datum = data[nb::cast<std::string>(name)];
@@ -71,12 +83,14 @@ nb::list run(const Program& program, const nb::dict& inputs, NamedTensors buffer
       datum = nb::cast<Sequence>(value);
     }
   }
-  const RunOptions options{std::move(buffers), [&](DType dtype, const Extents& shape) {
+  const RunOptions options{std::move(buffers),
+                           [&](const std::string&, DType dtype, const Extents& shape) {
                              if (allocate.is_none())
                                return program.backend().allocate(dtype, shape);
                              const nb::gil_scoped_acquire gil;
                              return nb::cast<Tensor>(allocate(name_of(dtype), shape));
-                           }};
+                           },
+                           {timeout, now_and_then(std::move(is_cancelled))}};
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   const auto handle = stream ? std::optional(reinterpret_cast<void*>(*stream)) : std::nullopt;
   nb::list outputs;
@@ -238,7 +252,8 @@ void bind_programs(nb::module_& module) {
       .def_prop_ro("target", [](const Program& x) { return name_of(x.options().target); })
       .def_prop_ro("inputs", [](const Program& x) { return describe_values(x.signature().inputs); })
       .def_prop_ro("outputs", [](const Program& x) { return describe_values(x.outputs()); })
-      .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none())
+      .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none(),
+           "timeout"_a.none(), "is_cancelled"_a.none())
       .def("save", save, without_gil)
       .def(
           "trim", [](const Program& x) { x.backend().trim(); }, without_gil)
@@ -267,6 +282,8 @@ NB_MODULE(_core, module) {  // NOLINT
                          "The usage, the model or an input is wrong. The program stays usable.");
   bind_error<SystemError>(module, "SystemFailure", PyExc_RuntimeError,
                           "The device or the system failed.");
+  bind_error<Cancelled>(module, "Cancelled", module.attr("SystemFailure").ptr(),
+                        "A run was cancelled, or passed its timeout. The program stays usable.");
   bind_tensors(module);
   bind_programs(module);
   bind_generation(module);

@@ -11,13 +11,14 @@ import logging
 from types import ModuleType
 
 from graphkiln import _core
-from graphkiln._core import InputError, SystemFailure
+from graphkiln._core import Cancelled, InputError, SystemFailure
 from graphkiln._generation import Generator, Token, generate
 from graphkiln._operators import register_operator
 from graphkiln._program import Program, TensorInfo, compile, load
 from graphkiln._quantize import quantize
 
 __all__ = [
+    "Cancelled",
     "Generator",
     "InputError",
     "Program",
@@ -34,8 +35,8 @@ __version__ = _core.version
 
 
 def __getattr__(name: str) -> ModuleType:
-    # The backend needs onnx, which the rest does not.
-    if name not in ("backend", "migraphx"):
+    # These need libraries that the rest does not.
+    if name not in ("backend", "batch", "migraphx", "ort"):
         raise AttributeError(f"module 'graphkiln' has no attribute '{name}'")
     return importlib.import_module(f"graphkiln.{name}")
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -79,6 +80,8 @@ class Program:
         *,
         outputs: Mapping[str, Any] | None = None,
         stream: int | None = None,
+        timeout: float | None = None,
+        cancel: threading.Event | None = None,
     ) -> dict[str, Any]:
         """Runs the model, and returns its outputs by name, in the model's order.
 
@@ -89,6 +92,8 @@ class Program:
             inputs: By name. A sequence is a list of arrays, and an absent optional is None.
             outputs: Buffers for any of the outputs, of their exact types and shapes.
             stream: The handle of a CUDA stream to use instead.
+            timeout: In seconds. After it, the run raises Cancelled at its next step.
+            cancel: It does so too once this is set.
         """
         if not hasattr(inputs, "items"):
             raise InputError(
@@ -115,7 +120,9 @@ class Program:
         results = dict(
             zip(
                 self._output_names,
-                self._compiled.run(tensors, buffers, stream, allocate),
+                self._compiled.run(
+                    tensors, buffers, stream, allocate, timeout, cancel.is_set if cancel else None
+                ),
                 strict=True,
             )
         )

@@ -31,6 +31,8 @@ graphkiln_status guarded(const Body& body) {
     return GRAPHKILN_OK;
   } catch (const graphkiln::InputError& error) {
     return report(GRAPHKILN_INPUT_ERROR, error.what());
+  } catch (const graphkiln::Cancelled& error) {
+    return report(GRAPHKILN_CANCELLED, error.what());
   } catch (const std::exception& error) {
     return report(GRAPHKILN_SYSTEM_ERROR, error.what());
   } catch (...) {
@@ -70,13 +72,12 @@ const TensorInfo::Dimension* dimension_of(const graphkiln_info* handle, size_t a
 }
 
 void run(const graphkiln::Program& program, graphkiln_tensor* const* inputs, size_t input_count,
-         graphkiln_tensor** outputs, size_t output_count, void* stream) {
+         graphkiln_tensor** outputs, size_t output_count, graphkiln::RunOptions options) {
   if (input_count != program.inputs().size() || output_count != program.outputs().size()) {
     kiln::reject("the program has {} inputs and {} outputs, found {} and {}",
                  program.inputs().size(), program.outputs().size(), input_count, output_count);
   }
   graphkiln::Tensors given;
-  graphkiln::RunOptions options{{}, stream};
   for (size_t i = 0; i < input_count; ++i) {
     if (present(inputs, "inputs")[i]) given[program.inputs()[i].name] = *inputs[i];
   }
@@ -200,8 +201,18 @@ void graphkiln_program_destroy(graphkiln_program* program) { delete program; }
 graphkiln_status graphkiln_run(const graphkiln_program* program, graphkiln_tensor* const* inputs,
                                size_t input_count, graphkiln_tensor** outputs, size_t output_count,
                                void* stream) {
+  return graphkiln_run_until(program, inputs, input_count, outputs, output_count, stream, nullptr,
+                             nullptr);
+}
+
+graphkiln_status graphkiln_run_until(const graphkiln_program* program,
+                                     graphkiln_tensor* const* inputs, size_t input_count,
+                                     graphkiln_tensor** outputs, size_t output_count, void* stream,
+                                     int (*is_cancelled)(void* context), void* context) {
   return guarded([&] {
-    run(*present(program, "program"), inputs, input_count, outputs, output_count, stream);
+    graphkiln::RunOptions options{.stream = stream};
+    if (is_cancelled) options.is_cancelled = [=] { return is_cancelled(context) != 0; };
+    run(*present(program, "program"), inputs, input_count, outputs, output_count, options);
   });
 }
 

@@ -118,19 +118,28 @@ struct ProgramFactory {
 Tensors Program::run(const Tensors& inputs, const RunOptions& options) const {
   const kiln::Program& program = *state_->program;
   kiln::NamedData data;
-  kiln::RunOptions placing;
+  kiln::RunOptions placing{.patience = {options.timeout, options.is_cancelled}};
   std::optional<void*> stream;
   for (const auto& [name, tensor] : inputs) {
     data[name] = inward(tensor);
     if (tensor.device() == kHost) continue;
     stream = options.stream;
-    placing.allocate = [&](kiln::DType dtype, const Shape& shape) {
+    placing.allocate = [&](const std::string&, kiln::DType dtype, const Shape& shape) {
       return program.backend().allocate(dtype, shape);
     };
   }
   for (const auto& [name, tensor] : options.outputs) {
     placing.outputs[name] = inward(tensor);
     if (tensor.device() != kHost) stream = options.stream;
+  }
+  if (options.allocate) {
+    placing.allocate = [&](const std::string& name, kiln::DType dtype, const Shape& shape) {
+      const Tensor made = options.allocate(name, {outward(dtype), shape});
+      if (made.dtype() != outward(dtype) || made.shape() != shape)
+        reject("the buffer for the output '{}' must be {} {}, found {}", name, dtype,
+               kiln::bracketed(shape), inward(made).describe());
+      return inward(made);
+    };
   }
   const std::vector<kiln::Datum> results = program.run(std::move(data), placing, stream);
   Tensors outputs;

@@ -230,6 +230,11 @@ void add_generate_flags(CLI::App& command, Arguments& a) {
   add_path(command, "--outputs", a.outputs, "DIR", "Write each step's logits here, as output_0.pb");
 }
 
+/// The Python package's command takes this one itself.
+ExitStatus serve(const Arguments&) {
+  reject("serve needs the graphkiln command of the Python package: pip install 'graphkiln[serve]'");
+}
+
 void add_commands(CLI::App& app, Arguments& a) {
   const auto add = [&](const char* name, ExitStatus (*function)(const Arguments&),
                        const char* help) -> CLI::App& {
@@ -244,6 +249,8 @@ void add_commands(CLI::App& app, Arguments& a) {
   CLI::App& run_command = add_with_model("run", run, "Run once, and summarise the outputs");
   add_path(run_command, "--outputs", a.outputs, "DIR", "Write output_K.pb here");
   add_path(run_command, "--save-inputs", a.saved_inputs, "DIR", "Write input_K.pb here");
+  run_command.add_option("--timeout", a.timeout, "Give the run up after so long")
+      ->type_name("SECONDS");
 
   CLI::App& perf_command = add_with_model("perf", perf, "Time the model and each of its kernels");
   add_perf_flags(perf_command, a);
@@ -281,6 +288,7 @@ void add_commands(CLI::App& app, Arguments& a) {
       .add_flag("-l,--list")
       ->description("List the operators")
       ->required();
+  add("serve", serve, "Answer requests over HTTP").prefix_command()->set_help_flag();
   add("doctor", doctor, "Show the GPU and the libraries that were found");
 }
 

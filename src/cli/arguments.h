@@ -32,6 +32,7 @@ struct Arguments {
   std::optional<int64_t> batch;
   uint64_t seed = 0;
 
+  std::optional<double> timeout;
   std::optional<int> iterations;
   bool detailed = false, json = false, includes_copies = false, optimised = false;
   std::string page, trace, kernel_folder;

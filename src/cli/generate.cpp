@@ -79,8 +79,7 @@ class Transcript {
   }
 
   int64_t steps() const {
-    return std::ssize(
-        std::ranges::max(rows_, {}, [](const Row& row) { return row.tokens.size(); }).tokens);
+    return std::ranges::max(mapped(rows_, [](const Row& row) { return std::ssize(row.tokens); }));
   }
   bool is_cut_short() const {
     return std::ranges::count(rows_, Ending::Capacity, &Row::ending) > 0;

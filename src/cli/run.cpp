@@ -36,7 +36,8 @@ ExitStatus run(const Arguments& arguments) {
   if (!arguments.saved_inputs.empty())
     write_inputs(model, Excerpt::all_of(*loaded.program, loaded.inputs).inputs,
                  arguments.saved_inputs);
-  const std::vector<Datum> outputs = loaded.program->run(loaded.inputs);
+  const std::vector<Datum> outputs =
+      loaded.program->run(loaded.inputs, {.patience = {arguments.timeout}});
   if (!arguments.outputs.empty()) write_outputs(model, outputs, arguments.outputs);
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto* tensor = std::get_if<Tensor>(&outputs[i]);

@@ -14,7 +14,7 @@ bool takes(const Program& program, const std::string& input) {
 }
 
 std::vector<Tensor> run_on_device(const Program& program, const NamedTensors& inputs) {
-  const RunOptions options{.allocate = [&](DType dtype, const Extents& shape) {
+  const RunOptions options{.allocate = [&](const std::string&, DType dtype, const Extents& shape) {
     return program.backend().allocate(dtype, shape);
   }};
   return mapped(program.run({inputs.begin(), inputs.end()}, options), [&](const Datum& output) {

@@ -15,6 +15,7 @@ struct Signature {
   /// Whether the model has computed these inputs. Their elements are then taken for sizes where
   /// they decide a shape, as they may differ in every run.
   bool is_inner = false;
+  int stage = 0;  ///< How many graphs of the same work come before this one.
 };
 
 /// Whether enough is known of an input to build a graph: what it is and, for a tensor, its rank.

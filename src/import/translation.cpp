@@ -5,6 +5,7 @@
 #include "import/registry.h"
 #include "ir/fold.h"
 #include "support/algorithm.h"
+#include "support/limits.h"
 #include "support/progress.h"
 #include "support/text.h"
 
@@ -21,6 +22,11 @@ Value beneath_reshapes(Value value) {
 ValueInfo info_of(const std::string& name, const Type& type) {
   return {name, ValueInfo::Tensor, false, type.dtype,
           mapped(type.shape, [](const Dim& dim) { return onnx::Axis{dim.constant()}; })};
+}
+
+void check_fixed_sizes(const Type& type) {
+  check_size(type.dtype,
+             mapped(type.shape, [](const Dim& dim) { return dim.constant().value_or(1); }));
 }
 
 class Translation {
@@ -59,6 +65,8 @@ class Translation {
         symbol_owners_.push_back(input.name);
         return Dim::size(static_cast<int>(symbol_owners_.size()) - 1);
       });
+      within(fmt::format("the input '{}'", input.name),
+             [&] { check_fixed_sizes({input.dtype, shape}); });
       values_[input.name] = builder_.add(op::Input{input.name}, {}, {input.dtype, shape});
     }
     symbols.open_axes = static_cast<int>(symbol_owners_.size());
@@ -126,6 +134,9 @@ class Translation {
     Values results;
     try {
       results = (*importer_of(node))(context).values;
+      for (const Value result : results) {
+        if (result) check_fixed_sizes(result->type);
+      }
     } catch (const InputError& error) {
       const auto describe = [](Value input) { return input ? input->type.to_string() : "none"; };
       reject("{} (its inputs are {})", error.what(),
@@ -253,7 +264,7 @@ class Translation {
 
   void add_result(const std::string& name) {
     const bool is_given = std::ranges::count(signature_.inputs, name, &ValueInfo::name) > 0;
-    if (is_given || time_of(name) != Time::InGraph || contains(segment_.results, name)) return;
+    if (is_given || time_of(name) != Time::InGraph || !results_.insert(name).second) return;
     segment_.results.push_back(name);
     graph_.outputs.push_back(value_of(name));
   }
@@ -282,7 +293,9 @@ class Translation {
       }
     }
     Signature& next = segment_.rest_signature;
-    next.is_inner = true;
+    next.is_inner = true, next.stage = signature_.stage + 1;
+    if (next.stage > limits::kStages)
+      reject("the host would have to step in more than {} times in a row", limits::kStages);
     for (const std::string& name : repeat_cheap_nodes()) {
       add_result(name);
       next.inputs.push_back(describe_for_rest(name));
@@ -300,7 +313,7 @@ class Translation {
   std::unordered_map<std::string, Time> times_;
   std::vector<std::string> symbol_owners_;
   std::vector<const onnx::Node*> added_;
-  std::set<std::string> non_tensors_, must_be_computed_;
+  std::set<std::string> non_tensors_, must_be_computed_, results_;
 };
 
 }  // namespace

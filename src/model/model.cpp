@@ -27,6 +27,11 @@ std::string ValueInfo::describe() const {
                      shape ? bracketed(mapped(*shape, spell)) : "[...]");
 }
 
+void Model::require_unchanged_files() const {
+  require_unchanged(proto.view);
+  for (const auto& [location, bytes] : weight_files) require_unchanged(bytes.view);
+}
+
 std::vector<const Node*> all_nodes(const Graph& graph) {
   std::vector<const Node*> nodes;
   for (const Node& node : graph.nodes) {

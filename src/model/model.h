@@ -74,6 +74,9 @@ struct Model : Graph {
   std::string source;  ///< Where it came from, for messages.
   Bytes proto;
   std::map<std::string, Bytes> weight_files;  ///< By their location.
+
+  /// To be called before its weights are read, some time after it was.
+  void require_unchanged_files() const;
 };
 
 /// The nodes of a graph and of its subgraphs, each before those that it holds.

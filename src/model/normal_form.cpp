@@ -5,14 +5,13 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "model/expansion.h"
 #include "support/algorithm.h"
 #include "support/error.h"
+#include "support/limits.h"
 
 namespace kiln::onnx {
 namespace {
-
-/// Functions that call each other can multiply a small file without end.
-constexpr int kMostNodes = 10'000'000;
 
 /// Puts each node after those that it reads, and otherwise keeps the file's order.
 std::vector<Node> sorted(std::vector<Node> nodes) {
@@ -83,6 +82,8 @@ class Normaliser {
     for (ValueInfo& input : result.inputs) input.name = declare(scope, input.name);
     add_nodes(graph, scope, result.nodes);
     for (ValueInfo& output : result.outputs) output.name = scope[output.name];
+    if (contains(joined(names_of(result.inputs), names_of(result.outputs)), ""))
+      reject("an input or an output of a graph has no name");
     result.nodes = sorted(std::move(result.nodes));
     return result;
   }
@@ -126,7 +127,7 @@ class Normaliser {
   Node convert(const Node& written, const Scope& scope) {
     Node node{written.name.empty() ? "" : scope.prefix + written.name, written.domain,
               written.op_type, written.opset};
-    node.number = next_number();
+    node.number = count_++;
     node.inputs = mapped(written.inputs, [&](const std::string& name) { return scope[name]; });
     node.outputs = mapped(written.outputs, [&](const std::string& name) { return scope[name]; });
     for (const auto& [name, attribute] : written.attributes) {
@@ -156,8 +157,9 @@ class Normaliser {
     }
     const std::vector<std::string> inputs = names_of(body.inputs);
     std::set<std::string> own(inputs.begin(), inputs.end());
+    own.insert(owner.captures.begin(), owner.captures.end());
     const auto capture = [&](const std::string& name) {
-      if (!own.contains(name)) find_or_append(owner.captures, name);
+      if (own.insert(name).second) owner.captures.push_back(name);
     };
     for (const Node& node : body.nodes) {
       for (const std::string& name : node.reads()) capture(name);
@@ -169,8 +171,8 @@ class Normaliser {
 
   void expand(const Node& call, const Function& function, int depth, std::vector<Node>& nodes) {
     const Graph& body = function.body;
-    if (depth > kDeepestNesting)
-      reject("functions call each other more than {} deep", kDeepestNesting);
+    if (depth > limits::kNesting)
+      reject("functions call each other more than {} deep", limits::kNesting);
     if (call.inputs.size() > body.inputs.size() || call.outputs.size() > body.outputs.size())
       reject("the function has only {} inputs and {} outputs", body.inputs.size(),
              body.outputs.size());
@@ -187,16 +189,8 @@ class Normaliser {
   }
 
   Node identity(const std::string& from, const std::string& to) {
-    return {.op_type = "Identity",
-            .opset = 1,
-            .inputs = {from},
-            .outputs = {to},
-            .number = next_number()};
-  }
-
-  int next_number() {
-    if (count_ == kMostNodes) reject("the model has more than {} nodes", kMostNodes);
-    return count_++;
+    return {
+        .op_type = "Identity", .opset = 1, .inputs = {from}, .outputs = {to}, .number = count_++};
   }
 
   const Functions& functions_;
@@ -208,6 +202,7 @@ class Normaliser {
 }  // namespace
 
 Graph normalise(const Graph& graph, const Functions& functions) {
+  check_expansion(graph, functions);
   return Normaliser(functions).run(graph);
 }
 

@@ -4,9 +4,6 @@
 
 namespace kiln::onnx {
 
-/// Of subgraphs, and of calls to functions.
-constexpr int kDeepestNesting = 64;
-
 struct Function {
   Graph body;
   Attributes defaults;

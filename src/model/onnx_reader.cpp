@@ -4,6 +4,7 @@
 #include "model/normal_form.h"
 #include "model/wire.h"
 #include "support/algorithm.h"
+#include "support/limits.h"
 
 // The numbers in the switches below are the field numbers of onnx.proto.
 
@@ -43,6 +44,7 @@ std::vector<Axis> read_shape(std::string_view message) {
   for (Fields dims(message); dims.next();) {
     if (dims.number() != 1) continue;
     Axis& axis = shape.emplace_back();
+    check_rank(shape.size());
     for (Fields fields(dims.bytes()); fields.next();) {
       if (fields.number() == 2) {
         axis.label = fields.bytes();
@@ -92,6 +94,7 @@ ValueInfo read_loose_value_info(std::string_view message) {
 struct GraphReader {
   TensorReader& tensors;
   const Opsets& opsets;
+  int64_t& nodes_read;
   int depth = 0;
 
   std::pair<std::string, Attribute> attribute(std::string_view message) const {
@@ -145,11 +148,20 @@ struct GraphReader {
   }
 
   Subgraph subgraph(std::string_view message) const {
-    if (depth == kDeepestNesting) reject("subgraphs are nested more than {} deep", kDeepestNesting);
-    return std::make_shared<Graph>(GraphReader{tensors, opsets, depth + 1}.graph(message));
+    if (depth == limits::kNesting)
+      reject("subgraphs are nested more than {} deep", limits::kNesting);
+    return std::make_shared<Graph>(
+        GraphReader{tensors, opsets, nodes_read, depth + 1}.graph(message));
+  }
+
+  /// Before any is read, so that too many are refused at once.
+  void count_nodes(std::string_view message, uint32_t number) const {
+    for (Fields fields(message); fields.next();) nodes_read += fields.number() == number ? 1 : 0;
+    if (nodes_read > limits::kNodes) reject("the model has more than {} nodes", limits::kNodes);
   }
 
   Graph graph(std::string_view message) const {
+    count_nodes(message, 1);
     Graph result;
     std::vector<std::string_view> inputs;
     const auto keep = [&](const NamedTensor& x) { result.initializers.emplace(x.name, x.tensor); };
@@ -174,9 +186,10 @@ struct GraphReader {
   }
 
   void add_function(std::string_view message, Functions& functions) const {
+    count_nodes(message, 7);
     Opsets own = read_opsets(message, 9);
     own.insert(opsets.begin(), opsets.end());
-    const GraphReader reader{tensors, own, depth};
+    const GraphReader reader{tensors, own, nodes_read, depth};
     Function& function = functions[{domain_field(message, 10),
                                     overloaded(text_field(message, 1), text_field(message, 13))}];
     for (Fields fields(message); fields.next();) {
@@ -204,7 +217,8 @@ Graph read_normal_graph(std::string_view proto, TensorReader& tensors) {
   if (!graph) reject("the file holds no graph: it was cut short, or is not an ONNX model");
   const Opsets opsets = read_opsets(proto, 8);
   if (opsets.empty()) reject("the file names no opset: it may have been cut short");
-  const GraphReader reader{tensors, opsets};
+  int64_t nodes_read = 0;
+  const GraphReader reader{tensors, opsets, nodes_read};
   Functions functions;
   for (Fields fields(proto); fields.next();) {
     if (fields.number() == 25) reader.add_function(fields.bytes(), functions);

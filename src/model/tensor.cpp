@@ -5,6 +5,7 @@
 
 #include "model/elements.h"
 #include "support/arithmetic.h"
+#include "support/limits.h"
 #include "support/text.h"
 
 namespace kiln {
@@ -24,6 +25,20 @@ Extents strides_of(const Extents& shape) {
     strides[axis - 2] = checked_multiply(strides[axis - 1], shape[axis - 1]);
   }
   return strides;
+}
+
+void check_rank(size_t axes) {
+  if (axes > limits::kAxes) reject("a tensor has more than {} axes", limits::kAxes);
+}
+
+// Strides must fit even where an axis is empty.
+void check_size(DType dtype, const Extents& shape) {
+  check_rank(shape.size());
+  int64_t room = limits::kTensorBytes / size_of(dtype);
+  for (const int64_t extent : shape) room /= std::max<int64_t>(extent, 1);
+  if (room == 0)
+    reject("{} {} is beyond the {} bytes that a tensor may have", dtype, bracketed(shape),
+           limits::kTensorBytes);
 }
 
 Tensor::Tensor(DType dtype, Extents shape)

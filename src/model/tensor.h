@@ -19,6 +19,10 @@ int64_t count_of(const Extents& shape);
 /// The distance, in elements, between neighbours along each axis of a row-major array.
 Extents strides_of(const Extents& shape);
 
+/// These refuse what a file may not ask for.
+void check_rank(size_t axes);
+void check_size(DType dtype, const Extents& shape);
+
 /// Where a tensor lies, if not on the GPU with some number.
 constexpr int kHost = -1;
 

@@ -8,6 +8,7 @@
 #include "model/wire.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
+#include "support/limits.h"
 #include "support/parallel.h"
 #include "support/text.h"
 
@@ -36,10 +37,16 @@ int64_t packed_size(DType dtype, const Extents& shape) {
   return ceil_div(checked_multiply(count_of(shape), bits_of(dtype)), 8);
 }
 
+constexpr int64_t kMostCopiedElements = 256;
+
 /// Files pack the types of fewer than 8 bits, from the low bits of each byte up.
 Tensor unpacked(DType dtype, const Extents& shape, const Bytes& bytes) {
   const int bits = bits_of(dtype);
-  if (bits >= 8) return {dtype, shape, bytes.view, bytes.owner};
+  if (bits >= 8) {
+    // Runs read small constants where they lie, and the file may be rewritten meanwhile.
+    const Tensor view(dtype, shape, bytes.view, bytes.owner);
+    return view.count() <= kMostCopiedElements ? view.cloned() : view;
+  }
   if (std::ssize(bytes.view) != packed_size(dtype, shape))
     reject("{} {} needs {} bytes, found {}", dtype, bracketed(shape), packed_size(dtype, shape),
            bytes.view.size());
@@ -174,6 +181,7 @@ NamedTensor TensorReader::read(std::string_view message) {
   const Proto proto(message);
   const auto decode = [&]() -> Tensor {
     const DType dtype = dtype_from_onnx(proto.type_code);
+    check_size(dtype, proto.shape);
     if (proto.is_external)
       return unpacked(dtype, proto.shape, external(proto, packed_size(dtype, proto.shape)));
     if (proto.raw) return unpacked(dtype, proto.shape, {*proto.raw, file_.owner});
@@ -197,6 +205,11 @@ NamedTensor TensorReader::read_sparse(std::string_view message) {
   for (Fields fields(message); fields.next();) {
     if (fields.number() == 3) fields.append_to(shape);
   }
+  check_size(values.tensor.dtype(), shape);
+  expanded_bytes_ += count_of(shape) * size_of(values.tensor.dtype());
+  if (expanded_bytes_ > limits::kExpandedBytes)
+    reject("sparse tensor '{}': the model's would take more than {} bytes when dense", values.name,
+           limits::kExpandedBytes);
   const Tensor dense(values.tensor.dtype(), shape);
   std::memset(dense.writable_bytes(), 0, dense.bytes().size());
   // An index is a position, or else a coordinate for each axis.
@@ -224,6 +237,8 @@ Bytes TensorReader::external(const Proto& proto, int64_t length) {
   if (!proto.external_data.contains("location")) reject("its external data has no location");
   // Judged by spelling, so that Hugging Face's cache, which is made of links, still opens.
   const Path location = Path(proto.external_data.at("location")).lexically_normal();
+  if (location.native().find('\0') != std::string::npos)
+    reject("its weights file has no valid name");
   if (location.empty() || location.is_absolute() || *location.begin() == "..") {
     reject("its weights file '{}' is outside the model's folder", location.string());
   }

@@ -37,6 +37,7 @@ class TensorReader {
   Bytes file_;
   WeightSource source_;
   std::map<std::string, Bytes> weight_files_;
+  int64_t expanded_bytes_ = 0;
 };
 
 std::string tensor_message(const std::string& name, const Tensor& tensor);

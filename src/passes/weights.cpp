@@ -5,6 +5,8 @@
 #include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
+#include "support/error.h"
+#include "support/limits.h"
 
 namespace kiln {
 namespace {
@@ -21,6 +23,17 @@ bool is_better_redone(Value node) {
   return node->is<op::Reshape, op::Broadcast, op::Unpack>() || widens;
 }
 
+/// No more may be made of constants than a wide copy of them, and a fixed amount.
+void check_growth(const Graph& graph, const Values& cone) {
+  constexpr int64_t kWidening = 16;
+  int64_t allowed = limits::kExpandedBytes;
+  for (const Value node : cone)
+    allowed += node->is<op::Constant>() ? kWidening * node->type.bytes().offset() : 0;
+  if (cone.back()->type.bytes().offset() > allowed)
+    reject("{}: the constant {} is more than {} bytes larger than what it is made of",
+           graph.origin_of(cone.back()), cone.back()->type.to_string(), limits::kExpandedBytes);
+}
+
 Weight make_weight(const Graph& graph, Value value) {
   Values cone = {value};
   std::unordered_map<Value, Value> copies = {{value, nullptr}};
@@ -30,6 +43,7 @@ Weight make_weight(const Graph& graph, Value value) {
     }
   }
   std::ranges::sort(cone, {}, &Node::id);
+  check_growth(graph, cone);
   Weight weight{graph.empty_like(), {}};
   for (const Value node : cone) {
     if (is_stored_constant(node)) weight.sources.push_back(node->as<op::Constant>()->value);

@@ -14,21 +14,30 @@ constexpr int64_t kLargestBranchingArena = 64 << 20;
 class Arena {
  public:
   int64_t take(int64_t bytes) {
-    int64_t start = 0;
-    for (const auto& [begin, end] : taken_) {
-      if (begin - start >= bytes) break;
-      start = end;
-    }
-    taken_[start] = checked_add(start, round_up(bytes, kAlignment));
-    size_ = std::max(size_, taken_[start]);
+    const auto gap =
+        std::ranges::find_if(gaps_, [&](const auto& x) { return x.second - x.first >= bytes; });
+    if (gap == gaps_.end()) reject("the values of a run take more bytes than 64 bits count");
+    const auto [start, limit] = *gap;
+    const int64_t end = ends_[start] = checked_add(start, round_up(bytes, kAlignment));
+    gaps_.erase(gap);
+    if (end < limit) gaps_[end] = limit;
+    size_ = std::max(size_, end);
     return start;
   }
 
-  void release(int64_t start) { taken_.erase(start); }
+  void release(int64_t start) {
+    int64_t end = ends_.extract(start).mapped();
+    if (const auto next = gaps_.extract(end)) end = next.mapped();
+    const auto after = gaps_.lower_bound(start);
+    if (after != gaps_.begin() && std::prev(after)->second == start)
+      start = std::prev(after)->first;
+    gaps_[start] = end;
+  }
+
   int64_t size() const { return size_; }
 
  private:
-  std::map<int64_t, int64_t> taken_;
+  std::map<int64_t, int64_t> ends_, gaps_ = {{0, INT64_MAX}};  // Each by its start.
   int64_t size_ = 0;
 };
 

@@ -43,6 +43,7 @@ struct TensorMap {
   };
   /// For axes 1 and 2 of an image. The rows of a box are then the pixels of successive windows.
   std::optional<std::array<Starts, 2>> windows;
+  bool is_swizzled = true;  ///< As wgmma wants it. A box's rows then have 128 bytes.
 };
 
 /// The records in which a kernel reports bad indices, from this one of the plan's.

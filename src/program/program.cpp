@@ -57,7 +57,7 @@ class Delivery {
     if (!is_output(name)) return std::nullopt;
     placed_.insert(name);
     const auto given = options_.outputs.find(name);
-    if (given == options_.outputs.end()) return allocate(dtype, shape);
+    if (given == options_.outputs.end()) return allocate(name, dtype, shape);
     if (given->second.dtype() != dtype || given->second.shape() != shape)
       reject("the buffer for the output '{}' must be {} {}, found {}", name, dtype,
              bracketed(shape), given->second.describe());
@@ -73,7 +73,7 @@ class Delivery {
       reject("the output '{}' is {}, and cannot go into a buffer", name, describe(datum));
     } else if (auto* sequence = std::get_if<Sequence>(&datum)) {
       for (Tensor& item : *sequence)
-        item = session_.filled(allocate(item.dtype(), item.shape()), item);
+        item = session_.filled(allocate(name, item.dtype(), item.shape()), item);
     }
   }
 
@@ -82,8 +82,8 @@ class Delivery {
     return std::ranges::find(model_.outputs, name, &onnx::ValueInfo::name) != model_.outputs.end();
   }
 
-  Tensor allocate(DType dtype, const Extents& shape) const {
-    return options_.allocate ? options_.allocate(dtype, shape) : Tensor(dtype, shape);
+  Tensor allocate(const std::string& name, DType dtype, const Extents& shape) const {
+    return options_.allocate ? options_.allocate(name, dtype, shape) : Tensor(dtype, shape);
   }
 
   void require_apart(const std::string& name, const std::string& other,
@@ -132,6 +132,7 @@ std::unique_ptr<Session> Program::open(std::optional<void*> stream) const {
 
 std::vector<Datum> Program::run(Session& session, NamedData inputs,
                                 const RunOptions& options) const {
+  const Watchdog watchdog(options.patience);
   return within(model_->source, [&] {
     Workspace values{std::move(inputs), session};
     admit_inputs(signature(), values);

@@ -2,6 +2,7 @@
 
 #include "program/routine.h"
 #include "support/blob_store.h"
+#include "support/progress.h"
 
 namespace kiln {
 
@@ -9,7 +10,8 @@ struct RunOptions {
   /// Where these outputs must go. They must have the right types and shapes.
   NamedTensors outputs;
   /// Makes the tensors for the others. By default they are on the host.
-  std::function<Tensor(DType, const Extents&)> allocate;
+  std::function<Tensor(const std::string& name, DType, const Extents&)> allocate;
+  Patience patience;
 };
 
 /// A model that is compiled for every size of its inputs. Threads may share it.

@@ -9,6 +9,7 @@
 #include "program/host_operators.h"
 #include "support/algorithm.h"
 #include "support/log.h"
+#include "support/progress.h"
 #include "support/stopwatch.h"
 #include "support/text.h"
 
@@ -144,6 +145,7 @@ const Routine* Routine::rest() const { return compiled_ ? compiled_->rest.get() 
 std::shared_ptr<const Routine::Compiled> Routine::compile(
     const std::shared_ptr<const Import>& import) const {
   const Stopwatch stopwatch;
+  toolchain_.model_.require_unchanged_files();
   const auto compiled = std::make_shared<Compiled>(import);
   const Segment& segment = compiled->segment;
   const bool is_whole_model = segment.is_whole() && !signature_.is_inner;
@@ -230,6 +232,7 @@ void Routine::run_graph(const Compiled& compiled, const Extents& sizes, Workspac
 }
 
 void Routine::run(Workspace& values, const Destinations& destinations) const {
+  check_patience();
   const auto [compiled, sizes] = choose(values);
   run_graph(*compiled, sizes, values, destinations);
   for (const Truncation& cut : compiled->segment.truncations) {

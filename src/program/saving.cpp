@@ -48,6 +48,7 @@ void read_options(std::string_view text, Source& source) {
 
 void write_saved(const onnx::Model& model, std::optional<Target> target,
                  const CompileOptions& options, const BlobStore::Blobs& kernels, const Path& path) {
+  model.require_unchanged_files();
   Json ranges = Json::object();
   for (const auto& [name, axes] : options.input_ranges) ranges[name] = axes;
   const Json json = {{"target", target ? Json(name_of(*target)) : Json()},

@@ -9,7 +9,7 @@
 
 namespace kiln {
 
-using graphkiln::InputError, graphkiln::SystemError;
+using graphkiln::Cancelled, graphkiln::InputError, graphkiln::SystemError;
 
 template <class... Args>
 [[noreturn]] void reject(fmt::format_string<Args...> format, Args&&... args) {

@@ -24,10 +24,23 @@ struct Descriptor {
   }
 };
 
-/// The end of each mapped file, by its start.
+struct Mapping {
+  const char* end;
+  Path path;
+  struct stat status;
+};
+
+/// By their starts.
 struct Mappings {
   std::mutex mutex;
-  std::map<const char*, const char*, std::greater<>> ends;
+  std::map<const char*, Mapping, std::greater<>> all;
+
+  /// The one that holds these bytes, if any does.
+  auto find(std::string_view bytes) {
+    const auto found = all.lower_bound(bytes.data());
+    return found == all.end() || bytes.data() + bytes.size() > found->second.end ? all.end()
+                                                                                 : found;
+  }
 };
 
 /// Never destroyed, as a static program may outlive any other static.
@@ -79,11 +92,11 @@ Bytes map_file(const Path& path) {
   const std::string_view view(static_cast<const char*>(address), size);
   const std::shared_ptr<void> owner(address, [view](void* start) {
     const std::scoped_lock lock(mappings().mutex);
-    mappings().ends.erase(view.data());
+    mappings().all.erase(view.data());
     munmap(start, view.size());
   });
   const std::scoped_lock lock(mappings().mutex);
-  mappings().ends[view.data()] = view.data() + size;
+  mappings().all[view.data()] = {view.data() + size, std::filesystem::absolute(path), status};
   return {view, owner};
 }
 
@@ -107,10 +120,24 @@ std::optional<Bytes> private_copy(std::string_view bytes, const Path& folder) {
 
 void release_pages(std::string_view bytes) {
   const std::scoped_lock lock(mappings().mutex);
-  const auto mapping = mappings().ends.lower_bound(bytes.data());
-  if (mapping == mappings().ends.end() || bytes.data() + bytes.size() > mapping->second) return;
+  const auto mapping = mappings().find(bytes);
+  if (mapping == mappings().all.end()) return;
   const size_t lead = (bytes.data() - mapping->first) % getpagesize();
   madvise(const_cast<char*>(bytes.data() - lead), lead + bytes.size(), MADV_DONTNEED);
+}
+
+// A file that was replaced by another lives on in its mapping.
+void require_unchanged(std::string_view bytes) {
+  const std::scoped_lock lock(mappings().mutex);
+  const auto mapping = mappings().find(bytes);
+  struct stat now = {};
+  if (mapping == mappings().all.end() || stat(mapping->second.path.c_str(), &now) != 0) return;
+  const struct stat& then = mapping->second.status;
+  if (now.st_dev == then.st_dev && now.st_ino == then.st_ino &&
+      (now.st_size != then.st_size || now.st_mtim.tv_sec != then.st_mtim.tv_sec ||
+       now.st_mtim.tv_nsec != then.st_mtim.tv_nsec))
+    fail("{} was written to after it was opened, and is needed again; compile or load it anew",
+         mapping->second.path.string());
 }
 
 void create_folder(const Path& folder) {

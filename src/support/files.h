@@ -31,6 +31,9 @@ std::optional<Bytes> private_copy(std::string_view bytes, const Path& folder);
 /// If these bytes lie in a mapped file, they stop counting as resident until they are read again.
 void release_pages(std::string_view bytes);
 
+/// Throws SystemError if these bytes lie in a mapped file that has been written to since.
+void require_unchanged(std::string_view bytes);
+
 /// With its parents. It may exist already.
 void create_folder(const Path& folder);
 

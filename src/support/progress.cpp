@@ -2,10 +2,13 @@
 
 #include <utility>
 
+#include "support/error.h"
+
 namespace kiln {
 namespace {
 
 thread_local const ProgressListener::Callback* current = nullptr;
+thread_local const Watchdog* watchdog = nullptr;
 
 }  // namespace
 
@@ -14,7 +17,27 @@ ProgressListener::ProgressListener(Callback callback)
 
 ProgressListener::~ProgressListener() { current = outer_; }
 
+Watchdog::Watchdog(const Patience& patience) : patience_(patience), outer_(watchdog) {
+  if (patience.seconds && !(*patience.seconds >= 0))
+    reject("the timeout must be at least zero, found {}", *patience.seconds);
+  watchdog = this;
+}
+
+Watchdog::~Watchdog() { watchdog = outer_; }
+
+void Watchdog::check() const {
+  if (patience_.is_cancelled && patience_.is_cancelled()) throw Cancelled("the run was cancelled");
+  if (patience_.seconds && stopwatch_.seconds() >= *patience_.seconds)
+    throw Cancelled(fmt::format("the run took longer than its timeout, {} s", *patience_.seconds));
+  if (outer_) outer_->check();
+}
+
+void check_patience() {
+  if (watchdog) watchdog->check();
+}
+
 void report_progress(std::string_view stage, int64_t done, int64_t total) {
+  check_patience();
   if (current && *current) (*current)(stage, done, total);
 }
 

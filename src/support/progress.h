@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
+
+#include "support/stopwatch.h"
 
 namespace kiln {
 
@@ -21,6 +24,31 @@ class ProgressListener {
   Callback callback_;
   const Callback* outer_;
 };
+
+/// When the work of a thread is to be given up.
+struct Patience {
+  std::optional<double> seconds;
+  std::function<bool()> is_cancelled;
+};
+
+/// While it lives, a report of progress on this thread throws Cancelled once patience has run out.
+class Watchdog {
+ public:
+  explicit Watchdog(const Patience& patience);
+  ~Watchdog();
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+
+  void check() const;
+
+ private:
+  const Patience& patience_;
+  const Watchdog* outer_;
+  Stopwatch stopwatch_;
+};
+
+/// Lets a Watchdog end the work, and tells no listener.
+void check_patience();
 
 void report_progress(std::string_view stage, int64_t done = 0, int64_t total = 0);
 

@@ -43,7 +43,7 @@ Rehearsal::Rehearsal(const Program& program, const NamedData& inputs)
       continue;
     *tensor = session_->filled(backend.allocate(tensor->dtype(), tensor->shape()), *tensor);
   }
-  options_.allocate = [&](DType dtype, const Extents& shape) {
+  options_.allocate = [&](const std::string&, DType dtype, const Extents& shape) {
     return backend.allocate(dtype, shape);
   };
   const std::vector<Datum> outputs = program.run(*session_, on_device_, options_);
@@ -53,7 +53,7 @@ Rehearsal::Rehearsal(const Program& program, const NamedData& inputs)
     session_->on_host(*tensor);
     if (program.is_one_graph()) options_.outputs[program.model().outputs[i].name] = *tensor;
   }
-  options_.allocate = [this](DType dtype, const Extents& shape) {
+  options_.allocate = [this](const std::string&, DType dtype, const Extents& shape) {
     return session_->allocate(dtype, shape);
   };
   finish();

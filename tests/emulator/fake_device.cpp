@@ -207,12 +207,13 @@ Allocation FakeDevice::allocate(int64_t bytes) {
   note("allocate");
   const std::shared_ptr<void> memory = allocate_exactly(bytes);
   const auto address = reinterpret_cast<DevicePointer>(memory.get());
+  const std::shared_ptr<void> owner(memory.get(), [this, memory, address](void*) {
+    const std::scoped_lock freeing(mutex_);
+    blocks_.erase(address);
+  });
   const std::scoped_lock lock(mutex_);
   blocks_[address] = {bytes, next_serial_++};
-  return {address, bytes, std::shared_ptr<void>(memory.get(), [this, memory, address](void*) {
-            const std::scoped_lock freeing(mutex_);
-            blocks_.erase(address);
-          })};
+  return {address, bytes, owner};
 }
 
 Allocation FakeDevice::allocate_on_host(int64_t bytes) {

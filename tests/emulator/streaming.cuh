@@ -1,24 +1,43 @@
 // The host's stand-in for the kernels' streaming.cuh.
 #pragma once
 
+#include <tensor_map.h>
+
 #include <ampere.cuh>
 
-template <class T>
-void stream_in(T& to, const void* from, bool exists) {
-  to = load(static_cast<const T*>(from), 0, exists);
+inline void publish_barriers() {}
+inline bool elect() { return thread_index() % 32 == 0; }
+
+// Every lane counts as an arrival.
+template <int SLOTS, bool BY_LANE = false>
+struct Ring {
+  u32 producers, consumers, full[SLOTS], empty[SLOTS];
+
+  void init(u32 producer_warps, u32 consumer_warps) {
+    *this = {32 * producer_warps, 32 * consumer_warps};
+  }
+  void acquire(u32 n) const {
+    while (empty[n % SLOTS] < n / SLOTS * consumers) await_other_warps();
+  }
+  void submit(u32 n) { ++full[n % SLOTS]; }
+  void wait(u32 n) const {
+    while (full[n % SLOTS] < (n / SLOTS + 1) * producers) await_other_warps();
+  }
+  void release(u32 n) { ++empty[n % SLOTS]; }
+};
+
+template <int ROWS, int WORDS>
+void stream_in(u32 (&to)[ROWS][WORDS], u32&, const TensorMap& map, u32 word, u32 row) {
+  if (u64(to) % 128 != 0 || word % 4 != 0) __builtin_trap();
+  for (u32 r = 0; r < ROWS; ++r) {
+    const auto* from = reinterpret_cast<const u32*>(map.base + (row + r) * map.strides[0]);
+    for (u32 w = 0; w < WORDS; ++w)
+      to[r][w] = load(from, word + w, word + w < map.extents[0] && row + r < map.extents[1]);
+  }
 }
 
-inline void end_copy_group() {}
-
-template <int NEWEST>
-void await_copy_groups_but() {}
-
-inline void fetch_to_l2(const void*) {}
-
-template <int THREADS>
-void meet() {
-  block_barrier();
-}
+inline void finish_reading() {}
+inline void fetch_line_to_l2(const void*) {}
 
 template <u32 MASK, u32 BITS>
 u32 mask_and_set(u32 word) {

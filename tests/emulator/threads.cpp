@@ -13,9 +13,9 @@
 
 namespace {
 
-constexpr size_t kWarp = 32, kMostThreads = 1024, kStackBytes = 128 << 10;
+constexpr size_t kWarp = 32, kMostThreads = 1024, kStackBytes = 128 << 10, kMostRounds = 1 << 20;
 
-enum class State : uint8_t { Ready, AtBarrier, Done };
+enum class State : uint8_t { Ready, Waiting, AtBarrier, Done };
 
 /// Where a fibre goes on. swapcontext() would make a system call at every switch.
 using Bookmark = std::array<void*, 5>;
@@ -88,13 +88,19 @@ bool any_in(std::span<Thread> threads, State state) {
 
 void run_block(std::span<Thread> threads) {
   for (grid.thread = 0; grid.thread < threads.size(); ++grid.thread) prepare_self();
-  for (;;) {
+  for (size_t rounds = 0;; ++rounds) {
     for (size_t first = 0; first < threads.size(); first += kWarp) {
       while (any_in(threads.subspan(first, kWarp), State::Ready)) {
         for (grid.thread = first; grid.thread < first + kWarp; ++grid.thread) {
           if (self().state == State::Ready) leave(grid.scheduler, self().bookmark);
         }
       }
+    }
+    if (any_in(threads, State::Waiting)) {
+      require(rounds < kMostRounds, "warps wait for each other without end");
+      for (Thread& thread : threads)
+        thread.state = thread.state == State::Waiting ? State::Ready : thread.state;
+      continue;
     }
     if (!any_in(threads, State::AtBarrier)) return;
     require(!any_in(threads, State::Done), "a thread ended while others wait at a barrier");
@@ -108,6 +114,7 @@ unsigned thread_index() { return grid.thread; }
 unsigned block_index() { return grid.block; }
 unsigned block_count() { return grid.blocks; }
 void block_barrier() { yield(State::AtBarrier); }
+void await_other_warps() { yield(State::Waiting); }
 void await_previous_kernel() { self().has_awaited = true; }
 
 unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {

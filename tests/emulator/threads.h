@@ -7,6 +7,8 @@ unsigned block_index();
 unsigned block_count();
 void block_barrier();
 unsigned shuffle_xor(unsigned lanes, unsigned word, int distance);
+/// Lets them run, for a lane that waits on shared memory.
+void await_other_warps();
 void await_previous_kernel();
 
 /// Once all 32 lanes have come with their `own`, calls `instruction` with the lot.

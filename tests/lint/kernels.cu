@@ -81,7 +81,7 @@ constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2
 
 namespace few_rows {
 constexpr int COLUMNS = 768, DEPTH = 768, BITS = 4, BLOCK = 32, REACH = 8, ROWS = 4, WARPS = 8;
-constexpr int STAGES = 4, SHARED_BYTES = 112 << 10;
+constexpr int SLAB_SCALES = 68, STAGES = 4, SHARED_BYTES = 112 << 10;
 constexpr i64 PITCH = 512, SCALES_AT = 384;
 constexpr bool IS_STAGED = true, HAS_BIAS = true, B_IS_READY = true;
 #include <matmul_rows.cuh>

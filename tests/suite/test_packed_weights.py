@@ -60,6 +60,14 @@ def test_in_16_bits_at_any_number_of_rows(engine, dtype, flag, step):
     engine.check_all(cases, flag, rtol=2 * step, atol=3 * step)
 
 
+@pytest.mark.targets("gpu")
+def test_a_slab_is_not_overwritten_while_it_is_read(engine):
+    """That would show as other bits in some run, most likely when several bands share the card."""
+    x = normal(37, 11008)
+    proto, _ = dequantised(ml_dtypes.int4, 11008, 4096, 32)
+    engine.check(proto, [([x], engine.run(proto, [x], "--bf16"))] * 100, "--bf16", rtol=0, atol=0)
+
+
 def projections(bits):
     """Two of one input, which are merged."""
     random, attributes = (

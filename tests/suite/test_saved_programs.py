@@ -3,8 +3,10 @@
 import json
 import resource
 import shutil
+import signal
 import struct
 import subprocess
+import time
 
 import numpy as np
 import onnx
@@ -111,6 +113,40 @@ def test_an_interrupted_save_leaves_the_earlier_file(ref, saved):
     assert result.returncode != 0
     assert saved.read_bytes() == before
     assert "missing" in ref("compile", BERT, "-o", ref.folder / "missing/a.kiln", status=3).stderr
+
+
+@pytest.mark.slow
+def test_after_a_kill_the_file_is_the_old_or_the_new(ref):
+    """Kills come at random moments from when the draft appears."""
+    proto = model("(float[n, 2048] x) => (y) { y = MatMul(x, w) }", w=normal(2048, 2048))
+    path, saved, versions = ref.save(proto), ref.folder / "a.kiln", []
+    for flag in ("--fp16", "--bf16"):
+        ref("compile", path, flag, "-o", saved)
+        versions.append(saved.read_bytes())
+    random, interrupted = np.random.default_rng(0), 0
+    for turn in range(100):
+        flag = ("--fp16", "--bf16")[turn % 2]
+        with subprocess.Popen([ref.binary, "compile", path, "--ref", flag, "-o", saved]) as process:
+            while process.poll() is None and not any(ref.folder.glob("*.part")):
+                pass
+            time.sleep(random.exponential(0.01))
+            process.kill()
+        assert saved.read_bytes() in versions
+        for draft in ref.folder.glob("*.part"):
+            interrupted += 1
+            draft.unlink()
+    assert interrupted > 10
+
+
+def test_a_full_disk_leaves_the_earlier_file_and_no_draft(ref, saved):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    before, line = saved.read_bytes(), [ref.binary, "compile", BERT, "--ref", "-o", saved]
+    result = subprocess.run(line, preexec_fn=limit_files, capture_output=True, check=False)
+    assert (result.returncode, b"cannot write" in result.stderr) == (3, True)
+    assert (saved.read_bytes(), list(ref.folder.glob("*.part"))) == (before, [])
 
 
 def test_a_file_of_version_1_opens(engine):

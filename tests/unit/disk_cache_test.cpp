@@ -1,6 +1,7 @@
 #include "support/disk_cache.h"
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 namespace kiln {
@@ -17,6 +18,29 @@ TEST(DiskCache, ADamagedEntryIsAMiss) {
     std::filesystem::resize_file(entry, size);
     EXPECT_EQ(cache.find("key"), std::nullopt);
   }
+  std::filesystem::remove_all(cache_folder() / name);
+}
+
+TEST(DiskCache, OneThatCannotBeWrittenOnlyMisses) {
+  const std::string name = "test-" + std::to_string(getpid());
+  create_folder(cache_folder());
+  write_file(cache_folder() / name, {"a file, where the folder should be"});
+  const DiskCache cache(name);
+  cache.store("key", "value"), cache.shrink_to_limit();
+  EXPECT_EQ(cache.find("key"), std::nullopt);
+  std::filesystem::remove(cache_folder() / name);
+}
+
+TEST(DiskCache, TwoProcessesNeverSeeHalfAnEntry) {
+  const std::string name = "test-" + std::to_string(getpid()), value(300'000, 'x');
+  const DiskCache cache(name);
+  const pid_t child = fork();
+  int misses = 0, status = 0;
+  for (int i = 0; i < 200; ++i)
+    cache.store("key", value), misses += cache.find("key") == value ? 0 : 1;
+  if (child == 0) _exit(misses);
+  waitpid(child, &status, 0);
+  EXPECT_EQ(misses + status, 0);
   std::filesystem::remove_all(cache_folder() / name);
 }
 

@@ -30,6 +30,45 @@ std::vector<float> elements(const Tensor& x) {
   return {x.data<float>(), x.data<float>() + x.size()};
 }
 
+TEST(Interface, ARunCanBeGivenUpAtAnyStep) {
+  const Program program = compile(kBert, {.target = "cpu"});
+  const std::vector<float> answer = elements(program.run(tokens(2, 5)).at("pooler_output"));
+  for (int patience : {0, 3, 9}) {
+    EXPECT_THROW(program.run(tokens(2, 5), {.is_cancelled = [&] { return patience-- == 0; }}),
+                 Cancelled);
+  }
+  EXPECT_THAT([&] { program.run(tokens(2, 5), {.timeout = 0}); },
+              throws_with<Cancelled>("timeout"));
+  EXPECT_EQ(elements(program.run(tokens(2, 5), {.timeout = 1e6}).at("pooler_output")), answer);
+}
+
+TEST(Interface, TheCallerMayAllocateEachOutput) {
+  Tensors made;
+  const auto allocate = [&](const std::string& name, const TensorType& type) {
+    return made[name] = Tensor(type.dtype, type.shape);
+  };
+  const Tensors outputs = on_ref().run(tokens(2, 5), {.allocate = allocate});
+  EXPECT_EQ(outputs.at("pooler_output").data(), made.at("pooler_output").data());
+  EXPECT_THAT(
+      [] { on_ref().run(tokens(2, 5), {.allocate = [](auto&, auto&) { return Tensor(); }}); },
+      throws_with("the buffer for the output"));
+}
+
+TEST(Interface, CCanGiveARunUp) {
+  graphkiln_program* program = nullptr;
+  graphkiln_tensor* ones = nullptr;
+  const std::array<int64_t, 2> pair = {1, 1};
+  ASSERT_EQ(graphkiln_compile(kBert, nullptr, &program), GRAPHKILN_OK);
+  graphkiln_tensor_view(GRAPHKILN_INT64, pair.data(), 2, pair.data(), GRAPHKILN_HOST, &ones);
+  const std::array inputs = {ones, ones, ones};
+  std::array<graphkiln_tensor*, 2> outputs{};
+  EXPECT_EQ(
+      graphkiln_run_until(
+          program, inputs.data(), 3, outputs.data(), 2, nullptr, [](void*) { return 1; }, nullptr),
+      GRAPHKILN_CANCELLED);
+  graphkiln_tensor_destroy(ones), graphkiln_program_destroy(program);
+}
+
 class ThreadsOn : public testing::TestWithParam<const char*> {};
 
 TEST_P(ThreadsOn, EightGetTheAnswersOfOne) {

@@ -116,6 +116,25 @@ TEST(Nvrtc, TheFloatMatmulCompilesForWeightsThatLieEitherWay) {
   expect_clean(blueprint.modules, 90);
 }
 
+TEST(Nvrtc, TheKernelsForPackedWeightsCompile) {
+  for (const char* types : {"int4 float16", "int8 bfloat16"}) {
+    const std::vector<std::string> names = split(types, ' ');
+    const cuda::Blueprint blueprint = lower_graph(parse_graph(fmt::format(R"(
+        %x = input name="x" : {1}[s0, 4096]
+        %q = constant value=... : {0}[4096, 264]
+        %s = constant value=... : {1}[1, 264]
+        %levels = cast %q : {1}[4096, 264]
+        %scales = broadcast %s : {1}[4096, 264]
+        %w = mul %levels, %scales : {1}[4096, 264]
+        %n = norm %x axes=[1] epsilon=1e-5 centered=true : {1}[s0, 4096]
+        %y = matmul %n, %w : {1}[s0, 264]
+        return %y)",
+                                                                          names[0], names[1])));
+    EXPECT_THAT(blueprint.modules, testing::Contains(HasSubstr("unpack_weights")));
+    expect_clean(blueprint.modules, 90);
+  }
+}
+
 TEST(Nvrtc, EveryMatmulTilingCompiles) {
   const Graph graph = parse_graph(R"(
       %x = input name="x" : float16[s0, 768]

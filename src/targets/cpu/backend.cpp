@@ -86,7 +86,11 @@ class CpuBackend final : public Backend {
   void give_back(std::unique_ptr<Context> context) {
     const std::scoped_lock lock(mutex_);
     largest_arena_ = std::max(largest_arena_, context->workspace.bytes());
-    idle_.push_back(std::move(context));
+    try {
+      idle_.push_back(std::move(context));
+    } catch (const std::bad_alloc&) {
+      context.reset();  // A destructor calls this.
+    }
   }
 
   PassSet passes_;

@@ -114,6 +114,7 @@ void Workspace::run(const Schedule& schedule, const plan::Binding& binding,
   const Extents live = profile ? plan::live_bytes(schedule.plan, binding.sizes) : Extents();
   for (size_t i = 0; i < schedule.plan.steps.size(); ++i) {
     if (!binding.variants[i]) continue;
+    check_patience();
     const plan::Step& step = schedule.plan.steps[i];
     const auto run_step = [&] {
       if (i < schedule.tasks.size()) return schedule.tasks[i](frame);

@@ -63,21 +63,24 @@ Task lower_matmul(StepBuilder& b, const Group& group, const Epilogue& epilogue) 
   const Dim depth = node->inputs[0]->dim(-1);
   const std::optional<Fields> fields = fields_of(node->inputs[1]);
   const Layout matrix{right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}};
-  const PlannedMatMul planned{
-      sublist(node->shape(), 0, first_row),
-      sublist(left.strides, 0, first_row),
-      sublist(right.strides, 0, has_one_right ? 0 : first_row),
-      rows,
-      node->dim(-1),
-      depth,
-      {b.read(left.base, left.offset),
-       left.base->dtype(),
-       {0, row_stride, left.strides.back()},
-       false},
+  // Were these nested in the next initialiser, g++ 12 would destroy one twice if the other threw.
+  const PlannedFactors first{b.read(left.base, left.offset),
+                             left.base->dtype(),
+                             {0, row_stride, left.strides.back()},
+                             false};
+  const PlannedFactors second =
       has_one_right ? b.read_factors({matrix, 1, fields ? fields->rows() : depth, node->dim(-1)})
                     : PlannedFactors{b.read(right.base, right.offset), right.base->dtype(),
-                                     matrix.strides, false},
-      fields};
+                                     matrix.strides, false};
+  const PlannedMatMul planned{sublist(node->shape(), 0, first_row),
+                              sublist(left.strides, 0, first_row),
+                              sublist(right.strides, 0, has_one_right ? 0 : first_row),
+                              rows,
+                              node->dim(-1),
+                              depth,
+                              first,
+                              second,
+                              fields};
   b.step.flops = 2 * node->type.count() * depth;
   return [planned, epilogue](const Frame& frame) {
     multiply(Bound(planned, frame), epilogue.bind(frame), frame);

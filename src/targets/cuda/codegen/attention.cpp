@@ -44,16 +44,12 @@ ENTRY(THREADS, 2) attention_mma({parameters}) {{
 }}
 )";
 
-int knob2(const char* name, int usual) {
-  return getenv(name) ? atoi(getenv(name)) : usual;
-}  // KNOB
-
 constexpr std::string_view kStepKernel = R"({preamble}
 constexpr int HEADS = {heads}, WARPS = {warps}, SPLITS = {splits};
 constexpr bool HEADS_FIRST = {heads_first};
 #include <attention_step.cuh>
 
-ENTRY_IN_CLUSTERS(SPLITS, THREADS, {per}) attention_step({parameters}) {{
+ENTRY_IN_CLUSTERS(SPLITS, THREADS, {per_processor}) attention_step({parameters}) {{
   attend({matrices}, out, {problem_and_bias});
 }}
 )";
@@ -219,8 +215,7 @@ class AttentionLowering {
 
   /// For a step of a decoder.
   void add_step_variant() {
-    const int kWarps = knob2("K_AWARPS", 4), kSplits = knob2("K_SPLITS", 8),
-              kMostHeads = knob2("K_HEADS", 8), kMostClusters = 1024;
+    constexpr int kWarps = 4, kSplits = 8, kMostHeads = 8, kMostClusters = 1024;
     const int64_t sharers = floor_div(heads_, node_->inputs[1]->dim(1)).constant().value_or(1);
     int heads = kMostHeads;
     while (sharers % heads != 0) --heads;
@@ -231,10 +226,11 @@ class AttentionLowering {
     Parameters parameters = common_;
     const std::string matrices = connect_matrices(parameters);
     const int module = b_.add_module(fmt::format(
-        kStepKernel, arg("preamble", preamble_), arg("heads", heads), arg("warps", kWarps),
+        kStepKernel, arg("preamble", preamble_), arg("heads", heads),
+        arg("per_processor", heads > 1 && largest_head() > 64 ? 2 : 3), arg("warps", kWarps),
         arg("splits", kSplits), arg("heads_first", puts_heads_first()),
-        arg("per", knob2("K_APER", 3)), arg("parameters", join(parameters.declarations)),
-        arg("matrices", matrices), arg("problem_and_bias", problem_and_bias_)));
+        arg("parameters", join(parameters.declarations)), arg("matrices", matrices),
+        arg("problem_and_bias", problem_and_bias_)));
     const auto bytes =
         static_cast<int>(heads * (kWarps + kSplits) * (value_size_of(node_) + 2) * 4);
     b_.step.variants.push_back({cost,

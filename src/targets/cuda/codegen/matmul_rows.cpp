@@ -11,9 +11,10 @@ namespace {
 
 using fmt::arg;
 
-int knob(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }  // KNOB
-
-constexpr int kBand = 16, kMostPackedBands = 4;
+constexpr int kBand = 16, kMostPackedBands = 4, kSlabBytes = 1024;
+/// More than half of a processor's, or some would get two blocks while others had none. The rest
+/// lets an attention start beside them.
+constexpr int kRowsSharedBytes = 150 << 10;
 constexpr int kUsualStagedBytes = 16 << 10, kMostStagedBytes = 64 << 10, kMostStagedRows = 4;
 
 constexpr std::string_view kWeightsPreamble = R"(#include <prelude.cuh>
@@ -30,33 +31,71 @@ ENTRY({}) unpack_weights(const char* from, Bytes16* to) {{ unpack<{}>(from, to);
 
 constexpr std::string_view kRowsKernel = R"({weights}using Result = {result};
 constexpr int REACH = {reach}, ROWS = {rows}, WARPS = {warps}, STAGES = {stages}, SHARED_BYTES = {bytes};
+constexpr int SLAB_SCALES = {slab_scales};
 constexpr bool IS_STAGED = {is_staged}, HAS_BIAS = {has_bias}, B_IS_READY = {b_ready};
 #include <matmul_rows.cuh>
 
-ENTRY(THREADS, {per_processor}) {name}({parameters}) {{
-  multiply({a}, b, {bias}, rows, {stage}, [&](const Chunk& chunk) {{
+ENTRY(THREADS, 1) {name}({parameters}) {{
+  multiply({a}, {{levels, scales}}, {bias}, rows, {stage}, [&](const Chunk& chunk) {{
 {epilogue}  }});
 }}
 )";
 
-std::string describe_weights(const Group& head, const plan::MatMulCall& call) {
-  const auto* packed = head.root->inputs[1]->as<op::Unpack>();
-  const Dim pitch = packed ? 4 * head.operands[1].base->dim(1) : 2 * call.b.leading_stride;
-  const Dim scales_at =
-      packed ? ceil_div(call.depth, packed->block) * (packed->block * packed->bits / 8) : 0;
-  return fmt::format(kWeightsPreamble, storage_type(call.operand_type), call.columns, call.depth,
-                     packed ? packed->bits : 16, packed ? packed->block : 1, pitch, scales_at);
-}
-
-/// How a block spends half of a processor's shared memory. The next kernel fills the other half.
-struct RowTiling {
-  int rows, warps;
-  bool is_staged;
-
-  int fixed_bytes(int64_t depth) const {
-    return static_cast<int>(is_staged ? 2 * rows * depth : 0) + 128 * warps * rows + 32;
+/// A matmul's weights, as they lie column by column. Sizes are in bytes.
+struct WeightColumns {
+  WeightColumns(const Group& head, const plan::MatMulCall& matmul)
+      : call(matmul), pitch(2 * call.b.leading_stride.offset()) {
+    const auto* packed = head.root->inputs[1]->as<op::Unpack>();
+    if (!packed) return;
+    bits = packed->bits, block = packed->block, blocks = ceil_div(call.depth.offset(), block);
+    pitch = 4 * head.operands[1].base->dim(1).offset();
   }
-  int stage_bytes(bool is_packed) const { return warps * (is_packed ? 1280 : 1024); }
+
+  bool is_packed() const { return bits < 16; }
+  int64_t levels_bytes() const { return blocks * block * bits / 8; }
+
+  /// The words of scales that a slab may need. Unless they line up, it starts within a block, and
+  /// its copy at an earlier one. The spare ones also put neighbouring columns in different banks.
+  int slab_scales() const {
+    const int64_t terms = kSlabBytes * 8 / bits, spare = terms % (4 * block) == 0 ? 4 : 5;
+    return is_packed() ? static_cast<int>(round_up(terms / block + spare, 4)) : 4;
+  }
+
+  plan::TensorMap map(plan::Address start, int64_t offset, int64_t bytes, int box_words) const {
+    start.offset += offset;
+    return {.address = start,
+            .dtype = DType::F32,
+            .extents = {bytes / 4, call.columns, 1, 1},
+            .strides = {pitch, 16, 16},
+            .box = {box_words, 8},
+            .is_swizzled = false};
+  }
+
+  std::string constants() const {
+    return fmt::format(kWeightsPreamble, storage_type(call.operand_type), call.columns, call.depth,
+                       bits, block, pitch, levels_bytes());
+  }
+
+  const plan::MatMulCall& call;
+  int64_t pitch, block = 1, blocks = call.depth.offset();
+  int bits = 16;
+};
+
+struct RowTiling {
+  RowTiling(const WeightColumns& weights, int64_t own_rows, bool stages_them)
+      : rows(static_cast<int>(own_rows)), is_staged(stages_them) {
+    warps = is_staged && !weights.is_packed() ? 8 : 16;
+    const auto staged = static_cast<int>(is_staged ? 2 * rows * weights.call.depth.offset() : 0);
+    const int fixed = staged + 128 * warps * rows + 256,
+              stage = 16 * (kSlabBytes + 4 * weights.slab_scales()) + 16;
+    stages = (kRowsSharedBytes - fixed) / stage, bytes = fixed + stages * stage;
+  }
+
+  int threads() const { return 32 * (warps + 2); }
+
+  int rows;
+  bool is_staged;
+  int warps, stages, bytes;
 };
 
 }  // namespace
@@ -89,68 +128,69 @@ bool can_stage(const kernel::Kernel& maker, const Group& head, const DeviceInfo&
 
 plan::KernelCall launch_unpacking(StepBuilder& b, const Group& head, const plan::MatMulCall& call) {
   constexpr int kThreads = 256;
-  return {
-      b.add_module(fmt::format(kUnpackKernel, describe_weights(head, call), kThreads, kThreads)),
-      "unpack_weights",
-      ceil_div(call.columns * call.depth, 8 * kThreads),
-      kThreads,
-      0,
-      {b.read(head.operands[1].base), call.b.address}};
+  return {b.add_module(fmt::format(kUnpackKernel, WeightColumns(head, call).constants(), kThreads,
+                                   kThreads)),
+          "unpack_weights",
+          ceil_div(call.columns * call.depth, 8 * kThreads),
+          kThreads,
+          0,
+          {b.read(head.operands[1].base), call.b.address}};
 }
 
 void add_row_variants(StepBuilder& b, const kernel::Bundle& bundle, const plan::MatMulCall& call,
                       const Epilogue& epilogue, const std::optional<plan::KernelCall>& first) {
   const std::optional<int64_t> reach = epilogue.reach();
   if (!reach) return;
-  const Layout& weights = bundle.head->operands[1];
-  const bool is_packed = bundle.head->root->inputs[1]->is<op::Unpack>();
+  const Layout& stored = bundle.head->operands[1];
+  const WeightColumns weights(*bundle.head, call);
   const int64_t depth = call.depth.offset(),
                 tiles = ceil_div(call.columns.offset(), 2 * *reach) * (*reach / 8);
   Parameters common;
   const std::string finishing = epilogue.code_for_elements(common);
-  common.add("const char*", "b", b.read(weights.base, weights.offset));
+  const plan::Address start = b.read(stored.base, stored.offset);
+  const plan::TensorMap levels = weights.map(start, 0, weights.levels_bytes(), kSlabBytes / 4);
+  common.add("levels", levels);
+  common.add("scales", weights.is_packed() ? weights.map(start, weights.levels_bytes(),
+                                                         4 * weights.blocks, weights.slab_scales())
+                                           : levels);
   if (call.bias) common.add("const Result*", "bias", *call.bias);
   common.add("i64", "rows", call.rows);
 
   const auto staged_rows = std::clamp<int64_t>(kUsualStagedBytes / (2 * depth), 1, kMostStagedRows);
   for (const RowTiling& tiling :
-       {RowTiling{static_cast<int>(staged_rows), knob("K_WARPS", 8), true},
-        RowTiling{kBand, knob("K_WARPS16", 8), false}}) {
-    const int most_rows = tiling.rows * (is_packed && !tiling.is_staged ? kMostPackedBands : 1);
+       {RowTiling(weights, staged_rows, true), RowTiling(weights, kBand, false)}) {
+    const int most_rows =
+        tiling.rows * (weights.is_packed() && !tiling.is_staged ? kMostPackedBands : 1);
     if ((tiling.is_staged && 2 * depth > kMostStagedBytes) || is_less(most_rows, call.rows))
       continue;
-    if (!tiling.is_staged && !is_packed && knob("K_NO16", 0)) continue;  // KNOB
-    const int threads = 32 * (tiling.warps + 1), fixed = tiling.fixed_bytes(depth);
-    const int stages = std::min(knob("K_STAGES", 99),
-                                (knob("K_KB", 112) * 1024 - fixed) / tiling.stage_bytes(is_packed));
-    const int bytes = fixed + stages * tiling.stage_bytes(is_packed);
     const bool makes_rows = tiling.is_staged && bundle.prologue;
     Parameters own = common;
     if (!makes_rows) own.add("const Element*", "a", call.a.address);
     const std::string a = makes_rows ? "nullptr, 0" : "a, " + spell(call.a.leading_stride);
     const std::string stage =
-        makes_rows ? fmt::format("[&](Element* out0, u32 row) {}",
-                                 own.adopt(b.inputs_of(*bundle.prologue),
-                                           code_for_row(*bundle.prologue, threads, b.device())))
-                   : fmt::format("Copy{{{}}}", a);
-    own.add_sizes(a + stage + finishing);
+        makes_rows
+            ? fmt::format("[&](Element* out0, u32 row) {}",
+                          own.adopt(b.inputs_of(*bundle.prologue),
+                                    code_for_row(*bundle.prologue, tiling.threads(), b.device())))
+            : fmt::format("Copy{{{}}}", a);
+    own.add_sizes(a), own.add_sizes(stage), own.add_sizes(finishing);
     const std::string name = fmt::format("{}_rows{}", b.step.name, tiling.rows);
     const std::string source = fmt::format(
-        kRowsKernel, arg("weights", describe_weights(*bundle.head, call)),
+        kRowsKernel, arg("weights", weights.constants()),
         arg("result", storage_type(call.result_type)), arg("reach", *reach),
-        arg("rows", tiling.rows), arg("warps", tiling.warps), arg("stages", stages),
-        arg("bytes", bytes), arg("is_staged", tiling.is_staged),
-        arg("per_processor", tiling.is_staged ? 2 : knob("K_PER16", 2)),
-        arg("has_bias", call.bias.has_value()), arg("b_ready", weights.base->is<op::Input>()),
-        arg("name", name), arg("parameters", join(own.declarations)), arg("a", a),
+        arg("rows", tiling.rows), arg("warps", tiling.warps), arg("stages", tiling.stages),
+        arg("slab_scales", weights.slab_scales()), arg("bytes", tiling.bytes),
+        arg("is_staged", tiling.is_staged), arg("has_bias", call.bias.has_value()),
+        arg("b_ready", stored.base->is<op::Input>()), arg("name", name),
+        arg("parameters", join(own.declarations)), arg("a", a),
         arg("bias", call.bias ? "bias" : "nullptr"), arg("stage", stage),
         arg("epilogue", finishing));
-    const Dim blocks = std::min<int64_t>(tiles, b.device().processors * knob("K_BLOCKS", 1)) *
-                       ceil_div(call.rows, tiling.rows);
-    plan::Variant variant{
-        plan::forbid_excess(call.rows, most_rows) + (tiling.is_staged ? 0 : 1),
-        {plan::KernelCall{b.add_module(source), name, blocks, threads, bytes, own.arguments}},
-        fmt::format("rows{}", tiling.rows)};
+    const Dim blocks =
+        std::min<int64_t>(tiles, b.device().processors) * ceil_div(call.rows, tiling.rows);
+    plan::Variant variant{plan::forbid_excess(call.rows, most_rows) + (tiling.is_staged ? 0 : 1),
+                          {plan::KernelCall{b.add_module(source), name, blocks, tiling.threads(),
+                                            tiling.bytes, own.arguments}},
+                          fmt::format("rows{}", tiling.rows)};
     if (first && !makes_rows) begin_with(variant, *first, call.a.address.buffer);
     b.step.variants.push_back(variant);
   }

@@ -126,7 +126,6 @@ driver::Function DriverModule::function(const plan::KernelCall& call) const {
   if (call.shared_bytes > 0)
     check(api().cuFuncSetAttribute(function, driver::kMaxDynamicSharedBytes, call.shared_bytes),
           "reserve shared memory");
-  if (getenv("K_CARVE")) api().cuFuncSetAttribute(function, 9, 100);  // KNOB
   return functions_[call.entry] = function;
 }
 

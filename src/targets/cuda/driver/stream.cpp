@@ -28,7 +28,8 @@ driver::TensorMap encode(const plan::TensorMap& map, const Frame& frame) {
   if (!map.windows) {
     check(api().cuTensorMapEncodeTiled(&encoded, type, 4, frame(map.address), extents.data(),
                                        strides.data(), box.data(), steps.data(), 0,
-                                       driver::kSwizzle128, driver::kL2Promotion128, 0),
+                                       map.is_swizzled ? driver::kSwizzle128 : 0,
+                                       driver::kL2Promotion128, 0),
           "describe a tensor to the copy engine");
     return encoded;
   }

@@ -5,8 +5,8 @@
 
 template <class T>
 DEVICE T& dynamic_shared() {
-  extern __shared__ uint4 shared_chunks[];
-  return *reinterpret_cast<T*>(shared_chunks);
+  extern __shared__ __attribute__((aligned(128))) uint4 aligned_chunks[];
+  return *reinterpret_cast<T*>(aligned_chunks);
 }
 
 // Starts to copy 16 bytes to shared memory, or to write zeros there.

@@ -1,4 +1,4 @@
-// Attention for a query or a few, which takes as long as memory takes to answer.
+// Attention for one query, which takes as long as memory takes to answer.
 //
 // A cluster takes one query of the heads that share their keys, and its warps take turns at 16
 // keys. Those go from memory straight to the tensor cores. The warps' results meet in their block,
@@ -54,9 +54,9 @@ struct Warp {
     const int key = first + 4 * (quad % 4) + lane;
     if (key >= problem.keys) return;
     EACH(i, (KEY_SIZE + 63) / 64)
-      if (quad < 4) fetch_to_l2(keys + key * key_pitch + 64 * i);
+      if (quad < 4) fetch_line_to_l2(keys + key * key_pitch + 64 * i);
     EACH(i, VALUE_RUNS)
-      if (quad >= 4) fetch_to_l2(values + key * value_pitch + 64 * i);
+      if (quad >= 4) fetch_line_to_l2(values + key * value_pitch + 64 * i);
   }
 
   DEVICE void visit(int first, const Bias& bias) {

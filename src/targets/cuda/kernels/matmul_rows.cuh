@@ -1,31 +1,37 @@
 // A product with few rows, which takes as long as its weights take to read.
 //
-// A tile is 16 columns, over the whole depth. Its weights are the first operand of the tensor
-// cores, and up to eight rows the second. Warps take turns along the depth, and each lane has a
-// ring of its own in shared memory, so the weights stream on across tiles and need no barrier. The
-// rings fill while the kernels before this one run. One more warp adds up the others' sums, and
-// finishes them.
+// A tile is 16 columns, over the whole depth. One warp fetches slabs of them through a ring in
+// shared memory, which fills while the kernels before this one run. The weights are the first
+// operand of the tensor cores, and up to eight rows the second. WARPS take turns along the depth,
+// and a last one adds up their sums and finishes them.
 //
 // Beyond what packed_weights.cuh lists, the file that includes this one defines:
 //   Result, HAS_BIAS, B_IS_READY
 //   REACH           A tile is eight columns and the eight so much further on.
 //   ROWS            Of a block.
 //   IS_STAGED       Whether those are put in shared memory first.
-//   WARPS, STAGES   That multiply, and of their rings.
-//   SHARED_BYTES
+//   WARPS           That multiply.
+//   SLAB_SCALES     The words of a column's scales that are fetched with each 1,024 bytes of it.
+//   STAGES, SHARED_BYTES
 
 #include <packed_weights.cuh>
 
-constexpr int LANES = 32 * WARPS, THREADS = LANES + 32;
+constexpr int FETCHER = WARPS, THREADS = 32 * (WARPS + 2);
 constexpr int ITEMS = (ROWS + 1) / 2, V = 1, STRIPS = (ROWS + 7) / 8;
-constexpr u32 STRIDE = 4 * TERMS * WARPS, STEPS = (DEPTH + STRIDE - 1) / STRIDE;
+constexpr u32 SLAB_WORDS = 256, SLAB_TERMS = SLAB_WORDS / 4 * TERMS,
+              SLABS = (DEPTH + SLAB_TERMS - 1) / SLAB_TERMS;
 constexpr u32 TILES = (COLUMNS + 2 * REACH - 1) / (2 * REACH) * (REACH / 8);
 
+struct alignas(128) Slab {
+  u32 levels[2][8][SLAB_WORDS], scales[2][8][SLAB_SCALES];
+};
+
 struct Shared {
-  Bytes16 weights[STAGES][2][LANES];
+  Slab slabs[STAGES];
   Bytes16 rows[IS_STAGED ? ROWS * DEPTH / 8 : 1];
   float sums[2][WARPS][ROWS][16];
-  u32 scales[IS_PACKED ? STAGES : 1][2][IS_PACKED ? LANES : 1];
+  Ring<STAGES> weights;
+  Ring<2, true> summed;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
@@ -33,8 +39,8 @@ DEVICE u32 column_of(u32 tile, u32 own) {
   return tile / (REACH / 8) * 2 * REACH + tile % (REACH / 8) * 8 + own % 8 + own / 8 * REACH;
 }
 
-// A lane's first term. Those of a quad are neighbours.
-DEVICE u32 first_term() { return (thread_index() / 32 * 4 + thread_index() % 4) * TERMS; }
+// Copies start at multiples of 16 bytes.
+DEVICE u32 first_scale(u32 slab) { return slab * SLAB_TERMS / BLOCK / 4 * 4; }
 
 // What a block does: every `stride`th tile, on ROWS rows.
 struct Share {
@@ -45,100 +51,112 @@ struct Share {
     const u32 top = block_index() % bands * ROWS;
     return {block_index() / bands, block_count() / bands, top, op::min<u32>(all_rows - top, ROWS)};
   }
+  DEVICE u32 tile(u32 m) const { return first_tile + m * stride; }
 };
 
-// A lane's weights, in the order in which it needs them.
-struct Fetcher {
-  Shared& shared;
-  const char* b;
-  u32 tile, stride, step = 0;
-  const char* columns[2] = {};
-
-  DEVICE void fetch_into(u32 slot) {
-    if (step == 0) {
-      EACH(i, 2) {
-        const u32 column = column_of(tile, thread_index() % 32 / 4 + 8 * i);
-        columns[i] = b + i64(op::min<u32>(column, COLUMNS - 1)) * PITCH;
-      }
-    }
-    const u32 wanted = first_term() + step * STRIDE;
-    const bool exists = DEPTH % STRIDE == 0 || wanted < DEPTH;
-    const u32 term = exists ? wanted : 0;
-    if (tile < TILES) {
-      EACH(i, 2) {
-        stream_in(shared.weights[slot][i][thread_index()], levels_at(columns[i], term), exists);
-        if constexpr (IS_PACKED)
-          stream_in(shared.scales[slot][i][thread_index()], scale_at(columns[i], term), exists);
-      }
-    }
-    end_copy_group();
-    if (++step == STEPS) step = 0, tile += stride;
-  }
-
-  DEVICE void fill_ring() {
-    if (thread_index() >= LANES) return;
-    NO_UNROLL for (u32 slot = 0; slot < STAGES; ++slot) fetch_into(slot);
-  }
-
-  DEVICE Run run(u32 slot, int i) const {
-    return {shared.weights[slot][i][thread_index()],
-            IS_PACKED ? shared.scales[slot][i][thread_index()] : 0};
-  }
+// Both are matrices of words, with a row for each column.
+struct Weights {
+  const TensorMap &levels, &scales;
 };
+
+// The block's slabs [first, last).
+DEVICE void fetch_slabs(Shared& shared, const Share& share, const Weights& b, u32 first, u32 last) {
+  NO_UNROLL for (u32 n = first; n < last && share.tile(n / SLABS) < TILES; ++n) {
+    Slab& to = shared.slabs[n % STAGES];
+    auto& full = shared.weights.full[n % STAGES];
+    shared.weights.acquire(n);
+    if (elect()) {
+      EACH(i, 2) {
+        const u32 column = column_of(share.tile(n / SLABS), 8 * i);
+        stream_in(to.levels[i], full, b.levels, n % SLABS * SLAB_WORDS, column);
+        if (IS_PACKED) stream_in(to.scales[i], full, b.scales, first_scale(n % SLABS), column);
+      }
+    }
+    shared.weights.submit(n);
+  }
+}
 
 // A sum does not mind the order of its terms, so a lane multiplies whatever it has in line.
-DEVICE void multiply_tiles(Fetcher& fetcher, const Share& share, const Bytes16* a, i64 pitch) {
-  const u32 lane = thread_index() % 32, warp = thread_index() / 32;
-  Bytes16 x[STRIPS][TERMS / 8] = {};
-  u32 slot = 0, turn = 0;
-  NO_UNROLL for (u32 tile = share.first_tile; tile < TILES; tile += share.stride, turn ^= 1) {
-    float sums[2][STRIPS][4] = {};
-    NO_UNROLL for (u32 term = first_term(); term < STEPS * STRIDE; term += STRIDE) {
-      EACH(m, STRIPS) {
-        const u32 row = 8 * m + lane / 4;
-        if (row >= share.rows) continue;
-        EACH(i, TERMS / 8)
-          x[m][i] =
-              load(a, row * pitch + term / 8 + i, DEPTH % STRIDE == 0 || term + 8 * i < DEPTH);
-      }
-      await_copy_groups_but<STAGES - 1>();
-      const Run near = fetcher.run(slot, 0), far = fetcher.run(slot, 1);
+struct Multiplier {
+  static constexpr int RUNS = SLAB_WORDS / 16 / WARPS;
+
+  const Bytes16* a;
+  i64 pitch;
+  u32 rows, quad = thread_index() % 32 / 4;
+  Bytes16 x[RUNS][STRIPS][TERMS / 8] = {};
+  float sums[2][STRIPS][4] = {};
+
+  DEVICE static u32 place_of(int run) {
+    return (run * WARPS + thread_index() / 32) * 4 + thread_index() % 4;
+  }
+  DEVICE static u32 term_of(u32 slab, int run) { return slab * SLAB_TERMS + place_of(run) * TERMS; }
+  DEVICE static bool exists(u32 term) { return DEPTH % SLAB_TERMS == 0 || term < DEPTH; }
+
+  DEVICE void load_rows(u32 slab) {
+    EACH(m, STRIPS) {
+      if (8 * m + quad >= rows) continue;
+      EACH(run, RUNS)
+        EACH(i, TERMS / 8) {
+          const u32 term = term_of(slab, run) + 8 * i;
+          x[run][m][i] = load(a, (8 * m + quad) * pitch + term / 8, exists(term));
+        }
+    }
+  }
+
+  DEVICE void add(const Slab& weights, u32 slab) {
+    EACH(run, RUNS) {
+      const auto run_of = [&](int half) {
+        return Run{reinterpret_cast<const Bytes16*>(weights.levels[half][quad])[place_of(run)],
+                   load(weights.scales[half][quad], term_of(slab, run) / BLOCK - first_scale(slab),
+                        IS_PACKED)};
+      };
+      const Run near = run_of(0), far = run_of(1);
       EACH(i, TERMS / 8) {
         const Bytes16 low = near.eight(i), high = far.eight(i);
         EACH(j, 2) {
-          const u32 weights[4] = {low.elements[2 * j], high.elements[2 * j],
-                                  low.elements[2 * j + 1], high.elements[2 * j + 1]};
+          const u32 pairs[4] = {low.elements[2 * j], high.elements[2 * j], low.elements[2 * j + 1],
+                                high.elements[2 * j + 1]};
           EACH(m, STRIPS)
-            mma_sync<Element>(sums[j][m], weights, x[m][i].elements[2 * j],
-                              x[m][i].elements[2 * j + 1]);
+            mma_sync<Element>(sums[j][m], pairs, x[run][m][i].elements[2 * j],
+                              x[run][m][i].elements[2 * j + 1]);
         }
       }
-      fetcher.fetch_into(slot);
-      slot = slot + 1 == STAGES ? 0 : slot + 1;
     }
+  }
+
+  DEVICE void hand_over(float (&to)[ROWS][16]) {
     EACH(m, STRIPS)
       EACH(i, 4) {
-        const u32 row = 8 * m + lane % 4 * 2 + i % 2;
-        if (row < ROWS)
-          fetcher.shared.sums[turn][warp][row][lane / 4 + i / 2 * 8] =
-              sums[0][m][i] + sums[1][m][i];
+        const u32 row = 8 * m + thread_index() % 4 * 2 + i % 2;
+        if (row < ROWS) to[row][quad + i / 2 * 8] = sums[0][m][i] + sums[1][m][i];
+        sums[0][m][i] = sums[1][m][i] = 0;
       }
-    meet<THREADS>();
+  }
+};
+
+DEVICE void multiply_tiles(Shared& shared, const Share& share, const Bytes16* a, i64 pitch) {
+  Multiplier multiplier{a, pitch, share.rows};
+  NO_UNROLL for (u32 m = 0, n = 0; share.tile(m) < TILES; ++m) {
+    NO_UNROLL for (u32 slab = 0; slab < SLABS; ++slab, ++n) {
+      multiplier.load_rows(slab);
+      shared.weights.wait(n);
+      multiplier.add(shared.slabs[n % STAGES], slab);
+      finish_reading(), shared.weights.release(n);
+    }
+    shared.summed.acquire(m);
+    multiplier.hand_over(shared.sums[m % 2][thread_index() / 32]);
+    shared.summed.submit(m);
   }
 }
 
 // What a lane of the last warp has of a tile: one column, in every second row.
 struct Chunk {
-  const float (&sums)[WARPS][ROWS][16];
+  Shared& shared;
   const Share& share;
-  u32 tile, own;
+  u32 m, tile, own;
   float biases[2];  // Of its column, and of the one that is REACH away.
-  bool& has_sums;
 
-  DEVICE void await_sums() const {
-    if (!has_sums) meet<THREADS>();
-    has_sums = true;
-  }
+  DEVICE void await_sums() const { shared.summed.wait(m); }
   DEVICE static u32 own_row(int k) { return thread_index() % 32 / 16 + 2 * k; }
   DEVICE i64 row(int k) const { return share.first_row + own_row(k); }
 
@@ -146,7 +164,7 @@ struct Chunk {
   DEVICE void read(T (&to)[V], int k, int distance) const {
     float sum = biases[distance != 0];
     if (own_row(k) < share.rows)
-      EACH(warp, WARPS) sum += sums[warp][own_row(k)][distance == 0 ? own : own ^ 8];
+      EACH(warp, WARPS) sum += shared.sums[m % 2][warp][own_row(k)][distance == 0 ? own : own ^ 8];
     to[0] = op::cast<Result>(sum);
   }
 };
@@ -163,18 +181,16 @@ struct Columns : Chunk {
 
 // The epilogue makes its own loads first, and then awaits the sums.
 template <class Epilogue>
-DEVICE void finish_tiles(const Shared& shared, const Share& share, const Result* bias,
+DEVICE void finish_tiles(Shared& shared, const Share& share, const Result* bias,
                          const Epilogue& epilogue) {
-  u32 turn = 0;
-  NO_UNROLL for (u32 tile = share.first_tile; tile < TILES; tile += share.stride, turn ^= 1) {
-    bool has_sums = false;
-    Chunk chunk{shared.sums[turn], share, tile, thread_index() % 16, {}, has_sums};
+  NO_UNROLL for (u32 m = 0; share.tile(m) < TILES; ++m) {
+    Chunk chunk{shared, share, m, share.tile(m), thread_index() % 16, {}};
     EACH(i, HAS_BIAS ? 2 : 0) {
-      const u32 column = column_of(tile, chunk.own ^ 8 * i);
+      const u32 column = column_of(chunk.tile, chunk.own ^ 8 * i);
       chunk.biases[i] = load(bias, column, column < COLUMNS);
     }
     epilogue(chunk);
-    chunk.await_sums();
+    chunk.await_sums(), shared.summed.release(m);
   }
 }
 
@@ -197,13 +213,16 @@ struct Copy {
 
 // `stage` awaits the previous kernel, and writes a row of the first operand.
 template <class Stage, class Epilogue>
-DEVICE void multiply(const Element* a, i64 pitch, const char* b, const Result* bias, u32 rows,
+DEVICE void multiply(const Element* a, i64 pitch, const Weights& b, const Result* bias, u32 rows,
                      const Stage& stage, const Epilogue& epilogue) {
   auto& shared = dynamic_shared<Shared>();
   const Share share = Share::of(rows);
-  Fetcher fetcher{shared, b, share.first_tile, share.stride};
+  const u32 warp = thread_index() / 32;
+  if (thread_index() == 0)
+    shared.weights.init(1, WARPS), shared.summed.init(WARPS, 1), publish_barriers();
+  block_barrier();
   if (!B_IS_READY) await_previous_kernel();
-  fetcher.fill_ring();
+  if (warp == FETCHER) fetch_slabs(shared, share, b, 0, STAGES);
   if constexpr (IS_STAGED) {
     NO_UNROLL for (u32 row = 0; row < rows; ++row)
         stage(reinterpret_cast<Element*>(shared.rows), row);
@@ -211,11 +230,12 @@ DEVICE void multiply(const Element* a, i64 pitch, const char* b, const Result* b
   } else {
     await_previous_kernel();
   }
-  if (thread_index() >= LANES) return finish_tiles(shared, share, bias, epilogue);
+  if (warp == FETCHER) return fetch_slabs(shared, share, b, STAGES, ~0U);
+  if (warp > FETCHER) return finish_tiles(shared, share, bias, epilogue);
   if constexpr (IS_STAGED) {
-    multiply_tiles(fetcher, share, shared.rows, DEPTH / 8);
+    multiply_tiles(shared, share, shared.rows, DEPTH / 8);
   } else {
-    multiply_tiles(fetcher, share, reinterpret_cast<const Bytes16*>(a + share.first_row * pitch),
+    multiply_tiles(shared, share, reinterpret_cast<const Bytes16*>(a + share.first_row * pitch),
                    pitch / 8);
   }
 }

@@ -13,12 +13,6 @@ using Bytes16 = Vector<u32, 4>;
 constexpr bool IS_PACKED = BITS < 16;
 constexpr int TERMS = 128 / BITS;  // In 16 bytes.
 
-// Where a column has the weights from `term` on, and their scale.
-DEVICE const char* levels_at(const char* column, u32 term) { return column + term / TERMS * 16; }
-DEVICE const char* scale_at(const char* column, u32 term) {
-  return column + SCALES_AT + term / BLOCK * 4;
-}
-
 // Pair I of the levels in a word, each plus a power of two, whose fraction they become.
 template <int I>
 DEVICE u32 raised_nibbles(u32 word) {
@@ -73,7 +67,7 @@ DEVICE void unpack(const char* from, Bytes16* to) {
   if (i >= i64(COLUMNS) * (DEPTH / 8)) return;
   const char* column = from + i / (DEPTH / 8) * PITCH;
   const u32 term = i % (DEPTH / 8) * 8;
-  Run run{{}, *reinterpret_cast<const u32*>(scale_at(column, term))};
+  Run run{{}, reinterpret_cast<const u32*>(column + SCALES_AT)[term / BLOCK]};
   EACH(j, BITS / 4)
     run.words.elements[j] = reinterpret_cast<const u32*>(column)[term * BITS / 32 + j];
   to[i] = run.eight(0);

@@ -1,38 +1,28 @@
-// The parts of sm_90 that the kernels for few rows are built from, beside those of sm_80.
+// The parts of sm_90 that only the kernels for few rows are built from.
 #pragma once
 
 #include <ampere.cuh>
+#include <hopper.cuh>
 
-// Starts to copy 16 or 4 bytes to shared memory, or to write zeros there. What lies beside them
-// comes as far as L2.
-template <class T>
-DEVICE void stream_in(T& to, const void* from, bool exists) {
-  if constexpr (sizeof(T) == 16) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(&to)),
-        "l"(from), "r"(exists ? 16 : 0)
-        : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(&to)),
-                 "l"(from), "r"(exists ? 4 : 0)
-                 : "memory");
-  }
+// One thread asks for a box of `rows` by `words` of a matrix, which is then the first to leave L2.
+// What lies outside arrives as zeros.
+template <int ROWS, int WORDS>
+DEVICE void stream_in(u32 (&to)[ROWS][WORDS], Barrier& full, const TensorMap& map, u32 word,
+                      u32 row) {
+  full.expect(sizeof(to));
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "  cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      "  [%0], [%1, {%2, %3, %4, %4}], [%5], policy; }" ::"r"(shared_address(to)),
+      "l"(&map), "r"(word), "r"(row), "r"(0), "r"(shared_address(&full))
+      : "memory");
 }
 
-DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// A barrier's arrival can overtake a thread's loads from shared memory, and TMA then overwrite
+// them.
+DEVICE void finish_reading() { publish_stores(); }
 
-template <int NEWEST>
-DEVICE void await_copy_groups_but() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory");
-}
-
-DEVICE void fetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
-// A barrier that warps may reach in different places.
-template <int THREADS>
-DEVICE void meet() {
-  asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory");
-}
+DEVICE void fetch_line_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // word & MASK | BITS, which the compiler would make two instructions.
 template <u32 MASK, u32 BITS>

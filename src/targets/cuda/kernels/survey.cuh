@@ -6,8 +6,7 @@
 
 #include <prelude.cuh>
 
-constexpr int THREADS = 256, LANES = BIAS_VARIES_BY_QUERY ? 32 : THREADS,
-              ROWS = BIAS_VARIES_BY_QUERY ? 8 : 1;
+constexpr int THREADS = 256;
 
 // A key is hidden where its bias is this far below the best in its row: it would take products
 // nearly as far apart to give it any weight. The usual mask of -10000 is beyond it.
@@ -18,7 +17,9 @@ constexpr int SQUARES = 16;
 
 DEVICE u32 join_codes(u32 a, u32 b) { return a | b; }
 
-DEVICE void survey(u8* codes, int heads, int queries, int keys, u32 shares, const Bias& bias) {
+// Teams of LANES take ROWS each.
+template <int LANES, int ROWS>
+DEVICE void survey_band(u8* codes, int heads, int queries, int keys, u32 shares, const Bias& bias) {
   const u32 band = block_index() / shares, bands = u32(queries + 63) / 64,
             squares = u32(keys + 63) / 64;
   const int batch = band / bands / heads, head = band / bands % heads;
@@ -55,5 +56,13 @@ DEVICE void survey(u8* codes, int heads, int queries, int keys, u32 shares, cons
     const u32 square = first + thread_index();
     if (thread_index() < SQUARES && square < squares)
       codes[u64(band) * squares + square] = word.value >> 2 * thread_index() & 3;
+  }
+}
+
+DEVICE void survey(u8* codes, int heads, int queries, int keys, u32 shares, const Bias& bias) {
+  if (BIAS_VARIES_BY_QUERY && queries > 1) {
+    survey_band<32, 8>(codes, heads, queries, keys, shares, bias);
+  } else {
+    survey_band<THREADS, 1>(codes, heads, queries, keys, shares, bias);
   }
 }

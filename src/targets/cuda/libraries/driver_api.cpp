@@ -24,8 +24,12 @@ void check(Result result, std::string_view action) {
   const char *name = nullptr, *meaning = nullptr;
   api().cuGetErrorName(result, &name);
   api().cuGetErrorString(result, &meaning);
-  fail("cannot {}: {} ({})", action, meaning ? meaning : "unknown error",
-       name ? name : std::to_string(result));
+  // The driver answers every later call with these: bad memory, and a kernel's faults.
+  const bool is_fatal = result == 214 || result == 700 || result == 702 || result == 710 ||
+                        (result >= 714 && result <= 719);
+  fail("cannot {}: {} ({}){}", action, meaning ? meaning : "unknown error",
+       name ? name : std::to_string(result),
+       is_fatal ? "; this process cannot use the GPU again, and must be restarted" : "");
 }
 
 }  // namespace kiln::cuda::driver

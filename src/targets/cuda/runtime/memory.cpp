@@ -8,11 +8,23 @@
 namespace kiln::cuda {
 namespace {
 
-/// `allocation`, which calls `at_end` before it is freed.
-Allocation watched(const Allocation& allocation, const std::function<void()>& at_end) {
-  return {allocation.address, allocation.bytes,
-          std::shared_ptr<void>(nullptr, [at_end, owner = allocation.owner](void*) { at_end(); })};
-}
+/// Holds an allocation, and calls a function with it before it lets go. Making one can fail, and
+/// giving it an allocation cannot.
+struct Lease {
+  explicit Lease(std::function<void(const Allocation&)> ending) : at_end(std::move(ending)) {}
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    try {
+      if (held.bytes > 0) at_end(held);
+    } catch (const std::exception&) {
+      held = {};
+    }
+  }
+
+  std::function<void(const Allocation&)> at_end;
+  Allocation held;
+};
 
 }  // namespace
 
@@ -21,17 +33,18 @@ Budget::Budget(std::shared_ptr<Device> device, std::optional<int64_t> limit)
 
 Allocation Budget::allocate(int64_t bytes) {
   bytes = std::max(bytes, plan::kAlignment);
+  const auto lease = std::make_shared<Lease>([account = account_](const Allocation& held) {
+    const std::scoped_lock freeing(account->mutex);
+    account->used -= held.bytes;
+  });
   const std::scoped_lock lock(account_->mutex);
   if (limit_ && bytes > *limit_ - account_->used) {
     fail("the program needs {} bytes on the GPU beside the {} that it holds, and its limit is {}",
          bytes, account_->used, *limit_);
   }
-  const Allocation allocation = device_->allocate(bytes);
+  lease->held = device_->allocate(bytes);
   account_->peak = std::max(account_->peak, account_->used += bytes);
-  return watched(allocation, [account = account_, bytes] {
-    const std::scoped_lock freeing(account->mutex);
-    account->used -= bytes;
-  });
+  return {lease->held.address, bytes, lease};
 }
 
 int64_t Budget::peak_bytes() const {
@@ -49,11 +62,12 @@ Allocation Recycler::take(int64_t bytes) {
   std::unique_lock lock(shelves_->mutex);
   const auto spare = shelves_->by_size.extract(size);
   lock.unlock();
-  const Allocation block = spare ? spare.mapped() : allocate_(size);
-  return watched(block, [shelves = shelves_, block] {
+  const auto lease = std::make_shared<Lease>([shelves = shelves_](const Allocation& held) {
     const std::scoped_lock returning(shelves->mutex);
-    shelves->by_size.emplace(block.bytes, block);
+    shelves->by_size.emplace(held.bytes, held);
   });
+  lease->held = spare ? spare.mapped() : allocate_(size);
+  return {lease->held.address, size, lease};
 }
 
 }  // namespace kiln::cuda

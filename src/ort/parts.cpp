@@ -1,0 +1,86 @@
+#include "ort/parts.h"
+
+#include <algorithm>
+
+#include "graphkiln/graphkiln.hpp"
+
+namespace kiln::ort {
+namespace {
+
+/// A stage counts the times that a path to a node leaves ours and comes back. Our nodes of one
+/// stage can run as one.
+struct Placed {
+  Ort::ConstNode node;
+  bool is_ours;
+  size_t stage = 0;
+};
+
+/// The reference compiles nothing, so this only reads the node.
+bool is_supported(const Ort::ConstNode& node, const Ort::ConstGraph& graph,
+                  const Explain& explain) {
+  try {
+    graphkiln::compile_bytes(model_of(node, graph), {.target = "ref"});
+    return true;
+  } catch (const graphkiln::InputError& error) {
+    return explain(node, error.what()), false;
+  }
+}
+
+/// ONNX Runtime packs elements of fewer than 8 bits, and we do not.
+bool can_leave_its_part(const Ort::ConstValueInfo& value) {
+  using graphkiln::DType;
+  const Ort::ConstTypeInfo type = value.TypeInfo();
+  if (!type || value.IsConstantInitializer()) return true;
+  if (type.GetONNXType() != ONNX_TYPE_TENSOR) return false;
+  const auto dtype = static_cast<DType>(type.GetTensorTypeAndShapeInfo().GetElementType());
+  return dtype < DType::UInt4 || dtype == DType::Float8E8M0;
+}
+
+/// Sets the stages. Returns whether it had to give up a node, after which they must be set again.
+bool set_stages(std::vector<Placed>& nodes, const Explain& explain) {
+  bool has_changed = false;
+  const auto give_up = [&](Placed* placed, const Ort::ConstValueInfo& value) {
+    if (!placed || !placed->is_ours || can_leave_its_part(value)) return;
+    explain(placed->node, "'" + value.GetName() + "' cannot pass between the two");
+    placed->is_ours = false, has_changed = true;
+  };
+  std::map<std::string, Placed*> makers;
+  for (Placed& own : nodes) {
+    const std::vector<Ort::ConstValueInfo> inputs = reads_of(own.node);
+    own.stage = 0;
+    for (const Ort::ConstValueInfo& input : inputs) {
+      if (const Placed* maker = makers[input.GetName()])
+        own.stage = std::max(own.stage, maker->stage + (maker->is_ours && !own.is_ours ? 1 : 0));
+    }
+    for (const Ort::ConstValueInfo& input : inputs) {
+      Placed* maker = makers[input.GetName()];
+      if (!maker || !maker->is_ours || !own.is_ours || maker->stage != own.stage)
+        give_up(maker, input), give_up(&own, input);
+    }
+    for (const Ort::ConstValueInfo& output : own.node.GetOutputs()) {
+      if (!output) continue;
+      makers[output.GetName()] = &own;
+      if (output.IsGraphOutput()) give_up(&own, output);
+    }
+  }
+  return has_changed;
+}
+
+}  // namespace
+
+std::vector<std::vector<const OrtNode*>> find_parts(const Ort::ConstGraph& graph,
+                                                    const Explain& explain) {
+  std::vector<Placed> nodes;
+  for (const Ort::ConstNode& node : graph.GetNodes())
+    nodes.push_back({node, node.GetEpName().empty() && is_supported(node, graph, explain)});
+  while (set_stages(nodes, explain)) continue;
+  std::vector<std::vector<const OrtNode*>> parts;
+  for (const Placed& own : nodes) {
+    parts.resize(std::max(parts.size(), own.stage + 1));
+    if (own.is_ours) parts[own.stage].push_back(own.node);
+  }
+  std::erase(parts, std::vector<const OrtNode*>());
+  return parts;
+}
+
+}  // namespace kiln::ort

@@ -1,0 +1,147 @@
+"""A program under load, under faults, and with more elements than 32 bits count."""
+
+import ctypes
+import gc
+import os
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from harness import execute, model, normal, onnxruntime_session, token_inputs
+from test_limits import ENDLESS
+
+
+def test_an_endless_run_can_be_ended(target):
+    import graphkiln
+
+    program, inputs = graphkiln.compile(ENDLESS, target=target), {"x": [1, 2]}
+    with pytest.raises(graphkiln.Cancelled, match="timeout"):
+        program.run(inputs, timeout=0.1)
+    threading.Timer(0.1, (cancel := threading.Event()).set).start()
+    with pytest.raises(graphkiln.Cancelled, match="cancelled"):
+        program.run(inputs, cancel=cancel)
+
+
+def test_a_model_file_that_changes_under_its_program(target, tmp_path):
+    import graphkiln
+
+    w, x, path = normal(64, 64), normal(3, 64), tmp_path / "model.onnx"
+    text = "(float[n, 64] x, float[m, 64] b) => (y) { p = MatMul(x, w) y = Add(p, b) }"
+    onnx.save(model(text, w=w), path)
+    replaced = graphkiln.compile(path, target=target)
+    onnx.save(model(text, w=w), tmp_path / "new.onnx")
+    (tmp_path / "new.onnx").rename(path)
+    overwritten = graphkiln.compile(path, target=target)
+    path.write_bytes(b"")
+    # A broadcast is a case of its own, for which the weights are read again.
+    for program, b in [(replaced, x), (replaced, x[:1]), (overwritten, x)]:
+        np.testing.assert_allclose(program.run({"x": x, "b": b})["y"], x @ w + b, atol=1e-4)
+    for call in (lambda: overwritten.run({"x": x, "b": x[:1]}), lambda: overwritten.save(path)):
+        with pytest.raises(graphkiln.SystemFailure, match="was written to after it was opened"):
+            call()
+
+
+@pytest.mark.targets("gpu")
+def test_after_a_fatal_error_every_call_says_so(target, bert_path):
+    """The fault is PyTorch's own assertion on a bad index, in the context that the two share."""
+    pytest.importorskip("torch")
+    script = f"""import contextlib, graphkiln, torch
+program = graphkiln.compile("{bert_path}", target="{target}")
+inputs = {{x.name: [[1, 1]] for x in program.inputs}}
+program.run(inputs)
+with contextlib.suppress(RuntimeError):
+    torch.ones(2, device="cuda")[torch.tensor([5], device="cuda")].item()
+for call in [lambda: program.run(inputs)] * 2 + [lambda: graphkiln.compile("{bert_path}")]:
+    try:
+        call()
+    except graphkiln.SystemFailure as error:
+        print(error)
+"""
+    assert execute(sys.executable, "-c", script).count("must be restarted") == 3
+
+
+def memory_in_use(target):
+    """Of this process, and on a GPU of its contexts, which other tests must not share."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    if target != "gpu":
+        return [pages * os.sysconf("SC_PAGE_SIZE")]
+    free, total = sys.modules["torch"].cuda.mem_get_info()
+    return [pages * os.sysconf("SC_PAGE_SIZE"), total - free]
+
+
+def prepare(target):
+    if target == "gpu":
+        pytest.importorskip("torch")
+        if os.environ.get("PYTEST_XDIST_WORKER"):
+            pytest.skip("it measures the whole GPU; run it with -n 0")
+
+
+@pytest.mark.slow
+@pytest.mark.targets("cpu", "gpu")
+def test_eight_threads_send_100000_requests(target, bert_path):
+    import graphkiln
+
+    prepare(target)
+    program, peer = (
+        graphkiln.compile(bert_path, target=target),
+        onnxruntime_session(onnx.load(bert_path)),
+    )
+    requests = [token_inputs(batch, length) for batch in range(1, 9) for length in range(1, 41)]
+    answers = [peer(list(inputs.values()))[1] for inputs in requests]
+
+    def send(seed, count):
+        random = np.random.default_rng(seed)
+        for turn, i in enumerate(random.integers(len(requests), size=count)):
+            if turn % 100 != 99:
+                assert abs(program.run(requests[i])["pooler_output"] - answers[i]).max() < 1e-4
+                continue
+            ids = requests[i]["input_ids"]
+            with pytest.raises(graphkiln.InputError):
+                program.run(requests[i] | {"input_ids": (ids + 999, ids[0], ids / 2)[i % 3]})
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(send, range(8), [1250] * 8))
+        early = memory_in_use(target)
+        list(pool.map(send, range(8, 16), [11250] * 8))
+        print(early, late := memory_in_use(target))
+    np.testing.assert_allclose(late, early, rtol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.targets("cpu", "gpu")
+def test_1000_programs_leave_nothing_behind(target):
+    import graphkiln
+
+    prepare(target)
+    text = "(float[n, 256] x) => (y) { p = MatMul(x, w) y = Softmax(p) }"
+    content, levels = model(text, w=normal(256, 256)).SerializeToString(), []
+    for count in (100, 1000):
+        for _ in range(count):
+            graphkiln.compile(content, target=target).run({"x": normal(4, 256)})
+        levels.append([*memory_in_use(target), len(list(Path("/proc/self/fd").iterdir()))])
+    print(levels)
+    np.testing.assert_allclose(*levels, rtol=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.targets("cpu", "gpu")
+def test_more_than_2_to_the_31_elements(target):
+    import graphkiln
+
+    proto = model(
+        """(uint8[n, m] x, int64[k] rows) => (y, most, picked) { t = Transpose(x) y = Add(t, one)
+        most = ReduceMax <keepdims = 0> (x, last) picked = Gather(x, rows) }""",
+        one=np.uint8(1),
+        last=np.int64([1]),
+    )
+    x = np.zeros((1 << 25, 65), np.uint8)
+    x[-1, -1], x[-2, 3] = 7, 9
+    y, most, picked = graphkiln.compile(proto, target=target).run({"x": x, "rows": [-1]}).values()
+    assert (y[-1, -1], y[3, -2], y[-1, -2], y.min()) == (8, 10, 1, 1)
+    assert (most[-3:].tolist(), picked[0, -1]) == ([0, 9, 7], 7)
