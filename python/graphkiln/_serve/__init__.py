@@ -1,0 +1,1 @@
+"""graphkiln serve: the Open Inference Protocol over HTTP, on Ray Serve."""

@@ -1,0 +1,103 @@
+"""Runs several requests as one, along the first axis."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from graphkiln._core import InputError
+from graphkiln._program import Program, TensorInfo
+from graphkiln._serve.protocol import Tensors
+
+
+def labels_of(info: TensorInfo) -> tuple[int | str | None, ...]:
+    return info.shape or ()
+
+
+class Joiner:
+    """With a mask, requests of different lengths are padded with zeros, and results cut back."""
+
+    def __init__(self, program: Program, mask: str | None) -> None:
+        self.program, self.mask, self.length = program, mask, None
+        inputs = {info.name: info for info in program.inputs}
+        for info in (*program.inputs, *program.outputs):
+            if not info.shape or isinstance(info.shape[0], int):
+                raise InputError(f"batching needs an open first axis, and '{info.name}' is {info}")
+        if mask is not None:
+            if mask not in inputs:
+                raise InputError(f"there is no input '{mask}'; the inputs are {[*inputs]}")
+            if len(shape := labels_of(inputs[mask])) != 2 or not isinstance(shape[1], str):
+                raise InputError(
+                    f"the mask must be [batch, length], both named, found {inputs[mask]}"
+                )
+            self.length = shape[1]
+        self.padded = {
+            info.name: [i for i, x in enumerate(labels_of(info)) if i and x and x == self.length]
+            for info in (*program.inputs, *program.outputs)
+        }
+        # Such a size could not be cut back by its name.
+        self.pads = mask is not None and not any(
+            size is None or (isinstance(size, str) and size != self.length)
+            for info in program.outputs
+            for size in labels_of(info)[1:]
+        )
+
+    def kind_of(self, inputs: Tensors) -> Any:
+        """Equal for requests that can be joined. None for one whose own sizes disagree."""
+        if inputs.keys() != {info.name for info in self.program.inputs}:
+            return None
+        if any(inputs[x.name].ndim != len(labels_of(x)) for x in self.program.inputs):
+            return None
+        lengths = {x.shape[axis] for name, x in inputs.items() for axis in self.padded[name]}
+        if len({len(x) for x in inputs.values()}) != 1 or len(lengths) > 1 or 0 in lengths:
+            return None
+        # A row that hides every token would see the padding as well.
+        pads = self.pads and self.mask and inputs[self.mask].any(1).all()
+        return tuple(
+            tuple(
+                None if pads and i in self.padded[name] else n for i, n in enumerate(x.shape) if i
+            )
+            for name, x in sorted(inputs.items())
+        )
+
+    def run_together(self, requests: Sequence[Tensors]) -> list[Tensors]:
+        joined, rows = {}, [len(next(iter(inputs.values()))) for inputs in requests]
+        for name in requests[0]:
+            parts = [inputs[name] for inputs in requests]
+            shape = np.max([x.shape for x in parts], 0)
+            joined[name] = np.concatenate(
+                [np.pad(x, [(0, 0), *((0, n) for n in (shape - x.shape)[1:])]) for x in parts]
+            )
+        results = self.program.run(joined)
+        if any(len(y) != sum(rows) for y in results.values()):
+            raise InputError("an output does not have a row for each of the inputs'")
+        answers = []
+        for inputs, end, count in zip(requests, np.cumsum(rows), rows, strict=True):
+            own = slice(inputs[self.mask].shape[1] if self.mask else None)
+            answer = {}
+            for name, y in results.items():
+                cuts = (own if i in self.padded[name] else slice(None) for i in range(1, y.ndim))
+                answer[name] = y[(slice(end - count, end), *cuts)]
+            answers.append(answer)
+        return answers
+
+    def run_alone(self, inputs: Tensors) -> Tensors | Exception:
+        try:
+            return self.program.run(inputs)
+        except Exception as error:
+            return error
+
+    def run(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
+        """A request that fails does so alone."""
+        groups: dict[Any, list[int]] = {}
+        for i, inputs in enumerate(requests):
+            kind = self.kind_of(inputs)
+            groups.setdefault(i if kind is None else kind, []).append(i)
+        answers: dict[int, Tensors | Exception] = {}
+        for members in groups.values():
+            with suppress(Exception):
+                if len(members) > 1:
+                    together = self.run_together([requests[i] for i in members])
+                    answers.update(zip(members, together, strict=True))
+        return [answers.get(i) or self.run_alone(inputs) for i, inputs in enumerate(requests)]

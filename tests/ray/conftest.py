@@ -1,0 +1,14 @@
+"""By default Ray binds every interface and probes for clouds, so these need their own network."""
+
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "suite"))
+
+
+def pytest_sessionstart():
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        pytest.exit("tests/suite/interfaces/test_ray.py runs these in a network namespace", 2)
