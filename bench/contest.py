@@ -4,16 +4,15 @@ import copy
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import peer
 import torch
 from driver import Driver
 from exporting import export
 from torch import Tensor, nn
+from workers import Row
 from workloads import Inputs, Workload, cast_floats, instantiate
 
-Row = dict[str, Any]
 # What an H100 sustains: cuBLAS in float16 on 8192 cubed, and a plain copy.
 FLOPS_PER_MS, BYTES_PER_MS = 705e9, 3e9
 

@@ -1,7 +1,6 @@
 """Decoders: their export with a past, and PyTorch's fastest way to take a step."""
 
 import warnings
-from pathlib import Path
 
 import torch
 import transformers
@@ -22,7 +21,8 @@ class WithPast(nn.Module):
         return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
 
-def export_with_past(model: nn.Module, path: Path | None) -> object:
+def export_with_past(model: nn.Module) -> object:
+    """The ONNXProgram, not optimised."""
     config, device = model.config, model.device
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     slots = [f"{i}.{kind}" for i in range(config.num_hidden_layers) for kind in ("key", "value")]
@@ -36,11 +36,11 @@ def export_with_past(model: nn.Module, path: Path | None) -> object:
         return torch.onnx.export(
             wrapped,
             (*text, *past),
-            path,
             input_names=["input_ids", "attention_mask", "position_ids"]
             + [f"past_key_values.{slot}" for slot in slots],
             output_names=["logits"] + [f"present.{slot}" for slot in slots],
             dynamic_shapes=shapes.dynamic_shapes(wrapped, (*text, *past)),
+            optimize=False,
             verbose=False,
         )
 

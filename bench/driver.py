@@ -19,22 +19,33 @@ BUILT = Path(__file__).parents[1] / "build/bin/graphkiln"
 class Driver:
     """The command on one model, with a kernel cache that starts empty."""
 
-    def __init__(self, binary: Path, folder: Path, flags: list[str]) -> None:
-        self.binary, self.folder, self.flags = binary, folder, flags
+    def __init__(self, binary: Path, folder: Path, flags: list[str], target: str = "gpu") -> None:
+        self.binary, self.folder, self.flags, self.target = binary, folder, flags, target
         self.model, self.cache = folder / "model.onnx", folder / "cache"
         self.inputs: list[str] = []
 
     def feed(self, inputs: Inputs) -> None:
+        arrays = (x.cpu().numpy() for x in inputs)
+        self.feed_arrays(dict(zip(input_names(inputs), arrays, strict=True)))
+
+    def feed_arrays(self, arrays: dict[str, Any]) -> None:
         self.inputs = []
-        for name, x in zip(input_names(inputs), inputs, strict=True):
-            np.save(self.folder / f"{name}.npy", x.cpu().numpy())
+        for name, array in arrays.items():
+            np.save(self.folder / f"{name}.npy", array)
             self.inputs += ["--input", f"{name}={self.folder / name}.npy"]
 
     def empty_cache(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)
 
     def call(self, command: str, *words: str) -> str:
-        line = [str(self.binary), command, str(self.model), "--gpu", "--log-level", "warning"]
+        line = [
+            str(self.binary),
+            command,
+            str(self.model),
+            f"--{self.target}",
+            "--log-level",
+            "warning",
+        ]
         environment = os.environ | {"GRAPHKILN_CACHE_DIR": str(self.cache)}
         return subprocess.check_output(
             line + self.flags + self.inputs + list(words), text=True, env=environment

@@ -41,10 +41,11 @@ def replay_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
 
 def waited_ms(call: Callable[[], object]) -> float:
     """One call that is waited for, by the host's clock."""
-    torch.cuda.synchronize()
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
     start = time.perf_counter()
     call()
-    torch.cuda.synchronize()
+    wait()
     return 1000 * (time.perf_counter() - start)
 
 

@@ -15,9 +15,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from contest import Row, relative_error, true_answer
+from contest import relative_error, true_answer
 from driver import BUILT, Driver
 from exporting import export, input_names
+from workers import Row
 from workloads import WORKLOADS, cast_floats, instantiate
 
 DEFAULT_ROWS = ["resnet50-b64:int8", "resnet50-b1:int8", "bert-large-b32:fp8"]

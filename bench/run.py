@@ -4,60 +4,36 @@ A ratio is the time of the faster of eager and compiled PyTorch over Graphkiln's
 """
 
 import argparse
-import json
-import multiprocessing
 import os
-import re
 import shlex
-import subprocess
 import sys
-import tempfile
-import traceback
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
-from contextlib import ExitStack
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
-from contest import Contest, Row
+from contest import Contest
 from driver import BUILT, Driver
 from traffic import moved_bytes
+from workers import Row, commit_of, fill_in
 from workloads import WORKLOADS
 
 DEFAULT_WORKLOADS = ["attention-fp16", "layernorm-long", "layernorm-rows"]
-contests: dict[str, Contest] = {}  # Of a worker, between its two jobs.
 
 
-def set_up(name: str, arguments: argparse.Namespace, folder: Path) -> None:
+def set_up(arguments: argparse.Namespace, name: str, folder: Path) -> Callable[[], Row]:
     workload = WORKLOADS[name]
     driver = Driver(arguments.driver, folder, ["--tf32"] * workload.tf32 + arguments.flags)
-    contests[name] = Contest(workload, driver, compiles_peer=not arguments.eager_only)
+    contest = Contest(workload, driver, compiles_peer=not arguments.eager_only)
 
+    def measure() -> Row:
+        row = contest.measure(arguments.rounds)
+        if arguments.traffic:
+            precision = "tf32" if workload.tf32 else "fp32"
+            row["traffic_mb"] = moved_bytes(driver.model, driver.cache, precision) / 1e6
+        return row
 
-def measure(name: str, arguments: argparse.Namespace) -> Row:
-    contest = contests[name]
-    row = contest.measure(arguments.rounds)
-    if arguments.traffic:
-        precision = "tf32" if contest.workload.tf32 else "fp32"
-        row["traffic_mb"] = moved_bytes(contest.driver.model, contest.driver.cache, precision) / 1e6
-    return row
-
-
-def run_together(names: list[str], arguments: argparse.Namespace) -> Iterator[tuple[str, Row]]:
-    """Exports and compiles side by side, each in a process. Then they are timed one by one."""
-    with ExitStack() as stack:
-        folders = [Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in names]
-        spawn = multiprocessing.get_context("spawn")
-        workers = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
-        ready = [w.submit(set_up, names[i], arguments, folders[i]) for i, w in enumerate(workers)]
-        wait(ready)
-        for name, worker, setting_up in zip(names, workers, ready, strict=True):
-            try:
-                setting_up.result()
-                yield name, worker.submit(measure, name, arguments).result()
-            except Exception as error:
-                traceback.print_exc()
-                yield name, {"failure": traceback.format_exception_only(error)[0].strip()}
+    return measure
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -94,23 +70,14 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     names = list(dict.fromkeys(arguments.names or DEFAULT_WORKLOADS))
-    version = subprocess.check_output([arguments.driver, "--version"], text=True)
-    rows: dict[str, Row] = {name: {"failure": "the benchmark was cut short"} for name in names}
     results = {
-        "commit": re.findall(r"commit (\w+)", version)[0],
+        "commit": commit_of(arguments.driver),
         "gpu": torch.cuda.get_device_name(),
         "torch": torch.__version__,
         "flags": arguments.flags,
-        "rows": rows,
     }
-    for first in range(0, len(names), arguments.jobs):
-        for name, row in run_together(names[first : first + arguments.jobs], arguments):
-            rows[name] = row
-            verdict = row.get("failure") or ("correct" if row["correct"] else "WRONG")
-            figures = [f"{key}={x:.4g}" for key, x in row.items() if isinstance(x, float)]
-            print(name, verdict, *figures, flush=True)
-            arguments.json.write_text(json.dumps(results, indent=1) + "\n")
-    return 0 if all(row.get("correct") for row in rows.values()) else 1
+    is_right = fill_in(results, names, partial(set_up, arguments), arguments.jobs, arguments.json)
+    return 0 if is_right else 1
 
 
 if __name__ == "__main__":

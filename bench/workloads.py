@@ -253,13 +253,17 @@ def instantiate(workload: Workload, device: str) -> Built:
     torch.manual_seed(0)
     with torch.device(device):
         model, inputs = workload.build()
+    return enliven(model, inputs).to(workload.dtype), cast_floats(inputs, workload.dtype)
+
+
+def enliven(model: nn.Module, inputs: Inputs) -> nn.Module:
+    """As initialised, biases are zero and norm scales one, which would hide wrong answers."""
     model = model.eval().requires_grad_(False)
-    # As initialised, biases are zero and norm scales one, which would hide wrong answers.
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.normal_(0.0 if "bias" in name else 1.0, 0.1)
     calibrate_batch_norms(model, inputs)
-    return model.to(workload.dtype), cast_floats(inputs, workload.dtype)
+    return model
 
 
 def calibrate_batch_norms(model: nn.Module, inputs: Inputs) -> None:

@@ -8,10 +8,12 @@ tests/cases/tensorflow. Those of FULL_SIZE are made by the slow tests.
 """
 
 import sys
+import timeit
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from keras.src.applications import nasnet, resnet
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import tensorflow as tf
@@ -315,11 +317,45 @@ def application(name):
     return keras_model(model, (2, *model.input_shape[1:]), (1, *model.input_shape[1:]))
 
 
+def small_application(build, shape=(None, None, 3), second=(1, 96, 128, 3)):
+    return keras_model(
+        build(input_shape=shape, include_top=False, weights=None),
+        (2, 64, 64, 3),
+        second,
+    )
+
+
+def small_resnet(**options):
+    def stacks(x):
+        x = resnet.stack_residual_blocks_v2(x, 8, 2, name="first")
+        return resnet.stack_residual_blocks_v2(x, 16, 2, stride1=1, name="second")
+
+    return resnet.ResNet(stacks, preact=True, use_bias=True, **options)
+
+
 SMALL = {
     case.__name__: case
     for case in (arithmetic, reductions, shapes, images, bert, convolutional, keras_transformer)
 }
-FULL_SIZE = {
+# These are too large to keep in the repository.
+OF_THE_ZOO = {
+    "mobilenet-small": partial(
+        small_application, partial(tf.keras.applications.MobileNet, alpha=0.25)
+    ),
+    "resnet-v2-small": partial(small_application, small_resnet),
+    "nasnet-small": partial(
+        small_application,
+        partial(
+            nasnet.NASNet,
+            penultimate_filters=192,
+            num_blocks=1,
+            stem_block_filters=8,
+            default_size=64,
+            name="nasnet",
+        ),
+        (64, 64, 3),
+        (1, 64, 64, 3),
+    ),
     "bert-base": partial(bert, 12, 768, 12, 30522, (37, 128)),
     "mobilenet": partial(application, "MobileNet"),
     "resnet50-v2": partial(application, "ResNet50V2"),
@@ -329,7 +365,7 @@ FULL_SIZE = {
 
 def write(folder, name):
     tf.keras.utils.set_random_seed(0)
-    function, inputs = (SMALL | FULL_SIZE)[name]()
+    function, inputs = (SMALL | OF_THE_ZOO)[name]()
 
     def named(*arguments):
         return [tf.identity(y, f"output_{k}") for k, y in enumerate(function(*arguments))]
@@ -346,6 +382,8 @@ def write(folder, name):
         arrays |= {
             f"output_{n}_{k}": y.numpy() for k, y in enumerate(frozen(*map(tf.constant, values)))
         }
+    first = [tf.constant(values[0]) for _, values in inputs]
+    arrays["milliseconds"] = 1000 * np.median(timeit.repeat(lambda: frozen(*first), number=1))
     graph = frozen.graph.as_graph_def()
     graph.ClearField("debug_info")
     graph.node.sort(key=lambda node: node.name if node.op == "Placeholder" else "~")

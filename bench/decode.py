@@ -1,0 +1,212 @@
+"""Times a token of each Llama at a context of 512, beside PyTorch on the same GPU.
+
+It needs the Python package as well as the driver.
+"""
+
+import argparse
+import copy
+import json
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import graphkiln
+import onnx
+import peer
+import torch
+import transformers
+from contest import relative_error
+from decoders import LLAMAS, FusedLlama, WithPast, export_with_past
+from driver import BUILT, Driver
+from skeletons import FOLDER, in_four_bits, save_skeleton, save_with_weights, state_of
+from torch import Tensor, nn
+from workers import Row
+from workloads import Workload, instantiate
+
+CONTEXT, TIMED_TOKENS, ROUNDS = 512, 64, 3
+PROMPT = [3 + i * 7919 % 31991 for i in range(CONTEXT)]
+
+
+def seeded(name: str) -> nn.Module:
+    return instantiate(Workload(lambda: (transformers.LlamaForCausalLM(LLAMAS[name]), ())), "cuda")[
+        0
+    ]
+
+
+def skeleton_of(name: str) -> Path:
+    if not (path := FOLDER / f"{name}.onnx").exists():
+        with torch.device("meta"):
+            model = transformers.LlamaForCausalLM(LLAMAS[name]).half()
+        save_skeleton(export_with_past(model.to_empty(device="cpu")), WithPast(model), path)
+    return path
+
+
+def write_files(name: str, driver: Driver) -> None:
+    state, (wide, narrow) = (
+        state_of(WithPast(seeded(name))),
+        (onnx.load(skeleton_of(name)) for _ in range(2)),
+    )
+    save_with_weights(wide, state, driver.model)
+    save_with_weights(narrow, in_four_bits(narrow, state), driver.folder / "int4.onnx")
+
+
+def generated(driver: Driver, prompt: list[int], count: int, *flags: str) -> Row:
+    words = ["--tokens", ",".join(map(str, prompt)), "-n", str(count), "--stop-tokens", ""]
+    report: Row = json.loads(driver.call("generate", *words, "--json", *flags))
+    return report
+
+
+def with_logits(driver: Driver, prompt: list[int], count: int, *flags: str) -> tuple[Row, Tensor]:
+    report = generated(driver, prompt, count, "--outputs", str(driver.folder), *flags)
+    array = onnx.numpy_helper.to_array(onnx.load_tensor(driver.folder / "output_0.pb"))
+    return report, torch.tensor(array[:, 0], device="cuda")
+
+
+def arrivals_ms(
+    generator: graphkiln.Generator, prompts: list[list[int]], count: int
+) -> list[float]:
+    start = time.perf_counter()
+    tokens = graphkiln.generate(generator, prompts, max_new_tokens=count, stop_tokens=[])
+    return [1000 * (time.perf_counter() - start) for token in tokens if token.row == 0]
+
+
+def token_ms(generator: graphkiln.Generator, rows: int = 1) -> float:
+    """The first few tokens are left out, as they record the graph."""
+    times = arrivals_ms(generator, [PROMPT[: -TIMED_TOKENS // 2 - 4]] * rows, TIMED_TOKENS + 5)
+    return (times[-1] - times[4]) / TIMED_TOKENS
+
+
+class Race:
+    """Setting one up does all that needs no quiet machine."""
+
+    def __init__(self, name: str, *, compiles_peer: bool) -> None:
+        torch.set_grad_enabled(False)
+        self.model = seeded(name)
+        fused = FusedLlama(self.model, CONTEXT)
+        whole = torch.tensor([PROMPT], device="cuda"), torch.arange(CONTEXT, device="cuda")
+        last = whole[0][:, -1:].clone(), whole[1][-1:].clone()
+        self.read_prompt: Callable[[], object] = lambda: fused(*whole)
+        self.read_prompt()
+        self.peer_error = relative_error(fused(*last), self.model(whole[0]).logits[:, -1].float())
+        self.steps: dict[str, Callable[[], object]] = {"eager_ms": lambda: fused(*last)}
+        if compiles_peer:
+            self.steps["compiled_ms"] = peer.compiled(fused, last)
+
+    def check_answers(self, driver: Driver, narrow: Driver) -> Row:
+        """Each step's logits must fail the check of the next step."""
+        report, logits = with_logits(driver, PROMPT, 4)
+        text = torch.tensor([PROMPT + report["tokens"][0][:-1]], device="cuda")
+        want = copy.deepcopy(self.model).float()(text).logits[0, -4:]
+        torch.cuda.empty_cache()
+        limit = 2 * relative_error(self.model(text).logits[0, -4:], want)
+        error, other_error = (relative_error(logits.roll(shift, 0), want) for shift in (0, 1))
+        packed, expanded = (
+            with_logits(narrow, PROMPT[:1], 1, *flags)[1]
+            for flags in ([], ["--disable-pass", "stream_weights"])
+        )
+        narrow_error = relative_error(packed, expanded)
+        return {
+            "error": error,
+            "int4_kernel_error": narrow_error,
+            "error_limit": limit,
+            "correct": max(error, narrow_error, self.peer_error) <= limit < other_error,
+            "cold_first_token_s": report["compile_s"] + report["first_token_ms"] / 1000,
+        }
+
+    def check_memory(self, driver: Driver, count: int) -> Row:
+        """With the kernels that a short text has left in the cache."""
+        config, report = self.model.config, generated(driver, PROMPT[:1], count)
+        entries = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+        needed = sum(x.nbytes for x in self.model.parameters()) + 2 * entries * count
+        return {
+            "long_ms": report["ms_per_token"],
+            "long_kernels_compiled": report["kernels_compiled"],
+            "peak_over_needed": report["peak_bytes"] / needed,
+        }
+
+    def measure(self, driver: Driver, long_text: int) -> Row:
+        narrow = Driver(driver.binary, driver.folder, driver.flags)
+        narrow.model = driver.folder / "int4.onnx"
+        row = self.check_answers(driver, narrow) | self.check_memory(driver, long_text)
+        wide, packed = (graphkiln.Generator(x.model, target="gpu") for x in (driver, narrow))
+        clocks: dict[str, Callable[[], float]] = {
+            "graphkiln_ms": lambda: token_ms(wide),
+            "int4_ms": lambda: token_ms(packed),
+            "prompt_ms": lambda: min(arrivals_ms(wide, [PROMPT], 1)[0] for _ in range(4)),
+            "int4_prompt_ms": lambda: min(arrivals_ms(packed, [PROMPT], 1)[0] for _ in range(4)),
+            "peer_prompt_ms": lambda: peer.replay_ms(self.read_prompt, 0.2),
+        } | {key: partial(peer.replay_ms, step, 0.3) for key, step in self.steps.items()}
+        turns = [{key: clock() for key, clock in clocks.items()} for _ in range(ROUNDS)]
+        times = {key: statistics.median(turn[key] for turn in turns) for key in clocks}
+        return {
+            "ratio": min(times[key] for key in self.steps) / times["graphkiln_ms"],
+            "int4_gain": times["graphkiln_ms"] / times["int4_ms"],
+            **times,
+            **{f"rows{rows}_ms": token_ms(wide, rows) for rows in (4, 16)},
+            **{f"int4_rows{rows}_ms": token_ms(packed, rows) for rows in (4, 16)},
+            **row,
+        }
+
+
+races: dict[str, Race] = {}  # Of a worker, between its two jobs.
+
+
+def set_up(name: str, *, compiles_peer: bool) -> None:
+    races[name] = Race(name, compiles_peer=compiles_peer)
+    torch.cuda.empty_cache()
+
+
+def measure(name: str, driver: Driver, long_text: int) -> Row:
+    return races[name].measure(driver, long_text)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(LLAMAS))
+    parser.add_argument("--driver", type=Path, default=BUILT)
+    parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--long-text", type=int, default=4096, help="tokens, for the memory")
+    parser.add_argument(
+        "--export-only", action="store_true", help="which needs no GPU, and is kept"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(LLAMAS):
+        parser.error(f"unknown models: {', '.join(sorted(unknown))}")
+    if arguments.export_only:
+        print(*map(skeleton_of, arguments.names or LLAMAS), sep="\n")
+        return 0
+    if not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU")
+
+    are_correct, spawn = [], multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        entrants, jobs = [], []
+        exporters = ProcessPoolExecutor(len(LLAMAS), spawn, max_tasks_per_child=1)
+        for name in dict.fromkeys(arguments.names or LLAMAS):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            driver = Driver(arguments.driver, folder, [])
+            worker = stack.enter_context(ProcessPoolExecutor(1, spawn))
+            jobs.append(exporters.submit(write_files, name, driver))
+            jobs.append(worker.submit(set_up, name, compiles_peer=not arguments.eager_only))
+            entrants.append((name, driver, worker))
+        exporters.shutdown()
+        for job in jobs:
+            job.result()
+        for name, driver, worker in entrants:
+            row = worker.submit(measure, name, driver, arguments.long_text).result()
+            worker.shutdown()
+            are_correct.append(row.pop("correct"))
+            figures = [f"{key}={x:.4g}" for key, x in row.items()]
+            print(name, "correct" if are_correct[-1] else "WRONG", *figures, flush=True)
+    return 0 if all(are_correct) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,173 @@
+"""Exports a model of the zoo, and asks its own framework for the answers."""
+
+import copy
+import fcntl
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import graphkiln
+import numpy as np
+import peer
+import torch
+from contest import relative_error
+from exporting import OPSET, input_names
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torchvision.ops import box_iou
+from workloads import Inputs, cast_floats, enliven
+from zoo_table import FromTensorFlow, FromTorch, Size
+
+ROOT = Path(__file__).parents[1]
+Arrays = list[NDArray[np.generic]]
+# An error may be twice PyTorch's own, or these: in float32, and as a share of the boxes.
+SMALL_LIMIT, BOXES_LIMIT = 1e-4, 0.05
+
+
+@dataclass(frozen=True)
+class Question:
+    inputs: Arrays
+    answers: Arrays
+    limit: float
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    questions: list[Question]
+    peer_ms: Callable[[], float]
+    finds_boxes: bool = False
+
+    def error(self, got: Arrays, want: Arrays) -> float:
+        return (unmatched_share if self.finds_boxes else first_error)(got, want)
+
+
+def by_name(program: graphkiln.Program, inputs: Arrays) -> dict[str, NDArray[np.generic]]:
+    return dict(zip((info.name for info in program.inputs), inputs, strict=True))
+
+
+def outputs_of(program: graphkiln.Program, inputs: Arrays) -> Arrays:
+    return list(program.run(by_name(program, inputs)).values())
+
+
+def first_error(got: Arrays, want: Arrays) -> float:
+    return relative_error(torch.tensor(got[0]), torch.tensor(want[0]))
+
+
+def unmatched_share(got: Arrays, want: Arrays) -> float:
+    """Of boxes, labels, scores and perhaps masks, which may come in any order."""
+    ours, theirs = ([torch.tensor(x) for x in side] for side in (got, want))
+    if min(len(ours[0]), len(theirs[0])) == 0:
+        return 1.0
+    # A box with no area would overlap nothing.
+    grown = (side[0] + torch.tensor([-1, -1, 1, 1]) for side in (theirs, ours))
+    overlaps, partners = (box_iou(*grown) * (theirs[1][:, None] == ours[1])).max(1)
+    is_matched = (overlaps > 0.9) & ((ours[2][partners] - theirs[2]).abs() < 0.02)
+    for mine, wanted in zip(ours[3:], theirs[3:], strict=True):
+        gaps, sizes = (x.flatten(1).norm(dim=1) for x in (mine[partners] - wanted, wanted))
+        is_matched &= gaps <= 0.1 * sizes
+    return 1 - int(is_matched.sum()) / max(len(ours[0]), len(theirs[0]))
+
+
+@contextmanager
+def room_for(size: int) -> Iterator[None]:
+    """Workers take turns at copying models of more than a gigabyte on the GPU."""
+    with (Path(tempfile.gettempdir()) / "graphkiln-zoo.lock").open("w") as lock:
+        if size > 1e9:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+def as_arrays(results: Tensor | Inputs) -> Arrays:
+    return [x.cpu().numpy() for x in ([results] if isinstance(results, Tensor) else results)]
+
+
+def write_model(entry: FromTorch, model: nn.Module, sizes: list[Inputs], path: Path) -> None:
+    # The newer exporter takes a size of 1 for a constant.
+    sample = sizes[1]
+    axes = [
+        [axis for axis in range(x.dim()) if x.shape[axis] != y.shape[axis]]
+        for x, y in zip(*sizes, strict=True)
+    ]
+    names, shapes = input_names(sample), torch.export.ShapesCollection()
+    for x, own in zip(sample, axes, strict=True):
+        shapes[x] = dict.fromkeys(own, torch.export.Dim.DYNAMIC)
+    options = (
+        {"dynamic_axes": dict(zip(names, axes, strict=True)), "opset_version": OPSET}
+        if entry.is_traced
+        else {"dynamic_shapes": shapes.dynamic_shapes(model, sample), "verbose": False}
+    )
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model, sample, str(path), input_names=names, dynamo=not entry.is_traced, **options
+        )
+
+
+def as_int8(path: Path, questions: list[Question]) -> list[Question]:
+    """Replaces the file. `ref` gives the answers, and the limit is what quantising costs."""
+    wide = path.rename(path.with_name("wide.onnx"))
+    sample = {"input0": questions[1].inputs[0]}
+    graphkiln.quantize(wide, path, precision="int8", calibration=[sample], target="cpu")
+    reference = graphkiln.compile(path, target="ref")
+    answers = [outputs_of(reference, x.inputs) for x in questions]
+    return [
+        Question(x.inputs, answer, first_error(answer, x.answers))
+        for x, answer in zip(questions, answers, strict=True)
+    ]
+
+
+def from_torch(entry: FromTorch, size: Size, device: str, folder: Path) -> Exported:
+    torch.manual_seed(0)
+    torch.set_grad_enabled(False)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    dtype = entry.dtype if size.is_full and device == "cuda" else torch.float32
+    with torch.device(device):
+        model, sizes = entry.build(size)
+    model = enliven(model, sizes[0]).to(dtype)
+    sizes = [cast_floats(inputs, dtype) for inputs in sizes]
+    torch.cuda.empty_cache()
+
+    def peer_ms() -> float:
+        fastest, inputs = (model, sizes[0])
+        if device == "cuda" and not entry.finds_boxes:
+            fastest, inputs = peer.with_channels_last(model, inputs)
+            return peer.replay_ms(lambda: fastest(*inputs), 0.3)
+        return peer.call_ms(lambda: fastest(*inputs))
+
+    exported = Exported(folder / "model.onnx", [], peer_ms, entry.finds_boxes)
+    write_model(entry, model, sizes, exported.path)
+    least = BOXES_LIMIT if entry.finds_boxes else SMALL_LIMIT if dtype == torch.float32 else 0
+    with room_for(sum(x.nbytes for x in model.parameters())):
+        exact = torch.float64 if dtype == torch.float32 and not entry.finds_boxes else torch.float32
+        wide = copy.deepcopy(model).to(exact)
+        for inputs in sizes:
+            want = as_arrays(wide(*cast_floats(inputs, exact)))
+            own_error = exported.error(as_arrays(model(*inputs)), want)
+            exported.questions.append(Question(as_arrays(inputs), want, max(2 * own_error, least)))
+        del wide
+    if entry.is_int8:
+        exported.questions[:] = as_int8(exported.path, exported.questions)
+    return exported
+
+
+def from_tensorflow(entry: FromTensorFlow, size: Size) -> Exported:
+    """The graphs are kept, so that they can be taken to a machine without TensorFlow."""
+    path = ROOT / "build/exports/tensorflow" / f"{size(entry.small, entry.full)}.pb"
+    if not path.with_suffix(".npz").exists():
+        python = ROOT / ".venv/tensorflow/bin/python"
+        if not python.exists():
+            raise FileNotFoundError("there is no TensorFlow; ./dev test --full installs it")
+        script = ROOT / "tests/cases/generators/make_tensorflow.py"
+        subprocess.run([python, script, path.parent, path.stem], check=True)
+    saved = dict(np.load(path.with_suffix(".npz")))
+
+    def all_of(start: str) -> Arrays:
+        return [array for name, array in saved.items() if name.startswith(start)]
+
+    questions = [Question(all_of(f"input_{n}"), all_of(f"output_{n}"), SMALL_LIMIT) for n in (0, 1)]
+    return Exported(path, questions, lambda: float(saved["milliseconds"]))
