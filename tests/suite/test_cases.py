@@ -24,6 +24,7 @@ PASSES = [
     "fuse_attention",
     "skip_hidden_keys",
     "use_wgmma",
+    "stream_weights",
     "use_cudnn",
     "use_winograd",
     "fuse_kernels",
