@@ -19,15 +19,19 @@ def export(name, *sound):
     return folder, np.load(folder / "expected.npz")
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "phi3", "gpt2", "whisper"])
-def test_each_step_of_a_seeded_model(engine, name):
+def seeded_request(name):
+    """The words for `generate`, and what transformers answers."""
     folder, expected = export(name)
     words = [word for prompt in expected["prompts"] for word in ("--tokens", prompt)]
     if name == "whisper":
         words += ["--input", f"input_features={folder}/features.npy"]
-    printed = engine(
-        "generate", folder, *words, "--stop-tokens", "", "--json", "--outputs", engine.folder
-    ).stdout
+    return [folder, *words, "--stop-tokens", ""], expected
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "phi3", "gpt2", "whisper"])
+def test_each_step_of_a_seeded_model(engine, name):
+    words, expected = seeded_request(name)
+    printed = engine("generate", *words, "--json", "--outputs", engine.folder).stdout
     assert json.loads(printed)["endings"] == ["capacity"] * 2
     assert json.loads(printed)["tokens"] == expected["tokens"].tolist()
     for got, want in zip(read_tensors(engine.folder, "output")[0], expected["logits"], strict=True):
@@ -37,11 +41,8 @@ def test_each_step_of_a_seeded_model(engine, name):
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "phi3", "gpt2", "whisper"])
 def test_each_step_in_float16(engine, name):
     """A row is compared for as long as rounding has not changed its tokens."""
-    folder, expected = export(name)
-    words = [word for prompt in expected["prompts"] for word in ("--tokens", prompt)]
-    if name == "whisper":
-        words += ["--input", f"input_features={folder}/features.npy"]
-    engine("generate", folder, *words, "--stop-tokens", "", "--fp16", "--outputs", engine.folder)
+    words, expected = seeded_request(name)
+    engine("generate", *words, "--fp16", "--outputs", engine.folder)
     logits, compared = read_tensors(engine.folder, "output")[0], 0
     for row in range(2):
         for got, want in zip(logits[:, row], expected["logits"][:, row], strict=True):

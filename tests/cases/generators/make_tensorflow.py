@@ -4,7 +4,7 @@ usage: make_tensorflow.py FOLDER [NAME...]
 
 Each is NAME.pb and NAME.npz, whose array input_N_K or output_N_K is the Kth of data set N. The
 outputs are the nodes output_K. Without names it writes the small graphs, which are kept in
-tests/cases/tensorflow. Those of FULL_SIZE are made by the slow tests.
+tests/cases/tensorflow. Those OF_THE_ZOO are made by the slow tests.
 """
 
 import sys
