@@ -15,7 +15,8 @@ BLOCK = 32
 
 
 def state_of(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+    """A tied weight is there under each of its names."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers())
 
 
 def save_skeleton(program: Any, model: nn.Module, path: Path) -> None:

@@ -256,21 +256,22 @@ def instantiate(workload: Workload, device: str) -> Built:
     return enliven(model, inputs).to(workload.dtype), cast_floats(inputs, workload.dtype)
 
 
-def enliven(model: nn.Module, inputs: Inputs) -> nn.Module:
+def enliven(model: nn.Module, inputs: Inputs, norm_bias: float = 0) -> nn.Module:
     """As initialised, biases are zero and norm scales one, which would hide wrong answers."""
     model = model.eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.normal_(0.0 if "bias" in name else 1.0, 0.1)
-    calibrate_batch_norms(model, inputs)
+    calibrate_batch_norms(model, inputs, norm_bias)
     return model
 
 
-def calibrate_batch_norms(model: nn.Module, inputs: Inputs) -> None:
+def calibrate_batch_norms(model: nn.Module, inputs: Inputs, bias: float) -> None:
     """With the statistics that they start with, activations would die out or blow up."""
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
     for norm in norms:
         norm.train().momentum = 1.0
+        norm.bias += bias
     if norms:
         model(*inputs)
     model.eval()

@@ -18,7 +18,16 @@ import numpy as np
 import torch
 from driver import BUILT, Driver
 from workers import Row, commit_of, fill_in
-from zoo_sources import Exported, by_name, from_tensorflow, from_torch, outputs_of, room_for
+from zoo_sources import (
+    LARGE,
+    Exported,
+    by_name,
+    from_tensorflow,
+    from_torch,
+    outputs_of,
+    room_on_gpu,
+    skeleton_of,
+)
 from zoo_table import ZOO, FromTorch, Size
 
 
@@ -56,10 +65,11 @@ def set_up(arguments: argparse.Namespace, name: str, folder: Path) -> Callable[[
     entry, size = ZOO[name], Size(not arguments.small)
     torch.set_num_threads(1 if arguments.target == "gpu" else torch.get_num_threads())
     if isinstance(entry, FromTorch):
-        exported = from_torch(entry, size, "cuda" if arguments.target == "gpu" else "cpu", folder)
+        device = "cuda" if arguments.target == "gpu" else "cpu"
+        exported = from_torch(name, entry, size, device, folder)
     else:
         exported = from_tensorflow(entry, size)
-    with room_for(sum(file.stat().st_size for file in folder.iterdir())):
+    with room_on_gpu(sum(file.stat().st_size for file in folder.iterdir()) > LARGE):
         program = graphkiln.compile(exported.path, target=arguments.target)
         accuracy = check_answers(exported, program)
         inputs = by_name(program, exported.questions[0].inputs)
@@ -82,6 +92,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--resume", action="store_true", help="keep the correct rows of that file")
     parser.add_argument("--driver", type=Path, default=BUILT)
     parser.add_argument("--rounds", type=int, default=3, help="turns of each side; 0 only checks")
+    parser.add_argument(
+        "--export-only",
+        action="store_true",
+        help="the slow exports, which need no GPU and are kept",
+    )
     cores = len(os.sched_getaffinity(0))
     parser.add_argument("--jobs", type=int, default=max(cores // 4, 1), help="set up at once")
     arguments = parser.parse_args()
@@ -113,6 +128,11 @@ def main() -> int:
         if (not arguments.names or {name, entry.kind} & set(arguments.names))
         and not results["rows"].get(name, {}).get("correct")
     ]
+    if arguments.export_only:
+        for name in names:
+            if isinstance(entry := ZOO[name], FromTorch) and not entry.is_traced:
+                print(skeleton_of(name, entry), flush=True)
+        return 0
     is_right = fill_in(results, names, partial(set_up, arguments), arguments.jobs, arguments.json)
     if ratios := [row["ratio"] for row in results["rows"].values() if "ratio" in row]:
         print(f"geometric mean {statistics.geometric_mean(ratios):.3g}, least {min(ratios):.3g}")

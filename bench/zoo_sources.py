@@ -12,11 +12,13 @@ from pathlib import Path
 
 import graphkiln
 import numpy as np
+import onnx
 import peer
 import torch
 from contest import relative_error
 from exporting import OPSET, input_names
 from numpy.typing import NDArray
+from skeletons import FOLDER, save_skeleton, save_with_weights, state_of
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 from workloads import Inputs, cast_floats, enliven
@@ -26,6 +28,9 @@ ROOT = Path(__file__).parents[1]
 Arrays = list[NDArray[np.generic]]
 # An error may be twice PyTorch's own, or these: in float32, and as a share of the boxes.
 SMALL_LIMIT, BOXES_LIMIT = 1e-4, 0.05
+# Around 0, each batch norm and ReLU magnifies rounding, until no limit tells right from wrong.
+NORM_BIAS = 1.0
+LARGE = 2e9  # Bytes of weights.
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,10 @@ def unmatched_share(got: Arrays, want: Arrays) -> float:
 
 
 @contextmanager
-def room_for(size: int) -> Iterator[None]:
-    """Workers take turns at copying models of more than a gigabyte on the GPU."""
+def room_on_gpu(needs_much: bool) -> Iterator[None]:
+    """Workers take turns at making and copying large models."""
     with (Path(tempfile.gettempdir()) / "graphkiln-zoo.lock").open("w") as lock:
-        if size > 1e9:
+        if needs_much:
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         torch.cuda.empty_cache()
@@ -87,7 +92,8 @@ def as_arrays(results: Tensor | Inputs) -> Arrays:
     return [x.cpu().numpy() for x in ([results] if isinstance(results, Tensor) else results)]
 
 
-def write_model(entry: FromTorch, model: nn.Module, sizes: list[Inputs], path: Path) -> None:
+def export(entry: FromTorch, model: nn.Module, sizes: list[Inputs], path: Path | None) -> object:
+    """Without a path, it returns an ONNXProgram that is fit for a skeleton."""
     # The newer exporter takes a size of 1 for a constant.
     sample = sizes[1]
     axes = [
@@ -100,12 +106,23 @@ def write_model(entry: FromTorch, model: nn.Module, sizes: list[Inputs], path: P
     options = (
         {"dynamic_axes": dict(zip(names, axes, strict=True)), "opset_version": OPSET}
         if entry.is_traced
-        else {"dynamic_shapes": shapes.dynamic_shapes(model, sample), "verbose": False}
+        else {"dynamic_shapes": shapes.dynamic_shapes(model, sample), "optimize": bool(path)}
     )
+    options |= {"input_names": names, "dynamo": not entry.is_traced, "verbose": False}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model, sample, str(path), input_names=names, dynamo=not entry.is_traced, **options
-        )
+        return torch.onnx.export(model, sample, path and str(path), **options)
+
+
+def skeleton_of(name: str, entry: FromTorch) -> Path:
+    """At full size, for the GPU."""
+    if not (path := FOLDER / f"zoo-{name}.onnx").exists():
+        with torch.device("meta"):
+            model, sizes = entry.build(Size(is_full=True))
+        model = model.eval().requires_grad_(False).to(entry.dtype).to_empty(device="cpu")
+        blank = [tuple(torch.ones_like(x, device="cpu") for x in inputs) for inputs in sizes]
+        program = export(entry, model, [cast_floats(x, entry.dtype) for x in blank], None)
+        save_skeleton(program, model, path)
+    return path
 
 
 def as_int8(path: Path, questions: list[Question]) -> list[Question]:
@@ -121,16 +138,16 @@ def as_int8(path: Path, questions: list[Question]) -> list[Question]:
     ]
 
 
-def from_torch(entry: FromTorch, size: Size, device: str, folder: Path) -> Exported:
+def from_torch(name: str, entry: FromTorch, size: Size, device: str, folder: Path) -> Exported:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    dtype = entry.dtype if size.is_full and device == "cuda" else torch.float32
-    with torch.device(device):
+    is_in_earnest = size.is_full and device == "cuda"
+    dtype = entry.dtype if is_in_earnest else torch.float32
+    with room_on_gpu(is_in_earnest and not entry.is_traced), torch.device(device):
         model, sizes = entry.build(size)
-    model = enliven(model, sizes[0]).to(dtype)
+        model = enliven(model, sizes[0], NORM_BIAS).to(dtype)
     sizes = [cast_floats(inputs, dtype) for inputs in sizes]
-    torch.cuda.empty_cache()
 
     def peer_ms() -> float:
         fastest, inputs = (model, sizes[0])
@@ -140,9 +157,15 @@ def from_torch(entry: FromTorch, size: Size, device: str, folder: Path) -> Expor
         return peer.call_ms(lambda: fastest(*inputs))
 
     exported = Exported(folder / "model.onnx", [], peer_ms, entry.finds_boxes)
-    write_model(entry, model, sizes, exported.path)
+    if is_in_earnest and not entry.is_traced:
+        save_with_weights(onnx.load(skeleton_of(name, entry)), state_of(model), exported.path)
+    elif entry.is_traced_on_cpu:
+        on_cpu = [tuple(x.cpu() for x in inputs) for inputs in sizes]
+        export(entry, copy.deepcopy(model).cpu(), on_cpu, exported.path)
+    else:
+        export(entry, model, sizes, exported.path)
     least = BOXES_LIMIT if entry.finds_boxes else SMALL_LIMIT if dtype == torch.float32 else 0
-    with room_for(sum(x.nbytes for x in model.parameters())):
+    with room_on_gpu(sum(x.nbytes for x in model.parameters()) > LARGE):
         exact = torch.float64 if dtype == torch.float32 and not entry.finds_boxes else torch.float32
         wide = copy.deepcopy(model).to(exact)
         for inputs in sizes:

@@ -32,6 +32,7 @@ class FromTorch:
     kind: str
     build: Callable[[Size], Specimen]
     is_traced: bool = False  # By PyTorch's older exporter.
+    is_traced_on_cpu: bool = False
     dtype: torch.dtype = torch.float16  # At full size.
     finds_boxes: bool = False
     is_int8: bool = False
@@ -74,10 +75,6 @@ def dense(make: Callable[[Size], nn.Module], *full: tuple[int, ...], **options: 
 def mask_rcnn(size: Size) -> nn.Module:
     few = {"min_size": 96, "max_size": 192, "rpn_post_nms_top_n_test": 50, "num_classes": 5}
     model = networks.Segmenter(**size(few | {"box_detections_per_img": 20}, {}))
-    if not size.is_full:
-        # With seeded weights, sixteen blocks magnify rounding until any two engines' masks differ.
-        stages = model.model.backbone.body
-        stages.update({name: x[:1] for name, x in stages.items() if name.startswith("layer")})
     # As initialised, every class is as likely as the next, and none is likely enough.
     model.model.roi_heads.box_predictor.cls_score.weight.data *= 4
     return model
@@ -225,8 +222,14 @@ ZOO: dict[str, FromTorch | FromTensorFlow] = {
         (1, 3, 384, 512),
         finds_boxes=True,
     ),
+    # Its export resizes in float32, and at some sizes, such as 500 x 375, loses a pixel by that.
     "mask-rcnn": dense(
-        mask_rcnn, (3, 480, 640), (3, 500, 375), dtype=torch.float32, finds_boxes=True
+        mask_rcnn,
+        (3, 480, 640),
+        (3, 500, 400),
+        dtype=torch.float32,
+        finds_boxes=True,
+        is_traced_on_cpu=True,
     ),
     "bert-base": FromTorch("text", partial(bert, 12, 768, 64)),
     "bert-large": FromTorch("text", partial(bert, 24, 1024, 32)),
