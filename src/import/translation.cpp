@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "import/known_sequences.h"
 #include "import/registry.h"
 #include "ir/fold.h"
 #include "support/algorithm.h"
@@ -45,6 +46,7 @@ class Translation {
       if (const auto unknowns = within(node.describe(), [&] { return place(node, stack); }))
         return *unknowns;
     }
+    drop_unwanted_sequences(work);
     pass_on_to_rest(work);
     return std::move(segment_);
   }
@@ -96,8 +98,10 @@ class Translation {
     for (const std::string& name : node.reads()) time = std::max(time, time_of(name));
     const bool passes_on =
         node.domain.empty() && node.op_type == "Identity" && time == Time::OnHost;
-    if (time != Time::Later && (passes_on || is_host_(node)))
-      return defer(node, Time::OnHost), std::nullopt;
+    if (time != Time::Later && (passes_on || is_host_(node))) {
+      if (!takes_from_known_sequence(node)) defer(node, Time::OnHost);
+      return std::nullopt;
+    }
     for (const std::string& name : is_host_(node) ? std::vector<std::string>() : node.inputs) {
       if (non_tensors_.contains(name))
         reject("the input '{}' must be a tensor, and is a sequence or is absent", name);
@@ -119,6 +123,43 @@ class Translation {
     return AttributeReader(node)
         .get<onnx::Subgraph>(condition->values<double>()[0] != 0 ? "then_branch" : "else_branch")
         .get();
+  }
+
+  /// Whether the graph has the result of a node that would be the host's.
+  bool takes_from_known_sequence(const onnx::Node& node) {
+    Values inputs;
+    for (const std::string& name : node.inputs) {
+      const bool is_tensor = !name.empty() && !(inputs.empty() && sequences_.has(name));
+      if (is_tensor && time_of(name) != Time::InGraph) return false;
+      inputs.push_back(is_tensor ? value_of(name) : nullptr);
+    }
+    NodeContext context(graph_, node, inputs);
+    const Value tensor = sequences_.follow(context);
+    if (tensor) define(node.outputs[0], tensor);
+    return tensor != nullptr;
+  }
+
+  /// The host makes a known sequence only if something still wants it whole.
+  void drop_unwanted_sequences(const Work& work) {
+    std::set<std::string> wanted(work.outputs.begin(), work.outputs.end());
+    const auto add_reads = [&](const onnx::Node* node) {
+      for (const std::string& name : node->reads()) wanted.insert(name);
+    };
+    std::ranges::for_each(segment_.rest.nodes, add_reads);
+    std::vector<const onnx::Node*>& nodes = segment_.host_nodes;
+    for (size_t i = nodes.size(); i-- > 0;) {
+      const std::vector<std::string>& made = nodes[i]->outputs;
+      if (made.size() == 1 && sequences_.has(made[0]) && !wanted.contains(made[0]))
+        nodes[i] = nullptr;
+      else
+        add_reads(nodes[i]);
+    }
+    std::erase(nodes, nullptr);
+  }
+
+  void define(const std::string& name, Value value) {
+    values_[name] = value;
+    add_aliases(value->aliases, {std::make_shared<Alias>(name, value->dtype())});
   }
 
   void defer(const onnx::Node& node, Time time) {
@@ -148,8 +189,7 @@ class Translation {
       if (!results[i] || name.empty()) continue;
       const auto length = context.lengths().find(i);
       if (length == context.lengths().end()) {
-        values_[name] = results[i];
-        add_aliases(results[i]->aliases, {std::make_shared<Alias>(name, results[i]->dtype())});
+        define(name, results[i]);
         continue;
       }
       const Truncation& cut = segment_.truncations.emplace_back(
@@ -311,6 +351,7 @@ class Translation {
   Builder builder_{graph_};
   std::unordered_map<std::string, Value> values_;
   std::unordered_map<std::string, Time> times_;
+  KnownSequences sequences_;
   std::vector<std::string> symbol_owners_;
   std::vector<const onnx::Node*> added_;
   std::set<std::string> non_tensors_, must_be_computed_, results_;

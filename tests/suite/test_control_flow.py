@@ -140,6 +140,39 @@ def test_sequences_split_and_join_on_any_axis(engine):
     engine.check_with_onnxruntime(proto, [normal(3, 7)], [normal(1, 2)], [normal(4, 4)])
 
 
+KNOWN_SEQUENCES = {
+    "equal parts": "s = SplitToSequence <axis = 1> (x, two) t = SequenceAt (s, last)",
+    "listed parts": "s = SplitToSequence <axis = -1> (x, lengths) t = SequenceAt (s, one)",
+    "columns": "s = SplitToSequence <axis = 1, keepdims = 0> (x) t = SequenceAt (s, two)",
+    "open parts": """rows = Shape <end = 1> (x) both = Concat <axis = 0> (rows, rows) n = Neg (x)
+        twice = Concat <axis = 0> (x, n) s = SplitToSequence (twice, both)
+        t = SequenceAt (s, one)""",
+    "a stack": """n = Neg (x) s = SequenceConstruct (x, n)
+        t = ConcatFromSequence <axis = -1, new_axis = 1> (s)""",
+    "edits": """n = Neg (x) a = SequenceEmpty () b = SequenceInsert (a, x) c = SequenceInsert (b, x)
+        d = SequenceInsert (c, n, last) e = SequenceErase (d) f = Identity (e)
+        joined = ConcatFromSequence <axis = 1> (f) length = SequenceLength (f)
+        factor = Cast <to = 1> (length) t = Mul (joined, factor)""",
+}
+
+
+@pytest.mark.parametrize("nodes", KNOWN_SEQUENCES.values(), ids=KNOWN_SEQUENCES)
+def test_a_known_sequence_leaves_nothing_to_the_host(engine, nodes):
+    text = f"(float[a, 7] x) => (y) {{ {nodes} y = Tanh (t) }}"
+    proto = model(text, one=1, two=2, last=-1, lengths=[3, 4])
+    engine.check_with_onnxruntime(proto, [normal(3, 7)], [normal(1, 7)])
+    assert "The host runs" not in engine("read", "-O", engine.save(proto)).stdout
+
+
+def test_a_known_sequence_may_also_be_wanted_whole(engine):
+    proto = model(
+        """(float[a, 6] x, int64 place) => (y) { s = SplitToSequence <axis = 1> (x, two)
+        fixed = SequenceAt (s, two) chosen = SequenceAt (s, place) y = Sub (fixed, chosen) }""",
+        two=2,
+    )
+    engine.check_with_onnxruntime(proto, *([normal(3, 6), np.array(i)] for i in (0, -2)))
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
