@@ -162,6 +162,21 @@ def test_parts_are_made_in_their_place(engine, name):
     assert sorted(words) == sorted([*wanted.split(), "rearrange", "rearrange"]), launches
 
 
+def test_layers_that_fill_neighbouring_parts_share_their_code(engine):
+    def count_sources(layers):
+        nodes = " ".join(f"f{i + 1} = Conv <pads = [1, 1, 1, 1]> (f{i}, k)" for i in range(layers))
+        parts = ", ".join(f"f{i + 1}" for i in range(layers))
+        nodes = f"f0 = Conv (x, w) {nodes} all = Concat <axis = 1> ({parts}) y = Conv (all, last)"
+        weights = {"w": picking(16, 16), "k": picking(16, 16, 3), "last": picking(8, 16 * layers)}
+        proto, _ = made = case("float16", 16, nodes, SIZES, **weights)
+        engine.check(*made, rtol=0, atol=0)
+        folder = engine.folder / f"sources{layers}"
+        engine("perf", engine.save(proto), "-n", 1, "--dump-kernels", folder, *AT_A_SIZE)
+        return sum("IS_CONVOLUTION = true" in file.read_text() for file in folder.iterdir())
+
+    assert 0 < count_sources(3) == count_sources(5)
+
+
 @pytest.mark.slow("emulated")
 def test_bisecting_finds_nothing_wrong_in_a_result_that_is_partly_filled(engine):
     for proto, _ in (dense_block("float16"), branches("float16")):

@@ -8,7 +8,7 @@ namespace {
 
 using namespace kernel;
 
-constexpr int kWidestBlock = 256;
+constexpr int kWidestBlock = 256, kWidestVector = 16;
 
 int vector_width_of(Value sums) {
   return static_cast<int>(
@@ -105,6 +105,20 @@ std::string code_of(const Tail& tail, int vector_width) {
   for (size_t i = 0; i < kernel.stores.size(); ++i)
     out.store(kernel.stores[i], fmt::format("out{}", i));
   return out.code();
+}
+
+/// Moves the start of each store into its pointer, which stays aligned. Layers that fill
+/// neighbouring parts of a concatenation can then share their code.
+void pass_starts_in(Kernel& kernel, Parameters& parameters) {
+  for (size_t i = 0; i < kernel.stores.size(); ++i) {
+    Store& store = kernel.stores[i];
+    const int64_t start = store.offset.offset() / kWidestVector * kWidestVector;
+    if (start <= 0 || !is_nonnegative(store.offset - start)) continue;
+    store.offset = store.offset - start;
+    const auto place = std::ranges::find(parameters.names, fmt::format("out{}", i));
+    std::get<plan::Address>(parameters.arguments[place - parameters.names.begin()]).offset +=
+        start * size_of(store.output->dtype());
+  }
 }
 
 }  // namespace
@@ -219,12 +233,12 @@ std::string Epilogue::code(Parameters& parameters) const {
 std::string Epilogue::code_of_tails(Parameters& parameters, int width) const {
   std::string code;
   for (size_t i = 0; i < tails_.size(); ++i) {
-    const Tail& tail = tails_[i];
-    code +=
-        fmt::format("if (const Columns<{}, {}> tile{{chunk}}; tile.is_touched()) {}",
-                    tail.sums.first_column, tail.width,
-                    parameters.adopt(i < connected_.size() ? connected_[i].parameters : of_store_,
-                                     code_of(tail, width)));
+    Tail tail = tails_[i];
+    Parameters own = i < connected_.size() ? connected_[i].parameters : of_store_;
+    pass_starts_in(tail.kernel, own);
+    code += fmt::format("if (const Columns<{}, {}> tile{{chunk}}; tile.is_touched()) {}",
+                        tail.sums.first_column, tail.width,
+                        parameters.adopt(own, code_of(tail, width)));
   }
   return code;
 }
