@@ -6,14 +6,10 @@ It needs the Python package as well as the driver.
 import argparse
 import copy
 import json
-import multiprocessing
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -27,17 +23,11 @@ from decoders import LLAMAS, FusedLlama, WithPast, export_with_past
 from driver import BUILT, Driver
 from skeletons import FOLDER, in_four_bits, save_skeleton, save_with_weights, state_of
 from torch import Tensor, nn
-from workers import Row
+from workers import Row, fill_in
 from workloads import Workload, instantiate
 
 CONTEXT, TIMED_TOKENS, ROUNDS = 512, 64, 3
 PROMPT = [3 + i * 7919 % 31991 for i in range(CONTEXT)]
-
-
-def seeded(name: str) -> nn.Module:
-    return instantiate(Workload(lambda: (transformers.LlamaForCausalLM(LLAMAS[name]), ())), "cuda")[
-        0
-    ]
 
 
 def skeleton_of(name: str) -> Path:
@@ -48,11 +38,9 @@ def skeleton_of(name: str) -> Path:
     return path
 
 
-def write_files(name: str, driver: Driver) -> None:
-    state, (wide, narrow) = (
-        state_of(WithPast(seeded(name))),
-        (onnx.load(skeleton_of(name)) for _ in range(2)),
-    )
+def write_files(name: str, model: nn.Module, driver: Driver) -> None:
+    state = state_of(WithPast(model))
+    wide, narrow = (onnx.load(skeleton_of(name)) for _ in range(2))
     save_with_weights(wide, state, driver.model)
     save_with_weights(narrow, in_four_bits(narrow, state), driver.folder / "int4.onnx")
 
@@ -88,7 +76,8 @@ class Race:
 
     def __init__(self, name: str, *, compiles_peer: bool) -> None:
         torch.set_grad_enabled(False)
-        self.model = seeded(name)
+        llama = Workload(lambda: (transformers.LlamaForCausalLM(LLAMAS[name]), ()))
+        self.model, _ = instantiate(llama, "cuda")
         fused = FusedLlama(self.model, CONTEXT)
         whole = torch.tensor([PROMPT], device="cuda"), torch.arange(CONTEXT, device="cuda")
         last = whole[0][:, -1:].clone(), whole[1][-1:].clone()
@@ -155,21 +144,18 @@ class Race:
         }
 
 
-races: dict[str, Race] = {}  # Of a worker, between its two jobs.
-
-
-def set_up(name: str, *, compiles_peer: bool) -> None:
-    races[name] = Race(name, compiles_peer=compiles_peer)
+def set_up(arguments: argparse.Namespace, name: str, folder: Path) -> Callable[[], Row]:
+    race = Race(name, compiles_peer=not arguments.eager_only)
+    driver = Driver(arguments.driver, folder, [])
+    write_files(name, race.model, driver)
     torch.cuda.empty_cache()
-
-
-def measure(name: str, driver: Driver, long_text: int) -> Row:
-    return races[name].measure(driver, long_text)
+    return partial(race.measure, driver, arguments.long_text)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(LLAMAS))
+    parser.add_argument("--json", type=Path, default=Path("decode.json"), help="where results go")
     parser.add_argument("--driver", type=Path, default=BUILT)
     parser.add_argument("--eager-only", action="store_true", help="leave out torch.compile")
     parser.add_argument("--long-text", type=int, default=4096, help="tokens, for the memory")
@@ -184,28 +170,8 @@ def main() -> int:
         return 0
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-
-    are_correct, spawn = [], multiprocessing.get_context("spawn")
-    with ExitStack() as stack:
-        entrants, jobs = [], []
-        exporters = ProcessPoolExecutor(len(LLAMAS), spawn, max_tasks_per_child=1)
-        for name in dict.fromkeys(arguments.names or LLAMAS):
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            driver = Driver(arguments.driver, folder, [])
-            worker = stack.enter_context(ProcessPoolExecutor(1, spawn))
-            jobs.append(exporters.submit(write_files, name, driver))
-            jobs.append(worker.submit(set_up, name, compiles_peer=not arguments.eager_only))
-            entrants.append((name, driver, worker))
-        exporters.shutdown()
-        for job in jobs:
-            job.result()
-        for name, driver, worker in entrants:
-            row = worker.submit(measure, name, driver, arguments.long_text).result()
-            worker.shutdown()
-            are_correct.append(row.pop("correct"))
-            figures = [f"{key}={x:.4g}" for key, x in row.items()]
-            print(name, "correct" if are_correct[-1] else "WRONG", *figures, flush=True)
-    return 0 if all(are_correct) else 1
+    names = list(dict.fromkeys(arguments.names or LLAMAS))
+    return 0 if fill_in({}, names, partial(set_up, arguments), len(names), arguments.json) else 1
 
 
 if __name__ == "__main__":

@@ -106,3 +106,5 @@ def test_they_stay_narrow(engine, flags):
     assert bits_for_each(projections(8)) < 9.5
     assert bits_for_each(dequantised(ml_dtypes.int4, 512, 512, 32)[0]) < 6.5
     assert bits_for_each(dequantised(np.uint8, 2048, 128, 0, True)[0]) < 8.5
+    if engine.target == "cpu":
+        assert bits_for_each(dequantised(np.uint8, 512, 512, 0, True)[0]) < 8.5

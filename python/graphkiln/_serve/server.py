@@ -76,7 +76,9 @@ def run(settings: Namespace) -> None:
         deploy(settings, stop)
     finally:
         if settings.ray:  # The cluster's other applications go on.
-            for name in (f"graphkiln-{settings.name}", "graphkiln"):
+            from graphkiln._serve.front import FRONT
+
+            for name in (f"{FRONT}-{settings.name}", FRONT):
                 serve.delete(name)
         else:
             serve.shutdown()
