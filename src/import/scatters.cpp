@@ -18,9 +18,23 @@ Formula checked(NodeContext& n, Value indices, const Dim& extent) {
   return n(n.take(n.line({extent}, 0), 0, indices));
 }
 
+/// Whether each index is repeated over a whole row of `data`, as PyTorch writes index_add.
+bool names_rows(Value indices, Value data) {
+  if (!indices->is<op::Broadcast>()) return false;
+  const auto row_of = [](Value x) { return sublist(x->shape(), 1, x->rank()); };
+  return product(row_of(indices->inputs[0])) == 1 && row_of(indices) == row_of(data) &&
+         is_less(0, product(row_of(data)));
+}
+
 Value scatter_elements(NodeContext& n) {
   const Value data = n.input(0), indices = n.input(1, data->rank());
   const int axis = to_axis(n.integer("axis", 0), data->rank());
+  const Value updates = n.conform(n[2], indices->shape(), "there must be an update for each index");
+  if (axis == 0 && names_rows(indices, data)) {
+    const Value given = n.reshape(indices->inputs[0], {indices->inputs[0]->dim(0)});
+    return n.scatter(data, checked(n, n.broadcast(given, {indices->dim(0)}), data->dim(0)), updates,
+                     reduction_of(n));
+  }
   const Shape strides = strides_of(data->shape());
   Formula positions = checked(n, indices, data->dim(axis)) * strides[axis];
   for (int other = 0; other < data->rank(); ++other) {
@@ -29,9 +43,7 @@ Value scatter_elements(NodeContext& n) {
               "the indices must be no larger than the data");
     positions = positions + n.along(indices->shape(), other) * strides[other];
   }
-  return n.scatter(data, positions,
-                   n.conform(n[2], indices->shape(), "there must be an update for each index"),
-                   reduction_of(n));
+  return n.scatter(data, positions, updates, reduction_of(n));
 }
 
 Value scatter_slices(NodeContext& n) {

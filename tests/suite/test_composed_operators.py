@@ -1,5 +1,7 @@
 """Operators that the importer builds from several steps, at sizes that the node tests lack."""
 
+import re
+
 import numpy as np
 import pytest
 from harness import model, normal, onnxruntime_outputs, relative_error
@@ -143,3 +145,14 @@ def test_a_table_is_looked_up_in_the_order_of_its_transpose(engine):
     )
     engine.check_with_onnxruntime(proto, [np.arange(20).reshape(4, 5) % 7 - 2, normal(3, 4, 5)])
     assert "gather" in engine("read", "-O", engine.save(proto)).stdout.split("transpose")[-1]
+
+
+@pytest.mark.parametrize("reduction", ["none", "add"])
+def test_scattering_whole_rows_sorts_one_index_for_each(engine, reduction):
+    proto = model(f"""(float[n, 3, 4] x, int64[m, 1, 1] rows, float[m, 3, 4] updates) => (y) {{
+        shape = Shape (updates) indices = Expand (rows, shape)
+        y = ScatterElements <reduction = "{reduction}"> (x, indices, updates) }}""")
+    rows = np.array([4, -1, 0, 4 if reduction == "add" else 2]).reshape(-1, 1, 1)
+    engine.check_with_onnxruntime(proto, [normal(6, 3, 4), rows, normal(4, 3, 4)])
+    sorts = re.findall(r"= sort .*: (.*)", engine("read", engine.save(proto)).stdout)
+    assert [re.sub(r"s\d", "m", x) for x in sorts] == ["int64[1, m]"]
