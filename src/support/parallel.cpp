@@ -4,10 +4,13 @@
 
 #include <array>
 #include <atomic>
+#include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "support/arithmetic.h"
+#include "support/log.h"
 #include "support/machine.h"
 #include "support/stopwatch.h"
 
@@ -139,9 +142,17 @@ void Team::share(int64_t count, const std::function<void(int64_t)>& body) {
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   grain = std::max<int64_t>(grain, 1);
+  std::mutex mutex;
+  std::vector<std::pair<LogLevel, std::string>> messages;
+  const LogSink keep = [&](LogLevel level, std::string_view message) {
+    const std::scoped_lock lock(mutex);
+    messages.emplace_back(level, message);
+  };
   Team(count > grain ? usable_cores() : 1).run(ceil_div(count, grain), [&](int64_t piece) {
+    const LogDiversion diversion(keep);
     body(piece * grain, std::min((piece + 1) * grain, count));
   });
+  for (const auto& [level, message] : messages) log_text(level, message);
 }
 
 }  // namespace kiln

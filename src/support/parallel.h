@@ -38,7 +38,8 @@ class Team {
 };
 
 /// Calls `body(first, last)` for pieces of [0, count), each of at most `grain` items, on all the
-/// cores that this process may use.
+/// cores that this process may use. The caller logs their messages afterwards, since a sink may
+/// need a lock that it holds, as ONNX Runtime holds Python's.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
 
 }  // namespace kiln

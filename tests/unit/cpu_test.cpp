@@ -1,5 +1,8 @@
 #include <unistd.h>
 
+#include <thread>
+
+#include "support/log.h"
 #include "support/machine.h"
 #include "support/parallel.h"
 #include "unit/fixtures.h"
@@ -36,6 +39,17 @@ TEST(ControlGroups, TheFirstVersionIsReadToo) {
                    {"sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"}});
   EXPECT_EQ(limits.cores, 1);
   EXPECT_EQ(limits.bytes, INT64_MAX);
+}
+
+TEST(Threads, OnlyTheCallerReachesTheSink) {
+  std::vector<std::thread::id> heard;
+  set_log_sink([&](LogLevel, std::string_view) { heard.push_back(std::this_thread::get_id()); });
+  parallel_for(20, 1, [](int64_t, int64_t) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    parallel_for(2, 1, [](int64_t, int64_t) { log(LogLevel::Debug, "hello"); });
+  });
+  set_log_sink({});
+  EXPECT_EQ(heard, std::vector(40, std::this_thread::get_id()));
 }
 
 TEST(Threads, ATeamDoesEachTaskOnceAndPassesOnAFailure) {
