@@ -28,8 +28,6 @@ ROOT = Path(__file__).parents[1]
 Arrays = list[NDArray[np.generic]]
 # An error may be twice PyTorch's own, or these: in float32, and as a share of the boxes.
 SMALL_LIMIT, BOXES_LIMIT = 1e-4, 0.05
-# Around 0, each batch norm and ReLU magnifies rounding, until no limit tells right from wrong.
-NORM_BIAS = 1.0
 LARGE = 2e9  # Bytes of weights.
 
 
@@ -146,7 +144,7 @@ def from_torch(name: str, entry: FromTorch, size: Size, device: str, folder: Pat
     dtype = entry.dtype if is_in_earnest else torch.float32
     with room_on_gpu(is_in_earnest and not entry.is_traced), torch.device(device):
         model, sizes = entry.build(size)
-        model = enliven(model, sizes[0], NORM_BIAS).to(dtype)
+        model = enliven(model, sizes[0], 1 if dtype == torch.float32 else entry.norm_bias).to(dtype)
     sizes = [cast_floats(inputs, dtype) for inputs in sizes]
 
     def peer_ms() -> float:

@@ -36,6 +36,9 @@ class FromTorch:
     dtype: torch.dtype = torch.float16  # At full size.
     finds_boxes: bool = False
     is_int8: bool = False
+    # The mean bias of its batch norms in float16. Around 0 each magnifies rounding, and with
+    # enough of them no limit tells a right answer from a wrong one.
+    norm_bias: float = 0
 
 
 @dataclass(frozen=True)
@@ -196,8 +199,9 @@ ZOO: dict[str, FromTorch | FromTensorFlow] = {
     "inception-v3": classifier(
         partial(timm.create_model, "inception_v3"), "inception_v3", 32, 299, 203
     ),
-    "inception-v4": classifier(
-        partial(timm.create_model, "inception_v4"), "inception_v4", 16, 299, 203
+    "inception-v4": replace(
+        classifier(partial(timm.create_model, "inception_v4"), "inception_v4", 16, 299, 203),
+        norm_bias=0.25,
     ),
     "resnext101": classifier(
         partial(SMALL_RESNET, groups=32, width_per_group=4),
@@ -221,6 +225,7 @@ ZOO: dict[str, FromTorch | FromTensorFlow] = {
         (1, 3, 640, 640),
         (1, 3, 384, 512),
         finds_boxes=True,
+        norm_bias=1,
     ),
     # Its export resizes in float32, and at some sizes, such as 500 x 375, loses a pixel by that.
     "mask-rcnn": dense(
