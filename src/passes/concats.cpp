@@ -143,4 +143,27 @@ Graph fill_concats(const Graph& graph, Builder::Options options) {
   return Filling(graph).run(options);
 }
 
+bool appends_to_input(Value output) {
+  const auto* concat = output->as<op::Concat>();
+  return concat && product(sublist(output->shape(), 0, concat->axis)) == 1 &&
+         output->inputs[0]->is<op::Input>() &&
+         !output->inputs[0]->dim(concat->axis).is_constant() &&
+         !std::ranges::all_of(output->inputs, &Node::is<op::Input, op::Constant>);
+}
+
+Graph fill_appended(const Graph& graph, Builder::Options options) {
+  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
+    if (!appends_to_input(old) || !contains(graph.outputs, old)) return b.copy(old);
+    Value whole = nullptr;
+    Dim start = 0;
+    for (const Value operand : old->inputs) {
+      const Value part = b.reshape(b[operand], {operand->type.count()});
+      whole = b.add(op::Fill{start}, whole ? Values{part, whole} : Values{part},
+                    {old->dtype(), {old->type.count()}});
+      start += part->dim(0);
+    }
+    return b.reshape(whole, old->shape());
+  });
+}
+
 }  // namespace kiln

@@ -42,4 +42,11 @@ Graph merge_summed_convolutions(const Graph& graph, Builder::Options options);
 /// Replaces the Concats of images' channels by Fills, so that each part is made in its place.
 Graph fill_concats(const Graph& graph, Builder::Options options);
 
+/// Whether `output` is an input of open length with something computed after it, as a loop's result
+/// grows.
+bool appends_to_input(Value output);
+
+/// Makes Fills of those outputs, so that the input is copied without the others' arithmetic.
+Graph fill_appended(const Graph& graph, Builder::Options options);
+
 }  // namespace kiln

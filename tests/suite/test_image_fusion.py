@@ -162,6 +162,16 @@ def test_parts_are_made_in_their_place(engine, name):
     assert sorted(words) == sorted([*wanted.split(), "rearrange", "rearrange"]), launches
 
 
+def test_what_is_appended_to_an_input_leaves_it_a_plain_copy(engine):
+    proto = model(
+        """(float[n, h, w] past, float[m, h, w] x) => (y, z) {
+        new = Tanh (x) y = Concat <axis = 0> (past, new, x) z = Neg (y) }"""
+    )
+    sizes = [(3, 2, 5, 7), (0, 1, 4, 4), (2, 0, 1, 3), (2, 1, 0, 3)]
+    engine.check_with_onnxruntime(proto, *([normal(n, *s), normal(m, *s)] for n, m, *s in sizes))
+    assert not any("concat" in name for name in engine.launches(proto))
+
+
 def test_layers_that_fill_neighbouring_parts_share_their_code(engine):
     def count_sources(layers):
         nodes = " ".join(f"f{i + 1} = Conv <pads = [1, 1, 1, 1]> (f{i}, k)" for i in range(layers))

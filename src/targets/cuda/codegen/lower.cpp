@@ -104,6 +104,8 @@ Graph legalise_images(const Graph& graph, const DeviceInfo& device,
                                     std::pair(Pass::FillConcats, &fill_concats)}) {
     if (has_images && options.passes.has(pass)) latest = apply(latest ? *latest : graph, building);
   }
+  if (options.passes.has(Pass::FillConcats) && std::ranges::any_of(graph.outputs, appends_to_input))
+    latest = fill_appended(latest ? *latest : graph, building);
   return Rewriter::rebuild(latest ? *latest : graph, building, [&](Rewriter& b, Value old) {
     return legalise_windows(b, b.copy(old), device, options);
   });
