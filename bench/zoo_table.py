@@ -78,6 +78,10 @@ def dense(make: Callable[[Size], nn.Module], *full: tuple[int, ...], **options: 
 def mask_rcnn(size: Size) -> nn.Module:
     few = {"min_size": 96, "max_size": 192, "rpn_post_nms_top_n_test": 50, "num_classes": 5}
     model = networks.Segmenter(**size(few | {"box_detections_per_img": 20}, {}))
+    if not size.is_full:
+        # Sixteen seeded blocks magnify rounding, and one mask of 20 that moves a pixel is too many.
+        stages = model.model.backbone.body
+        stages.update({name: x[:1] for name, x in stages.items() if name.startswith("layer")})
     # As initialised, every class is as likely as the next, and none is likely enough.
     model.model.roi_heads.box_predictor.cls_score.weight.data *= 4
     return model
