@@ -10,6 +10,7 @@ namespace kiln {
 /// a split or a stack. What is taken from them can stay in the graph.
 class KnownSequences {
  public:
+  bool empty() const { return items_.empty(); }
   bool has(const std::string& name) const { return items_.contains(name); }
 
   /// Learns the sequence that the node makes, or returns its tensor. It does neither with a node

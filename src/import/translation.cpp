@@ -43,6 +43,12 @@ class Translation {
       report_progress("Reading the graph");
       const onnx::Node& node = *stack.back();
       stack.pop_back();
+      // Each stage passes over all the later nodes, so this is kept cheap.
+      if (std::ranges::any_of(node.inputs, [&](auto& x) { return time_of(x) == Time::Later; }) &&
+          non_tensors_.empty()) {
+        defer(node, Time::Later);
+        continue;
+      }
       if (const auto unknowns = within(node.describe(), [&] { return place(node, stack); }))
         return *unknowns;
     }
@@ -141,6 +147,7 @@ class Translation {
 
   /// The host makes a known sequence only if something still wants it whole.
   void drop_unwanted_sequences(const Work& work) {
+    if (sequences_.empty()) return;
     std::set<std::string> wanted(work.outputs.begin(), work.outputs.end());
     const auto add_reads = [&](const onnx::Node* node) {
       for (const std::string& name : node->reads()) wanted.insert(name);
