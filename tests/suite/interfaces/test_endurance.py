@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -68,11 +69,13 @@ def memory_in_use(target):
     """Of this process, and on a GPU of its contexts, which other tests must not share."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    # Pages of libraries are left out, as the system takes those back when it likes.
+    found = re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", Path("/proc/self/status").read_text())
+    host = 1024 * sum(map(int, found))
     if target != "gpu":
-        return [pages * os.sysconf("SC_PAGE_SIZE")]
+        return [host]
     free, total = sys.modules["torch"].cuda.mem_get_info()
-    return [pages * os.sysconf("SC_PAGE_SIZE"), total - free]
+    return [host, total - free]
 
 
 def prepare(target):
