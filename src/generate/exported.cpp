@@ -36,16 +36,18 @@ Path sibling_of(const Path& decoder, const std::string& part) {
   return {};
 }
 
+int64_t whole_number(const Json& number, std::string_view key) {
+  if (!number.is_number_integer())
+    reject("'{}' must hold whole numbers, found {}", key, number.dump());
+  return number.get<int64_t>();
+}
+
 void read_fields(const Json& json, Configuration& to) {
   const auto has = [&](const char* key) { return json.contains(key) && !json.at(key).is_null(); };
   const auto read = [&](const char* key, Extents& tokens) {
     if (!has(key)) return;
     const Json list = json.at(key).is_structured() ? json.at(key) : Json::array({json.at(key)});
-    tokens = mapped(list, [&](const Json& token) {
-      if (!token.is_number_integer())
-        reject("'{}' must hold whole numbers, found {}", key, token.dump());
-      return token.get<int64_t>();
-    });
+    tokens = mapped(list, [&](const Json& token) { return whole_number(token, key); });
   };
   read("eos_token_id", to.stop_tokens), read("suppress_tokens", to.suppressed);
   read("begin_suppress_tokens", to.suppressed_at_first), read("lang_to_id", to.languages);
@@ -54,7 +56,8 @@ void read_fields(const Json& json, Configuration& to) {
   if (to.first_tokens.size() == 1) to.first_tokens = joined(to.first_tokens, forced);
   read("no_timestamps_token_id", to.task);
   if (has("task_to_id") && to.task.size() == 1)
-    to.task.insert(to.task.begin(), json.at("task_to_id").at("transcribe").get<int64_t>());
+    to.task.insert(to.task.begin(),
+                   whole_number(json.at("task_to_id").at("transcribe"), "task_to_id"));
   for (const char* key : {"n_positions", "max_position_embeddings", "max_target_positions"})
     read(key, positions);
   if (positions.size() == 1 && positions[0] > 0) to.positions = positions[0];

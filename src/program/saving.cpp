@@ -26,6 +26,13 @@ const Bytes& section(const Sections& sections, const std::string& name) {
   return found->second;
 }
 
+/// The library would cast a float of any size to an integer.
+void require_whole_numbers(const Json& sizes) {
+  for (const Json& size : sizes) {
+    if (!size.is_number_integer()) reject("its options cannot be read: a size is no whole number");
+  }
+}
+
 void read_options(std::string_view text, Source& source) {
   try {
     const Json json = Json::parse(text);
@@ -33,6 +40,10 @@ void read_options(std::string_view text, Source& source) {
     if (!json.at("target").is_null())
       saved.target = target_named(json.at("target").get<std::string>());
     saved.precision = precision_named(json.at("precision").get<std::string>());
+    require_whole_numbers(json.at("fixed_dims"));
+    for (const Json& axes : json.at("input_ranges")) {
+      for (const Json& range : axes) require_whole_numbers(range);
+    }
     json.at("fixed_dims").get_to(saved.fixed_dims);
     json.at("input_ranges").get_to(saved.input_ranges);
     json.at("disabled_passes").get_to(saved.disabled_passes);

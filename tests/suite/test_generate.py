@@ -217,6 +217,9 @@ def test_a_model_that_cannot_generate(ref, tmp_path):
     path = ref.save(COUNTING)
     path.with_name("config.json").write_text('{"eos_token_id": "</s>"}')
     assert "config.json: 'eos_token_id' must hold whole numbers" in refusal(path)
+    whisper = '{"no_timestamps_token_id": 1, "task_to_id": {"transcribe": 1e99}}'
+    path.with_name("config.json").write_text(whisper)
+    assert "'task_to_id' must hold whole numbers" in refusal(path)
 
 
 @pytest.mark.targets("gpu")
