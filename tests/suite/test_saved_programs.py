@@ -100,6 +100,19 @@ def test_a_cut_or_altered_or_newer_file_is_refused(ref, saved):
         assert "altered" in refusal(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
 
 
+def test_a_size_that_is_no_whole_number_is_refused(ref):
+    xxhash, path = pytest.importorskip("xxhash"), ref.folder / "fixed.kiln"
+    ref("compile", BERT, "--fix-dim", "batch=1234", "-o", path)
+    data = path.read_bytes()
+    old = sections_of(data)["options"]
+    new = old.replace(b"1234", b"1e99")
+    digests = [xxhash.xxh3_128_hexdigest(x).encode() for x in (old, new)]
+    data = data.replace(old, new).replace(*digests)
+    table = data[64 : 64 + struct.unpack_from("<Q", data, 24)[0]]
+    path.write_bytes(data[:32] + xxhash.xxh3_128_hexdigest(table).encode() + data[64:])
+    assert "a size is no whole number" in ref("params", path, status=2).stderr
+
+
 def test_an_interrupted_save_leaves_the_earlier_file(ref, saved):
     before = saved.read_bytes()
     # The system ends a process whose file outgrows this limit.
