@@ -84,6 +84,13 @@ std::optional<Tensor> from_capsule(const nb::capsule& capsule) {
   return view_of(managed->dl_tensor, capsule);
 }
 
+/// What is written to a copy would never reach the array.
+bool is_writable(const nb::capsule& capsule) {
+  if (!PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned")) return true;
+  const auto* managed = static_cast<DLManagedTensorVersioned*>(capsule.data("dltensor_versioned"));
+  return (managed->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) == 0;
+}
+
 /// Null unless the library has a table of functions that this knows.
 const DLPackExchangeAPI* exchange_api(nb::handle table) {
   if (!PyCapsule_IsValid(table.ptr(), "dlpack_exchange_api")) return nullptr;
@@ -214,6 +221,7 @@ void bind_tensors(nb::module_& module) {
                       hold(std::move(owner)));
   });
   module.def("from_capsule", from_capsule);
+  module.def("is_writable", is_writable);
   module.def(
       "knows_exchange", [](nb::handle table) { return exchange_api(table) != nullptr; },
       "table"_a.none());

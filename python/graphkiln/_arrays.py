@@ -97,14 +97,16 @@ class Library:
 class DLPack(Library):
     """Any library that speaks DLPack, such as JAX."""
 
-    def view(self, value: Any, stream: int | None) -> Tensor | None:
+    def capsule_of(self, value: Any, stream: int | None) -> object:
         # The protocol spells the default stream as 1.
         options = {} if self.device_of(value) == HOST else {"stream": stream or 1}
         try:
-            capsule = value.__dlpack__(max_version=(1, 3), **options)
+            return value.__dlpack__(max_version=(1, 3), **options)
         except TypeError:
-            capsule = value.__dlpack__(**options)
-        return _core.from_capsule(capsule)
+            return value.__dlpack__(**options)
+
+    def view(self, value: Any, stream: int | None) -> Tensor | None:
+        return _core.from_capsule(self.capsule_of(value, stream))
 
     def densify(self, value: Any, dtype: np.dtype[Any] | None) -> Any:
         if self.device_of(value) == HOST:
@@ -114,7 +116,9 @@ class DLPack(Library):
         return value.copy()
 
     def is_writable(self, value: Any) -> bool:
-        return not type(value).__module__.startswith("jax")
+        # JAX's arrays are immutable, though its capsules do not say so.
+        is_jax = type(value).__module__.startswith("jax")
+        return not is_jax and _core.is_writable(self.capsule_of(value, None))
 
     def device_of(self, value: Any) -> int:
         kind, number = value.__dlpack_device__()
@@ -130,6 +134,9 @@ class DLPack(Library):
 
 
 class CuPy(DLPack):
+    def is_writable(self, value: Any) -> bool:
+        return True
+
     def current_stream(self, device: int) -> int | None:
         return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
@@ -157,6 +164,9 @@ class PyTorch(DLPack):
 
     def densify(self, value: Any, dtype: np.dtype[Any] | None) -> Any:
         return value.contiguous()
+
+    def is_writable(self, value: Any) -> bool:
+        return True
 
     def device_of(self, value: Any) -> int:
         return int(value.get_device())

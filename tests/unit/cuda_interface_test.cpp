@@ -41,6 +41,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                  kEventDisableTiming,
                                  kMemoryTypeDevice,
                                  kHostAllocDeviceMap,
+                                 kPointerMemoryType,
+                                 kInvalidValue,
                                  kProgrammaticStreamSerialization,
                                  kTensorMapBytes,
                                  kTensorMapFloat16,
@@ -63,6 +65,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                    CU_EVENT_DISABLE_TIMING,
                                    CU_MEMORYTYPE_DEVICE,
                                    CU_MEMHOSTALLOC_DEVICEMAP,
+                                   CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                   CUDA_ERROR_INVALID_VALUE,
                                    CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                    CU_TENSOR_MAP_DATA_TYPE_UINT8,
                                    CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
@@ -86,6 +90,7 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
   EXPECT_SAME_CALL(cuGraphExecKernelNodeSetParams_v2);
   EXPECT_SAME_CALL(cuStreamUpdateCaptureDependencies_v2);
   EXPECT_SAME_CALL(cuLaunchKernelEx);
+  EXPECT_SAME_CALL(cuPointerGetAttributes);
   EXPECT_SAME_CALL(cuTensorMapEncodeTiled);
   EXPECT_SAME_CALL(cuTensorMapEncodeIm2col);
   EXPECT_SAME_CALL(cuMemsetD8Async);

@@ -18,6 +18,15 @@ LINEAR = model("(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=no
 LONG_WAIT = 200_000_000  # In cycles of the GPU.
 
 
+class Foreign:
+    """An array of a library that we know only by DLPack."""
+
+    __dlpack__ = None
+
+    def __init__(self, x):
+        self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+
 def on_device(arrays):
     return {name: torch.tensor(x, device="cuda") for name, x in arrays.items()}
 
@@ -26,6 +35,28 @@ def test_host_tensors_give_host_tensors(target):
     program, x = graphkiln.compile(SOFTMAX, target=target), torch.randn(64, 64)
     for value in (x, x.T, x.clone().requires_grad_()):
         torch.testing.assert_close(program.run({"x": value})["y"], value.softmax(1))
+
+
+def test_a_buffer_that_dlpack_calls_read_only_is_refused(target):
+    program, x = graphkiln.compile(SOFTMAX, target=target), np.zeros((2, 64), np.float32)
+    buffer = np.zeros_like(x)
+    program.run({"x": x}, outputs={"y": Foreign(buffer)})
+    assert (buffer == 1 / 64).all()
+    buffer.flags.writeable = False
+    with pytest.raises(graphkiln.InputError, match="writable"):
+        program.run({"x": Foreign(buffer)}, outputs={"y": Foreign(buffer)})
+
+
+@on_gpu
+def test_a_pinned_input_may_change_once_the_run_returns(target):
+    text = "(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"
+    program, a = graphkiln.compile(model(text), target=target), torch.ones(999, device="cuda")
+    for _ in range(4):
+        b = torch.ones(999, pin_memory=True)
+        torch.cuda._sleep(LONG_WAIT)
+        y = program.run({"a": a, "b": b})["y"]
+        b.zero_()
+        assert (y == 2).all()
 
 
 @on_gpu
@@ -118,12 +149,6 @@ def test_odd_tensors_and_mixed_places(target, bert):
 
 @on_gpu
 def test_any_library_with_dlpack_will_do(target):
-    class Foreign:
-        def __init__(self, x):
-            self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
-
-        __dlpack__ = None
-
     x = torch.randn(3, 64, device="cuda")
     y = graphkiln.compile(SOFTMAX, target=target).run({"x": Foreign(x)})["y"]
     torch.testing.assert_close(torch.from_dlpack(y), x.softmax(1))

@@ -126,10 +126,12 @@ class DriverStream final : public Stream {
     body();
   }
 
-  // From memory that is not pinned, the driver has taken its copy by the time it returns.
+  // From memory that is not pinned, the driver has taken its copy by the time it returns. From any
+  // other it has not, and nothing else waits for a caller's stream.
   void upload(DevicePointer to, std::string_view bytes) override {
-    if (!bytes.empty())
-      call("copy to the GPU", api().cuMemcpyHtoDAsync_v2, to, bytes.data(), bytes.size(), stream_);
+    if (bytes.empty()) return;
+    call("copy to the GPU", api().cuMemcpyHtoDAsync_v2, to, bytes.data(), bytes.size(), stream_);
+    if (stream_ != own_.get() && is_pinned(bytes.data())) synchronize();
   }
 
   void download(char* to, DevicePointer from, int64_t bytes) override {
@@ -143,18 +145,20 @@ class DriverStream final : public Stream {
 
   void copy_rows(DevicePointer to, int64_t to_pitch, DevicePointer from, int64_t from_pitch,
                  int64_t bytes, int64_t count) override {
-    if (std::max(to_pitch, from_pitch) > INT_MAX) {  // The driver's limit. Such rows are few.
-      for (int64_t row = 0; row < count; ++row)
-        copy(to + row * to_pitch, from + row * from_pitch, bytes);
-      return;
-    }
     const auto side = [](DevicePointer address, size_t pitch) {
       return driver::Memcpy2D::Side{
           .memory_type = driver::kMemoryTypeDevice, .device = address, .pitch = pitch};
     };
     const driver::Memcpy2D rows{side(from, from_pitch), side(to, to_pitch),
                                 static_cast<size_t>(bytes), static_cast<size_t>(count)};
-    call("copy on the GPU", api().cuMemcpy2DAsync_v2, &rows, stream_);
+    const Current current(context_);
+    const driver::Result result = std::max(to_pitch, from_pitch) > INT_MAX
+                                      ? driver::kInvalidValue
+                                      : api().cuMemcpy2DAsync_v2(&rows, stream_);
+    if (result != driver::kInvalidValue) return check(result, "copy on the GPU");
+    // The driver may refuse any pitch that it has not chosen itself.
+    for (int64_t row = 0; row < count; ++row)
+      copy(to + row * to_pitch, from + row * from_pitch, bytes);
   }
 
   void clear(DevicePointer to, int64_t bytes) override {
@@ -261,6 +265,14 @@ class DriverStream final : public Stream {
             std::type_identity_t<Parameters>... arguments) const {
     const Current current(context_);
     check(function(arguments...), action);
+  }
+
+  bool is_pinned(const void* memory) const {
+    int attribute = driver::kPointerMemoryType, type = 0;  // Stays zero for ordinary memory.
+    void* answer = &type;
+    call("inspect an input", api().cuPointerGetAttributes, 1, &attribute, &answer,
+         reinterpret_cast<DevicePointer>(memory));
+    return type != 0;
   }
 
   std::shared_ptr<driver::OpaqueEvent> create_event(unsigned flags) const {

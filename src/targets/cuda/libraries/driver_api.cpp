@@ -1,8 +1,17 @@
 #include "targets/cuda/libraries/driver_api.h"
 
+#include "support/algorithm.h"
 #include "support/error.h"
 
 namespace kiln::cuda::driver {
+namespace {
+
+/// The driver answers every later call with these: bad memory, a kernel's faults, and a process
+/// that was cut off.
+constexpr std::array kFatalErrors = {214, 226, 700, 702, 710, 714, 715,
+                                     716, 717, 718, 719, 721, 810, 911};
+
+}  // namespace
 
 int version() {
   int number = 0;
@@ -24,9 +33,7 @@ void check(Result result, std::string_view action) {
   const char *name = nullptr, *meaning = nullptr;
   api().cuGetErrorName(result, &name);
   api().cuGetErrorString(result, &meaning);
-  // The driver answers every later call with these: bad memory, and a kernel's faults.
-  const bool is_fatal = result == 214 || result == 700 || result == 702 || result == 710 ||
-                        (result >= 714 && result <= 719);
+  const bool is_fatal = contains(kFatalErrors, result);
   fail("cannot {}: {} ({}){}", action, meaning ? meaning : "unknown error",
        name ? name : std::to_string(result),
        is_fatal ? "; this process cannot use the GPU again, and must be restarted" : "");

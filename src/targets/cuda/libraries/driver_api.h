@@ -22,7 +22,7 @@ using GraphExec = struct OpaqueGraphExec*;
 
 constexpr int kClockRate = 13, kProcessorCount = 16, kMemoryClockRate = 36, kMemoryBusWidth = 37;
 constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
-constexpr int kMaxDynamicSharedBytes = 8;
+constexpr int kMaxDynamicSharedBytes = 8, kPointerMemoryType = 2, kInvalidValue = 1;
 constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kEventRecordExternal = 1;
 constexpr int kEventDisableTiming = 2, kHostAllocDeviceMap = 2, kMemoryTypeDevice = 2;
 constexpr int kProgrammaticStreamSerialization = 6, kSetCaptureDependencies = 1;
@@ -88,6 +88,7 @@ struct Api {
   LIBRARY_FUNCTION(cuMemFree_v2, Result(Pointer));
   LIBRARY_FUNCTION(cuMemHostAlloc, Result(void**, size_t, unsigned));
   LIBRARY_FUNCTION(cuMemFreeHost, Result(void*));
+  LIBRARY_FUNCTION(cuPointerGetAttributes, Result(unsigned, int*, void**, Pointer));
   LIBRARY_FUNCTION(cuMemHostGetDevicePointer_v2, Result(Pointer*, void*, unsigned));
   LIBRARY_FUNCTION(cuMemcpyHtoDAsync_v2, Result(Pointer, const void*, size_t, Stream));
   LIBRARY_FUNCTION(cuMemcpyDtoHAsync_v2, Result(void*, Pointer, size_t, Stream));
