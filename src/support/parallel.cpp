@@ -148,11 +148,17 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
     const std::scoped_lock lock(mutex);
     messages.emplace_back(level, message);
   };
-  Team(count > grain ? usable_cores() : 1).run(ceil_div(count, grain), [&](int64_t piece) {
-    const LogDiversion diversion(keep);
-    body(piece * grain, std::min((piece + 1) * grain, count));
-  });
+  std::exception_ptr failure;
+  try {
+    Team(count > grain ? usable_cores() : 1).run(ceil_div(count, grain), [&](int64_t piece) {
+      const LogDiversion diversion(keep);
+      body(piece * grain, std::min((piece + 1) * grain, count));
+    });
+  } catch (...) {
+    failure = std::current_exception();
+  }
   for (const auto& [level, message] : messages) log_text(level, message);
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace kiln

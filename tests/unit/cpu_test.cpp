@@ -52,6 +52,15 @@ TEST(Threads, OnlyTheCallerReachesTheSink) {
   EXPECT_EQ(heard, std::vector(40, std::this_thread::get_id()));
 }
 
+TEST(Threads, WhatIsLoggedBeforeAFailureIsHeard) {
+  int heard = 0;
+  set_log_sink([&](LogLevel, std::string_view) { ++heard; });
+  const auto complain = [](int64_t, int64_t) { log(LogLevel::Debug, "hello"), reject("enough"); };
+  EXPECT_THROW(parallel_for(1, 1, complain), InputError);
+  set_log_sink({});
+  EXPECT_EQ(heard, 1);
+}
+
 TEST(Threads, ATeamDoesEachTaskOnceAndPassesOnAFailure) {
   Team team(5);
   for (int round = 0; round < 200; ++round) {
