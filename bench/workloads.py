@@ -232,6 +232,7 @@ WORKLOADS = {
     "resnet50-b1": classifier("resnet50", 1),
     "resnet50-b8": classifier("resnet50", 8),
     "resnet50-b64": classifier("resnet50", 64),
+    "resnet50-b64-fp32": replace(classifier("resnet50", 64), dtype=torch.float32),
     "resnet50-b64-tf32": replace(classifier("resnet50", 64), dtype=torch.float32, tf32=True),
     "resnext101-b1": classifier("resnext101_32x8d", 1),
     "densenet121-b32": classifier("densenet121", 32),

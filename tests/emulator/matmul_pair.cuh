@@ -38,7 +38,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
     const int own = int(thread_index()), row = top + own;
     const bool has_row = own < TILE_ROWS && row < tiles.rows;
     float middle[MIDDLE];
-    if (has_row) read_window(window, a, windows[{0, top, 0}], own);
+    if (has_row) read_window(window, a, windows.start_of(top, 0), own);
     for (int i = 0; has_row && i < MIDDLE; ++i) {
       middle[i] = float((HAS_FIRST_BIAS ? float(first_bias[i]) : 0) +
                         sum_of_products(window, filters[i], TERMS));

@@ -1,14 +1,11 @@
 // The host's stand-in for the main loop of the matmul, whose instructions only an H100 has. The
 // tensor maps, the walk through the tiles, the prologue and the epilogue are the real ones.
 
-#include <tensor_map.h>
-
 #include <matmul_tiles.cuh>
 
-struct Ahead {
-  const char* start;
-  u32 bytes;
-};
+// These rely on it.
+#include <ahead.h>
+#include <read_window.h>
 
 using Weight = Either<is_same<Element, u8>, i8, Element>;
 
@@ -39,32 +36,10 @@ struct Operands {
   }
 };
 
-// Kernels are not optimised here, so each factor is read once, and the emulator multiplies them.
-constexpr int TAPS = IS_CONVOLUTION ? TAPS_X * TAPS_Y : 1, TERMS = TAPS * DEPTH;
-using Factors = float[TERMS];
-
 template <class Prologue>
 void read_row(Factors& to, const TensorMap& a, int batch, int row, const Prologue& prologue) {
   EACH(k, DEPTH) to[k] = element_in<A_ALONG_DEPTH>(a, A_IS_BATCHED ? batch : 0, row, k);
   for (int k = 0; HAS_PROLOGUE && k < DEPTH; k += 8) prologue(Operands{to + k, k / 8});
-}
-
-// The windows after the first follow from the map alone, as they do for TMA.
-inline void read_window(Factors& to, const TensorMap& a, Windows::Start first, int later) {
-  const i64 across = (first.x - a.x.first) / a.x.stride + later;
-  const i64 down = (first.y - a.y.first) / a.y.stride + across / a.x.count;
-  const i64 image = first.image + down / a.y.count;
-  EACH(tap, TAPS) {
-    const u64 x = a.x.first + across % a.x.count * a.x.stride + tap % TAPS_X * DILATION_X;
-    const u64 y = a.y.first + down % a.y.count * a.y.stride + tap / TAPS_X * DILATION_Y;
-    const bool is_inside = x < a.extents[1] && y < a.extents[2] && first.channel < a.extents[0];
-    const i64 pixel = i64(x * a.strides[0] + y * a.strides[1] + image * a.strides[2]);
-    EACH(k, DEPTH) {
-      to[tap * DEPTH + k] =
-          is_inside ? float(reinterpret_cast<const Element*>(a.base + pixel)[first.channel + k])
-                    : 0;
-    }
-  }
 }
 
 inline void read_column(Factors& to, const TensorMap& b, int batch, int column) {
@@ -86,8 +61,9 @@ void stage_tile(Staging& staging, const TensorMap& a, const TensorMap& b, const 
   EACH(i, OWN_ROWS) {
     const int row = corner.row + split() * OWN_ROWS + i;
     if (row >= tiles.rows) break;
-    IS_CONVOLUTION ? read_window(left, a, windows[corner], row - corner.row)
-                   : read_row(left, a, corner.batch, row, prologue);
+    IS_CONVOLUTION
+    ? read_window(left, a, windows.start_of(corner.row, corner.column), row - corner.row)
+    : read_row(left, a, corner.batch, row, prologue);
     EACH(j, TILE_COLUMNS) {
       const int column = corner.column_of(j);
       if (column >= COLUMNS) continue;
@@ -111,8 +87,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Ti
   static Staging staging;
   if (block_count() % CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
   if (SPLITS > 1 && tiles.after(0) != tiles.count()) __builtin_trap();
-  // AddressSanitizer checks that the last byte exists.
-  if (ahead.bytes > 0) (void)*static_cast<const volatile char*>(ahead.start + ahead.bytes - 1);
+  ahead.fetch();
   await_previous_kernel();
   for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
     if (B_STAYS && tiles[t].column != tiles[tiles.first()].column) __builtin_trap();

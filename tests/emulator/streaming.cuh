@@ -1,6 +1,7 @@
 // The host's stand-in for the kernels' streaming.cuh.
 #pragma once
 
+#include <ahead.h>
 #include <tensor_map.h>
 
 #include <ampere.cuh>

@@ -70,14 +70,15 @@ constexpr bool HEADS_FIRST = false;
 #include <attention_step.cuh>
 }  // namespace stepping
 
+constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
+
 namespace float_product {
-constexpr int COLUMNS = 768, DEPTH = 768;
-constexpr bool B_IS_COLUMN_MAJOR = false;
+constexpr int COLUMNS = 768, DEPTH = 768, GROUPS = 1;
+constexpr bool B_IS_COLUMN_MAJOR = false, IS_CONVOLUTION = true;
 #include <matmul_float.cuh>
 }  // namespace float_product
 
 using Result = half;
-constexpr int TAPS_X = 3, STRIDE_X = 2, DILATION_X = 1, TAPS_Y = 3, STRIDE_Y = 2, DILATION_Y = 1;
 
 namespace few_rows {
 constexpr int COLUMNS = 768, DEPTH = 768, BITS = 4, BLOCK = 32, REACH = 8, ROWS = 4, WARPS = 8;

@@ -115,14 +115,16 @@ def test_a_form_has_a_kernel_that_runs_its_tail(engine, name):
     assert "conv_bias_max" in engine.launches(proto, "--dim-param", "d=16")
 
 
-def test_an_empty_image_is_all_padding(engine):
+@pytest.mark.parametrize("element", ["float16", "float"])
+def test_an_empty_image_is_all_padding(engine, element):
+    dtype = FLOATS[element]
     for group in (1, 8):
-        b = exact(8).astype(np.float16)
-        text = f"""(float16[n, 8, h, w] x) => (y) {{
+        b = exact(8).astype(dtype)
+        text = f"""({element}[n, 8, h, w] x) => (y) {{
             y = Conv <pads = [1, 1, 1, 1], group = {group}> (x, k, b) }}"""
-        proto = model(text, k=exact(8, 8 // group, 2, 2).astype(np.float16), b=b)
+        proto = model(text, k=exact(8, 8 // group, 2, 2).astype(dtype), b=b)
         want = np.broadcast_to(b[:, None, None], (2, 8, 1, 4))
-        engine.check(proto, [([np.zeros((2, 8, 0, 3), np.float16)], [want])], rtol=0, atol=0)
+        engine.check(proto, [([np.zeros((2, 8, 0, 3), dtype)], [want])], rtol=0, atol=0)
 
 
 @pytest.mark.targets("cpu", "emulated", "gpu")
@@ -179,7 +181,7 @@ def test_cudnn_takes_any_form(engine, element):
 
 @pytest.mark.parametrize(
     ("element", "form"),
-    [("float", FORMS["dilated"]), ("float16", BEYOND_THE_KERNELS["grouped_volume"])],
+    [("float", FORMS["narrow_groups"]), ("float16", BEYOND_THE_KERNELS["grouped_volume"])],
 )
 def test_cudnn_serves_what_our_kernels_do_not(engine, element, form):
     proto, data_sets = in_form(element, form)
@@ -190,10 +192,33 @@ def test_cudnn_serves_what_our_kernels_do_not(engine, element, form):
     assert not calls & engine.launches(proto, *sizes, "--disable-pass", "use_cudnn").keys()
 
 
-def test_float32_is_not_rounded_to_tf32(engine):
+@pytest.mark.parametrize("kernel", ["ours", "library"])
+def test_float32_is_not_rounded_to_tf32(engine, kernel):
     x, w = normal(2, 64, 20, 20), normal(64, 64, 3, 3, seed=1) / 24
     proto = model("(float[n, 64, h, w] x) => (y) { y = Conv (x, k) }", k=w)
-    engine.check(proto, [([x], onnxruntime_session(proto)([x]))], rtol=0, atol=2e-5)
+    data_sets = [([x], onnxruntime_session(proto)([x]))]
+    engine.check(proto, data_sets, "--use", f"matmul={kernel}", rtol=0, atol=2e-5)
+
+
+@pytest.mark.slow("emulated")
+def test_float32_needs_no_cudnn_without_groups(engine, target):
+    cases = {name: in_form("float", form) for name, form in FORMS.items() if "group" not in form[3]}
+    del cases["patches"]
+    sizes = [(1, 1, 1), (3, 5, 9)] + [(7, 61, 83)] * (target == "gpu")
+    cases["ragged"] = convolution("float", 72, 136, [3, 3], sizes, **SAME)
+    flags = ["--disable-pass", "use_cudnn"]
+    engine.check_all(cases, *flags, rtol=STEPS["float"], atol=1e-5)
+    for name in ("stem", "odd_channels", "dilated"):
+        sizes = ["--dim-param", "d=16", "--dim-param", "h=16"]
+        assert "conv" in engine.launches(cases[name][0], *flags, *sizes)
+
+
+def test_an_infinite_pixel_reaches_only_its_own_windows_in_float32(engine):
+    x, w = normal(1, 3, 16, 16), np.abs(normal(8, 3, 3, 3, seed=1)) / 5
+    x[0, 1, 6, 6] = np.inf
+    proto = model("(float[n, 3, h, w] x) => (y) { y = Conv <strides = [2, 2]> (x, k) }", k=w)
+    data_sets = [([x], onnxruntime_session(proto)([x]))]
+    engine.check(proto, data_sets, "--use", "matmul=ours", rtol=0, atol=2e-5)
 
 
 POOLS = {
@@ -262,6 +287,8 @@ def test_compute_sanitizer_is_clean(engine, tool):
     names = ["stem", "narrow_groups", "depthwise_odd"]
     cases = [engine.case(*in_form("float16", FORMS[name])) for name in names]
     engine.sanitize(tool, "test", *cases, "--rtol=1e-3", "--atol=1e-5")
+    floats = engine.case(*in_form("float", FORMS["dilated"]))
+    engine.sanitize(tool, "test", floats, "--use", "matmul=ours", "--atol=1e-5")
 
 
 @pytest.mark.parametrize(

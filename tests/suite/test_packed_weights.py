@@ -53,11 +53,22 @@ def test_any_shape_and_block(engine, dtype):
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.uint8])
 def test_in_16_bits_at_any_number_of_rows(engine, dtype, flag, step):
     cases, shapes = {}, [(96, 17, 32, True), (1544, 40, 128), (808, 9, 0), (64, 8, 16)]
+    shapes += [(4416, 24, 96)]
     for shape in shapes + [(11008, 4096, 32)] * (engine.target == "gpu"):
         proto, weights = dequantised(dtype, *shape)
-        inputs = [normal(rows, shape[0]) for rows in (1, 0, 3, 37, 70)]
+        inputs = [normal(rows, shape[0]) for rows in (1, 2, 0, 3, 37, 70)]
         cases[str(shape)] = proto, [([x], [np.float32(x @ weights).clip(0)]) for x in inputs]
     engine.check_all(cases, flag, rtol=2 * step, atol=3 * step)
+
+
+@pytest.mark.targets("emulated", "gpu")
+def test_a_row_is_not_disturbed_by_large_terms_or_by_its_neighbour(engine):
+    proto, weights = dequantised(ml_dtypes.int4, 512, 32, 32)
+    x = np.float32(np.float16(normal(2, 512) + 30))
+    x[0, 5::64], x[1] = 4000, x[1] / 1024
+    want = np.float32(x @ weights).clip(0)
+    error = np.linalg.norm(engine.run(proto, [x], "--fp16")[0] - want, axis=1)
+    assert all(error < 2**-10 * np.linalg.norm(want, axis=1))
 
 
 @pytest.mark.targets("gpu")

@@ -116,13 +116,22 @@ std::pair<Product, OperandMaps> as_product(StepBuilder& b, const Group& group) {
           window_maps_of(view, node, b.read(operands[0].base, operands[0].offset), call)};
 }
 
+void lower_to_float_kernel(StepBuilder& b, const Group& group, const LoweringOptions& options) {
+  auto [whole, maps] = as_product(b, group);
+  whole.call.result = b.write(group.root);
+  add_float_variant(b, whole.call, maps);
+  if (!may_use_cudnn(b.device(), options) || !is_padded_evenly(group.root)) return;
+  const Dim pixels = group.root->inputs[0]->type.count();
+  b.step.variants.push_back({cudnn_float_cost(whole.call) + plan::forbid_excess(1, pixels),
+                             cudnn_calls(b, group, options), "library"});
+}
+
 /// No estimate ever prefers it, so it is compiled only to be raced.
 void add_cudnn_candidate(StepBuilder& b, const kernel::Bundle& bundle, const Product& product,
                          const Epilogue& epilogue, const LoweringOptions& options) {
   const Value node = bundle.head->root, image = node->inputs[0];
   const std::vector<Layout>& operands = bundle.head->operands;
-  if (!options.tunes || options.forces_ours() || !b.device().has_cudnn ||
-      !options.passes.has(Pass::UseCudnn) || node->dtype() != image->dtype() ||
+  if (!options.tunes || !may_use_cudnn(b.device(), options) || node->dtype() != image->dtype() ||
       operands[0].base != storage_of(image) || !is_padded_evenly(node))
     return;
   const bool has_tails = !bundle.kernels.empty();
@@ -137,7 +146,7 @@ void add_cudnn_candidate(StepBuilder& b, const kernel::Bundle& bundle, const Pro
 }  // namespace
 
 bool convolution_can_read(Value node, int operand, const Layout& layout) {
-  if (!slides_in_own_kernel(node)) return false;
+  if (!slides_with_epilogue(node)) return false;
   const Value image = node->inputs[0];
   const auto is_aligned = [&](const Dim& x) {
     return is_nonnegative(x) && exact_div(x, 16 / size_of(image->dtype()));
@@ -153,7 +162,9 @@ void lower_convolution(StepBuilder& b, const MatMulStep& step, const LoweringOpt
   const Value node = step.bundle.head->root, image = node->inputs[0];
   b.step.flops = 2 * node->type.count() * product(taps_of(node)) * node->inputs[1]->dim(-2);
   b.step.flop_cost = flop_cost_of(image->dtype(), options);
-  if (!slides_in_own_kernel(node)) return lower_to_cudnn(b, *step.bundle.head, options);
+  const int kernel = node->as<op::Conv>()->kernel;
+  if (kernel == kCudnn) return lower_to_cudnn(b, *step.bundle.head, options);
+  if (kernel == kExactFloats) return lower_to_float_kernel(b, *step.bundle.head, options);
   auto [whole, maps] = as_product(b, *step.bundle.head);
   const Epilogue epilogue(b, step.bundle);
   whole.effort = epilogue.effort();

@@ -104,8 +104,6 @@ Graph legalise_images(const Graph& graph, const DeviceInfo& device,
                                     std::pair(Pass::FillConcats, &fill_concats)}) {
     if (has_images && options.passes.has(pass)) latest = apply(latest ? *latest : graph, building);
   }
-  if (options.passes.has(Pass::FillConcats) && std::ranges::any_of(graph.outputs, appends_to_input))
-    latest = fill_appended(latest ? *latest : graph, building);
   return Rewriter::rebuild(latest ? *latest : graph, building, [&](Rewriter& b, Value old) {
     return legalise_windows(b, b.copy(old), device, options);
   });
@@ -149,7 +147,7 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
   const bool fuses = options.passes.has(Pass::FuseKernels),
              has_epilogues = fuses && options.passes.has(Pass::FuseEpilogues);
   const auto adds_residuals = [&](Value node) {
-    return has_epilogues && ((node->is<op::Conv>() && slides_in_own_kernel(node)) ||
+    return has_epilogues && ((node->is<op::Conv>() && slides_with_epilogue(node)) ||
                              suits_wgmma(node, device, options));
   };
   const Partition parts = partition(graph, {fuses, can_read, adds_residuals, true});
@@ -157,7 +155,7 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
   const auto kernels = mapped(
       groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
   const auto can_finish = [&](const Group& head, const kernel::Kernel& tail, bool is_only_reader) {
-    const bool slides = slides_in_own_kernel(head.root);
+    const bool slides = slides_with_epilogue(head.root);
     const auto found = has_epilogues && (slides || fits_wgmma(head, device, options))
                            ? Tail::of(tail, head.root)
                            : std::nullopt;
@@ -193,8 +191,11 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, LoweringOptions options) {
   options.generates = std::ranges::any_of(optimised.nodes(), &Node::is<op::Update>);
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
-  const std::optional<Graph> quantised = keep_quantised(optimised, device, options);
-  const Graph unfolded = legalise_images(quantised ? *quantised : optimised, device, options);
+  std::optional<Graph> latest = keep_quantised(optimised, device, options);
+  if (options.passes.has(Pass::FillConcats) &&
+      std::ranges::any_of(optimised.outputs, appends_to_input))
+    latest = fill_appended(latest ? *latest : optimised, options.passes.builder_options());
+  const Graph unfolded = legalise_images(latest ? *latest : optimised, device, options);
   const Graph legal =
       keep_packed(legalise(unfolded, device, options.passes, blueprint.unfused), device, options);
   const auto [graph, weights] =

@@ -2,20 +2,9 @@
 
 #include "support/algorithm.h"
 #include "support/error.h"
-#include "support/text.h"
-#include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
 namespace {
-
-constexpr std::string_view kFloatKernel = R"(constexpr int COLUMNS = {}, DEPTH = {};
-constexpr bool B_IS_COLUMN_MAJOR = {};
-#include <matmul_float.cuh>
-
-ENTRY(THREADS, 1) matmul_float({}) {{
-  multiply(a, b, {}, result, int(rows));
-}}
-)";
 
 /// An operand as a batch of matrices whose rows are the axes from `first_row` to the last but one.
 std::optional<plan::Matrix> as_matrix(const Shape& shape, const Shape& strides, int first_row) {
@@ -51,10 +40,6 @@ bool can_map(const plan::MatMulCall& call) {
          is_aligned(call.b, call.operand_type, call.batch != 1);
 }
 
-bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options) {
-  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && !options.forces_library();
-}
-
 bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& options) {
   return allows_wgmma(device, options) && node->is<op::MatMul>() && node->type.count() != 0 &&
          has_fixed_matrix(node);
@@ -63,40 +48,6 @@ bool may_use_ours(Value node, const DeviceInfo& device, const LoweringOptions& o
 bool fits_float_kernel(const plan::MatMulCall& call) {
   return call.operand_type == DType::F32 && !call.allows_tf32 && call.batch == 1 &&
          !call.a.is_column_major && can_map(call);
-}
-
-/// The library multiplies float32 without the tensor cores, which wins only on a few tiles.
-void add_float_kernel(StepBuilder& b, const plan::MatMulCall& call, bool is_forced) {
-  constexpr int kTile = 128, kStep = 32, kThreads = 384;
-  // A tile takes as long as the library does for this many of its rows.
-  constexpr int kTileTime = 36;
-  const auto map = [](const plan::Matrix& matrix, const Dim& inner, const Dim& outer,
-                      int box_rows) {
-    return plan::TensorMap{matrix.address,
-                           DType::F32,
-                           {inner, outer, 1, 1},
-                           {4 * matrix.leading_stride, 16, 16},
-                           {kStep, box_rows}};
-  };
-  Parameters parameters;
-  parameters.add("a", map(call.a, call.depth, call.rows, 64));
-  parameters.add("b", call.b.is_column_major ? map(call.b, call.depth, call.columns, 64)
-                                             : map(call.b, call.columns, call.depth, kStep));
-  if (call.bias) parameters.add("const float*", "bias", *call.bias);
-  parameters.add("float*", "result", call.result);
-  parameters.add("i64", "rows", call.rows);
-  const int module =
-      b.add_module(fmt::format(kFloatKernel, call.columns, call.depth, call.b.is_column_major,
-                               join(parameters.declarations), call.bias ? "bias" : "nullptr"));
-  const int processors = b.device().processors;
-  const Dim across = ceil_div(call.columns, kTile), tiles = ceil_div(call.rows, kTile) * across;
-  b.step.variants[0].cost = is_forced ? plan::kForbidden : call.rows * across;
-  b.step.variants.push_back({kTileTime * ceil_div(tiles, processors) * processors +
-                                 plan::forbid_excess(call.rows, INT32_MAX - kTile),
-                             {plan::KernelCall{module, "matmul_float", minimum(tiles, processors),
-                                               kThreads, kHopperSharedBytes, parameters.arguments}},
-                             "ours"});
-  b.step.flop_cost = 4;
 }
 
 /// Has the variants so far, which cannot read packed weights, write them out before they start.
@@ -139,7 +90,7 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
     for (plan::Variant& variant : b.step.variants)
       begin_with(variant, *first, call.a.address.buffer);
   }
-  add_row_variants(b, bundle, call, epilogue, first);
+  add_row_variants(b, step, call, epilogue, first);
 }
 
 }  // namespace
@@ -147,6 +98,16 @@ void add_fused_kernels(StepBuilder& b, const MatMulStep& step, const plan::MatMu
 void begin_with(plan::Variant& variant, const plan::KernelCall& launch, int buffer) {
   variant.calls.insert(variant.calls.begin(), launch);
   variant.scratch.push_back(buffer);
+}
+
+std::string connect_ahead(StepBuilder& b, const MatMulStep& step, int64_t most_bytes,
+                          Parameters& parameters) {
+  const Value next = step.next_weights;
+  parameters.add("const char*", "ahead",
+                 b.address_of(next ? next : step.bundle.head->operands[1].base));
+  parameters.add("i64", "bytes_ahead",
+                 next ? 16 * floor_div(minimum(next->type.bytes(), most_bytes), 16) : Dim(0));
+  return "Ahead{ahead, u32(bytes_ahead)}";
 }
 
 plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& options) {
@@ -216,6 +177,10 @@ std::vector<std::string> matmul_choices() {
                 mapped(all_tilings(), std::mem_fn(&Tiling::name)));
 }
 
+bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options) {
+  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) && !options.forces_library();
+}
+
 bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options) {
   return allows_wgmma(device, options) && (is_level_type(dtype) || is_narrow_float(dtype) ||
                                            (dtype == DType::F32 && options.allows_tf32));
@@ -254,8 +219,10 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
   }
   b.step.variants.push_back({0, {call}, "library"});
   if (fits_wgmma(group, b.device(), options)) return add_fused_kernels(b, step, call, options);
-  if (may_use_ours(node, b.device(), options) && fits_float_kernel(call))
-    add_float_kernel(b, call, options.forces_ours());
+  if (may_use_ours(node, b.device(), options) && fits_float_kernel(call)) {
+    b.step.variants[0].cost = options.forces_ours() ? plan::kForbidden : cublas_float_cost(call);
+    add_float_variant(b, call, maps_of(call));
+  }
   unpack_first(b, group, call);
   b.clear_if_empty(node, call.depth);
 }

@@ -9,6 +9,9 @@ namespace kiln::cuda {
 /// As in FusionOptions.
 bool matmul_can_read(Value node, int operand, const Layout& layout);
 
+/// Whether the device and the options allow any of our kernels on the tensor cores.
+bool allows_wgmma(const DeviceInfo& device, const LoweringOptions& options);
+
 /// Whether our kernel for 8 bits, 16 bits and TF32 may be used on this type.
 bool wgmma_takes(DType dtype, const DeviceInfo& device, const LoweringOptions& options);
 
@@ -33,6 +36,10 @@ struct MatMulStep {
   Value next_weights = nullptr;  ///< Of the matmul after this one.
 };
 
+/// Adds the parameters of a kernel's Ahead, and returns that argument.
+std::string connect_ahead(StepBuilder& b, const MatMulStep& step, int64_t most_bytes,
+                          Parameters& parameters);
+
 /// With offsets, but no buffers yet.
 plan::MatMulCall describe_matmul(const Group& group, const LoweringOptions& options);
 void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions& options);
@@ -49,11 +56,17 @@ void lower_pair(StepBuilder& b, const MatMulStep& step, const LoweringOptions& o
 /// How the kernel finds its operands. Each tiling adds its own boxes.
 struct OperandMaps {
   plan::TensorMap a, b;
-  /// If `a` is an image: its constants, as matmul_tiles.cuh needs them, and its Windows.
+  /// If `a` is an image: its constants, as windows.cuh needs them, and its Windows.
   std::string sliding, windows;
 };
 
 OperandMaps maps_of(const plan::MatMulCall& call);
+
+/// Adds our kernel for exact float32, which has no epilogue.
+void add_float_variant(StepBuilder& b, const plan::MatMulCall& call, OperandMaps maps);
+/// What the libraries cost beside it.
+Dim cublas_float_cost(const plan::MatMulCall& call);
+Dim cudnn_float_cost(const plan::MatMulCall& call);
 
 /// Adds the variant that runs a pair which a convolution leads as one launch.
 void add_paired_kernel(StepBuilder& b, const kernel::Bundle& pair, const LoweringOptions& options);
@@ -75,7 +88,7 @@ bool can_stream(const Group& head, const DeviceInfo& device, const LoweringOptio
 /// Whether those can run `maker`, such as a norm, for each row of their first operand.
 bool can_stage(const kernel::Kernel& maker, const Group& head, const DeviceInfo& device);
 /// `first` is the bundle's prologue as a launch of its own.
-void add_row_variants(StepBuilder& b, const kernel::Bundle& bundle, const plan::MatMulCall& call,
+void add_row_variants(StepBuilder& b, const MatMulStep& step, const plan::MatMulCall& call,
                       const Epilogue& epilogue, const std::optional<plan::KernelCall>& first);
 /// Writes packed weights where `call` reads its second operand.
 plan::KernelCall launch_unpacking(StepBuilder& b, const Group& head, const plan::MatMulCall& call);

@@ -15,7 +15,9 @@ constexpr int kBand = 16, kMostPackedBands = 4, kSlabBytes = 1024;
 /// More than half of a processor's, or some would get two blocks while others had none. The rest
 /// lets an attention start beside them.
 constexpr int kRowsSharedBytes = 150 << 10;
+constexpr int kRowsBytesAhead = 8 << 20;
 constexpr int kUsualStagedBytes = 16 << 10, kMostStagedBytes = 64 << 10, kMostStagedRows = 4;
+constexpr int kMostNibbleRows = 2;  ///< Of slabs.cuh's NibbleMultiplier.
 
 constexpr std::string_view kWeightsPreamble = R"(#include <prelude.cuh>
 
@@ -36,7 +38,7 @@ constexpr bool IS_STAGED = {is_staged}, HAS_BIAS = {has_bias}, B_IS_READY = {b_r
 #include <matmul_rows.cuh>
 
 ENTRY(THREADS, 1) {name}({parameters}) {{
-  multiply({a}, {{levels, scales}}, {bias}, rows, {stage}, [&](const Chunk& chunk) {{
+  multiply({a}, {{levels, scales, {ahead}}}, {bias}, rows, {stage}, [&](const Chunk& chunk) {{
 {epilogue}  }});
 }}
 )";
@@ -98,6 +100,18 @@ struct RowTiling {
   int warps, stages, bytes;
 };
 
+/// The fastest first.
+std::vector<RowTiling> row_tilings(const WeightColumns& weights) {
+  const int64_t row_bytes = 2 * weights.call.depth.offset(),
+                staged = std::clamp<int64_t>(kUsualStagedBytes / row_bytes, 1, kMostStagedRows);
+  std::vector<RowTiling> tilings;
+  if (weights.bits == 4 && staged > kMostNibbleRows)
+    tilings.emplace_back(weights, kMostNibbleRows, true);
+  if (row_bytes <= kMostStagedBytes) tilings.emplace_back(weights, staged, true);
+  tilings.emplace_back(weights, kBand, false);
+  return tilings;
+}
+
 }  // namespace
 
 bool streams_weights(Value node, const DeviceInfo& device, const LoweringOptions& options) {
@@ -137,14 +151,14 @@ plan::KernelCall launch_unpacking(StepBuilder& b, const Group& head, const plan:
           {b.read(head.operands[1].base), call.b.address}};
 }
 
-void add_row_variants(StepBuilder& b, const kernel::Bundle& bundle, const plan::MatMulCall& call,
+void add_row_variants(StepBuilder& b, const MatMulStep& step, const plan::MatMulCall& call,
                       const Epilogue& epilogue, const std::optional<plan::KernelCall>& first) {
+  const kernel::Bundle& bundle = step.bundle;
   const std::optional<int64_t> reach = epilogue.reach();
   if (!reach) return;
   const Layout& stored = bundle.head->operands[1];
   const WeightColumns weights(*bundle.head, call);
-  const int64_t depth = call.depth.offset(),
-                tiles = ceil_div(call.columns.offset(), 2 * *reach) * (*reach / 8);
+  const int64_t tiles = ceil_div(call.columns.offset(), 2 * *reach) * (*reach / 8);
   Parameters common;
   const std::string finishing = epilogue.code_for_elements(common);
   const plan::Address start = b.read(stored.base, stored.offset);
@@ -155,14 +169,12 @@ void add_row_variants(StepBuilder& b, const kernel::Bundle& bundle, const plan::
                                            : levels);
   if (call.bias) common.add("const Result*", "bias", *call.bias);
   common.add("i64", "rows", call.rows);
+  const std::string ahead = connect_ahead(b, step, kRowsBytesAhead, common);
 
-  const auto staged_rows = std::clamp<int64_t>(kUsualStagedBytes / (2 * depth), 1, kMostStagedRows);
-  for (const RowTiling& tiling :
-       {RowTiling(weights, staged_rows, true), RowTiling(weights, kBand, false)}) {
+  for (const RowTiling& tiling : row_tilings(weights)) {
     const int most_rows =
         tiling.rows * (weights.is_packed() && !tiling.is_staged ? kMostPackedBands : 1);
-    if ((tiling.is_staged && 2 * depth > kMostStagedBytes) || is_less(most_rows, call.rows))
-      continue;
+    if (is_less(most_rows, call.rows)) continue;
     const bool makes_rows = tiling.is_staged && bundle.prologue;
     Parameters own = common;
     if (!makes_rows) own.add("const Element*", "a", call.a.address);
@@ -182,7 +194,7 @@ void add_row_variants(StepBuilder& b, const kernel::Bundle& bundle, const plan::
         arg("slab_scales", weights.slab_scales()), arg("bytes", tiling.bytes),
         arg("is_staged", tiling.is_staged), arg("has_bias", call.bias.has_value()),
         arg("b_ready", stored.base->is<op::Input>()), arg("name", name),
-        arg("parameters", join(own.declarations)), arg("a", a),
+        arg("parameters", join(own.declarations)), arg("a", a), arg("ahead", ahead),
         arg("bias", call.bias ? "bias" : "nullptr"), arg("stage", stage),
         arg("epilogue", finishing));
     const Dim blocks =

@@ -105,13 +105,8 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
 /// The arguments before the epilogue: the weights to fetch ahead, and the prologue.
 std::string connect_single(StepBuilder& b, const MatMulStep& step,
                            const std::optional<Prologue>& prologue, Parameters& parameters) {
-  const Value ahead = step.next_weights;
-  parameters.add("const char*", "ahead",
-                 b.address_of(ahead ? ahead : step.bundle.head->operands[1].base));
-  parameters.add(
-      "i64", "bytes_ahead",
-      ahead ? 16 * floor_div(minimum(ahead->type.bytes(), kMostBytesAhead), 16) : Dim(0));
-  return fmt::format("Ahead{{ahead, u32(bytes_ahead)}}, [&](const Operands& tile) {{\n{}  }}",
+  const std::string ahead = connect_ahead(b, step, kMostBytesAhead, parameters);
+  return fmt::format("{}, [&](const Operands& tile) {{\n{}  }}", ahead,
                      prologue ? prologue->code(b, parameters) : "");
 }
 

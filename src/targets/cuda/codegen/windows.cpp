@@ -172,6 +172,27 @@ Value for_tensor_cores(Builder& b, Value node) {
   return tma_can_slide(form) ? form.add_conv(b, kTensorCores, node->type) : nullptr;
 }
 
+/// Sums that are not rounded can wait for their bias until the generated kernel that follows.
+Value with_later_bias(Builder& b, Form form, ConvolutionKernel kernel, const Type& result) {
+  const Value bias = std::exchange(form.bias, nullptr);
+  form.image = b.cast(form.image, DType::F32), form.weights = b.cast(form.weights, DType::F32);
+  const Value sums = form.add_conv(b, kernel, {DType::F32, result.shape});
+  return b.cast(bias ? b.apply(ScalarOp::Add, {sums, b.cast(bias, DType::F32)}) : sums,
+                result.dtype);
+}
+
+/// Unlike pack_image(), this lets no zero weight meet a real pixel.
+Value for_float_kernel(Builder& b, Value node) {
+  Form form(b, node, 0);
+  if (form.groups != 1 || is_plain_matmul(form)) return nullptr;
+  if (const int64_t channels = round_up(form.channels(), 4); channels != form.channels()) {
+    form.pad_where_needed(b);
+    form.image = b.pad(form.image, 3, channels, 0);
+    form.weights = b.pad(form.weights, 2, channels, 0);
+  }
+  return tma_can_slide(form) ? with_later_bias(b, form, kExactFloats, node->type) : nullptr;
+}
+
 Value for_cudnn(Builder& b, Value node) {
   Form form(b, node, 0);
   if (is_plain_matmul(form) || node->dtype() != form.image->dtype()) return nullptr;
@@ -182,12 +203,7 @@ Value for_cudnn(Builder& b, Value node) {
   // Its kernels for groups in a volume round their sums before they add them to a bias.
   const bool rounds_early = form.bias && form.groups > 1 && form.taps.size() == 3;
   if (node->dtype() != DType::F32 && !rounds_early) return form.add_conv(b, kCudnn, node->type);
-  // Sums that are not rounded can wait for their bias until the generated kernel that follows.
-  const Value bias = std::exchange(form.bias, nullptr);
-  form.image = b.cast(form.image, DType::F32), form.weights = b.cast(form.weights, DType::F32);
-  const Value sums = form.add_conv(b, kCudnn, {DType::F32, node->shape()});
-  return b.cast(bias ? b.apply(ScalarOp::Add, {sums, b.cast(bias, DType::F32)}) : sums,
-                node->dtype());
+  return with_later_bias(b, form, kCudnn, node->type);
 }
 
 Value for_channelwise_kernel(Builder& b, Value node) {
@@ -223,6 +239,10 @@ bool suits_tensor_cores(Builder& b, Value node) {
          !keeps_channels_apart(node) && tma_can_slide(Form(b, node, 0));
 }
 
+bool may_use_cudnn(const DeviceInfo& device, const LoweringOptions& options) {
+  return device.has_cudnn && options.passes.has(Pass::UseCudnn) && !options.forces_ours();
+}
+
 Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
                        const LoweringOptions& options) {
   if (!node->is<op::Conv, op::Pool>()) return node;
@@ -238,18 +258,18 @@ Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
       node->inputs[0]->type.count() == 0)
     return decompose_windows(b, node);
 
-  const auto* conv = node->as<op::Conv>();
-  const bool may_use_cudnn =
-      conv && device.has_cudnn && options.passes.has(Pass::UseCudnn) && !options.forces_ours();
+  const bool has_library = node->is<op::Conv>() && may_use_cudnn(device, options);
   Value legal = nullptr;
-  if (node->rank() <= 4 && !(may_use_cudnn && options.forces_library())) {
+  if (node->rank() <= 4 && !(has_library && options.forces_library())) {
     if (keeps_channels_apart(node)) {
       legal = for_channelwise_kernel(b, node);
     } else if (wgmma_takes(dtype, device, options)) {
       legal = for_tensor_cores(b, node);
+    } else if (dtype == DType::F32 && allows_wgmma(device, options)) {
+      legal = for_float_kernel(b, node);
     }
   }
-  if (!legal && may_use_cudnn) legal = for_cudnn(b, node);
+  if (!legal && has_library) legal = for_cudnn(b, node);
   return legal ? b.reshape(legal, node->shape()) : decompose_windows(b, node);
 }
 
@@ -258,9 +278,9 @@ bool is_channelwise(Value node) {
   return conv ? conv->kernel == kDepthwise : node->is<op::Pool>();
 }
 
-bool slides_in_own_kernel(Value node) {
+bool slides_with_epilogue(Value node) {
   const auto* conv = node->as<op::Conv>();
-  return conv ? conv->kernel != kCudnn : node->is<op::Pool>();
+  return conv ? conv->kernel == kDepthwise || conv->kernel == kTensorCores : node->is<op::Pool>();
 }
 
 bool is_padded_evenly(Value node) {

@@ -5,8 +5,8 @@
 /// Which kernel a convolution or a pooling gets, and the forms that those kernels take.
 namespace kiln::cuda {
 
-/// As op::Conv::kernel. The weights of the last two lie as [M, taps, C].
-enum ConvolutionKernel : uint8_t { kDepthwise, kTensorCores, kCudnn };
+/// As op::Conv::kernel. The weights of all but the first lie as [M, taps, C].
+enum ConvolutionKernel : uint8_t { kDepthwise, kTensorCores, kExactFloats, kCudnn };
 
 /// Leaves a Conv or a Pool where there is a kernel for it, and otherwise decomposes it. Any other
 /// node stays as it is.
@@ -16,10 +16,12 @@ Value legalise_windows(Builder& b, Value node, const DeviceInfo& device,
 /// Whether a convolution can have the kernel on the tensor cores, given a type that it takes.
 bool suits_tensor_cores(Builder& b, Value node);
 
+bool may_use_cudnn(const DeviceInfo& device, const LoweringOptions& options);
+
 // These three are about nodes that have been left so.
 bool is_channelwise(Value node);
-/// Such a kernel has two axes, and an epilogue.
-bool slides_in_own_kernel(Value node);
+/// Such a kernel has two axes.
+bool slides_with_epilogue(Value node);
 /// Whether it would have the same windows with as much padding after the image as before it.
 bool is_padded_evenly(Value node);
 

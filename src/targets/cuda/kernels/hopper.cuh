@@ -174,10 +174,20 @@ DEVICE void fetch_pixels(void* to, Barrier& full, const TensorMap& map, Place fi
 
 DEVICE void fetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
-// Both are multiples of 16.
-DEVICE void fetch_to_l2(const void* start, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
-}
+// The first weights of the matmul that comes next. Both members are multiples of 16.
+struct Ahead {
+  const char* start;
+  u32 bytes;
+
+  // One thread of each block asks for its share of them to be brought to L2.
+  DEVICE void fetch() const {
+    constexpr u32 PIECE = 8192;
+    NO_UNROLL for (u32 at = blockIdx.x * PIECE; at < bytes; at += gridDim.x * PIECE) {
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + at),
+                   "r"(op::min(bytes - at, PIECE)));
+    }
+  }
+};
 
 // A matrix as the 128-byte swizzle lays it out: panels of 128 bytes to a row, in which 16-byte
 // chunk c of row r sits at c ^ (r % 8). The pattern follows address bits 7 to 9.

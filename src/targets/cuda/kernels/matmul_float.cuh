@@ -1,4 +1,5 @@
-// result = a b + bias on sm_90a, at float32's accuracy and over its range.
+// result = a b + bias on sm_90a, at float32's accuracy and over its range, for a matrix `a` or the
+// windows of an image.
 //
 // The tensor cores cut a float x to a TF32 number, and drop the rest, x'. So a b is their TF32
 // product plus a b' + a' b, and that small correction needs only bfloat16. A word that holds (a,
@@ -8,12 +9,14 @@
 // Persistent blocks walk tiles. One warp fetches, three derive the corrections of a, and each of
 // two warpgroups multiplies for half of the tile's columns.
 //
-// The file that includes this one defines COLUMNS, DEPTH and B_IS_COLUMN_MAJOR.
+// Beyond what windows.cuh lists, the file that includes this one defines B_IS_COLUMN_MAJOR and
+// IS_CONVOLUTION.
 
 #include <hopper.cuh>
+#include <windows.cuh>
 
 constexpr int THREADS = 384, TILE = 128, STEP = 32, STAGES = 4;
-constexpr int STEPS = (DEPTH + STEP - 1) / STEP, TILES_ACROSS = (COLUMNS + TILE - 1) / TILE;
+constexpr int STEPS = (DEPTH + STEP - 1) / STEP * TAPS, TILES_ACROSS = (COLUMNS + TILE - 1) / TILE;
 constexpr int MULTIPLYING_WARPS = 8, CORRECTING_WARPS = 3;
 
 struct Shared {
@@ -49,15 +52,25 @@ DEVICE u32 correction(u32 word) {
   return word;
 }
 
-DEVICE void fetch_operands(const TensorMap& a, const TensorMap& b, int rows) {
+DEVICE void fetch_operands(const TensorMap& a, const TensorMap& b, int rows,
+                           const Windows& windows) {
   u32 n = 0;
   for_each_tile(rows, [&](int row, int column) {
-    NO_UNROLL for (int k = 0; k < DEPTH; k += STEP, ++n) {
+    const Windows::Start start = IS_CONVOLUTION ? windows.start_of(row, 0) : Windows::Start{};
+    NO_UNROLL for (int step = 0; step < STEPS; ++step, ++n) {
+      const int k = step / TAPS * STEP, tap = step % TAPS;
       Barrier& full = SHARED.ring.full[n % STAGES];
       SHARED.ring.acquire(n);
-      fetch<float>(SHARED.a[n % STAGES], full, a, k, row);
+      if constexpr (!IS_CONVOLUTION) {
+        fetch<float>(SHARED.a[n % STAGES], full, a, k, row);
+      } else if (elect()) {
+        full.expect(sizeof(SHARED.a[0]));
+        fetch_pixels(&SHARED.a[n % STAGES], full, a,
+                     {start.channel + k, start.x, start.y, start.image}, Windows::x_of(tap),
+                     Windows::y_of(tap));
+      }
       fetch<float>(SHARED.b[n % STAGES], full, b, B_IS_COLUMN_MAJOR ? k : column,
-                   B_IS_COLUMN_MAJOR ? column : k);
+                   B_IS_COLUMN_MAJOR ? column : k, tap);
       SHARED.ring.submit(n);
     }
   });
@@ -172,7 +185,7 @@ struct Multiplier {
 
 // `bias` may be null. There is at most one block to a tile.
 DEVICE void multiply(const TensorMap& a, const TensorMap& b, const float* bias, float* result,
-                     int rows) {
+                     int rows, const Windows& windows) {
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     SHARED.ring.init(1, MULTIPLYING_WARPS);
@@ -184,7 +197,7 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const float* bias, 
   if (warp >= MULTIPLYING_WARPS) {
     give_up_registers<56>();
     warp == MULTIPLYING_WARPS
-        ? fetch_operands(a, b, rows)
+        ? fetch_operands(a, b, rows, windows)
         : derive_corrections(threadIdx.x - 32 * (MULTIPLYING_WARPS + 1), rows);
   } else {
     take_registers<224>();

@@ -40,7 +40,7 @@ struct Middle {
 DEVICE void produce(Producer producer, const TensorMap& weights) {
   u32 n = 0;
   producer.tiles.for_each_row([&](int row) {
-    producer.corner = {0, row, 0}, producer.start = producer.windows[producer.corner];
+    producer.corner = {0, row, 0}, producer.start = producer.windows.start_of(row, 0);
     NO_UNROLL for (int step = 0; step < STEPS; ++step, ++n) {
       SHARED.operands.acquire(n);
       producer.fetch_b(n, step), producer.fetch_a(n, step);

@@ -1,30 +1,20 @@
 // A product with few rows, which takes as long as its weights take to read.
 //
 // A tile is 16 columns, over the whole depth. One warp fetches slabs of them through a ring in
-// shared memory, which fills while the kernels before this one run. The weights are the first
-// operand of the tensor cores, and up to eight rows the second. WARPS take turns along the depth,
-// and a last one adds up their sums and finishes them.
+// shared memory, which fills while the kernels before this one run. WARPS multiply them, and a last
+// one adds up their sums and finishes them.
 //
-// Beyond what packed_weights.cuh lists, the file that includes this one defines:
+// Beyond what slabs.cuh lists, the file that includes this one defines:
 //   Result, HAS_BIAS, B_IS_READY
 //   REACH           A tile is eight columns and the eight so much further on.
-//   ROWS            Of a block.
-//   IS_STAGED       Whether those are put in shared memory first.
-//   WARPS           That multiply.
-//   SLAB_SCALES     The words of a column's scales that are fetched with each 1,024 bytes of it.
+//   IS_STAGED       Whether the rows are put in shared memory first.
 //   STAGES, SHARED_BYTES
 
-#include <packed_weights.cuh>
+#include <slabs.cuh>
 
 constexpr int FETCHER = WARPS, THREADS = 32 * (WARPS + 2);
-constexpr int ITEMS = (ROWS + 1) / 2, V = 1, STRIPS = (ROWS + 7) / 8;
-constexpr u32 SLAB_WORDS = 256, SLAB_TERMS = SLAB_WORDS / 4 * TERMS,
-              SLABS = (DEPTH + SLAB_TERMS - 1) / SLAB_TERMS;
+constexpr int ITEMS = (ROWS + 1) / 2, V = 1;
 constexpr u32 TILES = (COLUMNS + 2 * REACH - 1) / (2 * REACH) * (REACH / 8);
-
-struct alignas(128) Slab {
-  u32 levels[2][8][SLAB_WORDS], scales[2][8][SLAB_SCALES];
-};
 
 struct Shared {
   Slab slabs[STAGES];
@@ -39,9 +29,6 @@ DEVICE u32 column_of(u32 tile, u32 own) {
   return tile / (REACH / 8) * 2 * REACH + tile % (REACH / 8) * 8 + own % 8 + own / 8 * REACH;
 }
 
-// Copies start at multiples of 16 bytes.
-DEVICE u32 first_scale(u32 slab) { return slab * SLAB_TERMS / BLOCK / 4 * 4; }
-
 // What a block does: every `stride`th tile, on ROWS rows.
 struct Share {
   u32 first_tile, stride, first_row, rows;
@@ -54,10 +41,19 @@ struct Share {
   DEVICE u32 tile(u32 m) const { return first_tile + m * stride; }
 };
 
-// Both are matrices of words, with a row for each column.
 struct Weights {
-  const TensorMap &levels, &scales;
+  const TensorMap &levels, &scales;  // Matrices of words, with a row for each column.
+  Ahead next;
 };
+
+// Memory would idle from a block's last slab until the next kernel starts. Ahead::fetch() gains
+// less here.
+DEVICE void fetch_lines(const Ahead& ahead) {
+  constexpr u32 LINE = 128;
+  const u32 first = (32 * block_index() + thread_index() % 32) * LINE;
+  NO_UNROLL for (u32 at = first; at < ahead.bytes; at += 32 * block_count() * LINE)
+      fetch_line_to_l2(ahead.start + at);
+}
 
 // The block's slabs [first, last).
 DEVICE void fetch_slabs(Shared& shared, const Share& share, const Weights& b, u32 first, u32 last) {
@@ -73,69 +69,12 @@ DEVICE void fetch_slabs(Shared& shared, const Share& share, const Weights& b, u3
       }
     }
     shared.weights.submit(n);
+    if (share.tile((n + 1) / SLABS) >= TILES) fetch_lines(b.next);
   }
 }
 
-// A sum does not mind the order of its terms, so a lane multiplies whatever it has in line.
-struct Multiplier {
-  static constexpr int RUNS = SLAB_WORDS / 16 / WARPS;
-
-  const Bytes16* a;
-  i64 pitch;
-  u32 rows, quad = thread_index() % 32 / 4;
-  Bytes16 x[RUNS][STRIPS][TERMS / 8] = {};
-  float sums[2][STRIPS][4] = {};
-
-  DEVICE static u32 place_of(int run) {
-    return (run * WARPS + thread_index() / 32) * 4 + thread_index() % 4;
-  }
-  DEVICE static u32 term_of(u32 slab, int run) { return slab * SLAB_TERMS + place_of(run) * TERMS; }
-  DEVICE static bool exists(u32 term) { return DEPTH % SLAB_TERMS == 0 || term < DEPTH; }
-
-  DEVICE void load_rows(u32 slab) {
-    EACH(m, STRIPS) {
-      if (8 * m + quad >= rows) continue;
-      EACH(run, RUNS)
-        EACH(i, TERMS / 8) {
-          const u32 term = term_of(slab, run) + 8 * i;
-          x[run][m][i] = load(a, (8 * m + quad) * pitch + term / 8, exists(term));
-        }
-    }
-  }
-
-  DEVICE void add(const Slab& weights, u32 slab) {
-    EACH(run, RUNS) {
-      const auto run_of = [&](int half) {
-        return Run{reinterpret_cast<const Bytes16*>(weights.levels[half][quad])[place_of(run)],
-                   load(weights.scales[half][quad], term_of(slab, run) / BLOCK - first_scale(slab),
-                        IS_PACKED)};
-      };
-      const Run near = run_of(0), far = run_of(1);
-      EACH(i, TERMS / 8) {
-        const Bytes16 low = near.eight(i), high = far.eight(i);
-        EACH(j, 2) {
-          const u32 pairs[4] = {low.elements[2 * j], high.elements[2 * j], low.elements[2 * j + 1],
-                                high.elements[2 * j + 1]};
-          EACH(m, STRIPS)
-            mma_sync<Element>(sums[j][m], pairs, x[run][m][i].elements[2 * j],
-                              x[run][m][i].elements[2 * j + 1]);
-        }
-      }
-    }
-  }
-
-  DEVICE void hand_over(float (&to)[ROWS][16]) {
-    EACH(m, STRIPS)
-      EACH(i, 4) {
-        const u32 row = 8 * m + thread_index() % 4 * 2 + i % 2;
-        if (row < ROWS) to[row][quad + i / 2 * 8] = sums[0][m][i] + sums[1][m][i];
-        sums[0][m][i] = sums[1][m][i] = 0;
-      }
-  }
-};
-
 DEVICE void multiply_tiles(Shared& shared, const Share& share, const Bytes16* a, i64 pitch) {
-  Multiplier multiplier{a, pitch, share.rows};
+  Either<BITS == 4 && ROWS <= 2, NibbleMultiplier, Multiplier> multiplier{a, pitch, share.rows};
   NO_UNROLL for (u32 m = 0, n = 0; share.tile(m) < TILES; ++m) {
     NO_UNROLL for (u32 slab = 0; slab < SLABS; ++slab, ++n) {
       multiplier.load_rows(slab);

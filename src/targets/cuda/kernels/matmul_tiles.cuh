@@ -1,8 +1,7 @@
 // How a matmul's result is cut into tiles, and a tile into the chunks that its epilogue works on.
 //
-// The file that includes this one defines:
+// Beyond what windows.cuh lists, the file that includes this one defines:
 //   Element, Result    The types of the operands and of the sums. For u8, b is i8.
-//   COLUMNS, DEPTH     The product's.
 //   PARTS              The epilogue reads this many sums, WIDTH apart, for each of its results.
 //   TILE_ROWS, TILE_COLUMNS
 //   SHARERS            Blocks, one above the other, that fetch their columns of b together.
@@ -10,8 +9,8 @@
 //   B_STAYS            Whether a block keeps to its columns, and so fetches b only once.
 //   FINISHERS          The warps of the epilogue.
 //   ITEMS, V           A thread finishes ITEMS vectors of V elements at a time.
-//   GROUPS             Of a convolution's columns. Each has DEPTH channels of its own.
-//   TAPS_X, STRIDE_X, DILATION_X, and the same for Y
+
+#include <windows.cuh>
 
 constexpr int WIDTH = COLUMNS / PARTS, TILE_WIDTH = TILE_COLUMNS / PARTS;
 constexpr int CLUSTER = SHARERS * SPLITS, OWN_ROWS = TILE_ROWS / SPLITS;
@@ -39,8 +38,7 @@ struct Corner {
 // The tiles of this block. Where b is too large for L2, bands of rows are walked column by column,
 // so that the tiles in progress share their operands.
 struct Tiles {
-  static constexpr bool IS_B_SMALL =
-      i64(COLUMNS) * DEPTH * TAPS_X * TAPS_Y * sizeof(Element) <= 10 << 20;
+  static constexpr bool IS_B_SMALL = i64(COLUMNS) * DEPTH * TAPS * sizeof(Element) <= 10 << 20;
   static constexpr u32 ACROSS = (WIDTH + TILE_WIDTH - 1) / TILE_WIDTH,
                        BAND = B_STAYS || IS_B_SMALL ? 1 : 8;
   static constexpr u32 HEIGHT = TILE_ROWS * SHARERS;
@@ -66,25 +64,6 @@ struct Tiles {
   DEVICE void for_each_row(const Visit& visit) const {
     NO_UNROLL for (u32 t = first(); t < down(); t = after(t))
         visit(int((backwards ? down() - 1 - t : t) * HEIGHT));
-  }
-};
-
-// A convolution is a product whose rows are its windows, and whose depth is taken tap by tap.
-struct Windows {
-  int height, width;  // How many there are in an image.
-  int top, left;      // Where the first one starts.
-  int first_channel;
-
-  struct Start {
-    int channel, x, y, image;
-  };
-
-  // Of a tile's first window, in the group of the tile's columns.
-  DEVICE Start operator[](Corner corner) const {
-    const u32 line = u32(corner.row) / width, image = line / height;
-    return {first_channel + corner.column / (COLUMNS / GROUPS) * DEPTH,
-            left + int(corner.row - line * width) * STRIDE_X,
-            top + int(line - image * height) * STRIDE_Y, int(image)};
   }
 };
 

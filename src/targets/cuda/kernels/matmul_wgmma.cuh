@@ -18,7 +18,7 @@
 #include <hopper.cuh>
 #include <matmul_tiles.cuh>
 
-constexpr int STEP = 128 / sizeof(Element), TAPS = TAPS_X * TAPS_Y;
+constexpr int STEP = 128 / sizeof(Element);
 constexpr int STEPS = ((DEPTH + STEP - 1) / STEP * TAPS + SPLITS - 1) / SPLITS;
 constexpr int SUMS = TILE_COLUMNS / 2;  // To a thread.
 // An instruction takes 32 bytes of the depth. Narrow layers of levels do not fill a step's four.
@@ -42,12 +42,6 @@ DEVICE auto& b_of(u32 n, int step) { return SHARED.b[B_STAYS ? step : n % STAGES
 
 // ---- The producer ------------------------------------------------------------------------------
 
-// The weights of the matmul that comes next.
-struct Ahead {
-  const char* start;
-  u32 bytes;
-};
-
 struct Producer {
   const TensorMap &a, &b;
   const Tiles& tiles;
@@ -57,7 +51,7 @@ struct Producer {
 
   DEVICE void move_to(u32 t) {
     corner = tiles[t];
-    if (IS_CONVOLUTION) start = windows[corner];
+    if (IS_CONVOLUTION) start = windows.start_of(corner.row, corner.column);
   }
 
   // The taps change fastest, as they read the same pixels.
@@ -75,7 +69,7 @@ struct Producer {
     if constexpr (IS_CONVOLUTION) {
       fetch_pixels(&SHARED.a[n % STAGES], full, a,
                    {start.channel + depth_of(step), start.x, start.y, start.image},
-                   tap_of(step) % TAPS_X * DILATION_X, tap_of(step) / TAPS_X * DILATION_Y);
+                   Windows::x_of(tap_of(step)), Windows::y_of(tap_of(step)));
     } else {
       EACH(box, TILE_ROWS / A_BOX) {
         fetch_box(
@@ -100,14 +94,6 @@ struct Producer {
     }
   }
 
-  // With few rows, a kernel is too short to hide the wait for memory behind its own work.
-  DEVICE void fetch_ahead(const Ahead& ahead) const {
-    constexpr u32 PIECE = 8192;
-    if (tiles.count() * CLUSTER > gridDim.x) return;
-    NO_UNROLL for (u32 at = blockIdx.x * PIECE; at < ahead.bytes; at += gridDim.x * PIECE)
-        fetch_to_l2(ahead.start + at, op::min(ahead.bytes - at, PIECE));
-  }
-
   DEVICE void run(const Ahead& ahead) {
     constexpr int EARLY = !B_IS_READY ? 0 : STEPS < STAGES ? STEPS : STAGES;
     u32 t = tiles.first(), n = 0;
@@ -123,7 +109,8 @@ struct Producer {
       t = tiles.after(t);
       if (t >= tiles.count()) break;
     }
-    fetch_ahead(ahead);
+    // With few rows, a kernel is too short to hide the wait for memory behind its own work.
+    if (tiles.count() * CLUSTER <= gridDim.x) ahead.fetch();
     // The other sharers still arrive on this block's barriers.
     if (SHARERS > 1)
       EACH(i, STAGES) SHARED.operands.acquire(n + i);

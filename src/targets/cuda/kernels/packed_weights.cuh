@@ -13,12 +13,16 @@ using Bytes16 = Vector<u32, 4>;
 constexpr bool IS_PACKED = BITS < 16;
 constexpr int TERMS = 128 / BITS;  // In 16 bytes.
 
-// Pair I of the levels in a word, each plus a power of two, whose fraction they become.
-template <int I>
-DEVICE u32 raised_nibbles(u32 word) {
-  if (is_same<Element, bfloat>) return mask_and_set<0x000f000f, 0x43004300>(word >> 4 * I);
-  if (I % 2 == 1) return mask_and_set<0x00f000f0, 0x54005400>(word >> I / 2 * 8);
-  return mask_and_set<0x000f000f, 0x64006400>(word >> 4 * I);
+// The levels of a word in pairs, each plus a power of two, whose fraction they become.
+DEVICE Bytes16 raised_nibbles(u32 word) {
+  Bytes16 pairs;
+  EACH(i, 4) {
+    pairs.elements[i] = is_same<Element, bfloat>
+                            ? mask_and_set<0x000f000f, 0x43004300>(word >> 4 * i)
+                        : i % 2 == 1 ? mask_and_set<0x00f000f0, 0x54005400>(word >> i / 2 * 8)
+                                     : mask_and_set<0x000f000f, 0x64006400>(word >> 4 * i);
+  }
+  return pairs;
 }
 
 DEVICE float raised_byte(u32 word, int i) {
@@ -30,15 +34,32 @@ struct Run {
   Bytes16 words;
   u32 scale_and_zero;
 
-  // The eight from 8 i on, in pairs.
+  DEVICE float scale() const { return bit_cast<float>(scale_and_zero & ~0xffU); }
+
+  // In 4 bits: the eight levels from 8 i on, and what stands for zero among them.
+  DEVICE Bytes16 raised_levels(int i) const { return raised_nibbles(words.elements[i]); }
+  DEVICE Bytes16 raised_zeros() const {
+    const Bytes16 all = raised_nibbles((scale_and_zero & 15) * 0x11111111);
+    return {{all.elements[0], all.elements[1], all.elements[0], all.elements[1]}};
+  }
+
+  // The eight weights from 8 i on, in pairs.
   DEVICE Bytes16 eight(int i) const {
-    const auto scale = bit_cast<float>(scale_and_zero & ~0xffU);
     if constexpr (BITS == 4) {
-      return {
-          {nibbles<0>(i, scale), nibbles<1>(i, scale), nibbles<2>(i, scale), nibbles<3>(i, scale)}};
+      constexpr u32 SIGNS = 0x80008000, ONES = is_same<Element, half> ? 0x3c003c00 : 0x3f803f80;
+      const Bytes16 zeros = raised_zeros();
+      Bytes16 pairs = raised_levels(i);
+      EACH(j, 4) {
+        const u32 levels =
+            multiply_add_pairs<Element>(pairs.elements[j], ONES, zeros.elements[j] ^ SIGNS);
+        pairs.elements[j] =
+            multiply_add_pairs<Element>(levels, Element::pack(scale(), scale()), SIGNS);
+      }
+      return pairs;
     } else if constexpr (BITS == 8) {
       const auto weight = [&](int j) {
-        return (raised_byte(words.elements[j / 4], j % 4) - raised_byte(scale_and_zero, 0)) * scale;
+        return (raised_byte(words.elements[j / 4], j % 4) - raised_byte(scale_and_zero, 0)) *
+               scale();
       };
       Bytes16 pairs;
       EACH(j, 4)
@@ -47,15 +68,6 @@ struct Run {
     } else {
       return words;
     }
-  }
-
-  template <int I>
-  DEVICE u32 nibbles(int word, float scale) const {
-    constexpr u32 SIGNS = 0x80008000, ONES = is_same<Element, half> ? 0x3c003c00 : 0x3f803f80;
-    const u32 zeros = raised_nibbles<I % 2>((scale_and_zero & 15) * 0x11111111);
-    const u32 levels =
-        multiply_add_pairs<Element>(raised_nibbles<I>(words.elements[word]), ONES, zeros ^ SIGNS);
-    return multiply_add_pairs<Element>(levels, Element::pack(scale, scale), SIGNS);
   }
 };
 
