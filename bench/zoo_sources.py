@@ -157,7 +157,7 @@ def from_torch(name: str, entry: FromTorch, size: Size, device: str, folder: Pat
     exported = Exported(folder / "model.onnx", [], peer_ms, entry.finds_boxes)
     if is_in_earnest and not entry.is_traced:
         save_with_weights(onnx.load(skeleton_of(name, entry)), state_of(model), exported.path)
-    elif entry.is_traced_on_cpu:
+    elif entry.is_exported_on_cpu:
         on_cpu = [tuple(x.cpu() for x in inputs) for inputs in sizes]
         export(entry, copy.deepcopy(model).cpu(), on_cpu, exported.path)
     else:

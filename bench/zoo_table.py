@@ -32,7 +32,7 @@ class FromTorch:
     kind: str
     build: Callable[[Size], Specimen]
     is_traced: bool = False  # By PyTorch's older exporter.
-    is_traced_on_cpu: bool = False
+    is_exported_on_cpu: bool = False
     dtype: torch.dtype = torch.float16  # At full size.
     finds_boxes: bool = False
     is_int8: bool = False
@@ -238,7 +238,7 @@ ZOO: dict[str, FromTorch | FromTensorFlow] = {
         (3, 500, 400),
         dtype=torch.float32,
         finds_boxes=True,
-        is_traced_on_cpu=True,
+        is_exported_on_cpu=True,
     ),
     "bert-base": FromTorch("text", partial(bert, 12, 768, 64)),
     "bert-large": FromTorch("text", partial(bert, 24, 1024, 32)),
@@ -256,7 +256,8 @@ ZOO: dict[str, FromTorch | FromTensorFlow] = {
     "whisper-large-encoder": whisper("encoder", 32, 1280, 128),
     "whisper-large-decoder": whisper("decoder", 32, 1280, 128),
     "dlrm": FromTorch("other", dlrm),
-    "flux": FromTorch("other", flux),
+    # On a GPU, RMSNorm becomes an operator that the exporter lacks.
+    "flux": FromTorch("other", flux, is_exported_on_cpu=True),
     "policy": FromTorch("other", policy),
     "tf-bert": FromTensorFlow("bert", "bert-base"),
     "tf-mobilenet": FromTensorFlow("mobilenet-small", "mobilenet"),
