@@ -7,16 +7,16 @@ using enum ScalarOp;
 
 constexpr int64_t kWord = int64_t{1} << 32;
 
-/// An int64 from 0 to kWord - 1, in the order of `x`, which has at most 32 bits.
+/// An int64 in the range of an int32, in the order of `x`, which has at most 32 bits.
 Formula rank_of(Builder& b, const Formula& x, bool greatest) {
   if (!is_float(x->dtype())) {
-    const Formula rank = x.as(DType::I64) + (is_signed(x->dtype()) ? kWord / 2 : 0);
-    return greatest ? rank : (kWord - 1) - rank;
+    const Formula rank = x.as(DType::I64) - (is_signed(x->dtype()) ? 0 : kWord / 2);
+    return greatest ? rank : -1 - rank;
   }
   const Formula bits(b, b.cast(b.bitcast(x.as(DType::F32), DType::U32), DType::I64));
   const Formula magnitude = bits.zip(BitAnd, kWord / 2 - 1),
                 is_ahead = greatest ? bits < kWord / 2 : bits >= kWord / 2;
-  return x.map(IsNan).choose(kWord - 1, is_ahead.choose(magnitude, -magnitude) + kWord / 2);
+  return x.map(IsNan).choose(kWord / 2 - 1, is_ahead.choose(magnitude, -magnitude));
 }
 
 }  // namespace
@@ -31,12 +31,11 @@ Formula find_extreme(Builder& b, const Formula& x, int axis, bool greatest, bool
         .reduce(prefers_last ? Reducer::Max : Reducer::Min, {axis});
   }
   // One number holds both the rank and the position, so one pass finds them.
-  constexpr int64_t kPositions = kWord / 2;
-  b.require(Check::AtMost, x->dim(axis), kPositions - 1, "the axis is too long");
-  const auto turned = [&](const Formula& i) { return prefers_last ? i : (kPositions - 1) - i; };
-  return turned((rank_of(b, x, greatest) * kPositions + turned(position))
+  b.require(Check::AtMost, x->dim(axis), kWord - 1, "the axis is too long");
+  const auto turned = [&](const Formula& i) { return prefers_last ? i : (kWord - 1) - i; };
+  return turned((rank_of(b, x, greatest) * kWord + turned(position))
                     .reduce(Reducer::Max, {axis})
-                    .zip(BitAnd, kPositions - 1));
+                    .zip(BitAnd, kWord - 1));
 }
 
 }  // namespace kiln

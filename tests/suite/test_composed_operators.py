@@ -58,6 +58,22 @@ def test_nan_is_the_greatest_and_zeros_are_equal(engine):
     assert [list(y) for y in engine.run(proto, [x])] == [[1, 6, 0, 3, 4, 2, 5], [2], [0]]
 
 
+@pytest.mark.parametrize("element", ["int32", "uint32"])
+def test_the_extremes_of_a_type_are_found(engine, element):
+    low, high = np.iinfo(element).min, np.iinfo(element).max
+    x = np.array([[low] * 3, [high] * 3, [high - 1, low, high], [low + 1, high, low]], element)
+    body = "top = ArgMax <axis = 1> (x) bottom = ArgMin <axis = 1, select_last_index = 1> (x)"
+    proto = model(f"({element}[n, 3] x) => (top, bottom) {{ {body} }}")
+    assert [y.ravel().tolist() for y in engine.run(proto, [x])] == [[0, 0, 2, 1], [2, 2, 1, 2]]
+
+
+def test_a_product_with_2_to_the_31(engine):
+    """On the GPU, it takes the way round a fault of ptxas."""
+    x = np.arange(-5, 6) * 1001
+    proto = model("(int64[n] x) => (y) { p = Mul(x, k) y = Add(p, k) }", k=1 << 31)
+    np.testing.assert_array_equal(engine.run(proto, [x])[0], (x + 1) << 31)
+
+
 def test_suppression_across_chunks(engine):
     node = "y = NonMaxSuppression (boxes, scores, most, overlap, least)"
     proto = model(

@@ -91,6 +91,16 @@ def in_form(element, form):
     return convolution(element, channels, filters, taps, sizes, **attributes)
 
 
+@pytest.mark.parametrize("element", ["float", "float16"])
+@pytest.mark.parametrize("taps", [3, 5, 7])
+def test_depthwise_windows_over_a_halved_image(engine, element, taps):
+    """ptxas 13.0 has made wrong addresses of such a width."""
+    nodes = f"""p = MaxPool <kernel_shape = [1, 1], strides = [2, 2]> (x)
+        y = Conv <group = 64, pads = {[taps // 2] * 4}> (p, w)"""
+    halved = case(element, 64, nodes, [(3, 22, 17), (1, 8, 10)], w=exact(64, 1, taps, taps) / 8)
+    check(engine, element, {"halved": halved})
+
+
 def test_the_commonest_forms(engine):
     names = ["stem", "narrow_groups", "depthwise_odd"]
     check(engine, "float16", {name: in_form("float16", FORMS[name]) for name in names})

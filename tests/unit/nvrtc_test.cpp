@@ -201,6 +201,30 @@ TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
   expect_clean(blueprint.modules, GetParam());
 }
 
+TEST(Nvrtc, WindowsOverAHalvedImageAreOptimised) {
+  for (const char* type : {"float16", "float32"}) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : {0}[s0, s1, s2, 64]
+        %w = constant value=... : {0}[5, 5, 1, 64]
+        %v = constant value=... : {0}[3, 3, 64, 64]
+        %a = conv %x, %w before=[2, 2] strides=[2, 2] dilations=[1, 1] groups=64 kernel=0 : {0}[{1}]
+        %b = conv %a, %w before=[2, 2] strides=[1, 1] dilations=[1, 1] groups=64 kernel=0 : {0}[{1}]
+        %y = conv %b, %v before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 kernel=0 : {0}[{1}]
+        return %y)",
+                                                type, "s0, div(s1 + 1, 2), div(s2 + 1, 2), 64"));
+    expect_clean(lower_graph(graph).modules, 90);
+  }
+}
+
+TEST(Nvrtc, AShiftThatPtxasGetsWrongIsNotOptimised) {
+  const auto log_of = [](int bits) {
+    const std::string source = fmt::format("__global__ void shift(long* x) {{ *x <<= {}; }}", bits);
+    return cuda::compile_modules({source}, "sm_90a")[0].log;
+  };
+  EXPECT_THAT(log_of(31), HasSubstr("not optimised"));
+  EXPECT_THAT(log_of(30), Not(HasSubstr("not optimised")));
+}
+
 TEST(Nvrtc, PairsCompile) {
   // Channels, groups, and the filters of each convolution.
   for (const auto [channels, groups, middle, columns] : {std::array{64, 1, 64, 256},

@@ -105,16 +105,15 @@ class AttentionLowering {
         arg("has_bias", !bias.stores.empty()), arg("has_survey", survey != nullptr),
         arg("bias", bias_.definition));
 
+    b.add_direction(common_);
     std::string problem =
-        spell_as_ints(
+        common_.add_ints(
             {batch_, heads_, floor_div(heads_, node_->inputs[1]->dim(1)), queries_, keys_}) +
         ", int(backwards)";
-    b.add_direction(common_);
-    if (survey) problem += ", survey, " + spell_as_ints(sublist(survey->shape(), 0, 3));
+    if (survey) problem += ", survey, " + common_.add_ints(sublist(survey->shape(), 0, 3));
     problem_and_bias_ = fmt::format("{{{}}}, {}", problem, bias_.instance);
     if (survey) b.step.finds_faults = false;  // It has looked at the whole bias already.
     if (survey) common_.add("const u8*", "survey", b.read(group.operands[3].base));
-    common_.add_sizes(problem);
   }
 
   void run(bool may_use_wgmma) {

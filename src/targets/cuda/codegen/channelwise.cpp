@@ -61,14 +61,14 @@ void lower_channelwise(StepBuilder& b, const kernel::Bundle& bundle) {
   Parameters parameters;
   const std::string code = epilogue.code(parameters),
                     matmul = is_pair ? connect_matmul(b, bundle, parameters) : "";
-  const std::string sizes =
-      spell_as_ints({image->dim(0), image->dim(1), image->dim(2), node->dim(1), node->dim(2),
-                     -sliding.before[0], -sliding.before[1]});
   parameters.add("const Element*", "image", b.read(operands[0].base, operands[0].offset));
   if (!pool) parameters.add("const Element*", "weights", b.read(operands[1].base));
   if (operands.size() == 3) parameters.add("const Result*", "bias", b.read(operands[2].base));
   b.add_direction(parameters);
-  parameters.add_sizes(code + matmul + sizes);
+  parameters.add_sizes(code + matmul);
+  const std::string sizes =
+      parameters.add_ints({image->dim(0), image->dim(1), image->dim(2), node->dim(1), node->dim(2),
+                           -sliding.before[0], -sliding.before[1]});
 
   const int items =
       is_pair ? kMostWindowsToAThread : std::min(kMostWindowsToAThread, epilogue.most_items());

@@ -44,16 +44,15 @@ OperandMaps window_maps_of(const View& view, Value node, const plan::Address& ad
   };
   plan::TensorMap weights = maps_of(call).b;
   weights.extents[2] = product(view.taps), weights.strides[1] = call.depth * size_of(dtype);
-  return {
-      {.address = address,
-       .dtype = dtype,
-       .extents = {extent(3), extent(2), extent(1), extent(0)},
-       .strides = {bytes(2), bytes(1), bytes(0)},
-       .rounds_to_tf32 = dtype == DType::F32,
-       .windows = std::array{starts(1), starts(0)}},
-      weights,
-      spell_sliding(view.taps, view.sliding),
-      spell_as_ints({node->dim(1), node->dim(2), starts(0).first, starts(1).first, first_channel})};
+  return {{.address = address,
+           .dtype = dtype,
+           .extents = {extent(3), extent(2), extent(1), extent(0)},
+           .strides = {bytes(2), bytes(1), bytes(0)},
+           .rounds_to_tf32 = dtype == DType::F32,
+           .windows = std::array{starts(1), starts(0)}},
+          weights,
+          spell_sliding(view.taps, view.sliding),
+          {node->dim(1), node->dim(2), starts(0).first, starts(1).first, first_channel}};
 }
 
 plan::KernelCall fill_with_bias(StepBuilder& b, Value sums, Value bias) {

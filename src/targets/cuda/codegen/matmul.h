@@ -57,7 +57,8 @@ void lower_pair(StepBuilder& b, const MatMulStep& step, const LoweringOptions& o
 struct OperandMaps {
   plan::TensorMap a, b;
   /// If `a` is an image: its constants, as windows.cuh needs them, and its Windows.
-  std::string sliding, windows;
+  std::string sliding;
+  Shape windows;
 };
 
 OperandMaps maps_of(const plan::MatMulCall& call);

@@ -41,10 +41,10 @@ void add_float_variant(StepBuilder& b, const plan::MatMulCall& call, OperandMaps
   if (call.bias) parameters.add("const float*", "bias", *call.bias);
   parameters.add("float*", "result", call.result);
   parameters.add("i64", "rows", call.rows);
-  parameters.add_sizes(maps.windows);
+  const std::string windows = parameters.add_ints(maps.windows);
   const int module = b.add_module(fmt::format(
       kFloatKernel, call.columns, call.depth, call.b.is_column_major, is_convolution, maps.sliding,
-      join(parameters.declarations), call.bias ? "bias" : "nullptr", maps.windows));
+      join(parameters.declarations), call.bias ? "bias" : "nullptr", windows));
   const int processors = b.device().processors;
   const Dim tiles = ceil_div(call.rows, kFloatTile) * ceil_div(call.columns, kFloatTile),
             limit = plan::forbid_excess(call.rows, INT32_MAX - kFloatTile);

@@ -164,12 +164,14 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("has_first_bias", is_pair && step.bundle.leader->head->operands.size() == 3),
       arg("sliding", maps.sliding));
   Parameters common;
-  const std::string code = epilogue.code(common), sizes = spell_as_ints({call.batch, call.rows});
+  const std::string code = epilogue.code(common);
   if (call.bias) common.add("const Bias*", "bias", *call.bias);
   const std::string first_code = is_pair ? connect_pair(b, step.bundle, options, common)
                                          : connect_single(b, step, prologue, common);
   b.add_direction(common);
-  common.add_sizes(first_code + code + sizes + maps.windows);
+  common.add_sizes(first_code + code);
+  const std::string sizes = common.add_ints({call.batch, call.rows}),
+                    windows = common.add_ints(maps.windows);
 
   for (const Tiling& tiling : tilings_for(product, b.device(), options)) {
     const int a_box = call.a.is_column_major ? 64 : tiling.rows, b_box = product.box_of_b(tiling);
@@ -189,7 +191,7 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
         arg("entry", tiling.cluster() > 1 ? "ENTRY_IN_CLUSTERS(CLUSTER, " : "ENTRY("),
         arg("per_processor", tiling.is_compact && tiling.rows == 64 ? 2 : 1), arg("name", name),
         arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
-        arg("sizes", sizes), arg("windows", maps.windows), arg("finishers", tiling.finishers),
+        arg("sizes", sizes), arg("windows", windows), arg("finishers", tiling.finishers),
         arg("stagings", tiling.stagings()), arg("first", first_code),
         arg("header", is_pair ? "matmul_pair" : "matmul_wgmma"), arg("epilogue", code));
     // The kernel counts rows and tiles in 32 bits.

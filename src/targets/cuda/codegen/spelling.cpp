@@ -3,9 +3,6 @@
 #include <array>
 #include <cmath>
 
-#include "support/algorithm.h"
-#include "support/text.h"
-
 namespace kiln::cuda {
 
 std::string_view storage_type(DType dtype) {
@@ -44,10 +41,6 @@ std::string spell(const Dim& dim, const std::function<std::string(int)>& name_of
     return fmt::format("{}({}, {})", function, spell(atom.left, name_of),
                        spell(atom.right, name_of));
   });
-}
-
-std::string spell_as_ints(const std::vector<Dim>& sizes) {
-  return join(mapped(sizes, [](const Dim& size) { return fmt::format("int({})", spell(size)); }));
 }
 
 }  // namespace kiln::cuda

@@ -19,7 +19,4 @@ constexpr std::string_view kSizePrefix = "size";
 /// `name_of` gives the name of the variable with each number.
 std::string spell(const Dim& dim, const std::function<std::string(int)>& name_of = {});
 
-/// A list of sizes, each as an int.
-std::string spell_as_ints(const std::vector<Dim>& sizes);
-
 }  // namespace kiln::cuda

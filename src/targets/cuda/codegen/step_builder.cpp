@@ -32,6 +32,27 @@ void Parameters::add_sizes(std::string_view code) {
   }
 }
 
+// The host does any division. A halved size that is narrowed and widened again becomes a shift by
+// 31, and so the slow way round a fault of ptxas; see nvrtc.cpp.
+std::string Parameters::add_ints(const Shape& sizes) {
+  std::vector<std::string> ints;
+  for (const Dim& size : sizes) {
+    std::string text = spell(size);
+    if (size.mentions([](const Atom& atom) { return atom.kind == Atom::Quotient; })) {
+      const auto is_same = [&](const plan::Argument& argument) {
+        const Dim* passed = std::get_if<Dim>(&argument);
+        return passed && *passed == size;
+      };
+      const size_t place = std::ranges::find_if(arguments, is_same) - arguments.begin();
+      if (place == names.size()) add("i64", fmt::format("extent{}", place), size);
+      text = names[place];
+    }
+    add_sizes(text);
+    ints.push_back(fmt::format("int({})", text));
+  }
+  return join(ints);
+}
+
 std::string Parameters::adopt(const Parameters& part, const std::string& code) {
   const std::string suffix = fmt::format("_{}", names.size());
   std::string block = "{\n";

@@ -17,6 +17,8 @@ struct Parameters {
   }
   /// Adds each size symbol that `code` names.
   void add_sizes(std::string_view code);
+  /// Spells a list of sizes, each as an int, and adds what it needs.
+  std::string add_ints(const Shape& sizes);
   /// Adds those of one of the kernels that share a launch. Returns `code`, which uses them, as a
   /// block.
   std::string adopt(const Parameters& part, const std::string& code);

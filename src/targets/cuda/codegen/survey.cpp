@@ -60,10 +60,9 @@ void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias) {
   const Shape& shape = node->inputs[0]->shape();
   const BiasFunctor functor(b, bias, shape[2]);
   const Dim shares = is_relative ? 1 : ceil_div(node->dim(3), kSquaresToAShare);
-  const std::string sizes = spell_as_ints({shape[1], shape[2], shape[3], shares});
   Parameters parameters = functor.captures;
   parameters.add("u8*", "codes", b.write(node));
-  parameters.add_sizes(sizes);
+  const std::string sizes = parameters.add_ints({shape[1], shape[2], shape[3], shares});
   const int module =
       b.add_module(fmt::format(kSource, functor.definition, is_relative,
                                join(parameters.declarations), sizes, functor.instance));

@@ -15,6 +15,15 @@
 namespace kiln::cuda {
 namespace {
 
+/// Where it shares a sum with such a shift, ptxas 13.0 may multiply by -2^31 in its place. It does
+/// so at every level of optimisation but the lowest.
+bool shifts_64_bits_by_31(std::string_view ptx) {
+  for (size_t at = ptx.find("shl.b64"); at != ptx.npos; at = ptx.find("shl.b64", at + 1)) {
+    if (ptx.substr(at, ptx.find(';', at) - at).ends_with(" 31")) return true;
+  }
+  return false;
+}
+
 struct Nvrtc {
   using Program = struct OpaqueProgram*;
   using Names = const char* const*;
@@ -27,6 +36,8 @@ struct Nvrtc {
   LIBRARY_FUNCTION(nvrtcCompileProgram, int(Program, int, Names));
   LIBRARY_FUNCTION(nvrtcGetProgramLogSize, int(Program, size_t*));
   LIBRARY_FUNCTION(nvrtcGetProgramLog, int(Program, char*));
+  LIBRARY_FUNCTION(nvrtcGetPTXSize, int(Program, size_t*));
+  LIBRARY_FUNCTION(nvrtcGetPTX, int(Program, char*));
   LIBRARY_FUNCTION(nvrtcGetCUBINSize, int(Program, size_t*));
   LIBRARY_FUNCTION(nvrtcGetCUBIN, int(Program, char*));
   int major = 0, minor = 0;
@@ -65,6 +76,12 @@ struct Nvrtc {
     if (status != 0)
       fail("NVRTC could not compile a kernel ({}):\n{}\n{}", nvrtcGetErrorString(status), report,
            source);
+    const std::string plainly = "--ptxas-options=-O0";
+    if (contains(options, plainly)) {
+      report += "warning: not optimised, as it shifts 64 bits by 31\n";
+    } else if (shifts_64_bits_by_31(fetch(program, nvrtcGetPTXSize, nvrtcGetPTX))) {
+      return compile(source, joined(options, {plainly}));
+    }
     return {fetch(program, nvrtcGetCUBINSize, nvrtcGetCUBIN), report};
   }
 };
