@@ -1,6 +1,8 @@
 #include "targets/cuda/runtime/backend.h"
 
+#include <algorithm>
 #include <atomic>
+#include <thread>
 
 #include "support/arithmetic.h"
 #include "targets/cuda/runtime/executable.h"
@@ -38,7 +40,7 @@ class GpuBackend final : public Backend {
                         [this](std::unique_ptr<Context> context) {
                           const std::scoped_lock lock(mutex_);
                           largest_arena_ = std::max(largest_arena_, context->arena_bytes());
-                          idle_.push_back(std::move(context));
+                          idle_.push_back({std::move(context), std::this_thread::get_id()});
                         });
   }
 
@@ -62,10 +64,22 @@ class GpuBackend final : public Backend {
   int64_t peak_bytes() const override { return budget_.peak_bytes(); }
 
  private:
+  struct Idle {
+    std::unique_ptr<Context> context;
+    std::thread::id last_user;
+  };
+
+  // A thread keeps to its context, so that all of them warm up together. Otherwise those that only
+  // a peak of load needs would go on gathering graphs long after the rest.
   std::unique_ptr<Context> take_context() {
     std::unique_lock lock(mutex_);
     std::unique_ptr<Context> context;
-    if (!idle_.empty()) context = std::move(idle_.back()), idle_.pop_back();
+    if (!idle_.empty()) {
+      const auto chosen = std::ranges::find(idle_.begin(), idle_.end() - 1,
+                                            std::this_thread::get_id(), &Idle::last_user);
+      context = std::move(chosen->context);
+      idle_.erase(chosen);
+    }
     const int64_t arena_bytes = first_arena_;
     lock.unlock();
     if (!context) context = std::make_unique<Context>(*device_, allocator_);
@@ -74,7 +88,7 @@ class GpuBackend final : public Backend {
   }
 
   bool drop_idle_contexts() {
-    std::vector<std::unique_ptr<Context>> dropped;
+    std::vector<Idle> dropped;
     const std::scoped_lock lock(mutex_);
     dropped.swap(idle_);
     return !dropped.empty();
@@ -96,7 +110,7 @@ class GpuBackend final : public Backend {
   Allocator allocator_ = [this](int64_t bytes) { return allocate_or_reclaim(bytes); };
   std::atomic<int> kernels_compiled_ = 0;
   std::mutex mutex_;
-  std::vector<std::unique_ptr<Context>> idle_;
+  std::vector<Idle> idle_;
   int64_t largest_arena_ = 0, first_arena_ = 0;
 };
 
