@@ -1,6 +1,7 @@
 #include <charconv>
 #include <cstring>
 
+#include "ir/operator_rules.h"
 #include "ir/text_form.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -8,6 +9,8 @@
 
 namespace kiln {
 namespace {
+
+constexpr int kDeepestSize = 64;
 
 template <size_t I = 0>
 std::optional<Op> op_named(std::string_view name) {
@@ -28,7 +31,6 @@ class Parser {
     while (!accept("return")) node();
     graph_.outputs = operands();
     if (accept("") && !rest_.empty()) expected("the end");
-    verify(graph_);
     return std::move(graph_);
   }
 
@@ -46,6 +48,7 @@ class Parser {
     read(type.shape);
     if (auto* constant = std::get_if<op::Constant>(&op)) constant->value = tensor_of(type);
     values_[label] = graph_.append(op, inputs, type);
+    if (!is_well_formed(*values_[label])) expected("a node that keeps its operator's rules");
   }
 
   Values operands() {
@@ -115,14 +118,21 @@ class Parser {
     const std::string_view name = word();
     if (name.starts_with('s')) return Dim::size(number<int>(name.substr(1)));
     if (!functions.contains(name)) return number<int64_t>(name);
+    if (++depth_ > kDeepestSize) expected("a size that is less deeply nested");
     Dim left, right;
     expect("("), read(left), expect(","), read(right), expect(")");
+    --depth_;
     return functions.at(name)(left, right);
   }
 
   Tensor tensor_of(const Type& type) {
     const Extents shape = known(static_extents(type.shape), "a fixed shape");
-    const auto elements = elements_.value_or(std::vector<std::string_view>(count_of(shape), "0"));
+    if (!elements_) {
+      Tensor zeros(type.dtype, shape);
+      std::memset(zeros.writable_bytes(), 0, zeros.bytes().size());
+      return zeros;
+    }
+    const std::vector<std::string_view>& elements = *elements_;
     if (std::ssize(elements) != count_of(shape)) expected("as many elements as the shape holds");
     if (is_float(type.dtype)) {
       return Tensor::of(type.dtype, shape,
@@ -177,6 +187,7 @@ class Parser {
   }
 
   std::string_view text_, rest_;
+  int depth_ = 0;
   Graph graph_;
   std::map<std::string, Value, std::less<>> values_;
   std::optional<std::vector<std::string_view>> elements_;

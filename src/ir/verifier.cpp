@@ -1,4 +1,4 @@
-#include "ir/graph.h"
+#include "ir/operator_rules.h"
 #include "ir/text_form.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -227,6 +227,8 @@ struct Rules {
 
 }  // namespace
 
+bool is_well_formed(const Node& node) { return std::visit(Rules{node}, node.op); }
+
 void verify(const Graph& graph) {
   const auto precedes = [&](Value value, size_t position) {
     return value->id < position && graph.nodes()[value->id] == value;
@@ -234,7 +236,7 @@ void verify(const Graph& graph) {
   for (const Value node : graph.nodes()) {
     const auto is_earlier = [&](Value operand) { return precedes(operand, node->id); };
     ensure(std::ranges::all_of(node->inputs, is_earlier), "an operand is not an earlier node");
-    if (std::visit(Rules{*node}, node->op)) continue;
+    if (is_well_formed(*node)) continue;
     std::string lines;
     for (const Value value : joined(node->inputs, {node})) lines += "\n  " + to_text(*value);
     internal_error(

@@ -33,8 +33,11 @@ TEST(Verifier, RefusesIllFormedNodes) {
         "concat %x, %x axis=0 : float32[s0, 4]", "both %x, %x : float32[s0, 4]"}) {
     const std::string text =
         fmt::format("%x = input name=\"x\" : float32[s0, 4]\n%y = {}\nreturn %y", line);
-    EXPECT_THAT([&] { parse_graph(text); }, throws_with<std::logic_error>("ill-formed")) << line;
+    EXPECT_THAT([&] { parse_graph(text); }, throws_with("line 2: expected a node that")) << line;
   }
+  Graph graph;
+  graph.append(op::Reshape{}, {}, {DType::F32, {4}});
+  EXPECT_THAT([&] { verify(graph); }, throws_with<std::logic_error>("ill-formed"));
 }
 
 template <class Narrow>
