@@ -5,6 +5,7 @@
 
 #include <array>
 #include <climits>
+#include <set>
 
 #include "support/algorithm.h"
 
@@ -118,6 +119,9 @@ class Grouping {
     if (node->is<op::Fill>() || (node->is<op::Update>() && options_.generates_updates))
       return start_filling(node);
     if (node->is<op::Input>() || (uses.empty() && !is_stored_[node->id])) return;
+    if (node->is<op::MatMul, op::Conv>()) {
+      for (const Use& use : uses) readers_of_later_sums_.insert(use.group);
+    }
     if (node->is<op::MatMul, op::Conv, op::Pool, op::Attention, op::Survey>() || node->is_opaque())
       return start_handwritten(node, node);
     if (puts_heads_first(node)) return start_handwritten(node->inputs[0], node);
@@ -167,6 +171,9 @@ class Grouping {
     if (std::ranges::count(uses, use.group, &Use::group) > 1) return false;
     if (group.members.size() >= kMostMembers || use.reshapes > kMostReshapes) return false;
     if (group.reduces && adds_residual(node)) return false;
+    // What has to wait for another product is better stored as levels.
+    if (node->applies(ScalarOp::Saturate) && readers_of_later_sums_.contains(use.group))
+      return false;
 
     const Element element{node, use.at};
     const bool is_shared = is_stored_[node->id] || uses.size() > 1;
@@ -281,6 +288,7 @@ class Grouping {
   std::vector<int> first_reader_;  ///< The first handwritten kernel to read each node.
   std::vector<std::vector<Use>> uses_;
   std::vector<Group> groups_;
+  std::set<int> readers_of_later_sums_;  ///< Groups that read a product after the node in hand.
   int next_lookup_ = kFirstLookup;
 };
 

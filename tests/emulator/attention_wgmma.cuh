@@ -3,6 +3,7 @@
 
 #include <tensor_map.h>
 
+#include <attention_tail.cuh>
 #include <scores.cuh>
 
 constexpr int THREADS = 128 * (CONSUMERS + 1);
@@ -13,8 +14,9 @@ inline Element* row_in(const TensorMap& map, i64 batch, i64 head, i64 row) {
                                     batch * map.strides[2]);
 }
 
-inline void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, const TensorMap& out,
-                   const Problem& problem, const Bias& bias) {
+template <class Out>
+void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, const Out& out,
+            const Problem& problem, const Bias& bias) {
   await_previous_kernel();
   if (thread_index() != 0) return;
   for (i64 i = block_index(); i < i64(problem.batch) * problem.heads * problem.queries;
@@ -35,7 +37,13 @@ inline void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, c
       EACH(d, VALUE_SIZE) sums[d] = sums[d] * shrink + weight * row_in(v, batch, group, key)[d];
       total = total * shrink + weight, top = new_top;
     }
-    EACH(d, VALUE_SIZE)
-      store(row_in(out, batch, head, query), d, sums[d] * normaliser(total), true);
+    alignas(16) Element result[VALUE_SIZE];
+    EACH(d, VALUE_SIZE) store(result, d, sums[d] * normaliser(total), true);
+    if constexpr (is_same<Out, TensorMap>) {
+      EACH(d, VALUE_SIZE) row_in(out, batch, head, query)[d] = result[d];
+    } else {
+      EACH(j, VALUE_SIZE / V)
+        out(Chunk{result + j * V, batch * problem.queries + query, u32(head * VALUE_SIZE / V + j)});
+    }
   }
 }

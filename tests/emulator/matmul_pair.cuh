@@ -21,8 +21,8 @@ struct Middle {
 
 template <class Between, class Epilogue>
 void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-              const Windows& windows, const TensorMap& weights, const Result* first_bias,
-              const Between& between, const Epilogue& epilogue) {
+              const Windows& windows, const Residual& residual, const TensorMap& weights,
+              const Result* first_bias, const Between& between, const Epilogue& epilogue) {
   static Staging staging;
   static Factors window, filters[MIDDLE];
   static float columns[COLUMNS][MIDDLE];
@@ -50,6 +50,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const 
                            sum_of_products(middle, columns[left + j], MIDDLE);
         staging.sums[0][own][j] = op::cast<Result>(float(sum));
       }
+      if (thread_index() < 32 * MULTIPLIERS) residual.fetch(tiles, {0, top, left});
       block_barrier();
       finish_tile(staging, tiles, {0, top, left}, 0, thread_index() / 32, THREADS / 32, epilogue);
       block_barrier();

@@ -82,8 +82,8 @@ DEVICE void await_staging(u32) {}
 
 template <class Prologue, class Epilogue>
 void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Tiles& tiles,
-              const Windows& windows, const Ahead& ahead, const Prologue& prologue,
-              const Epilogue& epilogue) {
+              const Windows& windows, const Residual& residual, const Ahead& ahead,
+              const Prologue& prologue, const Epilogue& epilogue) {
   static Staging staging;
   if (block_count() % CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
   if (SPLITS > 1 && tiles.after(0) != tiles.count()) __builtin_trap();
@@ -91,6 +91,7 @@ void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Ti
   await_previous_kernel();
   for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
     if (B_STAYS && tiles[t].column != tiles[tiles.first()].column) __builtin_trap();
+    if (thread_index() < 32 * MULTIPLIERS) residual.fetch(tiles, tiles[t]);
     if (thread_index() == 0) stage_tile(staging, a, b, bias, tiles, windows, tiles[t], prologue);
     block_barrier();
     finish_tile(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);

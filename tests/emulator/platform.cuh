@@ -32,6 +32,7 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline void store_streaming(void* to, const unsigned (&words)[4]) { memcpy(to, words, 16); }
+inline void fetch_to_l2(const void* at) { (void)*static_cast<const volatile char*>(at); }
 template <bool IS_SIGNED>
 unsigned floats_to_bytes(const float* x) {
   constexpr float LEAST = IS_SIGNED ? -128 : 0;
@@ -41,6 +42,12 @@ unsigned floats_to_bytes(const float* x) {
     word |= (x[i] != x[i] ? 0U : unsigned(int(level) & 255)) << 8 * i;
   }
   return word;
+}
+inline unsigned with_low_byte(unsigned word, unsigned bytes, int number) {
+  return (word & ~255U) | (bytes >> 8 * number & 255);
+}
+inline unsigned max_of_pairs(unsigned a, unsigned b) {
+  return ((a > b ? a : b) & 0xffff0000) | ((a << 16 > b << 16 ? a : b) & 0xffff);
 }
 inline int count_bits(unsigned word) { return __builtin_popcount(word); }
 inline float exp2_fast(float x) { return __builtin_exp2f(x); }

@@ -120,6 +120,31 @@ def test_hidden_blocks_are_never_read(engine, family):
 
 
 @pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize("size", [24, pytest.param(128, marks=pytest.mark.slow("emulated"))])
+def test_the_result_is_quantised_on_its_way_out(engine, size):
+    proto = model(
+        f"""(float16[b, s, {3 * size}] q, float16[b, t, {3 * size}] k) => (y) {{
+            a = Attention <q_num_heads = 3, kv_num_heads = 3> (q, k, k)
+            y = QuantizeLinear(a, step, zero) }}""",
+        opset=23,
+        step=np.float16(1 / 32),
+        zero=np.int8(0),
+    )
+    sizes = [(2, 19, 7), (2, 1, 70), (1, 3, 0), (1, 2, 1100)]
+    if engine.target == "gpu":
+        sizes += [(70, 130, 130), (40, 192, 70), (40, 255, 70)]
+    for batch, queries, keys in sizes:
+        q, k = (normal(batch, n, 3 * size, dtype=np.float16, seed=n) for n in (queries, keys))
+        y = attention(*(x.reshape(*x.shape[:2], 3, size).swapaxes(1, 2) for x in (q, k, k)))
+        want = np.clip(32 * join_heads(y), -128, 127)
+        # Half a level of rounding, beside the error of float16.
+        np.testing.assert_allclose(
+            engine.run(proto, [q, k])[0], want, rtol=4e-3, atol=0.5 + 32 * 4e-3
+        )
+    assert sum(engine.launches(proto, "--dim-param", "@s", 70, "@t", 70).values()) == 1
+
+
+@pytest.mark.targets("emulated", "gpu")
 def test_few_queries_share_out_a_long_context(engine):
     proto = masked_model("float16", 16, 16, "is_causal = 0")
     assert engine.launches(proto, "--dim-param", "@s", 2, "@t", 1024)["attention_bias"] == 2

@@ -208,6 +208,37 @@ def test_activations_stay_narrow(engine, name):
     assert sum(launches.values()) <= 7
 
 
+@pytest.mark.targets(*OPTIMISING)
+def test_a_shortcut_waits_as_levels(engine):
+    w, x = levels("int8", 32, 32, 1, 1), levels("int8", 2, 32, 5, 4)
+    proto = model(
+        """(int8[n, 32, 5, 4] x) => (y) { a = DequantizeLinear(x, s) b = DequantizeLinear(w, s)
+            short = Conv(a, b) q = QuantizeLinear(short, t, zero) r = DequantizeLinear(q, t)
+            long = Conv <pads = [1, 1, 1, 1]> (a, c) y = Add(long, r) }""",
+        w=w,
+        c=normal(32, 32, 3, 3),
+        s=np.float32(1 / 64),
+        t=np.float32(1 / 2),
+        zero=np.int8(0),
+    )
+    assert relative_error(engine.run(proto, [x])[0], onnxruntime_outputs(proto, [x])[0]) < 1e-5
+    assert ["int8" in name for name in engine.launches(proto) if "saturate" in name] == [True]
+
+
+@pytest.mark.parametrize("name", ["uint8", "int8"])
+@pytest.mark.parametrize("channels", [6, 12, 16])
+def test_the_greatest_level_of_a_window(engine, name, channels):
+    proto = model(
+        f"""(float[n, {channels}, 11, 6] x) => (y) {{
+            p = MaxPool <kernel_shape = [3, 2], strides = [2, 1], pads = [1, 1, 1, 1]> (x)
+            y = QuantizeLinear(p, s, zero) }}""",
+        s=np.float32(1),
+        zero=LEVELS[name].type(0),
+    )
+    x = np.float32(levels(name, 2, channels, 11, 6))
+    engine.check(proto, [([x], onnxruntime_outputs(proto, [x]))], rtol=0, atol=0)
+
+
 @pytest.mark.targets("gpu")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_is_clean(engine, tool):

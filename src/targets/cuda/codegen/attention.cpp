@@ -2,6 +2,7 @@
 #include "support/arithmetic.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/bias_functor.h"
+#include "targets/cuda/codegen/epilogue.h"
 #include "targets/cuda/codegen/spelling.h"
 #include "targets/cuda/codegen/step_builder.h"
 
@@ -29,7 +30,7 @@ constexpr int CONSUMERS = {consumers}, KEY_BLOCK = {key_block};
 #include <attention_wgmma.cuh>
 
 ENTRY(THREADS, 1) attention_wgmma({parameters}) {{
-  attend(q, k, v, out, {problem_and_bias});
+  attend(q, k, v, {out}, {problem_and_bias});
 }}
 )";
 
@@ -67,6 +68,12 @@ bool has_whole_chunks(Value node) {
   return key_size_of(node) % chunk_of(node) == 0 && value_size_of(node) % chunk_of(node) == 0;
 }
 
+bool takes_wgmma(Value node, const DeviceInfo& device, const LoweringOptions& options) {
+  return device.has_wgmma() && options.passes.has(Pass::UseWgmma) &&
+         is_narrow_float(node->dtype()) && has_whole_chunks(node) &&
+         std::max(key_size_of(node), value_size_of(node)) <= kLargestWgmmaHead;
+}
+
 /// `shape` has the axes (batch, head, row, element).
 plan::TensorMap tensor_map(const plan::Address& address, DType dtype, const Shape& shape,
                            const Shape& strides, int box_rows) {
@@ -82,17 +89,17 @@ plan::TensorMap tensor_map(const plan::Address& address, DType dtype, const Shap
 
 class AttentionLowering {
  public:
-  AttentionLowering(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
-                    const LoweringOptions& options)
+  AttentionLowering(StepBuilder& b, const kernel::Bundle& bundle, const LoweringOptions& options)
       : b_(b),
-        group_(group),
-        node_(group.root),
+        group_(*bundle.head),
+        node_(group_.root),
+        result_(bundle.stores_head ? b.write(group_.destination) : b.address_of(node_)),
         batch_(node_->dim(0)),
         queries_(node_->dim(1)),
         heads_(node_->dim(2)),
         keys_(node_->inputs[1]->dim(2)),
         is_exact_(node_->dtype() == DType::F32 && !options.allows_tf32),
-        bias_(b, bias, queries_),
+        bias_(b, *bundle.bias, queries_),
         common_(bias_.captures) {
     const op::Attention& attention = *node_->as<op::Attention>();
     const Value survey = node_->inputs.size() == 5 ? node_->inputs[4] : nullptr;
@@ -102,7 +109,7 @@ class AttentionLowering {
         arg("scale", spell_number(DType::F32, attention.scale)),
         arg("softcap", spell_number(DType::F32, attention.softcap)),
         arg("caps_bias", attention.caps_bias), arg("zero_hidden_rows", attention.zero_hidden_rows),
-        arg("has_bias", !bias.stores.empty()), arg("has_survey", survey != nullptr),
+        arg("has_bias", !bundle.bias->stores.empty()), arg("has_survey", survey != nullptr),
         arg("bias", bias_.definition));
 
     b.add_direction(common_);
@@ -113,20 +120,20 @@ class AttentionLowering {
     if (survey) problem += ", survey, " + common_.add_ints(sublist(survey->shape(), 0, 3));
     problem_and_bias_ = fmt::format("{{{}}}, {}", problem, bias_.instance);
     if (survey) b.step.finds_faults = false;  // It has looked at the whole bias already.
-    if (survey) common_.add("const u8*", "survey", b.read(group.operands[3].base));
+    if (survey) common_.add("const u8*", "survey", b.read(group_.operands[3].base));
+    if (!bundle.kernels.empty()) epilogue_.emplace(b, bundle);
   }
 
-  void run(bool may_use_wgmma) {
-    const bool fits_wgmma = is_narrow_float(node_->dtype()) && has_whole_chunks(node_) &&
-                            largest_head() <= kLargestWgmmaHead;
+  void run(bool has_wgmma) {
     // Self-attention never has few queries and many keys.
-    if (queries_ != keys_ && may_use_wgmma && fits_wgmma) add_step_variant();
+    if (queries_ != keys_ && has_wgmma) add_step_variant();
     if (queries_ != keys_) add_split_variant();
-    may_use_wgmma&& fits_wgmma ? add_wgmma_variants() : add_mma_variant(1, 1);
+    b_.clear_if_empty(result_, keys_);
+    if (epilogue_) finish_apart();
+    has_wgmma ? add_wgmma_variants() : add_mma_variant(1, 1);
     b_.step.flops =
         2 * batch_ * heads_ * queries_ * keys_ * (key_size_of(node_) + value_size_of(node_));
     b_.step.flop_cost = is_narrow_float(node_->dtype()) ? 1 : is_exact_ ? 6 : 2;
-    b_.clear_if_empty(group_.destination, keys_);
   }
 
  private:
@@ -152,6 +159,28 @@ class AttentionLowering {
     return {{2, 128, 151}, {3, 128, 194}, {4, 64, 256}};
   }
 
+  /// The variants so far have no epilogue.
+  void finish_apart() {
+    for (plan::Variant& variant : b_.step.variants) {
+      variant.calls.emplace_back(epilogue_->launch_apart(b_));
+      variant.scratch.push_back(result_.buffer);
+    }
+  }
+
+  /// Spells where the result goes: through a tensor map, or to the epilogue.
+  std::string connect_result(Parameters& parameters) const {
+    if (epilogue_) {
+      const std::string code = epilogue_->code(parameters);
+      parameters.add_sizes(code);
+      return fmt::format("[&](const Chunk& chunk) {{\n{}  }}", code);
+    }
+    const Shape strides = strides_of(group_.destination->shape());
+    parameters.add("out",
+                   tensor_map(result_, node_->dtype(), {batch_, heads_, queries_, node_->dim(3)},
+                              puts_heads_first() ? strides : select(strides, {0, 2, 1, 3}), 16));
+    return "out";
+  }
+
   void add_wgmma_variants() {
     Parameters parameters = common_;
     for (int i = 0; i < 3; ++i) {
@@ -159,17 +188,14 @@ class AttentionLowering {
       parameters.add({"qkv"[i]}, tensor_map(b_.read(layout.base, layout.offset), node_->dtype(),
                                             node_->inputs[i]->shape(), layout.strides, 64));
     }
-    const Shape strides = strides_of(group_.destination->shape());
-    parameters.add("out",
-                   tensor_map(b_.write(group_.destination), node_->dtype(),
-                              {batch_, heads_, queries_, node_->dim(3)},
-                              puts_heads_first() ? strides : select(strides, {0, 2, 1, 3}), 16));
+    const std::string out = connect_result(parameters);
 
     for (const WgmmaTiling& tiling : wgmma_tilings()) {
-      const std::string source = fmt::format(
-          kWgmmaKernel, arg("preamble", preamble_), arg("consumers", tiling.consumers),
-          arg("key_block", tiling.key_block), arg("parameters", join(parameters.declarations)),
-          arg("problem_and_bias", problem_and_bias_));
+      const std::string source =
+          fmt::format(kWgmmaKernel, arg("preamble", preamble_), arg("consumers", tiling.consumers),
+                      arg("key_block", tiling.key_block), arg("out", out),
+                      arg("parameters", join(parameters.declarations)),
+                      arg("problem_and_bias", problem_and_bias_));
       const Dim tiles = batch_ * heads_ * ceil_div(queries_, 64 * tiling.consumers);
       const int processors = b_.device().processors;
       const plan::KernelCall call{b_.add_module(source),      "attention_wgmma",
@@ -207,7 +233,7 @@ class AttentionLowering {
       matrices.push_back(fmt::format("{{{}, {}, {}, {}}}", "qkv"[i], spell(layout.strides[0]),
                                      spell(layout.strides[1]), spell(layout.strides[2])));
     }
-    parameters.add("Element*", "out", b_.write(group_.destination));
+    parameters.add("Element*", "out", result_);
     parameters.add_sizes(join(matrices));
     return join(matrices);
   }
@@ -287,9 +313,11 @@ class AttentionLowering {
   StepBuilder& b_;
   const Group& group_;
   Value node_;
+  plan::Address result_;
   Dim batch_, queries_, heads_, keys_;
   bool is_exact_;
   BiasFunctor bias_;
+  std::optional<Epilogue> epilogue_;
   Parameters common_;  ///< What the bias and the problem need.
   std::string preamble_, problem_and_bias_;
 };
@@ -324,10 +352,26 @@ bool attention_can_read(Value node, int operand, const Layout& layout) {
   return layout.strides[3] == 1 && exact_div(layout.offset, unit);
 }
 
-void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
-                     const LoweringOptions& options) {
-  AttentionLowering(b, group, bias, options)
-      .run(b.device().has_wgmma() && options.passes.has(Pass::UseWgmma));
+// It runs between two tiles, with few registers to spare, so it must be short and load nothing.
+bool attention_can_finish(const Group& head, const kernel::Kernel& tail, const DeviceInfo& device,
+                          const LoweringOptions& options) {
+  constexpr size_t kMostInstructions = 8;
+  const Value node = head.root;
+  const auto is_costly = [](const kernel::Instruction& instruction) {
+    const auto* apply = instruction.as<kernel::Apply>();
+    return apply && kiln::is_costly(apply->function);
+  };
+  if (!takes_wgmma(node, device, options) || head.destination != node ||
+      !is_fixed(node->dim(2), 1 << 16) || tail.inputs.size() > 1 || !tail.faults.empty() ||
+      tail.instructions.size() > kMostInstructions ||
+      std::ranges::any_of(tail.instructions, is_costly))
+    return false;
+  const auto found = Tail::of(tail, node);
+  return found && found->reads_only_its_own();
+}
+
+void lower_attention(StepBuilder& b, const kernel::Bundle& bundle, const LoweringOptions& options) {
+  AttentionLowering(b, bundle, options).run(takes_wgmma(bundle.head->root, b.device(), options));
 }
 
 }  // namespace kiln::cuda

@@ -88,10 +88,10 @@ std::vector<plan::Call> cudnn_calls(StepBuilder& b, const Group& group,
 void lower_to_cudnn(StepBuilder& b, const Group& group, const LoweringOptions& options) {
   const std::vector<plan::Call> calls = cudnn_calls(b, group, options);
   const Dim pixels = group.root->inputs[0]->type.count();
-  b.write(group.root);
+  const plan::Address result = b.write(group.root);
   if (calls.size() > 1) b.step.variants.push_back({plan::forbid_excess(pixels, 0), {calls[0]}});
   b.step.variants.push_back({0, calls, "library"});
-  if (calls.size() == 1) b.clear_if_empty(group.root, pixels);
+  if (calls.size() == 1) b.clear_if_empty(result, pixels);
 }
 
 /// With the effort of a plain store.

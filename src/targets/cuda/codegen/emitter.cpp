@@ -21,6 +21,18 @@ bool has_narrow_form(const Instruction& instruction) {
          contains(std::array{Gelu, GeluTanh, Sigmoid}, instruction.as<Apply>()->function);
 }
 
+/// Whether it loads bytes that are only ever cast to float32, which a load does faster itself.
+bool is_only_widened(const Kernel& kernel, int value) {
+  const auto needs_bytes = [&](const Instruction& user) {
+    return contains(user.dependencies(), value) &&
+           !(user.applies(ScalarOp::Cast) && user.dtype == DType::F32);
+  };
+  const Instruction& instruction = kernel.instructions[value];
+  return instruction.as<Load>() && is_byte(instruction.dtype) &&
+         !contains(kernel.results(), value) &&
+         std::ranges::none_of(kernel.instructions, needs_bytes);
+}
+
 }  // namespace
 
 bool is_passed_in(const Kernel& kernel, const Instruction& instruction) {
@@ -89,7 +101,8 @@ void Emitter::define(int value, const std::string& expression) {
 void Emitter::emit(int value) {
   const Instruction& instruction = kernel_.instructions[value];
   const Level level = levels_[value];
-  const std::string_view type = register_type(instruction.dtype);
+  const std::string_view type =
+      register_type(is_only_widened(kernel_, value) ? DType::F32 : instruction.dtype);
   if (level == Level::Row)
     return line(fmt::format("const {} v{} = {};", type, value, expression(instruction, level)));
 

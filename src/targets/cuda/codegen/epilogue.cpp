@@ -10,6 +10,11 @@ using namespace kernel;
 
 constexpr int kWidestBlock = 256, kWidestVector = 16;
 
+/// An attention's heads lie side by side.
+Dim columns_of(Value sums) {
+  return sums->is<op::Attention>() ? sums->dim(2) * sums->dim(3) : sums->dim(-1);
+}
+
 int vector_width_of(Value sums) {
   return static_cast<int>(
       std::gcd<int64_t>(std::min(16 / size_of(sums->dtype()), 8), sums->dim(-1).offset()));
@@ -62,7 +67,7 @@ bool guarantees(const Kernel& kernel, int guard, const Dim& value) {
 /// Whether a tile can hold all that a visit reads, where `own` is the offset of its own sum. Sets
 /// the parts and the block that it takes.
 bool reads_nearby(Tail& tail, const Dim& own, Value sums) {
-  const int64_t columns = sums->dim(-1).offset(), first = tail.sums.first_column;
+  const int64_t columns = columns_of(sums).offset(), first = tail.sums.first_column;
   const int unit = vector_width_of(sums);
   if (first < 0 || first + tail.width > columns || std::gcd(first, tail.width) % unit != 0)
     return false;
@@ -131,8 +136,8 @@ std::optional<Tail> Tail::of(const Kernel& kernel, Value sums) {
     if (reads(load, input)) offsets.push_back(expand_remainders(*load.expression()));
   }
   Coordinates rest = kernel.columns;
-  Dim width = 1, whole = sums->dim(-1);
-  const Coordinates across = take_dense(rest, offsets.at(0), width, sums->dim(-1)),
+  Dim width = 1, whole = columns_of(sums);
+  const Coordinates across = take_dense(rest, offsets.at(0), width, columns_of(sums)),
                     down = take_dense(rest, offsets[0], whole, sums->type.count());
   Tail tail{kernel, {input, down.size()}, width.offset()};
   tail.kernel.columns = joined(down, across);
@@ -142,7 +147,7 @@ std::optional<Tail> Tail::of(const Kernel& kernel, Value sums) {
       (kernel.columns.empty() || tail.kernel.columns.back() == kernel.columns.back());
   if (!keeps_innermost || !width.is_constant() || whole != sums->type.count()) return std::nullopt;
 
-  const Dim own = position(down) * sums->dim(-1) + position(across);
+  const Dim own = position(down) * columns_of(sums) + position(across);
   for (const Dim& offset : offsets) {
     tail.sums.first_column = offset.offset();
     if (reads_nearby(tail, own, sums)) return tail;
@@ -189,6 +194,19 @@ std::optional<int64_t> Epilogue::reach() const {
 bool Epilogue::is_skewed() const {
   return sums_->is<op::MatMul>() && connected_.empty() && sums_->dim(-1).offset() > kWidestBlock &&
          vector_width_of(sums_) * size_of(sums_->dtype()) < 16;
+}
+
+Value Epilogue::residual() const {
+  for (const Tail& tail : tails_) {
+    if (tail.width != columns_of(sums_)) continue;
+    for (const Instruction& instruction : tail.kernel.instructions) {
+      const auto* load = instruction.as<Load>();
+      if (load && load->input != tail.sums.input && instruction.guard == kNoGuard &&
+          expand_remainders(load->offset) == position(tail.kernel.columns))
+        return tail.kernel.inputs[load->input];
+    }
+  }
+  return nullptr;
 }
 
 int Epilogue::effort() const {

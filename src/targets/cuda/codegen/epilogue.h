@@ -25,8 +25,8 @@ struct Tail {
   static std::optional<Tail> of(const kernel::Kernel& kernel, Value sums);
 };
 
-/// All that a matmul, a convolution or a pooling does with its sums: its tails, and a plain store
-/// if others read them too.
+/// All that a matmul, a convolution, a pooling or an attention does with its sums: its tails, and a
+/// plain store if others read them too.
 class Epilogue {
  public:
   Epilogue(StepBuilder& b, const kernel::Bundle& bundle);
@@ -38,6 +38,8 @@ class Epilogue {
   std::optional<int64_t> reach() const;
   /// Whether it only stores long rows that are not whole vectors, as a vocabulary's often are.
   bool is_skewed() const;
+  /// A tensor laid out like the sums, of which it reads the element beside each, or null.
+  Value residual() const;
   /// About how many plain stores it is worth: more with a residual, and more again if skewed.
   int effort() const;
   /// The elements in a vector, and the most vectors that a thread has registers for.

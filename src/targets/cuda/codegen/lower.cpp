@@ -137,7 +137,7 @@ void lower_bundle(StepBuilder& b, const kernel::Bundle& bundle, Value next_weigh
   if (root->is<op::MatMul>()) return lower_matmul(b, {bundle, next_weights}, options);
   if (is_channelwise(root)) return lower_channelwise(b, bundle);
   if (root->is<op::Conv>()) return lower_convolution(b, {bundle, next_weights}, options);
-  if (root->is<op::Attention>()) return lower_attention(b, *bundle.head, *bundle.bias, options);
+  if (root->is<op::Attention>()) return lower_attention(b, bundle, options);
   if (root->is<op::Survey>()) return lower_survey(b, root, *bundle.bias);
   lower_opaque(b, *bundle.head);
 }
@@ -155,6 +155,8 @@ plan::Plan plan_for(const Graph& graph, const DeviceInfo& device, const Lowering
   const auto kernels = mapped(
       groups, [&](const Group& group) { return kernel::build_kernel(group, parts.is_stored); });
   const auto can_finish = [&](const Group& head, const kernel::Kernel& tail, bool is_only_reader) {
+    if (head.root->is<op::Attention>())
+      return has_epilogues && is_only_reader && attention_can_finish(head, tail, device, options);
     const bool slides = slides_with_epilogue(head.root);
     const auto found = has_epilogues && (slides || fits_wgmma(head, device, options))
                            ? Tail::of(tail, head.root)

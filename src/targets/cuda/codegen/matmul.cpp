@@ -224,7 +224,7 @@ void lower_matmul(StepBuilder& b, const MatMulStep& step, const LoweringOptions&
     add_float_variant(b, call, maps_of(call));
   }
   unpack_first(b, group, call);
-  b.clear_if_empty(node, call.depth);
+  b.clear_if_empty(call.result, call.depth);
 }
 
 }  // namespace kiln::cuda

@@ -22,7 +22,7 @@ constexpr bool A_ALONG_DEPTH = {a_along}, A_IS_BATCHED = {a_batched};
 constexpr bool B_ALONG_DEPTH = {b_along}, B_IS_BATCHED = {b_batched};
 constexpr bool B_IS_READY = {b_ready}, HAS_BIAS = {has_bias}, BIAS_IS_READY = {bias_ready};
 constexpr bool IS_CONVOLUTION = {is_convolution}, HAS_PROLOGUE = {has_prologue};
-constexpr int GROUPS = {groups}, MIDDLE = {middle};
+constexpr int GROUPS = {groups}, MIDDLE = {middle}, RESIDUAL_SIZE = {residual_size};
 constexpr bool HAS_FIRST_BIAS = {has_first_bias};
 {sliding})";
 
@@ -36,7 +36,7 @@ constexpr bool B_STAYS = {b_stays};
 
 {entry}THREADS, {per_processor}) {name}({parameters}) {{
   multiply(a, b, {bias}, Tiles{{{sizes}, int(backwards)}}, Windows{{{windows}}},
-           {first}, [&](const Chunk& chunk) {{
+           Residual{{{residual}}}, {first}, [&](const Chunk& chunk) {{
 {epilogue}  }});
 }}
 )";
@@ -146,6 +146,7 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
   const plan::MatMulCall& call = product.call;
   const std::vector<Layout>& operands = step.bundle.head->operands;
   const bool is_pair = product.middle > 0;
+  const Value residual = epilogue.residual();
   const auto is_ready = [&](size_t operand) {
     return operand >= operands.size() ||
            (operands[operand].base->is<op::Input>() &&
@@ -161,11 +162,13 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
       arg("bias_ready", is_ready(2)), arg("is_convolution", maps.a.windows.has_value()),
       arg("has_prologue", prologue.has_value()), arg("groups", product.groups),
       arg("middle", product.middle),
+      arg("residual_size", residual ? size_of(residual->dtype()) : 0),
       arg("has_first_bias", is_pair && step.bundle.leader->head->operands.size() == 3),
       arg("sliding", maps.sliding));
   Parameters common;
   const std::string code = epilogue.code(common);
   if (call.bias) common.add("const Bias*", "bias", *call.bias);
+  if (residual) common.add("const char*", "residual", b.address_of(residual));
   const std::string first_code = is_pair ? connect_pair(b, step.bundle, options, common)
                                          : connect_single(b, step, prologue, common);
   b.add_direction(common);
@@ -193,6 +196,7 @@ void add_wgmma_variants(StepBuilder& b, const MatMulStep& step, const Product& p
         arg("parameters", join(own.declarations)), arg("bias", call.bias ? "bias" : "nullptr"),
         arg("sizes", sizes), arg("windows", windows), arg("finishers", tiling.finishers),
         arg("stagings", tiling.stagings()), arg("first", first_code),
+        arg("residual", residual ? "residual" : ""),
         arg("header", is_pair ? "matmul_pair" : "matmul_wgmma"), arg("epilogue", code));
     // The kernel counts rows and tiles in 32 bits.
     const Dim limits = plan::forbid_excess(call.rows, 1 << 30) +

@@ -54,7 +54,7 @@ class StepBuilder : public plan::Builder {
   int add_module(const std::string& source);
 
   /// Adds the variant that fills `result` with zeros, where `terms` is zero.
-  void clear_if_empty(Value result, const Dim& terms);
+  void clear_if_empty(plan::Address result, const Dim& terms);
 
  private:
   const DeviceInfo& device_;
@@ -89,8 +89,10 @@ void lower_survey(StepBuilder& b, Value node, const kernel::Kernel& bias);
 /// Why no attention kernel can run `node`, if none can.
 std::optional<std::string> why_no_attention_kernel(Value node, const DeviceInfo& device);
 bool attention_can_read(Value node, int operand, const Layout& layout);
-/// `bias` stores one value, or none where there is no bias.
-void lower_attention(StepBuilder& b, const Group& group, const kernel::Kernel& bias,
-                     const LoweringOptions& options);
+/// Whether the kernel of `head` can run `tail`, which alone reads its result.
+bool attention_can_finish(const Group& head, const kernel::Kernel& tail, const DeviceInfo& device,
+                          const LoweringOptions& options);
+/// The bundle's bias stores one value, or none where there is no bias.
+void lower_attention(StepBuilder& b, const kernel::Bundle& bundle, const LoweringOptions& options);
 
 }  // namespace kiln::cuda

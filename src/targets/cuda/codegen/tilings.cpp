@@ -42,6 +42,13 @@ int staging_bytes(const Tiling& tiling, DType result) {
          (tiling.splits > 1 ? 4 : size_of(result));
 }
 
+/// Each warpgroup keeps the tile's biases, and for levels its scales.
+int term_bytes(const Tiling& tiling, const plan::MatMulCall& call) {
+  const bool is_scaled = size_of(call.operand_type) == 1 && is_float(call.result_type);
+  const int per_column = is_scaled ? 8 : size_of(call.result_type);
+  return tiling.rows / 64 * (call.bias ? tiling.columns : 2) * per_column;
+}
+
 int64_t steps_of(const Product& product, const Tiling& tiling) {
   const int64_t bytes = product.call.depth.offset() * size_of(product.call.operand_type);
   return ceil_div(product.taps * ceil_div(bytes, 128), tiling.splits);
@@ -73,7 +80,8 @@ std::string Tiling::name() const {
 std::span<const Tiling> all_tilings() { return kTilings; }
 
 Product::Room Product::room(const Tiling& tiling) const {
-  const int fixed = staging_bytes(tiling, call.result_type) + kBarrierBytes;
+  const int fixed =
+      staging_bytes(tiling, call.result_type) + term_bytes(tiling, call) + kBarrierBytes;
   const int left = (tiling.is_compact ? kCompactBytes : kHopperSharedBytes) - fixed;
   const int a = 128 * tiling.rows, b = 128 * tiling.columns;
   const int64_t whole_b = steps_of(*this, tiling) * b;

@@ -8,6 +8,7 @@
 // Beyond what scores.cuh lists, the file that includes this one defines CONSUMERS, the number of
 // those warpgroups, and KEY_BLOCK. Heads have at most 128 elements of 16 bits.
 
+#include <attention_tail.cuh>
 #include <hopper.cuh>
 #include <scores.cuh>
 
@@ -150,8 +151,9 @@ constexpr int KEY_STEPS = (KEY_SIZE + 15) / 16;
 constexpr bool HOLDS_QUERIES = CONSUMERS == 2 && !BIAS_VARIES_BY_QUERY;
 using Scores = float[SCORES];
 
+template <class Out>
 struct Consumer {
-  const TensorMap& out;
+  const Out& out;
   const Problem& problem;
   const Bias& bias;
   const int warp, lane;
@@ -296,8 +298,25 @@ struct Consumer {
       }
       write_fragment(SHARED.out[warp], step, fragment);
     }
-    send(SHARED.out[warp], out, work.row + 16 * warp, work.head, work.batch);
+    if constexpr (is_same<Out, TensorMap>)
+      send(SHARED.out[warp], out, work.row + 16 * warp, work.head, work.batch);
+    else
+      run_epilogue();
     EACH(i, OUTPUTS) o[i] = 0;
+  }
+
+  DEVICE void run_epilogue() const {
+    constexpr u32 PER_ROW = VALUE_SIZE / V;
+    __syncwarp();
+    NO_UNROLL for (u32 i = lane; i < 16 * PER_ROW; i += 32) {
+      const u32 row = i / PER_ROW, vector = i % PER_ROW;
+      const int query = work.row + 16 * warp + row;
+      if (query >= problem.queries) break;
+      const uint4& words = SHARED.out[warp].panel[vector / 8][row][(vector ^ row) % 8];
+      out(Chunk{reinterpret_cast<const Element*>(&words), i64(work.batch) * problem.queries + query,
+                work.head * PER_ROW + vector});
+    }
+    __syncwarp();
   }
 
   DEVICE void run() {
@@ -326,15 +345,20 @@ struct Consumer {
   }
 };
 
-// The maps have the axes (element, row, head, batch). There is at most one block to a tile.
-DEVICE void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, const TensorMap& out,
+// The maps have the axes (element, row, head, batch). `out` is such a map, or an epilogue. There is
+// at most one block to a tile.
+template <class Out>
+DEVICE void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, const Out& out,
                    const Problem& problem, const Bias& bias) {
   const int warp = warp_index();
   if (threadIdx.x == 0) {
     SHARED.q_ring.init(1, 4 * CONSUMERS);
     SHARED.key_ring.init(2, 4 * CONSUMERS);
   }
-  if (threadIdx.x == 32) q.prefetch(), k.prefetch(), v.prefetch(), out.prefetch();
+  if (threadIdx.x == 32) q.prefetch(), k.prefetch(), v.prefetch();
+  if constexpr (is_same<Out, TensorMap>) {
+    if (threadIdx.x == 32) out.prefetch();
+  }
   publish_stores();
   __syncthreads();
   await_previous_kernel();
@@ -344,6 +368,6 @@ DEVICE void attend(const TensorMap& q, const TensorMap& k, const TensorMap& v, c
     if (warp == 4 * CONSUMERS + 1) produce_labels(bias, problem);
   } else {
     take_registers<CONSUMER_REGISTERS>();
-    Consumer{out, problem, bias, warp, int(threadIdx.x % 32)}.run();
+    Consumer<Out>{out, problem, bias, warp, int(threadIdx.x % 32)}.run();
   }
 }

@@ -49,30 +49,70 @@ struct Columns : Chunk {
   DEVICE bool has(int k) const { return k < count; }
 };
 
-// Takes in one column of each window. `pixels` is where that meets the line `top`.
-DEVICE void add_column(float (&sums)[ITEMS][V], const Problem& problem, const Element* pixels,
-                       const Element* weights, int top, bool is_inside) {
+// Which tap of window k lies on a thread's line y, or -1.
+DEVICE int tap_on(int y, int k) {
+  const int down = y - k * STRIDE_Y;
+  return down < 0 || down % DILATION_Y != 0 || down / DILATION_Y >= TAPS_Y ? -1 : down / DILATION_Y;
+}
+
+// The pixels, one below the other, that make one column of each of a thread's windows.
+struct Strip {
+  const Problem& problem;
+  const Element* pixels;
+  int top;
+  bool is_inside;
+
+  DEVICE bool has(int y) const { return is_inside && u32(top + y) < u32(problem.height); }
+  DEVICE const Element* at(int y) const { return pixels + y * (i64(problem.width) * PITCH); }
+};
+
+DEVICE void add_strip(float (&sums)[ITEMS][V], const Strip& strip, const Element* weights) {
   float factors[TAPS_Y][V];
   if (HAS_WEIGHTS)
     EACH(i, TAPS_Y) load(factors[i], weights, i * TAPS_X * CHANNELS, true);
-  const i64 line_pitch = i64(problem.width) * PITCH;
   EACH(y, REACH) {
-    const bool exists = is_inside && u32(top + y) < u32(problem.height);
     float pixel[V];
-    load(pixel, pixels, y * line_pitch, exists);
+    load(pixel, strip.at(y), 0, strip.has(y));
     EACH(k, ITEMS) {
-      const int down = y - k * STRIDE_Y, i = down / DILATION_Y;
-      if (down < 0 || down % DILATION_Y != 0 || i >= TAPS_Y) continue;
+      const int i = tap_on(y, k);
+      if (i < 0) continue;
       EACH(e, V) {
         float& sum = sums[k][e];
-        sum = HAS_WEIGHTS   ? sum + pixel[e] * factors[i][e]
-              : !IS_MAXIMUM ? sum + pixel[e]
-              : exists      ? max_or_nan(sum, pixel[e])
-                            : sum;
+        sum = HAS_WEIGHTS    ? sum + pixel[e] * factors[i][e]
+              : !IS_MAXIMUM  ? sum + pixel[e]
+              : strip.has(y) ? max_or_nan(sum, pixel[e])
+                             : sum;
       }
     }
   }
 }
+
+// The greater of two 16-bit numbers has the greater high byte, so an instruction serves two
+// channels. Levels are counted from the lowest.
+struct GreatestBytes {
+  static constexpr bool APPLIES = IS_MAXIMUM && is_byte<Element> && V % 4 == 0;
+  static constexpr u32 WORDS = (V + 3) / 4, OFFSET = is_same<Element, i8> ? 128 : 0;
+  u32 odd[ITEMS][WORDS] = {}, even[ITEMS][WORDS] = {};
+
+  DEVICE void add(const Strip& strip) {
+    EACH(y, REACH) {
+      const auto pixel =
+          load(reinterpret_cast<const Words<u32, WORDS>*>(strip.at(y)), 0, strip.has(y));
+      EACH(i, WORDS) {
+        const u32 word = pixel.elements[i] ^ (strip.has(y) ? OFFSET * 0x01010101 : 0);
+        EACH(k, ITEMS) {
+          if (tap_on(y, k) < 0) continue;
+          odd[k][i] = max_of_pairs(odd[k][i], word),
+          even[k][i] = max_of_pairs(even[k][i], word << 8);
+        }
+      }
+    }
+  }
+
+  DEVICE float level(int k, int e) const {
+    return byte_to_float(e % 2 ? odd[k][e / 4] : even[k][e / 4], e % 4 | 1, OFFSET);
+  }
+};
 
 // The first of a thread's windows.
 struct Window {
@@ -105,16 +145,24 @@ DEVICE Chunk sum_windows(const Problem& problem, Window first, u32 vector) {
   const int top = problem.top + line * STRIDE_Y, left = problem.left + int(column) * STRIDE_X;
   const Element* corner = problem.image + vector * V +
                           ((i64(image) * problem.height + top) * problem.width + left) * PITCH;
+  GreatestBytes greatest;
   const auto add = [&](int j) {
-    add_column(chunk.sums, problem, corner + i64(j) * DILATION_X * PITCH,
-               HAS_WEIGHTS ? problem.weights + j * CHANNELS + vector * V : nullptr, top,
-               u32(left + j * DILATION_X) < u32(problem.width));
+    const Strip strip{problem, corner + i64(j) * DILATION_X * PITCH, top,
+                      u32(left + j * DILATION_X) < u32(problem.width)};
+    if constexpr (GreatestBytes::APPLIES)
+      greatest.add(strip);
+    else
+      add_strip(chunk.sums, strip,
+                HAS_WEIGHTS ? problem.weights + j * CHANNELS + vector * V : nullptr);
   };
   if constexpr (TAPS_X <= 3) {
     EACH(j, TAPS_X) add(j);
   } else {
     NO_UNROLL for (int j = 0; j < TAPS_X; ++j) add(j);
   }
+  if (GreatestBytes::APPLIES)
+    EACH(k, ITEMS)
+      EACH(e, V) chunk.sums[k][e] = greatest.level(k, e);
   return chunk;
 }
 

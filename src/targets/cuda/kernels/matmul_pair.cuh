@@ -71,8 +71,8 @@ DEVICE void multiply_again(Multiplier& warp, u32 (&a)[SLICES][4]) {
 
 template <class Between, class Epilogue>
 DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias, const Tiles& tiles,
-                     const Windows& windows, const TensorMap& weights, const Result* first_bias,
-                     const Between& between, const Epilogue& epilogue) {
+                     const Windows& windows, const Residual& residual, const TensorMap& weights,
+                     const Result* first_bias, const Between& between, const Epilogue& epilogue) {
   const int warp = warp_index(), lane = threadIdx.x % 32;
   if (threadIdx.x == 0) init_barriers();
   if (threadIdx.x == 32) a.prefetch(), b.prefetch(), weights.prefetch();
@@ -92,7 +92,8 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Result* bias,
       }
       EACH(i, SUMS) multiplier.sums[i] = 0;  // Or the last ones would keep their registers.
       NO_UNROLL for (int column = 0; column < COLUMNS; column += TILE_COLUMNS) {
-        multiplier.load_biases(bias, {0, row, column});
+        multiplier.load_terms(bias, {0, row, column}, m);
+        residual.fetch(tiles, {0, row, column});
         multiply_again(multiplier, operands);
         multiplier.stage(m++);
       }

@@ -7,6 +7,7 @@
 //   SHARERS            Blocks, one above the other, that fetch their columns of b together.
 //   SPLITS             Blocks that share a tile's depth, and each finish some of its rows.
 //   B_STAYS            Whether a block keeps to its columns, and so fetches b only once.
+//   RESIDUAL_SIZE      The bytes of an element of the residual, or zero.
 //   FINISHERS          The warps of the epilogue.
 //   ITEMS, V           A thread finishes ITEMS vectors of V elements at a time.
 
@@ -67,6 +68,25 @@ struct Tiles {
   }
 };
 
+// What the epilogue reads beside each sum. Its own loads are too few to hide the wait for memory,
+// so L2 is asked for a tile's part when the multipliers start on it.
+struct Residual {
+  const char* start;
+
+  // Two threads share a row, and take its lines in turn.
+  DEVICE void fetch(const Tiles& tiles, Corner corner) const {
+    constexpr u32 LINE = 128;
+    const u32 row = corner.row + thread_index() / 2;
+    const i64 first = (i64(corner.batch) * tiles.rows + row) * COLUMNS + corner.column;
+    const u32 width = op::min(COLUMNS - corner.column, TILE_COLUMNS);
+    EACH(i, (TILE_COLUMNS * RESIDUAL_SIZE + 2 * LINE - 1) / (2 * LINE)) {
+      const u32 at = (2 * i + thread_index() % 2) * LINE;
+      if (row < tiles.rows && at < width * RESIDUAL_SIZE)
+        fetch_to_l2(start + first * RESIDUAL_SIZE + at);
+    }
+  }
+};
+
 // Sums on their way to the epilogue. The padding spreads neighbouring rows over the banks.
 struct alignas(16) Staging {
   Staged sums[SPLITS][OWN_ROWS][TILE_COLUMNS + 8];
@@ -83,9 +103,13 @@ struct Chunk {
   u32 m, rows, first_vector, first;
 
   DEVICE void await_sums() const { await_staging(m); }
-  DEVICE u32 own_row(int k) const { return (first + 32 * k) / PER_ROW; }
-  DEVICE u32 own_vector(int k) const { return (first + 32 * k) % PER_ROW; }
-  DEVICE i64 row(int k) const { return first_row + own_row(k); }
+  // The compiler does not see by itself that a thread's addresses differ by constants.
+  DEVICE u32 rows_on(int k) const {
+    return 32 % PER_ROW == 0 ? 32 / PER_ROW * k : (first % PER_ROW + 32 * k) / PER_ROW;
+  }
+  DEVICE u32 own_row(int k) const { return first / PER_ROW + rows_on(k); }
+  DEVICE u32 own_vector(int k) const { return (first + 32 * k % PER_ROW) % PER_ROW; }
+  DEVICE i64 row(int k) const { return first_row + first / PER_ROW + rows_on(k); }
 
   // The sums that lie `distance` columns of the product further on, or zeros if the tile lacks
   // them. Splits are added in a fixed order.

@@ -26,10 +26,14 @@ constexpr int STEP_SLICES = sizeof(Element) == 1 && DEPTH < STEP ? (DEPTH + 31) 
 using Sum = Either<is_byte<Element>, i32, float>;
 using Finished = Either<is_same<Result, i32>, i32, float>;
 
+// The scales, if any, and the biases of two neighbouring columns.
+using Terms = Vector<Bias, IS_SCALED ? 4 : 2>;
+
 struct Shared {
   Swizzled<TILE_ROWS, 1> a[STAGES];
   Swizzled<TILE_COLUMNS, 1> b[B_STAYS ? STEPS : STAGES];
   Staging staging[STAGINGS];
+  Terms terms[TILE_ROWS / 64][HAS_BIAS ? TILE_COLUMNS / 2 : 1];  // Warpgroups are out of step.
   Ring<STAGES> operands;
   // Wide sums are stored lane by lane, and racecheck credits no lane with another's arrival.
   Ring<STAGINGS, SPLITS == 1 && !is_narrow<Staged>> staged;
@@ -156,8 +160,7 @@ struct Multiplier {
   const int warp, lane;
   u32 n = 0;
   Sum sums[SUMS] = {};
-  Bias biases[(TILE_COLUMNS + 31) / 32] = {};  // Of every 32nd column.
-  float scales[(TILE_COLUMNS + 31) / 32] = {};
+  Terms own_terms = {};  // Each thread of the warpgroup fetches one pair's.
 
   template <bool ALONG_DEPTH, int ROWS>
   DEVICE static u64 slice_of(const Swizzled<ROWS, 1>& matrix, int first, int slice) {
@@ -173,13 +176,24 @@ struct Multiplier {
     }
   }
 
-  DEVICE void load_biases(const Bias* bias, Corner corner) {
-    if (HAS_BIAS)
-      EACH(i, (TILE_COLUMNS + 31) / 32) {
-        const int column = corner.column_of(32 * i + lane);
-        biases[i] = load(bias, IS_SCALED * COLUMNS + column, split() == 0 && column < COLUMNS);
-        if constexpr (IS_SCALED) scales[i] = load(bias, column, column < COLUMNS);
-      }
+  DEVICE static bool has_new_terms(u32 m) { return HAS_BIAS && (!B_STAYS || m == 0); }
+
+  DEVICE void load_terms(const Bias* bias, Corner corner, u32 m) {
+    const int own = threadIdx.x % 128 * 2;
+    if (!has_new_terms(m) || own >= TILE_COLUMNS) return;
+    EACH(e, 2) {
+      const int column = corner.column_of(own + e);
+      if (IS_SCALED) own_terms.elements[e] = load(bias, column, column < COLUMNS);
+      own_terms.elements[2 * IS_SCALED + e] =
+          load(bias, IS_SCALED * COLUMNS + column, split() == 0 && column < COLUMNS);
+    }
+  }
+
+  DEVICE void share_terms(u32 m) const {
+    if (!has_new_terms(m)) return;
+    if (m > 0) warpgroup_barrier(warp / 4);
+    if (threadIdx.x % 128 < TILE_COLUMNS / 2) SHARED.terms[warp / 4][threadIdx.x % 128] = own_terms;
+    warpgroup_barrier(warp / 4);
   }
 
   // One step is always in flight, so that the tensor cores have work while this warp waits.
@@ -211,18 +225,14 @@ struct Multiplier {
   // Columns 16 * group onward, in the order of the accumulators.
   DEVICE void take(Finished (&x)[8], int group) const {
     EACH(i, 8) x[i] = Finished(sums[8 * group + i]);
-    if (HAS_BIAS)
+    EACH(pair, 2 * HAS_BIAS) {
+      Finished terms[sizeof(Terms) / sizeof(Bias)];
+      load(terms, SHARED.terms[warp / 4][8 * group + 4 * pair + lane % 4].elements, 0, true);
       EACH(i, 4) {
-        const int column = 16 * group + i / 2 * 8 + i % 2;
-        const int holder = column % 32 + lane % 4 * 2;
-        Finished &upper = x[i / 2 * 4 + i % 2], &lower = x[i / 2 * 4 + i % 2 + 2];
-        if constexpr (IS_SCALED) {
-          const float scale = __shfl_sync(ALL_LANES, scales[column / 32], holder);
-          upper *= scale, lower *= scale;
-        }
-        const Finished term = __shfl_sync(ALL_LANES, Finished(biases[column / 32]), holder);
-        upper += term, lower += term;
+        if constexpr (IS_SCALED) x[4 * pair + i] *= terms[i % 2];
+        x[4 * pair + i] += terms[2 * IS_SCALED + i % 2];
       }
+    }
   }
 
   template <class T>
@@ -245,6 +255,7 @@ struct Multiplier {
 
   // Hands the sums of this block's tile number m to the block that finishes them.
   DEVICE void stage(u32 m) const {
+    share_terms(m);
     if (SPLITS == 1) SHARED.staged.acquire(m);
     EACH(group, TILE_COLUMNS / 16) {
       Finished x[8];
@@ -270,8 +281,8 @@ DEVICE void init_barriers() {
 // There is at most one cluster to a tile, and with splits there is exactly one.
 template <class Prologue, class Epilogue>
 DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, const Tiles& tiles,
-                     const Windows& windows, const Ahead& ahead, const Prologue& prologue,
-                     const Epilogue& epilogue) {
+                     const Windows& windows, const Residual& residual, const Ahead& ahead,
+                     const Prologue& prologue, const Epilogue& epilogue) {
   const int warp = warp_index();
   if (threadIdx.x == 0) init_barriers();
   if (threadIdx.x == 32) a.prefetch(), b.prefetch();
@@ -290,7 +301,8 @@ DEVICE void multiply(const TensorMap& a, const TensorMap& b, const Bias* bias, c
     Multiplier multiplier{warp, int(threadIdx.x % 32)};
     if (!BIAS_IS_READY) await_previous_kernel();
     for (;; advance()) {
-      multiplier.load_biases(bias, corner);
+      multiplier.load_terms(bias, corner, m);
+      if (STEPS <= 4) residual.fetch(tiles, corner);  // Deeper products leave time to wait.
       if (m == 0) await_previous_kernel();
       multiplier.multiply(multiplier.sums, prologue);
       multiplier.stage(m);

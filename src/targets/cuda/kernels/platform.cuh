@@ -18,6 +18,14 @@ DEVICE unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
   return __shfl_xor_sync(lanes, word, distance);
 }
 
+// `word`, with the byte of this number in `bytes` in the place of its lowest.
+DEVICE unsigned with_low_byte(unsigned word, unsigned bytes, int number) {
+  return __byte_perm(bytes, word, 0x7650 + number);
+}
+
+// Of the unsigned halves of two words, each by itself.
+DEVICE unsigned max_of_pairs(unsigned a, unsigned b) { return __vmaxu2(a, b); }
+
 DEVICE int count_bits(unsigned word) { return __popc(word); }
 
 // Its place in L2 is the first to be given up.
@@ -25,6 +33,8 @@ DEVICE void store_streaming(void* to, const unsigned (&words)[4]) {
   asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]),
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
+
+DEVICE void fetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // A kernel may start while the one before it still runs, and must call this before it touches
 // memory or returns. It then lets the next one start in turn.

@@ -17,6 +17,11 @@ struct alignas(V * sizeof(Element) < 16 ? V * sizeof(Element) : 16) Vector {
 template <class Element, int V>
 using Words = Vector<u32, V * sizeof(Element) / 4>;
 
+// A byte of `word`, less `offset`. As the low bits of 2^23 it needs no conversion, which is slow.
+DEVICE float byte_to_float(u32 word, int number, u32 offset) {
+  return bit_cast<float>(with_low_byte(0x4b000000, word, number)) - (0x1p23F + float(offset));
+}
+
 template <class Element>
 DEVICE Element load(const Element* from, i64 offset, bool guard) {
   return guard ? from[offset] : Element{};
@@ -31,10 +36,13 @@ DEVICE void load(T (&to)[V], const Element* from, i64 offset, bool guard) {
   } else {
     EACH(e, V) vector.elements[e] = load(from, offset + e, guard);
   }
-  if constexpr (is_same<T, float> && is_byte<Element>)  // Adding is faster than converting so many.
-    EACH(e, V) to[e] = bit_cast<float>(0x4b400000 + vector.elements[e]) - 0x1.8p23F;
-  else
+  if constexpr (is_same<T, float> && is_byte<Element> && V >= 4) {
+    constexpr u32 OFFSET = is_same<Element, i8> ? 128 : 0;
+    const auto words = bit_cast<Words<Element, V>>(vector);
+    EACH(e, V) to[e] = byte_to_float(words.elements[e / 4] ^ OFFSET * 0x01010101, e % 4, OFFSET);
+  } else {
     EACH(e, V) to[e] = vector.elements[e];
+  }
 }
 
 template <class Element, class T>
