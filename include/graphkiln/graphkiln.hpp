@@ -148,7 +148,7 @@ struct RunOptions {
   /// Makes the buffer for each other output, once its shape is known.
   std::function<Tensor(const std::string& name, const TensorType&)> allocate;
   /// The run throws Cancelled after this many seconds, or once the function says so. That is called
-  /// often, on the caller's thread. A step that has begun runs to its end.
+  /// often, on the caller's thread, and must not run a program itself.
   std::optional<double> timeout;
   std::function<bool()> is_cancelled;
 };

@@ -45,7 +45,8 @@ struct Team::Job {
     try {
       Share* share = &own;
       do {
-        for (int64_t task = 0; !has_failed && (task = share->next++) < share->end;) body(task);
+        for (int64_t task = 0; !has_failed && (task = share->next++) < share->end;)
+          check_patience_if_due(), body(task);
       } while ((share = share->neighbour) != &own);
     } catch (...) {
       if (!has_failed.exchange(true)) failure = std::current_exception();
@@ -87,6 +88,9 @@ struct alignas(64) Team::Worker {
   }
 
   [[noreturn]] void serve() {
+    // A long task gives up when another has failed.
+    const Patience patience{.is_cancelled = [this] { return job->has_failed.load(); }};
+    const Watchdog watchdog(patience);
     for (;;) {
       spin_while([&] { return state == Idle && is_hired; });
       state.wait(Idle);

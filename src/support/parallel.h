@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 
+#include "support/progress.h"
+
 namespace kiln {
 
 /// The caller, and as many of the process's one pool of threads as no other team has. Those stay
@@ -20,11 +22,11 @@ class Team {
   int threads() const { return threads_; }
 
   /// Calls `body(task)` for each task of [0, count). Rethrows the first exception once all have
-  /// stopped.
+  /// stopped. The caller's Watchdog can end it between two tasks.
   template <class Body>
   void run(int64_t count, const Body& body) {
     if (count > 1 && threads_ > 1) return share(count, std::cref(body));
-    for (int64_t task = 0; task < count; ++task) body(task);
+    for (int64_t task = 0; task < count; ++task) check_patience_if_due(), body(task);
   }
 
  private:

@@ -32,6 +32,17 @@ void Watchdog::check() const {
   if (outer_) outer_->check();
 }
 
+void Watchdog::check_if_due() const {
+  constexpr double kBetweenChecks = 0.01;
+  if (!patience_.seconds && !patience_.is_cancelled && !outer_) return;
+  const double now = stopwatch_.seconds();
+  if (now - last_check_ >= kBetweenChecks) last_check_ = now, check();
+}
+
+void check_patience_if_due() {
+  if (watchdog) watchdog->check_if_due();
+}
+
 void check_patience() {
   if (watchdog) watchdog->check();
 }

@@ -40,15 +40,19 @@ class Watchdog {
   Watchdog& operator=(const Watchdog&) = delete;
 
   void check() const;
+  void check_if_due() const;
 
  private:
   const Patience& patience_;
   const Watchdog* outer_;
   Stopwatch stopwatch_;
+  mutable double last_check_ = 0;
 };
 
 /// Lets a Watchdog end the work, and tells no listener.
 void check_patience();
+/// The same at most a hundred times a second, for inner loops: asking the caller may be slow.
+void check_patience_if_due();
 
 void report_progress(std::string_view stage, int64_t done = 0, int64_t total = 0);
 

@@ -133,3 +133,16 @@ def test_a_timeout_ends_an_endless_loop(engine):
     result = engine("run", engine.save(ENDLESS), "--timeout", 0.2, status=3)
     assert "longer than its timeout, 0.2 s" in result.stderr
     assert "at least zero" in engine("run", engine.save(ENDLESS), "--timeout=-1", status=2).stderr
+
+
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("rows", [1, 2, 1 << 20])
+def test_a_timeout_ends_one_long_step(engine, threads, rows):
+    proto = model(
+        f"""(float[{rows}, 1, 1] x, float[{(1 << 20) // rows}, 1] y, float[1048576] z) => (total) {{
+            xy = Add(x, y) xyz = Mul(xy, z) waves = Sin(xyz) total = ReduceMax(waves, axes) }}""",
+        axes=np.int64([1, 2]),
+    )
+    result = engine("run", engine.save(proto), "--timeout", 0.5, "--threads", threads, status=3)
+    assert "longer than its timeout" in result.stderr

@@ -37,14 +37,15 @@ struct Range {
 };
 
 /// Calls `body` on ranges of [0, count), each worth a thread's while if an item takes `cost` light
-/// operations.
+/// operations, and short enough for a run to be ended between two.
 template <class Body>
 void share_out(Team& team, int64_t count, int64_t cost, const Body& body) {
-  constexpr int64_t kLeastCost = 1 << 13, kPartsToAThread = 4;
+  constexpr int64_t kLeastCost = 1 << 13, kMostCost = 1 << 24, kPartsToAThread = 4;
   const int64_t worthwhile =
       std::max<int64_t>(cost >= kLeastCost ? count : count * cost / kLeastCost, 1);
-  const int64_t parts =
-      std::min({count, worthwhile, team.threads() == 1 ? 1 : kPartsToAThread * team.threads()});
+  const int64_t to_share = team.threads() == 1 ? 1 : kPartsToAThread * team.threads(),
+                to_end = count / (kMostCost / std::max<int64_t>(cost, 1) + 1);
+  const int64_t parts = std::min({count, worthwhile, std::max(to_share, to_end)});
   team.run(parts, [&](int64_t part) { body(Range{0, count}.part(part, parts)); });
 }
 

@@ -114,9 +114,12 @@ class Generated {
     const int64_t passes = inner.count(frame);
     share_out(frame.team, outer.count(frame), passes * size.rows * size.lanes, [&](Range tiles) {
       Tile tile(program_, frame);
+      int64_t visits = 0;
       const auto over_columns = [&](const Operations& operations) {
-        for (int64_t pass = 0; pass < passes && !operations.empty(); ++pass)
+        for (int64_t pass = 0; pass < passes && !operations.empty(); ++pass) {
+          if (++visits % 1024 == 0) check_patience_if_due();
           inner.move(tile, pass), tile.run(operations);
+        }
       };
       for (int64_t number = tiles.first; number < tiles.last; ++number) {
         outer.move(tile, number);
