@@ -18,13 +18,15 @@ class LruCache {
     auto found = entries_.find(key);
     if (found == entries_.end()) {
       Value value = make();
-      if (entries_.size() == capacity_) forget_oldest();
+      while (entries_.size() >= capacity_) forget_oldest();
       found = entries_.emplace(key, Entry{std::move(value), 0}).first;
     }
     found->second.last_use = ++clock_;
     return found->second.value;
   }
 
+  /// Takes effect with the next new entry.
+  void set_capacity(size_t capacity) { capacity_ = capacity; }
   void clear() { entries_.clear(); }
 
  private:

@@ -101,7 +101,29 @@ TEST_F(Executor, TheOldestGraphsAreForgotten) {
   EXPECT_EQ(device->count("record"), 301);
 }
 
+TEST_F(Executor, ContextsShareTheGraphsThatAreKept) {
+  const auto built = build();
+  const std::array others = {built->backend->open({}), built->backend->open({})};
+  for (int64_t rows = 200; rows > 0; --rows) run(*built, rows), run(*built, rows);
+  run(*built, 170);
+  EXPECT_EQ(device->count("record"), 200);
+  run(*built, 171), run(*built, 171);
+  EXPECT_EQ(device->count("record"), 201);
+}
+
 using ThreadsOnADevice = Executor;
+
+TEST_F(ThreadsOnADevice, GetTheContextThatTheyLastUsed) {
+  const auto built = build();
+  auto own = built->backend->open({});
+  std::unique_ptr<Session> other = built->backend->open({});
+  own.reset();
+  run(*built, 4), run(*built, 4);
+  std::jthread([&] { other.reset(); }).join();
+  const int replays = device->count("replay");
+  run(*built, 4);
+  EXPECT_EQ(device->count("replay"), replays + 1);
+}
 
 TEST_F(ThreadsOnADevice, HaveTheirOwnContextsWhileOthersAreTrimmed) {
   const auto built = build();

@@ -82,7 +82,7 @@ class GpuBackend final : public Backend {
     }
     const int64_t arena_bytes = first_arena_;
     lock.unlock();
-    if (!context) context = std::make_unique<Context>(*device_, allocator_);
+    if (!context) context = std::make_unique<Context>(*device_, allocator_, contexts_);
     if (context->arena_bytes() == 0) context->reserve_arena(arena_bytes);
     return context;
   }
@@ -108,7 +108,7 @@ class GpuBackend final : public Backend {
   BlobStore& store_;
   Budget budget_;
   Allocator allocator_ = [this](int64_t bytes) { return allocate_or_reclaim(bytes); };
-  std::atomic<int> kernels_compiled_ = 0;
+  std::atomic<int> kernels_compiled_ = 0, contexts_ = 0;
   std::mutex mutex_;
   std::vector<Idle> idle_;
   int64_t largest_arena_ = 0, first_arena_ = 0;

@@ -8,16 +8,20 @@
 namespace kiln::cuda {
 namespace {
 
-constexpr size_t kRememberedBindings = 256;
+/// The driver holds memory for each launch in a graph, so a program's contexts share these.
+constexpr int kSharedBindings = 512, kFewestBindings = 32, kMostBindings = 256;
 
 }  // namespace
 
-Context::Context(Device& device, const Allocator& allocate)
+Context::Context(Device& device, const Allocator& allocate, std::atomic<int>& siblings)
     : device_(device),
       allocate_(allocate),
+      siblings_(siblings),
       recycler_(allocate),
       stream_(device.create_stream(allocate)),
-      recent_(kRememberedBindings) {}
+      recent_(kMostBindings) {
+  ++siblings_;
+}
 
 void Context::reserve(Allocation& allocation, int64_t bytes, const Allocator& allocate) {
   if (bytes <= allocation.bytes) return;
@@ -37,6 +41,7 @@ void Context::place(BoundPlan& bound) {
 }
 
 BoundPlan& Context::find_or_bind(const Extents& key, const std::function<BoundPlan()>& bind) {
+  recent_.set_capacity(std::clamp(kSharedBindings / siblings_, kFewestBindings, kMostBindings));
   return recent_.get(key, [&] {
     BoundPlan bound = bind();
     place(bound);

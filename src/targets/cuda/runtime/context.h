@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "support/lru_cache.h"
 #include "targets/cuda/runtime/bound_plan.h"
 #include "targets/cuda/runtime/memory.h"
@@ -9,7 +11,11 @@ namespace kiln::cuda {
 /// A stream and an arena: all that one run at a time needs to itself.
 class Context {
  public:
-  Context(Device& device, const Allocator& allocate);
+  /// `siblings` counts the contexts of one program.
+  Context(Device& device, const Allocator& allocate, std::atomic<int>& siblings);
+  ~Context() { --siblings_; }
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
 
   Stream& stream() { return *stream_; }
   Recycler& recycler() { return recycler_; }
@@ -30,6 +36,7 @@ class Context {
 
   Device& device_;
   Allocator allocate_;
+  std::atomic<int>& siblings_;
   Allocation arena_, faults_;
   Recycler recycler_;
   std::unique_ptr<Stream> stream_;  // It waits for its work when it ends, before the memory goes.

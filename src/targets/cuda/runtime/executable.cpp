@@ -61,7 +61,8 @@ GpuExecutable::GpuExecutable(Blueprint blueprint, Device& device, const Allocato
   weights = allocate(std::accumulate(rooms.begin(), rooms.end(), int64_t{0}));
 
   // One at a time, so that only one's sources are ever on the device.
-  Context context(device, allocate);
+  std::atomic<int> contexts = 0;
+  Context context(device, allocate, contexts);
   const size_t first = inputs.size() - rooms.size();
   DevicePointer address = weights.address;
   for (int i = 0; i < std::ssize(rooms); address += rooms[i++]) {
