@@ -18,13 +18,14 @@ class LruCache {
     auto found = entries_.find(key);
     if (found == entries_.end()) {
       Value value = make();
-      while (entries_.size() >= capacity_) forget_oldest();
+      while (is_full()) forget_oldest();
       found = entries_.emplace(key, Entry{std::move(value), 0}).first;
     }
     found->second.last_use = ++clock_;
     return found->second.value;
   }
 
+  bool is_full() const { return entries_.size() >= capacity_; }
   /// Takes effect with the next new entry.
   void set_capacity(size_t capacity) { capacity_ = capacity; }
   void clear() { entries_.clear(); }

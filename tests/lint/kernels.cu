@@ -23,6 +23,7 @@ __device__ bool __any_sync(unsigned, bool), __all_sync(unsigned, bool);
 __device__ void __syncwarp();
 __device__ unsigned __ballot_sync(unsigned, bool);
 __device__ int __ffs(unsigned), __popc(unsigned);
+__device__ unsigned __byte_perm(unsigned, unsigned, unsigned), __vmaxu2(unsigned, unsigned);
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 __device__ int min(int, int), max(int, int);
 __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float), sin(float),
@@ -95,7 +96,7 @@ constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false, HAS_LAST_BIAS = true;
 }  // namespace channelwise
 
 namespace fused_product {
-constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1, MIDDLE = 72;
+constexpr int FINISHERS = 3, STAGINGS = 1, GROUPS = 1, MIDDLE = 72, RESIDUAL_SIZE = 2;
 constexpr bool HAS_FIRST_BIAS = true, IS_CONVOLUTION = true, HAS_PROLOGUE = true, B_STAYS = false;
 constexpr int COLUMNS = 768, DEPTH = 768, PARTS = 1, V = 8, ITEMS = 4;
 constexpr int TILE_ROWS = 128, TILE_COLUMNS = 128, SHARERS = 1, SPLITS = 1;

@@ -95,20 +95,20 @@ TEST_F(Executor, AGrownArenaDropsTheGraphsThatPointedIntoIt) {
 TEST_F(Executor, TheOldestGraphsAreForgotten) {
   const auto executable = build();
   for (int64_t rows = 300; rows > 0; --rows) run(*executable, rows), run(*executable, rows);
-  run(*executable, 1);
-  EXPECT_EQ(device->count("record"), 300);
-  run(*executable, 300), run(*executable, 300);
-  EXPECT_EQ(device->count("record"), 301);
+  run(*executable, 256);
+  EXPECT_EQ(device->count("replay"), 257);
+  // Where there is no room, a size must recur more often to be recorded.
+  for (int i = 0; i < 4; ++i) run(*executable, 300);
+  EXPECT_EQ(device->count("replay"), 257);
+  run(*executable, 300);
+  EXPECT_EQ(device->count("record"), 257);
 }
 
 TEST_F(Executor, ContextsShareTheGraphsThatAreKept) {
   const auto built = build();
   const std::array others = {built->backend->open({}), built->backend->open({})};
   for (int64_t rows = 200; rows > 0; --rows) run(*built, rows), run(*built, rows);
-  run(*built, 170);
-  EXPECT_EQ(device->count("record"), 200);
-  run(*built, 171), run(*built, 171);
-  EXPECT_EQ(device->count("record"), 201);
+  EXPECT_EQ(device->count("record"), 512 / 3);
 }
 
 using ThreadsOnADevice = Executor;

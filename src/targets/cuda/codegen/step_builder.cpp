@@ -106,7 +106,7 @@ void StepBuilder::add_direction(Parameters& parameters) {
 
 int StepBuilder::add_module(const std::string& source) { return find_or_append(modules_, source); }
 
-void StepBuilder::clear_if_empty(plan::Address result, const Dim& terms) {
+void StepBuilder::clear_if_empty(const plan::Address& result, const Dim& terms) {
   if (is_less(0, terms)) return;
   step.variants.insert(step.variants.begin(),
                        {plan::forbid_excess(terms, 0), {plan::ClearCall{result.buffer}}});

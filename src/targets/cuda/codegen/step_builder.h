@@ -54,7 +54,7 @@ class StepBuilder : public plan::Builder {
   int add_module(const std::string& source);
 
   /// Adds the variant that fills `result` with zeros, where `terms` is zero.
-  void clear_if_empty(plan::Address result, const Dim& terms);
+  void clear_if_empty(const plan::Address& result, const Dim& terms);
 
  private:
   const DeviceInfo& device_;

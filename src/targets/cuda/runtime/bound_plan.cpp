@@ -64,7 +64,10 @@ void BoundPlan::place(DevicePointer arena, DevicePointer faults) {
 }
 
 void BoundPlan::enqueue(Stream& stream) {
-  if (!std::exchange(has_run_, true) || !options_.records) return launch_all(stream, launches_);
+  if (plain_runs > 0 || !options_.records) {
+    plain_runs = std::max(plain_runs - 1, 0);
+    return launch_all(stream, launches_);
+  }
   if (!pieces_.empty() && frame.buffers != recorded_buffers_) follow_moved_buffers(stream);
   if (pieces_.empty()) pieces_ = record(stream);
   recorded_buffers_ = frame.buffers;

@@ -28,7 +28,10 @@ class BoundPlan {
   /// The addresses of outside buffers are set here, and may change from run to run.
   Frame frame;
 
-  /// Queues a whole run: as launches at first, and as a graph from the second time on.
+  /// How many more runs are to be plain launches, before it is recorded as a graph.
+  int plain_runs = 1;
+
+  /// Queues a whole run.
   void enqueue(Stream& stream);
   /// Queues one step, unless it has nothing to do.
   void enqueue_step(Stream& stream, int step);
@@ -66,7 +69,7 @@ class BoundPlan {
   Extents offsets_;
   int64_t arena_bytes_;
   std::vector<Launch> launches_;
-  bool has_branches_ = false, has_run_ = false;
+  bool has_branches_ = false;
   std::vector<Piece> pieces_;
   std::vector<DevicePointer> recorded_buffers_;
 };

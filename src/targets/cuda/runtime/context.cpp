@@ -10,6 +10,7 @@ namespace {
 
 /// The driver holds memory for each launch in a graph, so a program's contexts share these.
 constexpr int kSharedBindings = 512, kFewestBindings = 32, kMostBindings = 256;
+constexpr int kPlainRunsWhenFull = 4;
 
 }  // namespace
 
@@ -45,6 +46,8 @@ BoundPlan& Context::find_or_bind(const Extents& key, const std::function<BoundPl
   return recent_.get(key, [&] {
     BoundPlan bound = bind();
     place(bound);
+    // With more sizes than room, most would be forgotten before their graphs had paid.
+    if (recent_.is_full()) bound.plain_runs = kPlainRunsWhenFull;
     return bound;
   });
 }
