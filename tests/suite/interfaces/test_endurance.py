@@ -80,7 +80,7 @@ def memory_in_use(target):
 
 def prepare(target):
     if target == "gpu":
-        pytest.importorskip("torch")
+        pytest.importorskip("torch").cuda.mem_get_info()  # Its first call takes memory itself.
         if os.environ.get("PYTEST_XDIST_WORKER"):
             pytest.skip("it measures the whole GPU; run it with -n 0")
 
