@@ -310,6 +310,7 @@ def test_special_cases_share_one_copy_of_the_weights(engine, flags):
     all_inputs = [[normal(2, 2, 2, 512), np.int64([axis])] for axis in range(-4, 4)]
     case = engine.case(proto, [(x, onnxruntime_outputs(proto, x)) for x in all_inputs])
     flags = [*flags, "--atol", 0.1] if flags else ["--atol", 1e-4]
+    flags += ["--use", "matmul=ours"]  # The workspace of cuBLASLt would count towards the limit.
     log = engine(
         "test", case, *flags, "--memory-limit", 3 * w.nbytes, "--log-level", "debug"
     ).stderr
