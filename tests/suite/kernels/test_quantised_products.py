@@ -95,6 +95,18 @@ def test_integer_products_are_exact(engine, make, share):
     engine.check_all({f"seed{seed}": make(seed) for seed in seeds}, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("groups", [1, 3])
+def test_weights_with_a_zero_point_on_one_channel_to_a_group(engine, groups):
+    proto = model(
+        f"""(uint8[n, {groups}, 5, 5] x) => (c)
+            {{ c = ConvInteger <group = {groups}, pads = [1, 1, 1, 1]> (x, w, y, z) }}""",
+        w=quantised("uint8", 2 * groups, 1, 2, 2),
+        y=np.uint8(3),
+        z=np.uint8(100),
+    )
+    engine.check_with_onnxruntime(proto, [quantised("uint8", 2, groups, 5, 5)], rtol=0, atol=0)
+
+
 def scaled_matmul(name, element, depth, columns, all_rows):
     dtype = FLOATS[element]
     w = quantised("int8" if name == "uint8" else name, depth, columns)

@@ -27,8 +27,9 @@ MaybeGraph replace_each(const Graph& graph, const Gpu& gpu,
 
 MaybeGraph keep_quantised(const Graph& graph, const Gpu& gpu) {
   const Builder::Options building = gpu.options.passes.builder_options();
-  const auto result = quantise_products(
-      graph, building, [&](Value product) { return !families_for(product, gpu).empty(); });
+  const auto result = quantise_products(graph, building, [&](Value product) {
+    return is_gemm(product) && !families_for(product, gpu).empty();
+  });
   if (!result) return std::nullopt;
   return simplify(rewrite(*result, quantised_pooling_rules(), building), gpu.options.passes);
 }

@@ -70,7 +70,10 @@ void pack_image(WindowedNode& conv, int unit) {
 }
 
 struct ImplicitGemm final : KernelFamily {
-  bool serves(Value node) const override { return node->conv() && is_gemm(node); }
+  /// The sums that a zero point is multiplied by are a quantised convolution, perhaps depthwise.
+  bool serves(Value node) const override {
+    return node->conv() && (is_gemm(node) || node->is_quantised());
+  }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (gpu.forced == Forced::Library) return "the library was asked for";
