@@ -1,6 +1,7 @@
 #include "support/shared_library.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <link.h>
 #include <filesystem>
@@ -20,6 +21,16 @@ SharedLibrary::SharedLibrary(const std::string& name, const std::vector<std::str
   if (!handle_) fail("{}", cause);
   link_map* map = nullptr;
   path_ = dlinfo(handle_, RTLD_DI_LINKMAP, static_cast<void*>(&map)) == 0 ? map->l_name : name;
+}
+
+SharedLibrary SharedLibrary::another_instance() const {
+  // It stays open, as the loader would take a later file of the same number for this library.
+  const int file = memfd_create(std::filesystem::path(path_).filename().c_str(), MFD_CLOEXEC);
+  const std::string copy = fmt::format("/proc/self/fd/{}", file);
+  std::error_code error;
+  std::filesystem::copy_file(path_, copy, std::filesystem::copy_options::overwrite_existing, error);
+  if (error) fail("cannot copy {}: {}", path_, error.message());
+  return SharedLibrary(copy);
 }
 
 void* SharedLibrary::symbol(const char* name) const {

@@ -18,6 +18,10 @@ class SharedLibrary {
   /// loader's own search. Throws SystemError if all fail.
   explicit SharedLibrary(const std::string& name, const std::vector<std::string>& folders = {""});
 
+  /// Loads the library again, with variables and locks of its own. The loader shares a file that it
+  /// knows, so this takes a copy of the file in memory. Throws SystemError.
+  SharedLibrary another_instance() const;
+
   template <class Function>
   Function* function(const char* name) const {
     return reinterpret_cast<Function*>(symbol(name));

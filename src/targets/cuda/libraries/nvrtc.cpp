@@ -1,13 +1,16 @@
 #include "targets/cuda/libraries/nvrtc.h"
 
+#include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 #include "support/algorithm.h"
 #include "support/disk_cache.h"
 #include "support/error.h"
 #include "support/hash.h"
 #include "support/log.h"
+#include "support/machine.h"
 #include "support/parallel.h"
 #include "support/progress.h"
 #include "support/text.h"
@@ -46,7 +49,7 @@ struct Nvrtc {
   using Program = struct OpaqueProgram*;
   using Names = const char* const*;
 
-  SharedLibrary library = open_toolkit_library("libnvrtc.so.13");
+  SharedLibrary library;
   LIBRARY_FUNCTION(nvrtcVersion, int(int*, int*));
   LIBRARY_FUNCTION(nvrtcGetErrorString, const char*(int));
   LIBRARY_FUNCTION(nvrtcCreateProgram, int(Program*, const char*, const char*, int, Names, Names));
@@ -61,7 +64,7 @@ struct Nvrtc {
   LIBRARY_FUNCTION(nvrtcGetCUBIN, int(Program, char*));
   int major = 0, minor = 0;
 
-  Nvrtc() {
+  explicit Nvrtc(SharedLibrary opened) : library(std::move(opened)) {
     check(nvrtcVersion(&major, &minor));
     // NVRTC opens this by name alone, which fails outside the loader's path unless it is loaded.
     SharedLibrary(fmt::format("libnvrtc-builtins.so.{}.{}", major, minor),
@@ -109,8 +112,27 @@ struct Nvrtc {
 };
 
 const Nvrtc& nvrtc() {
-  static const Nvrtc instance;
+  static const Nvrtc instance(open_toolkit_library("libnvrtc.so.13"));
   return instance;
+}
+
+/// NVRTC's front end holds a global lock, for a tenth to a fifth of a compilation. So one instance
+/// of the library keeps only a few threads busy. Each further one takes 110 MB, so it is loaded only
+/// once so many modules have been started.
+constexpr int kMostInstances = 3, kThreadsPerInstance = 5, kModulesPerInstance = 8;
+
+const Nvrtc& nvrtc_instance(int number) {
+  static std::array<std::once_flag, kMostInstances> loaded;
+  static std::array<std::optional<Nvrtc>, kMostInstances> instances;
+  if (number == 0) return nvrtc();
+  std::call_once(loaded[number], [&] {
+    try {
+      instances[number].emplace(nvrtc().library.another_instance());
+    } catch (const SystemError& error) {
+      log(LogLevel::Info, "kernels will compile more slowly: {}", error.what());
+    }
+  });
+  return instances[number] ? *instances[number] : nvrtc();
 }
 
 }  // namespace
@@ -121,14 +143,15 @@ const std::string& nvrtc_path() { return nvrtc().library.path(); }
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
                                    const std::string& architecture, BlobStore* store) {
   const std::vector<std::string> options = {"--gpu-architecture=" + architecture, "--std=c++17",
-                                            "--ptxas-options=-v", "--no-cache",
+                                            "--ptxas-options=-v", "--no-cache", "--minimal",
                                             "--diag-suppress=177,550"};
   std::string setting = fmt::format("{} {}\n", nvrtc_version(), join(options, " "));
   for (const Header& header : kernel_headers()) setting += header.text;
 
   const DiskCache cache("kernels");
   std::vector<Cubin> cubins(sources.size());
-  std::atomic<int> done = 0;
+  std::atomic<int> done = 0, started = 0;
+  const int instances = std::clamp(usable_cores() / kThreadsPerInstance, 1, kMostInstances);
   parallel_for(std::ssize(sources), 1, [&](int64_t i, int64_t) {
     report_progress("Compiling kernels", done, std::ssize(sources));
     const std::string key = setting + sources[i], name = content_hash(key);
@@ -138,7 +161,9 @@ std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
       const size_t end_of_log = entry->find('\0');
       cubins[i] = {entry->substr(end_of_log + 1), entry->substr(0, end_of_log), true};
     } else {
-      cubins[i] = nvrtc().compile(sources[i], options);
+      const int turn = started++;
+      const int in_use = std::min(turn / kModulesPerInstance + 1, instances);
+      cubins[i] = nvrtc_instance(turn % in_use).compile(sources[i], options);
       log(LogLevel::Debug, "compiled for {}:\n{}{}", architecture, sources[i], cubins[i].log);
       cache.store(key, cubins[i].log + '\0' + cubins[i].image);
     }
