@@ -15,6 +15,7 @@ from bench.workloads.kinds import Inputs
 from bench.workloads.modules import BareAttention, PackedAttention, Recurrent, Suppression
 
 OPSET = 17
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NamedArrays = dict[str, NDArray[np.generic]]
 
 
@@ -80,6 +81,35 @@ def as_suppression(model: Suppression) -> onnx.ModelProto:
         }}""")
 
 
+def export_by_dynamo(model: nn.Module, sample: Inputs, path: Path, axes: tuple[int, ...]) -> None:
+    shapes = torch.export.ShapesCollection()
+    for x in sample:
+        shapes[x] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            sample,
+            path,
+            input_names=input_names(sample),
+            dynamic_shapes=shapes.dynamic_shapes(model, sample),
+            verbose=False,
+        )
+
+
+def export_by_tracing(model: nn.Module, sample: Inputs, path: Path, axes: dict[int, str]) -> None:
+    """With PyTorch's older exporter."""
+    names = input_names(sample)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            sample,
+            path,
+            input_names=names,
+            dynamic_axes=dict.fromkeys(names, axes),
+            dynamo=False,
+        )
+
+
 def export(model: nn.Module, inputs: Inputs, path: Path, open_axes: tuple[int, ...] = ()) -> None:
     """The batch is left open, and so is a length, unless other axes are named."""
     if isinstance(model, PackedAttention):
@@ -93,25 +123,15 @@ def export(model: nn.Module, inputs: Inputs, path: Path, open_axes: tuple[int, .
         return
     if isinstance(model, Recurrent):
         # The newer exporter fixes the length.
-        with warnings.catch_warnings(action="ignore"):
-            axes = {"input0": {0: "length", 1: "batch"}}
-            torch.onnx.export(
-                model, inputs, path, input_names=list(axes), dynamic_axes=axes, dynamo=False
-            )
+        export_by_tracing(model, inputs, path, {0: "length", 1: "batch"})
         return
-    # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
-    has_channels = any(isinstance(module, nn.Conv1d | nn.Conv2d) for module in model.modules())
-    sample = tuple(torch.cat([x[:1] if has_channels else x[:1, :16]] * 2) for x in inputs)
-    shapes = torch.export.ShapesCollection()
-    open_axes = open_axes or ((0,) if has_channels else (0, 1))
-    for x in sample:
-        shapes[x] = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            sample,
-            path,
-            input_names=input_names(inputs),
-            dynamic_shapes=shapes.dynamic_shapes(model, sample),
-            verbose=False,
-        )
+    # The exporter takes a size of 1 for a constant. The length is the real one, as a model may
+    # leave out a sliding window that is longer than its input.
+    sample = tuple(torch.cat([x[:1]] * 2) for x in inputs)
+    convolves = any(isinstance(module, CONVOLUTIONS) for module in model.modules())
+    has_length = not (convolves and inputs[0].is_floating_point())
+    open_axes = open_axes or ((0, 1) if has_length else (0,))
+    try:
+        export_by_dynamo(model, sample, path, open_axes)
+    except torch.onnx.OnnxExporterError:
+        export_by_tracing(model, sample, path, {axis: f"size{axis}" for axis in open_axes})

@@ -1,4 +1,4 @@
-"""Single operators as PyTorch modules, and a wrapper for Hugging Face's models."""
+"""Single operators as PyTorch modules, and wrappers for Hugging Face's models."""
 
 from torch import Tensor, nn
 from torch.nn import functional
@@ -44,6 +44,18 @@ class FirstOutput(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(**dict(zip(self.names, inputs, strict=True)), **self.fixed)[0]
+
+
+class NamedOutputs(nn.Module):
+    """Calls a Hugging Face model on an image, and keeps the outputs that are named."""
+
+    def __init__(self, model: nn.Module, *names: str) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        outputs = self.model(pixel_values=image)
+        return tuple(outputs[name] for name in self.names)
 
 
 class Recurrent(nn.Module):

@@ -20,6 +20,31 @@ def upscaler(width: int, depth: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Conv2d(width, 12, 3, padding=1), nn.PixelShuffle(2))
 
 
+class ResidualDenseBlock(nn.Module):
+    """ESRGAN's: each convolution reads the block's input and every output before it."""
+
+    def __init__(self, width: int = 64, growth: int = 32) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Conv2d(width + growth * k, growth, 3, padding=1) for k in range(4)
+        )
+        self.last = nn.Conv2d(width + growth * 4, width, 3, padding=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        seen = [x]
+        for layer in self.layers:
+            seen.append(functional.leaky_relu(layer(torch.cat(seen, 1)), 0.2))
+        return self.last(torch.cat(seen, 1)) * 0.2 + x
+
+
+def esrgan(blocks: int) -> nn.Module:
+    """Multiplies an image's sides by four."""
+    layers = [nn.Conv2d(3, 64, 3, padding=1), *(ResidualDenseBlock() for _ in range(blocks))]
+    for _ in range(2):
+        layers += [nn.Upsample(scale_factor=2), nn.Conv2d(64, 64, 3, padding=1), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, nn.Conv2d(64, 3, 3, padding=1))
+
+
 class UNet(nn.Module):
     """Ronneberger's, with padding and batch norms, as it is usually built today."""
 

@@ -5,6 +5,8 @@ from torch import nn
 
 from bench.workloads.kinds import Built, Inputs, Workload
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
 
 def instantiate(workload: Workload, device: str) -> Built:
     """The workload's module and inputs on `device`, in its precision."""
@@ -20,16 +22,19 @@ def enliven(model: nn.Module, inputs: Inputs, norm_bias: float = 0) -> nn.Module
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.normal_(0.0 if "bias" in name else 1.0, 0.1)
+        elif not parameter.any():
+            parameter.normal_(0.0, 0.02)  # Such as a table of relative positions.
     calibrate_batch_norms(model, inputs, norm_bias)
     return model
 
 
 def calibrate_batch_norms(model: nn.Module, inputs: Inputs, bias: float) -> None:
     """With the statistics that batch norms start with, activations would die out or blow up."""
-    norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
+    norms = [module for module in model.modules() if isinstance(module, BATCH_NORMS)]
     for norm in norms:
         norm.train().momentum = 1.0
-        norm.bias += bias
+        if norm.affine:
+            norm.bias += bias
     if norms:
         model(*inputs)
     model.eval()
