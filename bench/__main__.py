@@ -8,6 +8,9 @@ from bench.arguments import UsageError
 
 COMMANDS = {
     "run": "check and time workloads on a GPU, beside PyTorch",
+    "draw": "do the same for architectures that a seed draws from timm and transformers",
+    "sweep": "check and time hundreds of operators and short chains, to find the slow ones",
+    "layers": "list the heavy layers of workloads, as cases for sweep",
     "compare": "compare two result files of run or zoo",
     "two-drivers": "time two builds of the driver in alternating turns",
     "export": "write the workloads as ONNX files, and time nothing",
@@ -20,7 +23,7 @@ COMMANDS = {
     "calls": "time a call from Python, and the loading of a saved program",
     "integrations": "time the ONNX Runtime provider and the torch.compile back end",
     "scaling": "measure how compilation grows with the number of nodes",
-    "tables": "rewrite the tables that docs/performance.md takes from baseline.json",
+    "tables": "rewrite the manual's tables and the README's headline from result files",
 }
 
 

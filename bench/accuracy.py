@@ -25,11 +25,17 @@ def array_error(got: NDArray[np.generic], want: NDArray[np.generic]) -> float:
     return relative_error(torch.tensor(got), torch.tensor(want))
 
 
+def first_output(model: nn.Module, inputs: Inputs) -> Tensor:
+    """It is the one that is checked."""
+    outputs = model(*inputs)
+    return outputs[0] if isinstance(outputs, tuple) else outputs
+
+
 def true_answer(model: nn.Module, inputs: Inputs) -> tuple[Tensor, float]:
     """The answer in float32, and the limit of error: twice PyTorch's in the model's precision."""
-    own = model(*inputs)
+    own = first_output(model, inputs)
     was_allowed = torch.backends.cuda.matmul.allow_tf32
     allow_tf32(False)
-    want = copy.deepcopy(model).float()(*cast_floats(inputs, torch.float32))
+    want = first_output(copy.deepcopy(model).float(), cast_floats(inputs, torch.float32))
     allow_tf32(was_allowed)
     return want, max(2 * relative_error(own, want), LEAST_ERROR_LIMIT)

@@ -34,6 +34,7 @@ class Driver:
         self.binary, self.folder, self.flags, self.target = binary, folder, flags, target
         self.model, self.cache = folder / "model.onnx", folder / "cache"
         self.inputs: list[str] = []
+        self.timeout: float | None = None  # In seconds, for each call.
 
     def feed(self, inputs: Inputs) -> None:
         self.feed_arrays(named_arrays(inputs))
@@ -58,7 +59,10 @@ class Driver:
         ]
         environment = os.environ | {"GRAPHKILN_CACHE_DIR": str(self.cache)}
         return subprocess.check_output(
-            line + self.flags + self.inputs + list(words), text=True, env=environment
+            line + self.flags + self.inputs + list(words),
+            text=True,
+            env=environment,
+            timeout=self.timeout,
         )
 
     def output(self) -> torch.Tensor:

@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from bench.workloads.kinds import Inputs
+from bench.workloads.kinds import CONVOLUTIONS, Inputs
 from bench.workloads.modules import BareAttention, PackedAttention, Recurrent, Suppression
 
 OPSET = 17
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 NamedArrays = dict[str, NDArray[np.generic]]
 
 
@@ -81,6 +80,21 @@ def as_suppression(model: Suppression) -> onnx.ModelProto:
         }}""")
 
 
+def sample_of(inputs: Inputs) -> Inputs:
+    """A batch of two, as the exporter takes a size of 1 for a constant.
+
+    The length is the real one, as a model may drop a sliding window that covers its whole input.
+    """
+    return tuple(torch.cat([x[:1]] * 2) for x in inputs)
+
+
+def open_axes_of(model: nn.Module, inputs: Inputs) -> tuple[int, ...]:
+    """The batch, and the length of a sequence of tokens."""
+    convolves = any(isinstance(module, CONVOLUTIONS) for module in model.modules())
+    is_signal = inputs[0].is_floating_point() and (convolves or inputs[0].dim() > 3)
+    return (0,) if is_signal else (0, 1)
+
+
 def export_by_dynamo(model: nn.Module, sample: Inputs, path: Path, axes: tuple[int, ...]) -> None:
     shapes = torch.export.ShapesCollection()
     for x in sample:
@@ -125,12 +139,7 @@ def export(model: nn.Module, inputs: Inputs, path: Path, open_axes: tuple[int, .
         # The newer exporter fixes the length.
         export_by_tracing(model, inputs, path, {0: "length", 1: "batch"})
         return
-    # The exporter takes a size of 1 for a constant. The length is the real one, as a model may
-    # leave out a sliding window that is longer than its input.
-    sample = tuple(torch.cat([x[:1]] * 2) for x in inputs)
-    convolves = any(isinstance(module, CONVOLUTIONS) for module in model.modules())
-    has_length = not (convolves and inputs[0].is_floating_point())
-    open_axes = open_axes or ((0, 1) if has_length else (0,))
+    sample, open_axes = sample_of(inputs), open_axes or open_axes_of(model, inputs)
     try:
         export_by_dynamo(model, sample, path, open_axes)
     except torch.onnx.OnnxExporterError:

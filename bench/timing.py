@@ -2,19 +2,25 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
 REPLAYS = 10
+HEAD_START_CYCLES = 10**6  # Half a millisecond, in which Python can queue all the replays.
 
 
-def queued_ms(call: Callable[[], object], seconds: float) -> float:
+def queued_ms(
+    call: Callable[[], object], seconds: float, before: Callable[[], object] = lambda: None
+) -> float:
     """The median of back-to-back runs, as `graphkiln perf` measures its own."""
     samples: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(samples) < 3 or time.perf_counter() < deadline:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        before()
         start.record()
         for _ in range(REPLAYS):
             call()
@@ -24,18 +30,35 @@ def queued_ms(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(samples)
 
 
-def replay_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
-    """Replays the call as a CUDA graph, so that its time holds none of Python's."""
-    stream = torch.cuda.Stream()
+def captured(call: Callable[[], object]) -> Callable[[], object]:
+    """The replay of a CUDA graph of the call. Raises RuntimeError if the call waits for the GPU."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        for _ in range(3):
-            call()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
         call()
-    return queued_ms(graph.replay, seconds)
+        with torch.cuda.graph(graph, stream=stream), warnings.catch_warnings(action="ignore"):
+            # PyTorch then refuses a wait before CUDA sees it. A capture that CUDA has aborted would
+            # leave PyTorch's allocator unusable.
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                call()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+    replay: Callable[[], object] = graph.replay
+    return replay
+
+
+def replay_ms(call: Callable[[], object], seconds: float = 0.5) -> float:
+    """Replays the call as a CUDA graph, so that its time holds none of Python's."""
+    return queued_ms(captured(call), seconds)
+
+
+def device_ms(call: Callable[[], object], seconds: float) -> float:
+    """As `queued_ms`, for calls that take the GPU less time than they take Python.
+
+    The GPU spins while the host queues them, so it never waits for the next.
+    """
+    return queued_ms(call, seconds, partial(torch.cuda._sleep, HEAD_START_CYCLES))
 
 
 def waited_ms(call: Callable[[], object]) -> float:

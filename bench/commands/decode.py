@@ -13,7 +13,7 @@ import torch
 from bench.arguments import add_driver, add_json, add_names, at_least, chosen
 from bench.decoding import DecodingContest, skeleton_of, write_files
 from bench.devices import require_gpu
-from bench.driver import Driver
+from bench.driver import Driver, commit_of
 from bench.results import Row
 from bench.workers import fill_in
 from bench.workloads.table import DECODERS
@@ -46,4 +46,5 @@ def main(arguments: Namespace) -> int:
         print(*map(skeleton_of, names), sep="\n")
         return 0
     require_gpu()
-    return fill_in({}, names, set_up, arguments, jobs=len(names))
+    results = {"commit": commit_of(arguments.driver), "gpu": torch.cuda.get_device_name()}
+    return fill_in(results, names, set_up, arguments, jobs=len(names))

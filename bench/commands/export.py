@@ -10,6 +10,7 @@ from pathlib import Path
 from bench.arguments import add_jobs, add_names, chosen
 from bench.devices import TORCH_DEVICES
 from bench.kept_exports import export_once, in_parallel
+from bench.workloads.groups import GROUPS, expanded
 from bench.workloads.table import WORKLOADS
 
 
@@ -20,7 +21,7 @@ def write(arguments: Namespace, name: str) -> None:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_names(parser, WORKLOADS)
+    add_names(parser, [*GROUPS, *WORKLOADS])
     parser.add_argument("--exports", type=Path, required=True, help="the folder to write to")
     parser.add_argument(
         "--target", choices=TORCH_DEVICES, default="gpu", help="where PyTorch builds the models"
@@ -34,7 +35,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    names = chosen(arguments.names or WORKLOADS, WORKLOADS)
+    names = chosen(expanded(arguments.names or WORKLOADS), WORKLOADS)
     jobs = in_parallel(partial(write, arguments), names, arguments.jobs)
     failures = {name: error for name in names if (error := jobs[name].exception())}
     for name, error in failures.items():

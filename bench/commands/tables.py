@@ -1,87 +1,69 @@
-"""Rewrites the tables of docs/performance.md whose figures are in bench/baseline.json.
+"""Rewrites the generated parts of docs/performance.md and README.md.
 
-On the page, each follows a comment that names it.
+Their figures are from bench/baseline.json and the files of bench/measured. On a page, each part
+lies between a comment that names it and a comment that ends it. One with no results is left alone.
 """
 
 import json
 import re
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from bench.arguments import UsageError
-from bench.paths import BASELINE, ROOT
+from bench.paths import MEASURED, ROOT
 from bench.results import Row
+from bench.tables import PARTS
 
-Column = Callable[[Row], str]
-MARKED_TABLE = re.compile(
-    r"^(<!-- python -m bench tables: ([\w-]+) -->\n\n)(?:\|.*\n)+", re.MULTILINE
-)
-
-
-def three_digits(key: str, scale: float = 1) -> Column:
-    return lambda row: f"{scale * row[key]:#.3g}".rstrip(".")
+PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
+MARKED_PART = re.compile(r"(<!-- python -m bench tables: ([\w-]+) -->).*?(<!-- end -->)", re.DOTALL)
 
 
-def fixed(key: str, decimals: int) -> Column:
-    return lambda row: f"{row[key]:,.{decimals}f}"
+def compact(result: Row) -> str:
+    """A row to a line, with five digits and without its kernels."""
+    result = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.5g}"))
+    key = "cases" if "cases" in result else "rows"
+    lines = [
+        f" {json.dumps(name)}: {json.dumps({k: x for k, x in row.items() if k != 'kernels'})}"
+        for name, row in result.pop(key).items()
+    ]
+    return f'{json.dumps(result)[:-1]}, "{key}": {{\n' + ",\n".join(lines) + "\n}}\n"
 
 
-def times(peer: str, unit: str = "ms") -> dict[str, Column]:
-    scale = {"ms": 1, "µs": 1000}[unit]
-    return {
-        f"Graphkiln, {unit}": three_digits("graphkiln_ms", scale),
-        f"{peer}, {unit}": three_digits("eager_ms", scale),
-        "Ratio": three_digits("ratio"),
-    }
+def read(path: Path) -> Row:
+    try:
+        result = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path}: {error}") from None
+    keys = set(result) if isinstance(result, dict) else set()
+    if not ({"gpu", "rows"} <= keys or "cases" in keys):
+        raise UsageError(f"{path} is not a result of run, decode, draw or sweep")
+    return dict(result)
 
 
-# Each table's workloads, and its columns.
-TABLES: dict[str, tuple[list[str], dict[str, Column]]] = {
-    "convolutions": (
-        [
-            "resnet50-b1",
-            "resnet50-b64",
-            "resnet50-b64-tf32",
-            "resnext101-b1",
-            "densenet121-b32",
-            "mobilenet-v2-b64",
-            "inception-v3-b32",
-            "unet-b2",
-        ],
-        {"Traffic, MB": fixed("traffic_mb", 0), "Cold start, s": fixed("cold_s", 1)},
-    ),
-    "attention-blocks": (["attention-fp16", "attention-tf32", "attention-fp32"], times("Eager")),
-    "attention-kernels": (
-        ["kernel-512-masked", "kernel-512", "kernel-4096", "kernel-4096-causal"],
-        times("cuDNN", "µs"),
-    ),
-    "recurrent": (["lstm-b1", "lstm-b20", "gru-b1", "gru-b20", "nms-25200"], times("PyTorch")),
-    "memory": (
-        ["bert-base-b64"],
-        {"Graphkiln, MB": fixed("peak_mb", 0), "Eager, MB": fixed("peer_peak_mb", 0)},
-    ),
-}
+def rewritten(text: str, results: list[Row]) -> str:
+    def part(found: re.Match[str]) -> str:
+        if found[2] not in PARTS:
+            raise UsageError(f"a page asks for an unknown part, '{found[2]}'")
+        paragraphs = PARTS[found[2]](results)
+        return "\n\n".join([found[1], *paragraphs, found[3]]) if paragraphs else found[0]
 
-
-def markdown(table: str, rows: dict[str, Row]) -> str:
-    if table not in TABLES:
-        raise UsageError(f"the page asks for an unknown table, '{table}'")
-    names, columns = TABLES[table]
-    lines = [f"| Workload | {' | '.join(columns)} |", "|---" * (1 + len(columns)) + "|"]
-    for name in names:
-        row = rows[name] | {"ratio": rows[name]["eager_ms"] / rows[name]["graphkiln_ms"]}
-        lines.append(f"| `{name}` | {' | '.join(cell(row) for cell in columns.values())} |")
-    return "\n".join(lines) + "\n"
+    return MARKED_PART.sub(part, text)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--page", type=Path, default=ROOT / "docs/performance.md")
+    parser.add_argument(
+        "results", nargs="*", type=Path, metavar="RESULT", help="is first added to the kept files"
+    )
+    parser.add_argument("--page", type=Path, action="append", help="in place of the usual two")
+    parser.add_argument("--measured", type=Path, default=MEASURED, help="the kept files' folder")
 
 
 def main(arguments: Namespace) -> int:
-    rows = json.loads(BASELINE.read_text())["rows"]
-    text = arguments.page.read_text()
-    text = MARKED_TABLE.sub(lambda found: found[1] + markdown(found[2], rows), text)
-    arguments.page.write_text(text)
+    for path in arguments.results:
+        text = compact(read(path))
+        arguments.measured.mkdir(exist_ok=True)
+        (arguments.measured / path.with_suffix(".json").name).write_text(text)
+    results = [read(path) for path in sorted(arguments.measured.glob("*.json"))]
+    for page in arguments.page or PAGES:
+        page.write_text(rewritten(page.read_text(), results))
     return 0

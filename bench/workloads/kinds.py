@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
 T = TypeVar("T")
 Inputs = tuple[Tensor, ...]
 Built = tuple[nn.Module, Inputs]

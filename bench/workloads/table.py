@@ -23,33 +23,32 @@ LLAMA2_7B = DecoderShape("Llama", 32, 4096, 11008, 32, 32, 32000)
 LLAMA3_8B = DecoderShape("Llama", 32, 4096, 14336, 32, 8, 128256)
 RESNET50_B64 = build.classifier("resnet50", 64)
 
-# Twenty architectures of different families, whose mean is the project's headline.
-POPULAR = {
-    "convnext-base-b32": popular.timm_classifier("convnext_base", 32),
-    "swin-base-b32": popular.timm_classifier("swin_base_patch4_window7_224", 32),
-    "efficientnet-b0-b64": popular.timm_classifier("efficientnet_b0", 64),
-    "mobilenet-v3-b64": popular.timm_classifier("mobilenetv3_large_100", 64),
-    "regnety-b32": popular.timm_classifier("regnety_040", 32),
-    "vit-base-b32": build.vit_base(32),
-    "dinov2-base-b8": popular.image_model("Dinov2Model", 8, 518, image_size=518),
-    "sam-encoder-b2": popular.image_model("SamVisionModel", 2, 1024, initializer_range=0.02),
-    "segformer-b8": popular.image_model("SegformerForSemanticSegmentation", 8, 512, num_labels=150),
-    "rt-detr-b8": popular.rt_detr(8, 640),
-    "sd15-unet-b2": popular.diffusion_unet(2),
-    "sd-vae-decoder-b2": popular.diffusion_decoder(2),
-    "esrgan-b2": popular.super_resolution(2, 256),
-    "r2plus1d-b8": popular.r2plus1d(8),
-    "minilm-b256": build.bert(MINILM, 256, 128),
-    "modernbert-b16": popular.text_model("ModernBertModel", 16, 1024),
-    "deberta-v3-b32": popular.deberta_v3(32, 256),
-    "qwen3-embed-b16": popular.qwen3_embedder(16, 512),
-    "wav2vec2-b8": popular.wav2vec2(8, 160000),
-    "hifigan-b4": popular.hifigan(4, 600),
-}
-
 # Rows of different types may share a name.
 TABLE: list[tuple[str, Workload | Decoder | ZooModel | ZooGraph]] = [
-    *POPULAR.items(),
+    # Popular architectures, of twenty families.
+    ("convnext-base-b32", popular.timm_classifier("convnext_base", 32)),
+    ("swin-base-b32", popular.timm_classifier("swin_base_patch4_window7_224", 32)),
+    ("efficientnet-b0-b64", popular.timm_classifier("efficientnet_b0", 64)),
+    ("mobilenet-v3-b64", popular.timm_classifier("mobilenetv3_large_100", 64)),
+    ("regnety-b32", popular.timm_classifier("regnety_040", 32)),
+    ("vit-base-b32", build.vit_base(32)),
+    ("dinov2-base-b8", popular.image_model("Dinov2Model", 8, 518, image_size=518)),
+    ("sam-encoder-b2", popular.image_model("SamVisionModel", 2, 1024, initializer_range=0.02)),
+    (
+        "segformer-b8",
+        popular.image_model("SegformerForSemanticSegmentation", 8, 512, num_labels=150),
+    ),
+    ("rt-detr-b8", popular.rt_detr(8, 640)),
+    ("sd15-unet-b2", popular.diffusion_unet(2)),
+    ("sd-vae-decoder-b2", popular.diffusion_decoder(2)),
+    ("esrgan-b2", popular.super_resolution(2, 256)),
+    ("r2plus1d-b8", popular.r2plus1d(8)),
+    ("minilm-b256", build.bert(MINILM, 256, 128)),
+    ("modernbert-b16", popular.text_model("ModernBertModel", 16, 1024)),
+    ("deberta-v3-b32", popular.deberta_v3(32, 256)),
+    ("qwen3-embed-b16", popular.qwen3_embedder(16, 512)),
+    ("wav2vec2-b8", popular.wav2vec2(8, 160000)),
+    ("hifigan-b4", popular.hifigan(4, 600)),
     # Attention and LayerNorm alone.
     ("attention-fp16", build.attention_block(torch.float16)),
     ("attention-fp32", build.attention_block(torch.float32)),

@@ -1,0 +1,104 @@
+"""Draws architectures of different families from timm and transformers, and times them like `run`.
+
+Half are from each library. A seed orders the families, and picks a member of each. One is skipped,
+and listed, if PyTorch cannot run or export it. Graphkiln has no say in that, and no GPU is used.
+"""
+
+import json
+import math
+import tempfile
+import warnings
+from argparse import ArgumentParser, Namespace
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from bench.accuracy import first_output
+from bench.arguments import UsageError, add_json, at_least
+from bench.devices import require_gpu
+from bench.exporting import export_by_dynamo, open_axes_of, sample_of
+from bench.gpu_runs import add_run_arguments, run_workloads
+from bench.results import Row, save_results, summary_of
+from bench.workers import in_own_process, time_limit
+from bench.workloads.drawn import LIBRARIES, Unsuitable, candidates, workload_named
+from bench.workloads.weights import cast_floats, enliven
+
+
+def try_export(name: str, seconds: int) -> None:
+    """Only the newer exporter will do, as a trace can quietly fix what depends on the input."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    with time_limit(seconds), tempfile.TemporaryDirectory() as folder:
+        model, inputs = workload_named(name).build()
+        pair = tuple(x[:2] for x in inputs)
+        answer = first_output(enliven(model, pair), pair)
+        if not 0 < answer.abs().max() < torch.finfo(torch.float16).max:
+            raise Unsuitable("with random weights, its output is zero or overflows float16")
+        sample = sample_of(cast_floats(inputs, torch.float16))
+        path = Path(folder) / "model.onnx"
+        export_by_dynamo(model.half(), sample, path, open_axes_of(model, inputs))
+
+
+def objection_to(name: str, seconds: int) -> str | None:
+    """As text, since not every library's exceptions can be sent between processes."""
+    try:
+        try_export(name, seconds)
+    except Exception as error:
+        return summary_of(error)
+    return None
+
+
+def draw(arguments: Namespace) -> Row:
+    """Candidates are tried several at a time, but are taken in the seed's order."""
+    drawn: dict[str, str] = {}  # By family.
+    skipped: dict[str, str] = {}
+    for number, library in enumerate(LIBRARIES, 1):
+        wanted = math.ceil(arguments.count * number / len(LIBRARIES))
+        queue = [pair for pair in candidates(library, arguments.seed) if pair[0] not in drawn]
+        while len(drawn) < wanted:
+            if not queue:
+                raise UsageError(f"{library} has too few families for {arguments.count} models")
+            count = min(arguments.jobs, wanted - len(drawn))
+            tried, queue = queue[:count], queue[count:]
+            jobs = [in_own_process(objection_to, name, arguments.time_limit) for _, name in tried]
+            for (family, name), job in zip(tried, jobs, strict=True):
+                objection = "it crashed or took too long" if job.exception() else job.result()
+                if objection:
+                    skipped[name] = objection
+                else:
+                    drawn[family] = name
+                print(name, f"is skipped: {objection}" if objection else "is drawn", flush=True)
+    versions = {library: version(library) for library in LIBRARIES}
+    return {"seed": arguments.seed, **versions, "drawn": list(drawn.values()), "skipped": skipped}
+
+
+def earlier_draw(path: Path, seed: int) -> Row:
+    try:
+        results: Row = json.loads(path.read_text())
+        if results["seed"] != seed:
+            raise UsageError(f"{path} is of seed {results['seed']}, not {seed}")
+        return {key: results[key] for key in ("seed", *LIBRARIES, "drawn", "skipped")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} is not a result of draw: {summary_of(error)}") from None
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, required=True)
+    parser.add_argument("--count", type=at_least(1), default=12, help="by default 12")
+    add_json(parser, "draw.json")
+    parser.add_argument("--choose-only", action="store_true", help="write the draw, and stop")
+    parser.add_argument("--chosen", type=Path, metavar="FILE", help="time the draw of that result")
+    add_run_arguments(parser)
+
+
+def main(arguments: Namespace) -> int:
+    if not arguments.choose_only:
+        require_gpu()
+    results = (
+        earlier_draw(arguments.chosen, arguments.seed) if arguments.chosen else draw(arguments)
+    )
+    save_results(results, arguments.json)
+    return 0 if arguments.choose_only else run_workloads(results, results["drawn"], arguments)
