@@ -37,6 +37,8 @@ def export_and_check(workload: Workload, driver: Driver) -> Row:
     allow_tf32(workload.tf32)
     model, inputs = instantiate(workload, "cuda")
     want, limit = true_answer(model, inputs)
+    # On a GPU, some layers become fused operators that the exporter lacks.
+    model, inputs = model.cpu(), tuple(x.cpu() for x in inputs)
     torch.cuda.empty_cache()
     export(model, inputs, driver.model)
     first, *others = inputs

@@ -32,9 +32,10 @@ def try_export(name: str, seconds: int) -> None:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     with time_limit(seconds), tempfile.TemporaryDirectory() as folder:
-        model, inputs = workload_named(name).build()
+        workload = workload_named(name)
+        model, inputs = workload.build()
         pair = tuple(x[:2] for x in inputs)
-        answer = first_output(enliven(model, pair), pair)
+        answer = first_output(enliven(model, pair, workload.norm_bias), pair)
         if not 0 < answer.abs().max() < torch.finfo(torch.float16).max:
             raise Unsuitable("with random weights, its output is zero or overflows float16")
         sample = sample_of(cast_floats(inputs, torch.float16))

@@ -29,6 +29,7 @@ KNOWN_FAMILIES = {
 LEAST_WEIGHTS, MOST_WEIGHTS = 2 * 10**6, 10**9
 PIXELS_IN_A_BATCH = 32 * 224**2
 TEXT_BATCH, TEXT_LENGTH = 16, 512
+NORM_BIAS = 0.25  # Enough that a deep stack of batch norms does not magnify rounding errors.
 AUDIO_BATCH, AUDIO_SAMPLES = 8, 160000
 
 
@@ -148,4 +149,5 @@ def workload_named(name: str) -> Workload:
     if name in WORKLOADS:
         return WORKLOADS[name]
     library, _, member = name.partition(":")
-    return Workload(partial(from_timm if library == "timm" else from_transformers, member))
+    build = partial(from_timm if library == "timm" else from_transformers, member)
+    return Workload(build, norm_bias=NORM_BIAS)

@@ -25,6 +25,7 @@ class Workload:
     tf32: bool = False
     compiles: bool = True  # Whether torch.compile could change anything.
     replays: bool = True  # Whether a CUDA graph can hold it: no shape depends on the data.
+    norm_bias: float = 0  # As a ZooModel's.
 
     @property
     def driver_flags(self) -> list[str]:

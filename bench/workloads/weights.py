@@ -13,7 +13,8 @@ def instantiate(workload: Workload, device: str) -> Built:
     torch.manual_seed(0)
     with torch.device(device):
         model, inputs = workload.build()
-    return enliven(model, inputs).to(workload.dtype), cast_floats(inputs, workload.dtype)
+    model = enliven(model, inputs, workload.norm_bias)
+    return model.to(workload.dtype), cast_floats(inputs, workload.dtype)
 
 
 def enliven(model: nn.Module, inputs: Inputs, norm_bias: float = 0) -> nn.Module:
