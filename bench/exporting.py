@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
-from bench.workloads.kinds import Inputs
+from bench.workloads.kinds import CONVOLUTIONS, Inputs
 from bench.workloads.modules import BareAttention, PackedAttention, Recurrent, Suppression
 
 OPSET = 17
@@ -80,6 +80,50 @@ def as_suppression(model: Suppression) -> onnx.ModelProto:
         }}""")
 
 
+def sample_of(inputs: Inputs) -> Inputs:
+    """A batch of two, as the exporter takes a size of 1 for a constant.
+
+    The length is the real one, as a model may drop a sliding window that covers its whole input.
+    """
+    return tuple(torch.cat([x[:1]] * 2) for x in inputs)
+
+
+def open_axes_of(model: nn.Module, inputs: Inputs) -> tuple[int, ...]:
+    """The batch, and the length of a sequence of tokens."""
+    convolves = any(isinstance(module, CONVOLUTIONS) for module in model.modules())
+    is_signal = inputs[0].is_floating_point() and (convolves or inputs[0].dim() > 3)
+    return (0,) if is_signal else (0, 1)
+
+
+def export_by_dynamo(model: nn.Module, sample: Inputs, path: Path, axes: tuple[int, ...]) -> None:
+    shapes = torch.export.ShapesCollection()
+    for x in sample:
+        shapes[x] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            sample,
+            path,
+            input_names=input_names(sample),
+            dynamic_shapes=shapes.dynamic_shapes(model, sample),
+            verbose=False,
+        )
+
+
+def export_by_tracing(model: nn.Module, sample: Inputs, path: Path, axes: dict[int, str]) -> None:
+    """With PyTorch's older exporter."""
+    names = input_names(sample)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            sample,
+            path,
+            input_names=names,
+            dynamic_axes=dict.fromkeys(names, axes),
+            dynamo=False,
+        )
+
+
 def export(model: nn.Module, inputs: Inputs, path: Path, open_axes: tuple[int, ...] = ()) -> None:
     """The batch is left open, and so is a length, unless other axes are named."""
     if isinstance(model, PackedAttention):
@@ -93,25 +137,10 @@ def export(model: nn.Module, inputs: Inputs, path: Path, open_axes: tuple[int, .
         return
     if isinstance(model, Recurrent):
         # The newer exporter fixes the length.
-        with warnings.catch_warnings(action="ignore"):
-            axes = {"input0": {0: "length", 1: "batch"}}
-            torch.onnx.export(
-                model, inputs, path, input_names=list(axes), dynamic_axes=axes, dynamo=False
-            )
+        export_by_tracing(model, inputs, path, {0: "length", 1: "batch"})
         return
-    # The exporter takes a size of 1 for a constant, and needs no more than a small sample.
-    has_channels = any(isinstance(module, nn.Conv1d | nn.Conv2d) for module in model.modules())
-    sample = tuple(torch.cat([x[:1] if has_channels else x[:1, :16]] * 2) for x in inputs)
-    shapes = torch.export.ShapesCollection()
-    open_axes = open_axes or ((0,) if has_channels else (0, 1))
-    for x in sample:
-        shapes[x] = dict.fromkeys(open_axes, torch.export.Dim.DYNAMIC)
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
-            model,
-            sample,
-            path,
-            input_names=input_names(inputs),
-            dynamic_shapes=shapes.dynamic_shapes(model, sample),
-            verbose=False,
-        )
+    sample, open_axes = sample_of(inputs), open_axes or open_axes_of(model, inputs)
+    try:
+        export_by_dynamo(model, sample, path, open_axes)
+    except torch.onnx.OnnxExporterError:
+        export_by_tracing(model, sample, path, {axis: f"size{axis}" for axis in open_axes})
