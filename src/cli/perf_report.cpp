@@ -19,12 +19,39 @@ std::string throughput(const StepTime& step) {
                                          step.ceiling / unit);
 }
 
+double total_of(const std::vector<StepTime>& kernels) {
+  double milliseconds = 0;
+  for (const StepTime& kernel : kernels) milliseconds += kernel.milliseconds;
+  return milliseconds;
+}
+
+/// The kernels that matter and are far from their roofline.
+std::vector<std::string> describe_slow(const std::vector<StepTime>& kernels) {
+  constexpr double kLeastShare = 0.05, kMostOfRoofline = 0.25;
+  std::vector<std::string> lines;
+  for (const StepTime& kernel : kernels) {
+    const double share = kernel.milliseconds / total_of(kernels);
+    const double reached = kernel.roofline_milliseconds / kernel.milliseconds;
+    if (share > kLeastShare && reached > 0 && reached < kMostOfRoofline) {
+      lines.push_back(fmt::format("{} takes {:.0f}% of the run, at {:.1f}% of its roofline",
+                                  kernel.name, 100 * share, 100 * reached));
+    }
+  }
+  return lines;
+}
+
+std::vector<std::string> remarks_of(const std::vector<StepTime>& steps) {
+  std::vector<std::string> lines;
+  for (const StepTime& step : steps) {
+    if (!step.remark.empty()) find_or_append(lines, step.remark);
+  }
+  return lines;
+}
+
 Json step_json(const StepTime& step) {
-  return {{"name", step.name},
-          {"count", step.launches},
-          {"ms", step.milliseconds},
-          {"flops", step.flops},
-          {"bytes", step.bytes}};
+  return {{"name", step.name},       {"count", step.launches},
+          {"ms", step.milliseconds}, {"flops", step.flops},
+          {"bytes", step.bytes},     {"roofline_ms", step.roofline_milliseconds}};
 }
 
 Json details_of(const StepTime& step) {
@@ -41,8 +68,7 @@ Json details_of(const StepTime& step) {
 void PerfReport::print(bool lists_steps) const {
   const Timings& t = timings;
   const std::vector<StepTime> kernels = group_by_name(steps);
-  double kernels_ms = 0;
-  for (const StepTime& kernel : kernels) kernels_ms += kernel.milliseconds;
+  const double kernels_ms = total_of(kernels);
   if (lists_steps) {
     for (const StepTime& step : steps)
       fmt::print("{}: {:.4f}ms, {}; {}; {}\n", step.name, step.milliseconds, throughput(step),
@@ -74,6 +100,8 @@ void PerfReport::print(bool lists_steps) const {
   fmt::print("Peak memory: {:.1f} MiB\nThroughput:\n", static_cast<double>(peak_bytes) / (1 << 20));
   for (const StepTime& kernel : kernels)
     fmt::print("  {} at {}\n", kernel.name, throughput(kernel));
+  for (const std::string& line : describe_slow(kernels)) fmt::print("Slow kernel: {}\n", line);
+  for (const std::string& line : remarks_of(steps)) fmt::print("General kernel: {}\n", line);
   for (const std::string& line : unfused) fmt::print("Attention not fused: {}\n", line);
   fmt::print("{}: {}\n", describe_version(), command);
 }
@@ -91,6 +119,8 @@ std::string PerfReport::as_json(bool lists_steps) const {
                {"kernels_compiled", kernels_compiled},
                {"peak_bytes", peak_bytes},
                {"kernels", mapped(group_by_name(steps), step_json)},
+               {"slow", describe_slow(group_by_name(steps))},
+               {"general", remarks_of(steps)},
                {"unfused", unfused},
                {"version", describe_version()},
                {"command", command}};

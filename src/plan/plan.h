@@ -36,6 +36,7 @@ struct Step {
   Dim bytes;   ///< The least that it must read and write.
   /// For tools: for each of `writes`, the model's values that the step leaves in it.
   std::vector<Aliases> aliases;
+  std::string remark;  ///< For profiles: why it has no fast kernel, if it has none.
 };
 
 /// A place where an index can be out of range.

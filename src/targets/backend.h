@@ -26,12 +26,16 @@ struct StepTime {
   double ceiling = 0;
   std::string shapes;
   int64_t live_bytes = 0;  ///< Of the results that exist while it runs.
+  /// The roofline: the least time that its flops, its bytes and one launch allow. Zero if unknown.
+  double roofline_milliseconds = 0;
+  std::string remark;  ///< Why no faster kernel family runs it, if that is known.
 
   void add(const StepTime& more) {
     launches += more.launches;
     milliseconds += more.milliseconds;
     flops += more.flops;
     bytes += more.bytes;
+    roofline_milliseconds += more.roofline_milliseconds;
   }
 };
 

@@ -25,6 +25,13 @@ double ceiling_of(const plan::Step& step, const DeviceInfo& device) {
   return device.features().flops_per_clock / step.flop_cost * device.sms * device.clock_hertz;
 }
 
+double roofline_of(const StepTime& step, const DeviceInfo& device) {
+  if (device.bytes_per_second == 0 || step.ceiling == 0) return 0;
+  const double seconds = std::max(static_cast<double>(step.bytes) / device.bytes_per_second,
+                                  static_cast<double>(step.flops) / step.ceiling);
+  return 1e3 * seconds + 1e-6 * device.costs().launch;
+}
+
 class GpuSession final : public Session {
  public:
   GpuSession(const DeviceInfo& device, const Budget& of_program, std::unique_ptr<Context> context,
@@ -237,6 +244,8 @@ class GpuSession final : public Session {
       times.push_back({all[i].name, all[i].origins, launches, 0, bound.frame(all[i].flops),
                        bound.frame(all[i].bytes), ceiling_of(all[i], device_),
                        plan::describe_shapes(bound.plan(), all[i], bound.frame.sizes), live[i]});
+      times.back().roofline_milliseconds = roofline_of(times.back(), device_);
+      times.back().remark = all[i].remark;
     }
     // Inside a graph, the gaps between marks hold no time of the host's.
     const auto marked = stream_.record([&] {
