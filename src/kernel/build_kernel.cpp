@@ -29,8 +29,9 @@ class KernelBuilder {
     (group_.reduces ? kernel_.rows : kernel_.columns) = group_.rows;
     if (group_.reduces) kernel_.columns = group_.columns;
     for (const auto& [node, at] : group_.results) {
+      const auto is_in_column = [&](const Dim& x) { return x.mentions(group_.columns[0]); };
       const bool once_per_row =
-          group_.reduces && (group_.columns.empty() || !contains(at, group_.columns[0]));
+          group_.reduces && (group_.columns.empty() || std::ranges::none_of(at, is_in_column));
       const Value part = part_written_by(node);
       Value source = part ? storage_of(part) : node;
       // The store rounds anyway.
@@ -98,19 +99,24 @@ class KernelBuilder {
       return reduction(reduce->reducer,
                        element(in[0], reduced_coordinates(group_, node, at), kNoGuard));
     }
+    if (node->is<op::Norm>()) return normalise(node, at, guard);
     const int x = element(in[0], at, kNoGuard);
-    if (const auto* norm = node->as<op::Norm>()) return normalise(x, *norm);
     ensure(node->is<op::Softmax>(), "a generated kernel holds a matrix product");
     const int weight = apply(Exp, {apply(Sub, {x, reduction(Reducer::Max, x)})});
     return apply(Mul,
                  {weight, apply(Div, {number(node->dtype(), 1), reduction(Reducer::Sum, weight)})});
   }
 
-  int normalise(int x, const op::Norm& norm) {
+  /// A visit may also need the norm at another column than its own, as rotary does.
+  int normalise(Value node, const Coordinates& at, int guard) {
+    const op::Norm& norm = *node->as<op::Norm>();
+    const Coordinates own_at = norm.axes.size() == 1 ? reduced_coordinates(group_, node, at) : at;
+    const int own = element(node->inputs[0], own_at, kNoGuard);
+    const int x = at == own_at ? own : element(node->inputs[0], at, guard);
     const DType dtype = dtype_of(x);
     if (norm.centered)
-      return add({Normalise{}, dtype, {x, add({Moments{norm.epsilon}, dtype, {x}})}});
-    const int mean_square = reduction(Reducer::Mean, apply(Mul, {x, x}));
+      return add({Normalise{}, dtype, {x, add({Moments{norm.epsilon}, dtype, {own}})}});
+    const int mean_square = reduction(Reducer::Mean, apply(Mul, {own, own}));
     return apply(Mul, {x, apply(Rsqrt, {apply(Add, {mean_square, number(dtype, norm.epsilon)})})});
   }
 

@@ -57,24 +57,45 @@ std::optional<Coordinates> plain_variables(const Shape& shape, const Coordinates
   return variables;
 }
 
-/// Whether the group meets each element exactly once, or once in each row.
-bool can_store(const Group& group, const Element& element) {
-  const auto variables = plain_variables(element.node->shape(), element.at);
-  return variables && (std::ranges::is_permutation(*variables, group.rows) ||
-                       std::ranges::is_permutation(*variables, joined(group.rows, group.columns)));
+Coordinates variables_of(const Group& group) { return joined(group.rows, group.columns); }
+
+/// Whether the group meets each element exactly once, or once in each row. With `is_in_range`, the
+/// element's coordinates are known to be valid at every visit, so they need not be plain.
+bool can_store(const Group& group, const Element& element, bool is_in_range) {
+  const Shape& shape = element.node->shape();
+  const auto variables = plain_variables(shape, element.at);
+  if (variables) {
+    return std::ranges::is_permutation(*variables, group.rows) ||
+           std::ranges::is_permutation(*variables, variables_of(group));
+  }
+  return is_in_range && product(shape) == product(extents_of(variables_of(group))) &&
+         expand_remainders(flatten(shape, element.at)) == position_of(variables_of(group));
+}
+
+/// The group's variables that pick the row `at` of `shape`, if they pick no row twice.
+std::optional<Coordinates> variables_of_rows(const Group& group, const Shape& shape,
+                                             const Coordinates& at) {
+  const auto is_mentioned = [&](const Dim& variable) {
+    return std::ranges::any_of(at, [&](const Dim& x) { return x.mentions(variable); });
+  };
+  Coordinates variables = variables_of(group);
+  std::erase_if(variables, std::not_fn(is_mentioned));
+  if (product(extents_of(variables)) != product(shape)) return std::nullopt;
+  return variables;
 }
 
 /// Divides the group's variables into rows and columns as this reduction needs, if they allow it.
-bool adopt_reduction(Group& group, const Element& element) {
+bool adopt_reduction(Group& group, const Element& element, bool is_in_range = false) {
   const Axes& axes = *reduction_axes(element.node);
   const Shape& shape = element.node->inputs[0]->shape();
   Coordinates row_at = element.at;
   for (const int axis : axes) row_at[axis] = 0;
-  const auto kept = plain_variables(collapsed(shape, axes), row_at);
+  auto kept = plain_variables(collapsed(shape, axes), row_at);
+  if (!kept && is_in_range) kept = variables_of_rows(group, collapsed(shape, axes), row_at);
   if (!kept) return false;
 
   Coordinates rows, columns;
-  for (const Dim& variable : joined(group.rows, group.columns))
+  for (const Dim& variable : variables_of(group))
     (contains(*kept, variable) ? rows : columns).push_back(variable);
   if (rows.size() < kept->size() || (group.reduces && rows != group.rows)) return false;
 
@@ -94,12 +115,50 @@ bool adopt_reduction(Group& group, const Element& element) {
   return true;
 }
 
+/// Whether it is a norm along one axis, or that with its scale and bias.
+bool ends_a_norm(Value node) {
+  if (const auto* norm = node->as<op::Norm>()) return norm->axes.size() == 1;
+  if (!node->is<op::Elementwise>() || !is_light(node)) return false;
+  Values large = node->inputs;
+  std::erase_if(large, std::mem_fn(&Node::is<op::Broadcast>));
+  return large.size() == 1 && ends_a_norm(large[0]);
+}
+
+/// Whether it is a weighted sum of gathered floats, as one axis of a Resize is.
+bool interpolates(Value node) {
+  const auto is_tap = [](Value x) {
+    return x->applies(ScalarOp::Mul) && std::ranges::any_of(x->inputs, looks_up_floats);
+  };
+  return node->applies(ScalarOp::Add) && std::ranges::all_of(node->inputs, is_tap);
+}
+
+/// For each node, whether it is pointwise work on the result of an anchor that can do such work,
+/// with nothing on the way that has to be stored.
+std::vector<bool> find_free_epilogues(const Graph& graph, const GroupingRules& rules) {
+  const auto is_pointwise = [](Value node) { return node->is<op::Elementwise, op::Reshape>(); };
+  std::vector<bool> leaves(graph.size()), is_free(graph.size());
+  for (const Value output : graph.outputs) leaves[storage_of(output)->id] = true;
+  for (const Value node : graph.nodes()) {
+    // It is better to store a value before it is widened.
+    for (const Value x : is_pointwise(node) && !widens(node) ? Values() : node->inputs)
+      leaves[storage_of(x)->id] = true;
+  }
+  for (const Value node : graph.nodes()) {
+    const auto leads_here = [&](Value x) { return is_free[x->id] && !leaves[storage_of(x)->id]; };
+    is_free[node->id] = is_pointwise(node)
+                            ? !widens(node) && std::ranges::any_of(node->inputs, leads_here)
+                            : node->is_product() && rules.takes_residual(node);
+  }
+  return is_free;
+}
+
 class Grouping {
  public:
   Grouping(const Graph& graph, const GroupingRules& rules)
       : graph_(graph),
         rules_(rules),
         is_cheap_(find_cheap_nodes(graph)),
+        is_free_epilogue_(find_free_epilogues(graph, rules)),
         is_stored_(graph.size()),
         use_counts_(graph.use_counts()),
         first_reader_(graph.size(), INT_MAX),
@@ -123,6 +182,8 @@ class Grouping {
     /// from one value, so each time multiplies the loads of that.
     int cuts = 0;
     bool is_in_part = false;  ///< Whether it has met a Concat since its last slice.
+    bool is_in_range = true;  ///< Whether it has met neither a Concat nor a gather.
+    bool repeats = false;     ///< Whether the group has chosen to compute it at several places.
 
     bool is_too_far() const {
       return reshapes > kMostReshapes || cuts > kMostCuts || stride > op::Slice::kLongestJointStep;
@@ -145,7 +206,7 @@ class Grouping {
     const bool is_free =
         node->inputs.empty() || node->is_view() || (rules_.fuses_kernels && is_cheap_[node->id]);
     if (is_free && try_to_recompute(node, uses)) return;
-    if (try_to_join(node, uses)) return;
+    if (try_to_join(node, uses) || try_to_repeat(node, uses)) return;
     // It is better to store a value before it is widened.
     if (!(rules_.fuses_kernels && widens(node) && try_to_recompute(node, uses)))
       start_generated(node);
@@ -182,6 +243,15 @@ class Grouping {
     });
   }
 
+  /// In a reduction, a value that has to be stored would cost a pass more. In a larger group, it
+  /// would be computed several times.
+  bool is_better_as_epilogue(Value node, const Group& group, bool is_shared) const {
+    if (!is_free_epilogue_[node->id] || group.anchor) return false;
+    if (group.reduces && is_shared) return true;
+    const Dim visits = product(extents_of(variables_of(group)));
+    return visits != node->type.count() && is_nonnegative(visits - node->type.count());
+  }
+
   /// Joins the first group to need `node`, which stores it for any others.
   bool try_to_join(Value node, const std::vector<Use>& uses) {
     if (!rules_.fuses_kernels || uses.empty()) return false;
@@ -195,22 +265,65 @@ class Grouping {
       return false;
 
     const Element element{node, use.at};
+    const bool is_in_range = rules_.recomputes_freely && use.is_in_range;
     const bool is_shared = is_stored_[node->id] || uses.size() > 1;
     if ((is_shared || reduction_axes(node)) && group.anchor) return false;
+    if (is_better_as_epilogue(node, group, is_shared)) return false;
     // A large total takes a pass for each reduction, so what is stored anyway is better made
     // before.
     if (is_shared && group.reduces && group.rows.empty() &&
         !is_less(node->type.count(), kLargeTotal))
       return false;
-    if (is_shared && (first_reader_[node->id] < group.root->id || !can_store(group, element)))
+    if (is_shared &&
+        (first_reader_[node->id] < group.root->id || !can_store(group, element, is_in_range)))
       return false;
-    if (reduction_axes(node) && !adopt_reduction(group, element)) return false;
+    if (reduction_axes(node) && !adopt_reduction(group, element, is_in_range)) return false;
     if (is_shared) {
       group.results.push_back(element);
       is_stored_[node->id] = true;
     }
     compute(node, use);
     return true;
+  }
+
+  /// Joins the one group that needs `node` at a few places: the norm before a rotary embedding, or
+  /// the first axis of a bilinear Resize.
+  bool try_to_repeat(Value node, std::vector<Use> uses) {
+    constexpr size_t kMostPlacesOfNorm = 3, kMostTaps = 2;
+    if (!rules_.fuses_kernels || !rules_.recomputes_freely || is_stored_[node->id] ||
+        uses.size() < 2 || std::ranges::any_of(uses, &Use::is_too_far) ||
+        std::ranges::count(uses, uses[0].group, &Use::group) != std::ssize(uses))
+      return false;
+    Group& group = groups_[uses[0].group];
+    const bool goes_on = std::ranges::all_of(uses, &Use::repeats) && is_light(node);
+    const bool may_start = (uses.size() <= kMostTaps && interpolates(node)) ||
+                           (uses.size() <= kMostPlacesOfNorm && ends_a_norm(node) &&
+                            adopt_repeated_norm(group, node, uses));
+    if (group.anchor || group.members.size() >= kMostMembers || !(goes_on || may_start))
+      return false;
+    for (Use& use : uses) {
+      use.repeats = !node->is<op::Norm, op::Gather>();
+      compute(node, use);
+    }
+    return true;
+  }
+
+  /// All the places must be in one row, and one of them must be the visit's own.
+  bool adopt_repeated_norm(Group& group, Value end, const std::vector<Use>& uses) const {
+    Value norm = end;
+    while (!norm->is<op::Norm>()) {
+      norm = *std::ranges::find_if_not(norm->inputs, &Node::is<op::Broadcast>);
+      if (use_counts_[norm->id] > 1) return false;
+    }
+    const auto row_of = [&](Coordinates at) {
+      at[norm->as<op::Norm>()->axes[0]] = 0;
+      return at;
+    };
+    const auto is_in_row = [&](const Use& use) { return row_of(use.at) == row_of(uses[0].at); };
+    return !group.anchor && std::ranges::all_of(uses, is_in_row) &&
+           std::ranges::any_of(uses, [&](const Use& use) {
+             return adopt_reduction(group, {norm, use.at}, use.is_in_range);
+           });
   }
 
   Use start_group(Value root, const Shape& domain) {
@@ -281,6 +394,7 @@ class Grouping {
       }
     } else if (node->is<op::Concat>()) {
       use.is_in_part = true;
+      use.is_in_range = false;
     } else if (node->is<op::Reduce>()) {
       use.at = reduced_coordinates(group, node, use.at);
     }
@@ -302,7 +416,9 @@ class Grouping {
   }
 
   Use in_table(const op::Gather& gather, Value table, const Use& use) {
-    Use result{use.group, {}, use.reshapes, use.stride, use.cuts, use.is_in_part};
+    Use result = use;
+    result.at.clear();
+    result.is_in_range = false;
     for (int axis = 0; axis < table->rank(); ++axis) {
       const int source = gather.sources[axis];
       result.at.push_back(source == op::Gather::kIndexed
@@ -320,11 +436,12 @@ class Grouping {
     const auto same = std::ranges::find_if(uses, is_same);
     if (same == uses.end()) return uses.push_back(use);
     same->cuts = std::max(same->cuts, use.cuts);
+    same->is_in_range |= use.is_in_range;
   }
 
   const Graph& graph_;
   const GroupingRules& rules_;
-  std::vector<bool> is_cheap_, is_stored_;
+  std::vector<bool> is_cheap_, is_free_epilogue_, is_stored_;
   std::vector<int> use_counts_;
   std::vector<int> first_reader_;  ///< The first anchor to read each node.
   std::vector<std::vector<Use>> uses_;

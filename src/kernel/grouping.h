@@ -47,11 +47,14 @@ class GroupingRules {
   bool fuses_kernels = true;
   /// Whether a generated kernel can store at a place that it has loaded, as an Update does.
   bool generates_updates = false;
+  /// Whether a generated kernel may reduce rows that it reaches through any views, and compute a
+  /// norm or an interpolation at several places, rather than read it from memory.
+  bool recomputes_freely = false;
 
   virtual ~GroupingRules() = default;
   /// Whether an anchor can read this operand in place. Otherwise it is given a dense copy.
   virtual bool can_read(Value anchor, int operand, const StridedView& view) const = 0;
-  /// Whether a node's kernel can add a residual for nothing, which a norm then need not read.
+  /// Whether a node's kernel can add a residual, or do other pointwise work, for nothing.
   virtual bool takes_residual(Value /*node*/) const { return false; }
 };
 

@@ -23,14 +23,16 @@ Values parts_of(Value node) {
   return parts;
 }
 
-/// For each node, whether the kernel of a convolution or a pooling could store it.
+/// For each node, whether it is the end of some work that could store it anywhere: a convolution, a
+/// pooling or a Resize.
 std::vector<bool> find_epilogues(const Graph& graph) {
   std::vector<bool> is_epilogue(graph.size());
   for (const Value node : graph.nodes()) {
     const bool follows =
         node->is<op::Elementwise, op::Slice, op::Reshape, op::Transpose>() &&
         std::ranges::any_of(node->inputs, [&](Value x) -> bool { return is_epilogue[x->id]; });
-    is_epilogue[node->id] = follows || node->has_windows();
+    is_epilogue[node->id] = follows || node->has_windows() ||
+                            (node->is<op::Gather>() && node->rank() > 3 && is_float(node->dtype()));
   }
   return is_epilogue;
 }
@@ -141,11 +143,35 @@ class Filling {
   Values latest_;  // For each whole, its last Fill so far.
 };
 
+/// A roll is a slice of two copies, one after the other. As views, it costs its reader one load
+/// where a Concat has two, so rolls along several axes do not multiply the loads. Along the last
+/// axis it stays a Concat, whose parts an epilogue can find.
+Value roll_as_views(Rewriter& b, Value node) {
+  const auto* concat = node->as<op::Concat>();
+  if (!concat || node->inputs.size() != 2 || concat->axis == node->rank() - 1 ||
+      !std::ranges::all_of(node->inputs, &Node::is<op::Slice>))
+    return nullptr;
+  const int axis = concat->axis;
+  const Value tail = node->inputs[0], head = node->inputs[1], whole = head->inputs[0];
+  op::Slice from{Shape(node->rank(), 0), Shape(node->rank(), 1)};
+  if (tail->inputs[0] != whole || whole->shape() != node->shape() || *head->as<op::Slice>() != from)
+    return nullptr;
+  from.starts[axis] = head->dim(axis);
+  if (*tail->as<op::Slice>() != from) return nullptr;
+  Shape copies = node->shape(), twice = copies;
+  copies.insert(copies.begin() + axis, 2);
+  twice[axis] *= 2;
+  return b.add(from, {b.reshape(b.broadcast(b.unsqueeze(whole, {axis}), copies), twice)},
+               node->type);
+}
+
 }  // namespace
 
 Graph fill_concats(const Graph& graph, Builder::Options options) {
   return Filling(graph).run(options);
 }
+
+Rules roll_rules() { return {roll_as_views}; }
 
 bool appends_to_input(Value output) {
   const auto* concat = output->as<op::Concat>();

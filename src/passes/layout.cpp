@@ -1,5 +1,7 @@
 #include "passes/layout.h"
 
+#include <ranges>
+
 #include "ir/fence.h"
 #include "passes/match.h"
 #include "passes/rewriter.h"
@@ -24,6 +26,21 @@ bool rearranges_windows(Value node) {
     if (transpose && transpose->order.back() != node->rank() - 1) return false;
   }
   return node->is<op::Conv, op::Pool>();
+}
+
+/// For each node, whether its pixels are gathered, as by a Resize, perhaps after reshapes and
+/// casts.
+std::vector<bool> find_resampled(const Graph& graph) {
+  std::vector<bool> is_resampled(graph.size());
+  for (const Value node : std::views::reverse(graph.nodes())) {
+    const auto* gather = node->as<op::Gather>();
+    const bool resamples = gather && gather->sources.size() > 3 && gather->sources[0] == 0 &&
+                           gather->sources[1] == 1 && is_float(node->dtype());
+    const bool passes_on = node->is<op::Reshape>() || node->applies(ScalarOp::Cast);
+    if (resamples || (passes_on && is_resampled[node->id]))
+      is_resampled[node->inputs[0]->id] = true;
+  }
+  return is_resampled;
 }
 
 template <class T>
@@ -74,10 +91,12 @@ std::optional<Op> rotated_operator(Value node) {
 
 class Turning {
  public:
-  explicit Turning(const Graph& graph) : is_image_(graph.size()), grouped_(graph.size()) {}
+  explicit Turning(const Graph& graph)
+      : is_resampled_(find_resampled(graph)), is_image_(graph.size()), grouped_(graph.size()) {}
 
   Value translate(Rewriter& b, Value old) {
-    is_image_[old->id] = puts_channels_first(old) && rearranges_windows(old->inputs[0]);
+    is_image_[old->id] =
+        puts_channels_first(old) && (rearranges_windows(old->inputs[0]) || is_resampled_[old->id]);
     Value turned = turn(b, old);
     if (!turned) turned = grouped_[old->id] = turn_groups(b, old);
     if (!turned) return b.copy(old);
@@ -90,7 +109,11 @@ class Turning {
   Value turn(Rewriter& b, Value old) const {
     const bool follows =
         std::ranges::any_of(old->inputs, [&](Value x) -> bool { return is_image_[x->id]; }) &&
-        std::ranges::all_of(old->inputs, [&](Value x) { return x->rank() == old->rank(); });
+        std::ranges::all_of(old->inputs, [&](Value x) {
+          // A reshape may make an image of a sequence of tokens.
+          return x->rank() == old->rank() ||
+                 (old->is<op::Reshape>() && x->rank() < old->rank() && is_resampled_[old->id]);
+        });
     const auto op = follows ? rotated_operator(old) : std::nullopt;
     if (!op) return nullptr;
     const Values operands =
@@ -132,7 +155,7 @@ class Turning {
                      turned->shape());
   }
 
-  std::vector<bool> is_image_;
+  std::vector<bool> is_resampled_, is_image_;
   Values grouped_;  // For what is made of a group norm, the image that it is a reshape of.
 };
 

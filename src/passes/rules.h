@@ -43,6 +43,9 @@ Graph merge_summed_convolutions(const Graph& graph, Builder::Options options);
 /// Replaces the Concats of images' channels by Fills, so that each part is made in its place.
 Graph fill_concats(const Graph& graph, Builder::Options options);
 
+/// Makes views of the Concats that roll a tensor along an axis.
+Rules roll_rules();
+
 /// Whether `output` is an input of open length with something computed after it, as a loop's result
 /// grows.
 bool appends_to_input(Value output);

@@ -6,6 +6,7 @@
 #include "ir/text_form.h"
 #include "model/onnx_reader.h"
 #include "support/algorithm.h"
+#include "support/shared_library.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/gemm/tilings.h"
 #include "unit/fixtures.h"
@@ -381,6 +382,18 @@ TEST(Nvrtc, ASecondCompilationComesFromTheCache) {
   EXPECT_TRUE(second.was_cached);
   EXPECT_EQ(first.image, second.image);
   EXPECT_NE(first.image, cuda::compile_modules(sources, "sm_86")[0].image);
+}
+
+TEST(Nvrtc, AnotherInstanceOfTheLibraryHasItsOwnCode) {
+  const SharedLibrary first(cuda::nvrtc_path());
+  const auto version_in = [](const SharedLibrary& x) {
+    return x.function<int(int*, int*)>("nvrtcVersion");
+  };
+  const auto version = version_in(first.another_instance());
+  EXPECT_NE(version, version_in(first));
+  int major = 0, minor = 0;
+  EXPECT_EQ(version(&major, &minor), 0);
+  EXPECT_EQ(1000 * major + 10 * minor, cuda::nvrtc_version());
 }
 
 TEST(Nvrtc, AnErrorShowsTheLog) {

@@ -283,5 +283,47 @@ TEST(Plans, ActivationsTakeLittleMoreThanTheLargestOfThem) {
   EXPECT_LT(binding.arena_bytes, 2 * largest);
 }
 
+/// The name of each step and of its variant, where every open size is 64.
+std::vector<std::string> steps_of(const std::string& graph) {
+  const cuda::LaunchPlan plan = lower_graph(parse_graph(graph)).plan;
+  const cuda::LaunchBinding binding = cuda::bind_launches(plan, Extents(2, 64));
+  return mapped(sequence(0, static_cast<int>(plan.steps.size())),
+                [&](int i) { return plan.steps[i].name + " " + binding.variants[i]->name; });
+}
+
+using testing::StartsWith;
+
+TEST(GeneratedKernels, AMeanOverPixelsReadsWhatAnEpilogueHasStored) {
+  EXPECT_THAT(steps_of(R"(%x = input name="x" : float16[s0, 3136, 64]
+                          %w = constant value=... : float16[64, 96]
+                          %a = matmul %x, %w : float16[s0, 3136, 96]
+                          %b = tanh %a : float16[s0, 3136, 96]
+                          %m = reduce %b by=mean axes=[1] : float16[s0, 1, 96]
+                          return %b, %m)"),
+              ElementsAre(StartsWith("matmul_tanh"), StartsWith("mean")));
+}
+
+TEST(GeneratedKernels, ANormAndItsRotaryAreOneKernel) {
+  EXPECT_THAT(steps_of(R"(%x = input name="x" : float32[s0, 512, 128]
+                          %n = norm %x axes=[2] epsilon=0.001 centered=false : float32[s0, 512, 128]
+                          %low = slice %n starts=[0, 0, 0] steps=[1, 1, 1] : float32[s0, 512, 64]
+                          %high = slice %n starts=[0, 0, 64] steps=[1, 1, 1] : float32[s0, 512, 64]
+                          %minus = neg %high : float32[s0, 512, 64]
+                          %turned = concat %minus, %low axis=2 : float32[s0, 512, 128]
+                          %y = add %n, %turned : float32[s0, 512, 128]
+                          return %y)"),
+              ElementsAre(StartsWith("rms_norm")));
+}
+
+TEST(GeneratedKernels, ANormIsRolledAsItIsStored) {
+  EXPECT_THAT(steps_of(R"(%x = input name="x" : float32[s0, 56, 384]
+                          %n = norm %x axes=[2] epsilon=0.001 centered=true : float32[s0, 56, 384]
+                          %head = slice %n starts=[0, 0, 0] steps=[1, 1, 1] : float32[s0, 3, 384]
+                          %tail = slice %n starts=[0, 3, 0] steps=[1, 1, 1] : float32[s0, 53, 384]
+                          %y = concat %tail, %head axis=1 : float32[s0, 56, 384]
+                          return %y)"),
+              ElementsAre("layer_norm resident16x6"));
+}
+
 }  // namespace
 }  // namespace kiln

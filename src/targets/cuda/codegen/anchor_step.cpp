@@ -44,26 +44,31 @@ class AnchorStep {
     });
     const bool fuses_prologue =
         !op_.prologue || family.takes_prologue(anchor_, *op_.prologue, b_.gpu());
-    FusedOp taken = op_;
-    if (!fuses_prologue) taken.prologue = nullptr;
-    if (!fuses_epilogues) {
-      taken.epilogues.clear();
-      taken.stores_anchor = true;
-    }
-    for (Variant& variant : family.variants(b_, taken)) {
-      if (!fuses_prologue) variant = followed_by(prologue_apart(), variant);
-      if (!fuses_epilogues) variant = followed_by(std::move(variant), epilogues_apart());
-      variants_.push_back(std::move(variant));
-    }
+    const auto add_with = [&](bool has_epilogues) {
+      FusedOp taken = op_;
+      if (!fuses_prologue) taken.prologue = nullptr;
+      if (!has_epilogues) {
+        taken.epilogues.clear();
+        taken.stores_anchor = true;
+      }
+      for (Variant& variant : family.variants(b_, taken)) {
+        if (!has_epilogues) variant = followed_by(std::move(variant), epilogues_apart());
+        if (fuses_prologue) {
+          variants_.push_back(std::move(variant));
+          continue;
+        }
+        for (const Variant& prologue : prologue_apart())
+          variants_.push_back(followed_by(prologue, variant));
+      }
+    };
+    add_with(fuses_epilogues);
+    if (fuses_epilogues && !op_.epilogues.empty() && family.may_gain_without_epilogues(b_, op_))
+      add_with(false);
   }
 
-  const Variant& prologue_apart() {
-    if (!prologue_apart_) {
-      const Dim bytes = op_.prologue->stores[0].output->type.bytes();
-      prologue_apart_ = Variant{.nanoseconds = b_.gpu().time_to_move(2 * bytes),
-                                .calls = {launch_alone(b_, *op_.prologue)}};
-    }
-    return *prologue_apart_;
+  const Variants& prologue_apart() {
+    if (prologue_apart_.empty()) prologue_apart_ = variants_of(b_, b_.connect(*op_.prologue));
+    return prologue_apart_;
   }
 
   const Variant& epilogues_apart() {
@@ -71,7 +76,8 @@ class AnchorStep {
       const auto parts =
           mapped(op_.epilogues, [&](const FusedEpilogue& x) { return b_.connect(*x.kernel); });
       epilogues_apart_ =
-          Variant{.nanoseconds = b_.gpu().time_to_move(2 * anchor_.node->type.bytes()),
+          Variant{.name = "apart",
+                  .nanoseconds = b_.gpu().time_to_move(2 * anchor_.node->type.bytes()),
                   .calls = {launch_together(b_, parts)}};
     }
     return *epilogues_apart_;
@@ -81,7 +87,8 @@ class AnchorStep {
   const FusedOp& op_;
   const Anchor& anchor_;
   Variants variants_;
-  std::optional<Variant> prologue_apart_, epilogues_apart_;
+  Variants prologue_apart_;
+  std::optional<Variant> epilogues_apart_;
 };
 
 /// Each way to run the producer, followed by each way to run the rest.

@@ -15,6 +15,11 @@ using namespace kernel;
 
 constexpr int kRow = kFirstLookup - 3, kVector = kRow + 1, kElement = kRow + 2;
 
+// These are indexed by a Variation.
+constexpr std::array kLoops = {"", "EACH(k, ITEMS) ", "EACH(e, V) ", "EACH(k, ITEMS) EACH(e, V) "};
+constexpr std::array kExtents = {"", "[ITEMS]", "[V]", "[ITEMS][V]"};
+constexpr std::array kSubscripts = {"", "[k]", "[e]", "[k][e]"};
+
 /// Whether it is cast to its own type. See ir/fence.h.
 bool is_fenced(const Kernel& kernel, const Instruction& instruction) {
   return std::ranges::any_of(kernel.instructions, [&](const Instruction& user) {
@@ -54,68 +59,72 @@ bool is_passed_in(const Kernel& kernel, const Instruction& instruction) {
          std::ranges::any_of(kernel.instructions, is_quantised_type, &Instruction::dtype);
 }
 
-Emitter::Emitter(const Kernel& kernel, Parameters& parameters, int width)
-    : kernel_(kernel), parameters_(parameters), width_(width) {
-  set_variables(joined(kernel.rows, kernel.columns), extents_of(kernel.rows),
-                extents_of(kernel.columns));
+Emitter::Emitter(const Kernel& kernel, Parameters& parameters, const Traversal& order)
+    : kernel_(kernel), parameters_(parameters) {
+  follow(order);
 }
 
 Emitter::Emitter(const Kernel& kernel, Parameters& parameters, int width, const EpilogueMap& map)
-    : kernel_(kernel), parameters_(parameters), width_(width), map_(map) {
-  const Shape extents = extents_of(map.variables);
-  set_variables(map.variables, sublist(extents, 0, map.row_axes),
-                sublist(extents, map.row_axes, extents.size()));
+    : kernel_(kernel), parameters_(parameters), map_(map) {
+  follow({sublist(map.variables, 0, map.row_axes),
+          sublist(map.variables, map.row_axes, map.variables.size()), width});
 }
 
 Emitter::Emitter(const Kernel& kernel, Parameters& parameters, std::vector<std::string> variables)
     : kernel_(kernel), parameters_(parameters), names_(std::move(variables)) {
-  find_uniformities();
+  find_variations();
 }
 
-void Emitter::set_variables(const Coordinates& variables, const Shape& rows, const Shape& columns) {
-  const Dim row = Dim::index(kRow, product(rows));
+void Emitter::follow(const Traversal& order) {
+  const Dim row = Dim::index(kRow, order.row_count());
   if (map_) row_ = row;
-  vector_ = Dim::index(kVector, floor_div(product(columns), width_));
+  width_ = order.width;
+  vector_ = Dim::index(kVector, order.column_count());
   element_ = Dim::index(kElement, width_);
-  may_lack_columns_ = kernel_.reduces && !is_less(0, product(columns));
-  variables_ = variables;
-  localised_ = joined(unflatten(rows, row), unflatten(columns, vector_ * width_ + element_));
-  find_uniformities();
+  of_rows_ = order.spans_rows ? kByElement : 0;
+  may_lack_columns_ = kernel_.reduces && !is_less(0, order.column_count());
+  variables_ = joined(order.rows, order.columns);
+  localised_ = order.coordinates(row, vector_, element_);
+  if (const Dim length = order.strip > 0 ? extent_of(variables_.back()).value() : 0;
+      order.strip > 0 && !exact_div(length, order.strip)) {
+    const Dim first = expand_remainders(order.coordinates(row, vector_, 0).back());
+    has_item_ += fmt::format(" && {} < {}", spell_local(first), parameters_.spell(length));
+  }
+  find_variations();
 }
 
 bool Emitter::reads_fragment(const Instruction& instruction) const {
   return map_ && instruction.loads(map_->input);
 }
 
-void Emitter::find_uniformities() {
+void Emitter::find_variations() {
+  // The elements of a vector are in different columns, unless they are in different rows.
+  const Variation by_element = of_rows_ != 0 ? kByElement : kByItem | kByElement;
   for (const Instruction& instruction : kernel_.instructions) {
     const Dim local = local_expression(instruction);
-    Uniformity uniformity = local.mentions(element_) || reads_fragment(instruction)
-                                ? Uniformity::Element
-                            : local.mentions(vector_) || local.mentions(row_) ? Uniformity::Vector
-                                                                              : Uniformity::Row;
-    for (const int dependency : instruction.dependencies())
-      uniformity = std::max(uniformity, uniformities_[dependency]);
-    uniformities_.push_back(instruction.is_reduction() ? Uniformity::Row : uniformity);
+    Variation variation = 0;
+    if (local.mentions(element_) || reads_fragment(instruction)) variation |= by_element;
+    if (local.mentions(vector_) || local.mentions(row_)) variation |= kByItem;
+    for (const int dependency : instruction.dependencies()) variation |= variations_[dependency];
+    variations_.push_back(instruction.is_reduction() ? of_rows_ : variation);
   }
 }
 
 void Emitter::check_overflow(int value) {
-  static constexpr std::array kLoops = {"", "EACH(k, ITEMS) ", "EACH(k, ITEMS) EACH(e, V) "};
-  const Uniformity uniformity = uniformities_[value];
+  const Variation variation = variations_[value];
   const auto expect = [&](std::string_view what) {
-    line(fmt::format("{}overflow.expect_{}({}, {});", kLoops[static_cast<size_t>(uniformity)], what,
-                     element(value), guard(kernel_.instructions[value], uniformity)));
+    line(fmt::format("{}overflow.expect_{}({}, {});", kLoops[variation], what, element(value),
+                     guard(kernel_.instructions[value], variation)));
   };
   if (contains(kernel_.must_be_finite, value)) expect("finite");
   if (contains(kernel_.must_fit_half, value)) expect("to_fit");
 }
 
-void Emitter::compute(const std::vector<int>& values, Uniformity deepest) {
+void Emitter::compute(const std::vector<int>& values, Variation most) {
   std::vector<int> emitted;
   for (const int value : kernel_.needed_by(values, false)) {
     const auto is_known = [&](const std::vector<int>& scope) { return contains(scope, value); };
-    if (uniformities_[value] > deepest || std::ranges::any_of(scopes_, is_known)) continue;
+    if ((variations_[value] & ~most) != 0 || std::ranges::any_of(scopes_, is_known)) continue;
     emit(value);
     scopes_.back().push_back(value);
     emitted.push_back(value);
@@ -125,40 +134,46 @@ void Emitter::compute(const std::vector<int>& values, Uniformity deepest) {
 }
 
 void Emitter::define(int value, const std::string& expression) {
-  line(fmt::format("const auto v{} = {};", value, expression));
+  if (of_rows_ == 0) {
+    line(fmt::format("const auto v{} = {};", value, expression));
+  } else {
+    line(fmt::format("const auto finish{} = [&](int e) {{ return {}; }};", value, expression));
+    line(fmt::format("decltype(finish{0}(0)) v{0}[V];", value));
+    line(fmt::format("EACH(e, V) v{0}[e] = finish{0}(e);", value));
+  }
   scopes_.back().push_back(value);
   check_overflow(value);
 }
 
 void Emitter::emit(int value) {
   const Instruction& instruction = kernel_.instructions[value];
-  const Uniformity uniformity = uniformities_[value];
+  const Variation variation = variations_[value];
   const std::string_view type =
       register_type(is_only_widened(kernel_, value) ? DType::F32 : instruction.dtype);
-  if (uniformity == Uniformity::Row)
-    return line(
-        fmt::format("const {} v{} = {};", type, value, expression(instruction, uniformity)));
+  if (variation == 0)
+    return line(fmt::format("const {} v{} = {};", type, value, expression(instruction, variation)));
 
-  line(
-      fmt::format("{} v{}[ITEMS]{};", type, value, uniformity == Uniformity::Element ? "[V]" : ""));
+  line(fmt::format("{} v{}{};", type, value, kExtents[variation]));
   const auto* load = instruction.as<Load>();
   if (reads_fragment(instruction)) {
     const int64_t distance = expand_remainders(load->offset).offset() - map_->first_column;
     return line(fmt::format("EACH(k, ITEMS) tile.read(v{}[k], k, {});", value, distance));
   }
+  const Variation by_item = variation & kByItem;
   const bool has_one_guard =
-      instruction.guard == kNoGuard || uniformities_[instruction.guard] != Uniformity::Element;
+      (instruction.guard == kNoGuard || (variations_[instruction.guard] & kByElement) == 0) &&
+      (by_item != 0 || !may_lack_columns_);
   if (const auto offset =
           load && has_one_guard ? vector_offset(local_expression(instruction)) : std::nullopt) {
-    return line(fmt::format("EACH(k, ITEMS) load(v{}[k], in{}, {}, {});", value, load->input,
-                            spell_local(*offset), guard(instruction, uniformity)));
+    return line(fmt::format("{}load(v{}{}, in{}, {}, {});", kLoops[by_item], value,
+                            kSubscripts[by_item], load->input, spell_local(*offset),
+                            guard(instruction, variation)));
   }
-  line(fmt::format("EACH(k, ITEMS) {}{} = {};",
-                   uniformity == Uniformity::Element ? "EACH(e, V) " : "", element(value),
-                   expression(instruction, uniformity)));
+  line(fmt::format("{}{} = {};", kLoops[variation], element(value),
+                   expression(instruction, variation)));
 }
 
-std::string Emitter::expression(const Instruction& instruction, Uniformity uniformity) const {
+std::string Emitter::expression(const Instruction& instruction, Variation variation) const {
   const auto operands = mapped(instruction.operands, [&](int operand) { return element(operand); });
   const std::string dim = spell_local(local_expression(instruction));
   return std::visit(
@@ -175,7 +190,7 @@ std::string Emitter::expression(const Instruction& instruction, Uniformity unifo
           [&](const Test&) { return dim + " >= 0"; },
           [&](const Load& load) {
             return fmt::format("load(in{}, {}, {})", load.input, dim,
-                               guard(instruction, uniformity));
+                               guard(instruction, variation));
           },
           [&](const Apply& apply) {
             std::string target;
@@ -192,7 +207,7 @@ std::string Emitter::expression(const Instruction& instruction, Uniformity unifo
           [&](const Lookup& lookup) {
             return fmt::format("lookup<{}>({}, {}, faults[{}], {})", lookup.wraps, operands[0],
                                parameters_.spell(lookup.extent), lookup.fault,
-                               guard(instruction, uniformity));
+                               guard(instruction, variation));
           },
           [&](const Normalise&) {
             return fmt::format("{}.normalise({})", operands[1], operands[0]);
@@ -204,13 +219,13 @@ std::string Emitter::expression(const Instruction& instruction, Uniformity unifo
       instruction.op);
 }
 
-std::string Emitter::guard(const Instruction& instruction, Uniformity uniformity) const {
+std::string Emitter::guard(const Instruction& instruction, Variation variation) const {
   std::vector<std::string> conditions;
-  if (uniformity != Uniformity::Row) conditions.emplace_back("tile.has(k)");
+  if ((variation & kByItem) != 0) conditions.push_back(has_item_);
   if (instruction.guard != kNoGuard) conditions.push_back(element(instruction.guard));
   // What would be the same element in every column need not exist where there are no columns.
   const auto* load = instruction.as<Load>();
-  if (load && uniformity == Uniformity::Row && may_lack_columns_) {
+  if (load && (variation & kByItem) == 0 && may_lack_columns_) {
     conditions.push_back(fmt::format("u64({}) < u64({})",
                                      spell_local(local_expression(instruction)),
                                      parameters_.spell(kernel_.inputs[load->input]->type.count())));
@@ -220,30 +235,32 @@ std::string Emitter::guard(const Instruction& instruction, Uniformity uniformity
 
 void Emitter::store(const Store& store, const std::string& pointer) {
   const Dim local = localise(store.offset);
+  const auto offset = vector_offset(local);
   if (store.once_per_row) {
-    return line(fmt::format("store({}, {}, {}, group.rank == 0 && group.part == 0);", pointer,
+    if (offset && variations_[store.value] == kByElement) {
+      return line(fmt::format("store({}, {}, v{}, group.leads());", pointer, spell_local(*offset),
+                              store.value));
+    }
+    return line(fmt::format("{}store({}, {}, {}, group.leads());", kLoops[of_rows_], pointer,
                             spell_local(local), element(store.value)));
   }
-  if (const auto offset = vector_offset(local)) {
-    const Instruction& stored = kernel_.instructions[store.value];
-    if (stored.applies(ScalarOp::Saturate) && width_ >= 4) {
-      return line(fmt::format("EACH(k, ITEMS) store_saturated({}, {}, {}[k], tile.has(k));",
-                              pointer, spell_local(*offset), tile_of(stored.operands[0])));
-    }
-    return line(fmt::format("EACH(k, ITEMS) store({}, {}, {}[k], tile.has(k));", pointer,
-                            spell_local(*offset), tile_of(store.value)));
+  if (!offset) {
+    return line(fmt::format("EACH(k, ITEMS) EACH(e, V) store({}, {}, {}, {});", pointer,
+                            spell_local(local), element(store.value), has_item_));
   }
-  line(fmt::format("EACH(k, ITEMS) EACH(e, V) store({}, {}, {}, tile.has(k));", pointer,
-                   spell_local(local), element(store.value)));
+  const Instruction& stored = kernel_.instructions[store.value];
+  const bool saturates = stored.applies(ScalarOp::Saturate) && width_ >= 4;
+  const std::string tile = tile_of(saturates ? stored.operands[0] : store.value);
+  line(fmt::format("EACH(k, ITEMS) store{}({}, {}, {}[k], {});", saturates ? "_saturated" : "",
+                   pointer, spell_local(*offset), tile, has_item_));
 }
 
 std::string Emitter::element(int value) const {
-  static constexpr std::array kSubscripts = {"", "[k]", "[k][e]"};
-  return fmt::format("v{}{}", value, kSubscripts[static_cast<size_t>(uniformities_[value])]);
+  return fmt::format("v{}{}", value, kSubscripts[variations_[value]]);
 }
 
 std::string Emitter::tile_of(int value) {
-  if (uniformities_[value] == Uniformity::Element) return fmt::format("v{}", value);
+  if (variations_[value] == (kByItem | kByElement)) return fmt::format("v{}", value);
   std::string name = fmt::format("spread{}", spare_names_++);
   line(fmt::format("{} {}[ITEMS][V];", register_type(kernel_.instructions[value].dtype), name));
   line(fmt::format("EACH(k, ITEMS) EACH(e, V) {}[k][e] = {};", name, element(value)));
@@ -263,16 +280,17 @@ Dim Emitter::localise(const Dim& dim) const {
 Dim Emitter::local_expression(const Instruction& instruction) const {
   const Dim local = instruction.expression() ? localise(*instruction.expression()) : 0;
   // Dividing keeps the sign, and shows when a whole vector is on one side of a boundary.
-  const Dim coarse = instruction.as<Test>() ? floor_div(local, width_) : local;
-  return coarse.mentions(element_) ? local : coarse;
+  const bool is_one_test = instruction.as<Test>() && local.mentions(element_) &&
+                           !floor_div(local, width_).mentions(element_);
+  return is_one_test ? local.substitute(element_, 0) : local;
 }
 
 std::optional<Dim> Emitter::vector_offset(const Dim& local) const {
   Dim first = local - element_;
   const auto varies_in_vector = [&](const Atom& atom) {
     return atom.kind == Atom::Index &&
-           (atom.id == kElement || (atom.id >= kFirstLookup &&
-                                    uniformities_[atom.id - kFirstLookup] == Uniformity::Element));
+           (atom.id == kElement ||
+            (atom.id >= kFirstLookup && (variations_[atom.id - kFirstLookup] & kByElement) != 0));
   };
   if (width_ == 1 || first.mentions(varies_in_vector, Dim::Interned::Skip) ||
       !exact_div(first, width_))

@@ -8,6 +8,8 @@ namespace {
 
 using namespace kernel;
 
+constexpr int kMostItems = 8;
+
 std::pair<Kernel, EpilogueMap> plain_store(Value result) {
   const Shape shape = {product(sublist(result->shape(), 0, result->rank() - 1)), result->dim(-1)};
   Kernel kernel{.columns = variables_over(shape), .inputs = {result}};
@@ -112,7 +114,20 @@ int Epilogue::effort() const {
   };
   const bool loads_much = std::ranges::any_of(
       parts_, [&](const Part& part) { return std::ranges::any_of(part.kernel.inputs, is_large); });
+  if (waits_for_loads()) return kMostItems / most_items();
   return stores_unaligned_rows() ? 3 : loads_much ? 2 : 1;
+}
+
+bool Epilogue::waits_for_loads() const {
+  constexpr int kItemsToHideLatency = 4;
+  const auto loads_by_row = [](const Part& part) {
+    return std::ranges::any_of(part.kernel.instructions, [&](const Instruction& x) {
+      const auto varies_with = [&](const Dim& row) { return x.expression()->mentions(row); };
+      return x.as<Load>() && !x.loads(part.map.input) &&
+             std::ranges::any_of(sublist(part.map.variables, 0, part.map.row_axes), varies_with);
+    });
+  };
+  return std::ranges::any_of(parts_, loads_by_row) && most_items() < kItemsToHideLatency;
 }
 
 int Epilogue::vector_width() const {
@@ -127,7 +142,7 @@ bool Epilogue::reads_bytes() const {
 
 int Epilogue::most_items() const {
   // The 16-bit words of loaded values that a thread can hold, beside a short or a long epilogue.
-  constexpr int kWordsIfShort = 128, kWordsIfLong = 32, kMostItems = 8, kUnalignedItems = 4;
+  constexpr int kWordsIfShort = 128, kWordsIfLong = 32, kUnalignedItems = 4;
   constexpr size_t kLongestShort = 16;
   if (stores_unaligned_rows()) return kUnalignedItems;
   return std::ranges::min(mapped(parts_, [&](const Part& part) {

@@ -23,6 +23,9 @@ class Epilogue {
   Value residual() const;
   /// About how many plain stores it is worth: more with a residual, and more again if unaligned.
   int effort() const;
+  /// Whether it loads something for each row, as rotary does, and has too few registers to keep
+  /// enough of those loads in flight.
+  bool waits_for_loads() const;
   /// The elements in a vector, and the most vectors that a thread has registers for.
   int vector_width() const;
   int most_items() const;

@@ -70,6 +70,7 @@ const KernelFamily* family_for_pair(const FusedOp& producer, const FusedOp& cons
 GpuFusionRules::GpuFusionRules(const Gpu& gpu) : gpu_(gpu) {
   fuses_kernels = gpu.has(Pass::FuseKernels);
   generates_updates = true;
+  recomputes_freely = true;
   shares_launches = fuses(Pass::ShareLaunches);
   checks_overflow = gpu.options.checks_overflow;
 }

@@ -52,6 +52,8 @@ class KernelFamily {
                               const Gpu&) const {
     return false;
   }
+  /// Whether the epilogues that it has taken are so slow that a launch of their own may be faster.
+  virtual bool may_gain_without_epilogues(StepBuilder&, const FusedOp&) const { return false; }
   virtual bool takes_prologue(const Anchor&, const kernel::Kernel&, const Gpu&) const {
     return false;
   }

@@ -33,10 +33,10 @@ std::vector<std::vector<int>> find_phases(const Kernel& kernel) {
   return phases;
 }
 
-std::string declare_total(const Instruction& instruction, int value) {
+/// What a reduction starts from.
+std::string empty_total(const Instruction& instruction) {
   const auto* reduce = instruction.as<Reduction>();
-  if (!reduce)
-    return fmt::format("Moments<{}> total{}{{}};", register_type(instruction.dtype), value);
+  if (!reduce) return fmt::format("Moments<{}>{{}}", register_type(instruction.dtype));
   const Reducer reducer = reduce->reducer;
   const bool needs_room =
       reducer == Reducer::Mean && is_integer(instruction.dtype) && size_of(instruction.dtype) < 8;
@@ -44,19 +44,19 @@ std::string declare_total(const Instruction& instruction, int value) {
   const Tensor start = reducer == Reducer::Min || reducer == Reducer::Max
                            ? extreme_of(dtype, reducer == Reducer::Min)
                            : Tensor::of<int64_t>(dtype, {}, {reducer == Reducer::Product});
-  return fmt::format("Fold<{0}, op::{1}<{0}>> total{2}{{{3}}};", register_type(dtype),
-                     traits_of(function_of(reducer)).name, value, spell_number(start));
+  return fmt::format("Fold<{0}, op::{1}<{0}>>{{{2}}}", register_type(dtype),
+                     traits_of(function_of(reducer)).name, spell_number(start));
 }
 
-std::string finish_total(const Instruction& instruction, int value, const std::string& count) {
+std::string finish_total(const Instruction& instruction, const std::string& total,
+                         std::string_view count) {
   if (const auto* moments = instruction.as<Moments>()) {
-    return fmt::format("total{}.finish({}, {})", value, count,
+    return fmt::format("{}.finish({}, {})", total, count,
                        spell_number(instruction.dtype, moments->epsilon));
   }
-  if (instruction.as<Reduction>()->reducer != Reducer::Mean)
-    return fmt::format("total{}.value", value);
-  return fmt::format("{0}(op::div<decltype(total{1}.value)>(total{1}.value, {2}))",
-                     register_type(instruction.dtype), value, count);
+  if (instruction.as<Reduction>()->reducer != Reducer::Mean) return total + ".value";
+  return fmt::format("{0}(op::div<decltype({1}.value)>({1}.value, {2}))",
+                     register_type(instruction.dtype), total, count);
 }
 
 /// The body of one launch.
@@ -68,28 +68,33 @@ class KernelBody {
       : kernel_(kernel),
         schedule_(schedule),
         parameters_(parameters),
-        out_(kernel, parameters, schedule.width) {
-    out_.line(fmt::format("constexpr int ITEMS = {}, V = {};", schedule.items, schedule.width));
-    out_.line(fmt::format("const auto group = ThreadGroup<{}, {}, ITEMS>::{};", schedule.threads,
-                          schedule.group_size, place));
+        out_(kernel, parameters, schedule.order) {
+    const bool keeps_spare_groups = schedule.interleaved > 1;
+    out_.line(
+        fmt::format("constexpr int ITEMS = {}, V = {};", schedule.items, schedule.order.width));
+    out_.line(fmt::format(
+        "const auto group = ThreadGroup<{}, {}, ITEMS, {}>::{}{};", schedule.threads,
+        schedule.group_size, schedule.interleaved, place,
+        keeps_spare_groups ? fmt::format(".within({})", parameters_.spell(schedule.rows)) : ""));
     if (schedule.loads_early) {
       load_early();
       return;
     }
     out_.line("await_previous_kernel();");
-    if (schedule.threads > schedule.group_size)
+    if (schedule.threads > schedule.group_size && !keeps_spare_groups)
       out_.line(fmt::format("if (group.row >= {}) return;", parameters_.spell(schedule.rows)));
     out_.line(fmt::format("const i64 vectors = {};", parameters_.spell(schedule.vectors)));
     out_.line(fmt::format("const i64 parts = {};", parameters_.spell(schedule.parts)));
     if (loops()) {
       out_.line(fmt::format("const i64 chunks = {};", parameters_.spell(schedule.chunks())));
     } else {
-      out_.line("const auto tile = group.tile(group.part, vectors);");
+      out_.line(fmt::format("const auto tile = group.tile{}(group.part, vectors);",
+                            schedule.has_32_bit_indices ? "<u32>" : ""));
     }
   }
 
   void accumulate(const std::vector<int>& reductions) {
-    for (const int value : reductions) out_.line(declare_total(kernel_.instructions[value], value));
+    for (const int value : reductions) declare(value);
     const auto operand = [&](int value) { return kernel_.instructions[value].operands[0]; };
     over_tiles(mapped(reductions, operand), [&] {
       for (const int value : reductions)
@@ -104,7 +109,7 @@ class KernelBody {
   void save(int value) { out_.line(fmt::format("group.save(total{0}, totals{0}, parts);", value)); }
 
   void restore(int value) {
-    out_.line(declare_total(kernel_.instructions[value], value));
+    declare(value);
     out_.line(fmt::format("group.restore(total{0}, totals{0}, parts);", value));
     finish(value);
   }
@@ -116,7 +121,7 @@ class KernelBody {
           out_.store(kernel_.stores[i], fmt::format("out{}", i));
       }
     };
-    out_.compute(kernel_.results(), Emitter::Uniformity::Row);
+    out_.compute_for_row(kernel_.results());
     if (!std::ranges::all_of(kernel_.stores, &Store::once_per_row))
       over_tiles(kernel_.results(), [&] { store_all(false); });
     store_all(true);
@@ -146,11 +151,14 @@ class KernelBody {
 
   void over_tiles(const std::vector<int>& values, const std::function<void()>& use) {
     if (loops()) {
-      out_.compute(values, Emitter::Uniformity::Row);
-      out_.open(
-          "NO_UNROLL for (i64 chunk = chunks * group.part / parts, end = chunks * (group.part + 1) "
-          "/ "
-          "parts; chunk < end; ++chunk)");
+      out_.compute_for_row(values);
+      // In a short loop that is unrolled, each turn keeps only its own part of a Concat.
+      constexpr int kMostUnrolled = 4;
+      out_.open(schedule_.interleaved > 1 && schedule_.parts == 1 &&
+                        is_fixed(schedule_.chunks(), kMostUnrolled)
+                    ? "UNROLL for (i64 chunk = 0; chunk < chunks; ++chunk)"
+                    : "NO_UNROLL for (i64 chunk = chunks * group.part / parts, "
+                      "end = chunks * (group.part + 1) / parts; chunk < end; ++chunk)");
       out_.line("const auto tile = group.tile(chunk, vectors);");
     }
     out_.compute(values);
@@ -158,8 +166,17 @@ class KernelBody {
     if (loops()) out_.close();
   }
 
+  void declare(int value) {
+    const std::string total = empty_total(kernel_.instructions[value]);
+    out_.line(fmt::format("auto total{} = {};", value,
+                          schedule_.order.spans_rows ? "for_each_row<V>(" + total + ")" : total));
+  }
+
   void finish(int value) {
-    out_.define(value, finish_total(kernel_.instructions[value], value, "vectors * V"));
+    const bool spans_rows = schedule_.order.spans_rows;
+    out_.define(value, finish_total(kernel_.instructions[value],
+                                    fmt::format("total{}{}", value, spans_rows ? ".of_row[e]" : ""),
+                                    spans_rows ? "vectors" : "vectors * V"));
   }
 
   const Kernel& kernel_;
@@ -201,10 +218,10 @@ Entry single_entry(StepBuilder& b, const Kernel& kernel, const Schedule& schedul
 std::vector<Entry> split_entries(StepBuilder& b, const Kernel& kernel, const Schedule& schedule,
                                  Parameters& parameters) {
   const auto phases = find_phases(kernel);
+  const Dim totals = product(extents_of(kernel.rows)) * schedule.parts;
   for (const std::vector<int>& phase : phases) {
     for (const int value : phase) {
-      parameters.add("void*", fmt::format("totals{}", value),
-                     b.temporary(schedule.rows * schedule.parts * kTotalBytes));
+      parameters.add("void*", fmt::format("totals{}", value), b.temporary(totals * kTotalBytes));
     }
   }
   std::vector<Entry> entries;
@@ -253,7 +270,7 @@ Call launch_together(StepBuilder& b, const std::vector<Connected>& parts) {
   Dim blocks;
   Schedule schedule{};
   for (const auto& [kernel, own] : parts) {
-    schedule = schedules_for(*kernel, b.gpu())[0];
+    schedule = schedules_for(*kernel, b.gpu()).back();
     KernelBody body(*kernel, schedule, parameters,
                     fmt::format("in_block(0, block_index() - ({}))", parameters.spell(blocks)));
     body.store();
@@ -267,18 +284,22 @@ Call launch_together(StepBuilder& b, const std::vector<Connected>& parts) {
 }
 
 bool holds_its_rows(const Kernel& kernel, const Gpu& gpu) {
-  const Schedule first = schedules_for(kernel, gpu)[0];
-  return first.kind == Schedule::Resident && first.vectors.is_constant();
+  const Schedule general = schedules_for(kernel, gpu).back();
+  return general.kind == Schedule::Resident && !general.order.spans_rows;
 }
 
-Call launch_alone(StepBuilder& b, const Kernel& kernel) {
-  if (!kernel.reduces) return launch_together(b, {b.connect(kernel)});
-  return launches_for(b, b.connect(kernel), schedules_for(kernel, b.gpu())[0])[0];
+Variants variants_of(StepBuilder& b, const Connected& part) {
+  const auto rounds = static_cast<int>(find_phases(*part.kernel).size());
+  const Dim bytes = bytes_moved_by(*part.kernel);
+  return mapped(schedules_for(*part.kernel, b.gpu()), [&](const Schedule& schedule) {
+    return Variant{schedule.name(), schedule.guards, schedule.nanoseconds(rounds, bytes, b.gpu()),
+                   launches_for(b, part, schedule)};
+  });
 }
 
 std::string code_for_row(const Kernel& kernel, int threads, const Gpu& gpu,
                          Parameters& parameters) {
-  Schedule schedule = schedules_for(kernel, gpu)[0];
+  Schedule schedule = schedules_for(kernel, gpu).back();
   schedule.group_size = schedule.threads = threads;
   schedule.items = static_cast<int>(ceil_div(schedule.vectors, threads).offset());
   schedule.loads_early = true;
@@ -300,11 +321,7 @@ Variants generated_variants(StepBuilder& b, const std::vector<const Kernel*>& ke
     return {{"together", {}, b.gpu().time_to_move(bytes), {launch_together(b, parts)}}};
   const Kernel& kernel = *kernels[0];
   if (kernel.reduces) b.step.visits = product(extents_of(joined(kernel.rows, kernel.columns)));
-  const auto rounds = static_cast<int>(find_phases(kernel).size());
-  return mapped(schedules_for(kernel, b.gpu()), [&](const Schedule& schedule) {
-    return Variant{schedule.name(), schedule.guards, schedule.nanoseconds(rounds, bytes, b.gpu()),
-                   launches_for(b, parts[0], schedule)};
-  });
+  return variants_of(b, parts[0]);
 }
 
 }  // namespace kiln::cuda

@@ -39,6 +39,11 @@ MaybeGraph fill_appended_outputs(const Graph& graph, const Gpu& gpu) {
   return fill_appended(graph, gpu.options.passes.builder_options());
 }
 
+MaybeGraph rolls_as_views(const Graph& graph, const Gpu& gpu) {
+  if (std::ranges::none_of(graph.nodes(), &Node::is<op::Concat>)) return std::nullopt;
+  return rewrite(graph, roll_rules(), gpu.options.passes.builder_options());
+}
+
 /// What no family takes becomes im2col, and a matmul or a reduction.
 MaybeGraph lay_out_windows(const Graph& graph, const Gpu& gpu) {
   return replace_each(graph, gpu, &Node::has_windows, [&](Rewriter& b, Value node, Value) {
@@ -102,6 +107,7 @@ Pipeline gpu_pipeline(const Gpu& gpu, std::vector<std::string>& unfused) {
       {"merge_summed_convolutions", {MergeProjections}, on_images(merge_summed_convolutions)},
       {"merge_convolutions", {MergeProjections}, on_images(merge_convolutions)},
       {"fill_concats", {FillConcats}, on_images(fill_concats)},
+      {"rolls_as_views", {SimplifyViews}, on_gpu(rolls_as_views)},
       {"lay_out_windows", {}, on_gpu(lay_out_windows)},
       {"lay_out_matmuls", {}, on_gpu(lay_out_matmuls)},
       {"decompose_attentions", {}, decompose},

@@ -9,42 +9,9 @@ namespace kiln::cuda {
 namespace {
 
 using namespace kernel;
+using enum Schedule::Kind;
 
-constexpr int kLargestGroup = 256, kMostParts = 256, kPreferredElements = 8;
-
-Dim count_of(const Coordinates& variables) { return product(extents_of(variables)); }
-
-bool mentions_any(const Dim& dim, const Coordinates& variables) {
-  return std::ranges::any_of(variables,
-                             [&](const Dim& variable) { return dim.mentions(variable); });
-}
-
-/// Whether neighbouring rows, not columns, are neighbours in what the kernel reduces.
-bool reads_across_rows(const Kernel& kernel) {
-  if (kernel.rows.empty() || kernel.columns.empty()) return false;
-  bool across = false;
-  for (const Instruction& instruction : kernel.instructions) {
-    const auto* load = instruction.as<Load>();
-    if (!load || !mentions_any(load->offset, kernel.rows) ||
-        !mentions_any(load->offset, kernel.columns))
-      continue;
-    if (!(load->offset - kernel.columns.back()).mentions(kernel.columns.back())) return false;
-    across |= !(load->offset - kernel.rows.back()).mentions(kernel.rows.back());
-  }
-  return across;
-}
-
-/// As many elements as fill 16 bytes in the narrowest data, if they divide the columns.
-int vector_width(const Kernel& kernel) {
-  int bytes = 8;
-  for (const Value node : joined(
-           kernel.inputs, mapped(kernel.stores, [](const Store& store) { return store.output; }))) {
-    if (node->dtype() != DType::Bool) bytes = std::min(bytes, size_of(node->dtype()));
-  }
-  int width = std::min(16 / bytes, 8);
-  while (!exact_div(count_of(kernel.columns), width)) width /= 2;
-  return width;
-}
+constexpr int kWarp = 32, kSmallBlock = 128, kLargeBlock = 256, kMostItems = 8;
 
 /// How many elements a thread can work on at once without running out of registers.
 int tile_elements(const Kernel& kernel) {
@@ -56,11 +23,125 @@ int tile_elements(const Kernel& kernel) {
   return words <= 5 ? 32 : words <= 16 ? 16 : 4;
 }
 
+class Scheduler {
+ public:
+  Scheduler(const Kernel& kernel, const Gpu& gpu)
+      : gpu_(gpu),
+        order_(Traversal::of(kernel)),
+        vectors_(order_.column_count()),
+        most_items_(std::clamp(tile_elements(kernel) / order_.width, 1, kMostItems)) {}
+
+  bool spans_rows() const { return order_.spans_rows; }
+
+  /// A scattered access divides for each element, which is several times cheaper in 32 bits.
+  std::vector<Schedule> for_pointwise_work() const {
+    const Schedule general = make(Pointwise, kSmallBlock, order_.width > 1 ? 2 : 4);
+    if (!order_.is_scattered) return {general};
+    Schedule narrow = general;
+    narrow.has_32_bit_indices = true;
+    narrow.guards = {{vectors_, INT32_MAX, "the number of vectors"}};
+    return with_fallback(narrow, general);
+  }
+
+  std::vector<Schedule> for_rows() const {
+    constexpr int kPreferredElements = 8;
+    std::vector<Schedule> menu;
+    if (const auto length = vectors_.constant()) {
+      // Small tiles on many threads have the least latency.
+      const int64_t wanted =
+          ceil_div(*length, std::min(kPreferredElements / order_.width, most_items_));
+      const int64_t items = ceil_div(*length, std::clamp<int64_t>(wanted, kWarp, kLargeBlock));
+      if (items <= most_items_) return for_resident_rows(holding(*length, items));
+    } else {
+      menu = {make(Resident, kWarp, 4), make(Resident, kSmallBlock, kMostItems)};
+      for (Schedule& resident : menu)
+        resident.guards = {{vectors_, resident.group_size * resident.items, "the length of a row"}};
+      std::erase_if(menu, [](const Schedule& schedule) { return !may_hold(schedule.guards); });
+    }
+    return joined(menu, for_long_rows(make(Streamed, kLargeBlock, 4)));
+  }
+
+  /// Neighbouring threads take neighbouring rows, up to a cache line of 16-bit values.
+  std::vector<Schedule> for_interleaved_rows() const {
+    constexpr int kElementsPerLine = 64, kMostChunksInWarp = 4;
+    const int interleaved = std::min(kElementsPerLine / order_.width, kWarp);
+    const int in_warp = kWarp / interleaved, in_block = kLargeBlock / interleaved;
+    const auto holding_in = [&](int size) {
+      const auto items = static_cast<int>(ceil_div(vectors_, size).offset());
+      return make(items <= most_items_ ? Resident : Streamed, size, items, interleaved);
+    };
+    if (is_fixed(vectors_, most_items_)) return {holding_in(1)};
+    if (is_fixed(vectors_, int64_t{in_warp} * std::max(most_items_, kMostChunksInWarp)))
+      return {holding_in(in_warp)};
+    if (is_fixed(vectors_, int64_t{in_block} * most_items_)) return {holding_in(in_block)};
+    return for_long_rows(make(Streamed, in_block, kMostItems, interleaved));
+  }
+
+ private:
+  Schedule make(Schedule::Kind kind, int size, int items, int interleaved = 1) const {
+    return {.kind = kind,
+            .order = order_,
+            .items = std::clamp(items, 1, most_items_),
+            .group_size = size,
+            .threads = size * interleaved > kWarp ? size * interleaved : kSmallBlock,
+            .interleaved = interleaved,
+            .rows = order_.row_count(),
+            .vectors = vectors_};
+  }
+
+  /// The smallest group that holds a row with at most so many vectors to a thread.
+  Schedule holding(int64_t length, int64_t items) const {
+    const auto needed = static_cast<unsigned>(ceil_div(length, std::max<int64_t>(items, 1)));
+    const auto size =
+        static_cast<int>(needed > kWarp ? round_up(needed, kWarp) : std::bit_ceil(needed));
+    return make(Resident, size, static_cast<int>(ceil_div(length, size)));
+  }
+
+  /// Once the rows fill the device, latency no longer counts. Larger tiles then keep more bytes in
+  /// flight, and spread the cost of each reduction over more of them.
+  std::vector<Schedule> for_resident_rows(const Schedule& small_tiles) const {
+    constexpr int kFewestLanes = 8, kThreadsPerSm = 1024;
+    const int64_t length = vectors_.offset();
+    Schedule large_tiles = holding(length, std::min<int64_t>(most_items_, length / kFewestLanes));
+    if (large_tiles.group_size >= small_tiles.group_size) return {small_tiles};
+    large_tiles.guards = {{kThreadsPerSm * gpu_.sms, large_tiles.rows * small_tiles.group_size,
+                           "the least number of threads"}};
+    return with_fallback(large_tiles, small_tiles);
+  }
+
+  /// Further launches pay only where rows are long, and too few to fill the device.
+  std::vector<Schedule> for_long_rows(const Schedule& streamed) const {
+    constexpr int kFewestChunks = 8, kMostBlocksPerSm = 4, kMostParts = 256;
+    const int blocks = kMostBlocksPerSm * gpu_.sms;
+    Schedule split = streamed;
+    split.kind = Split;
+    split.parts = maximum(minimum(floor_div(split.chunks(), 2), kMostParts), 1);
+    // These groups pay a barrier for many totals, so they are no more than fill the device.
+    if (split.interleaved > 1)
+      split.parts = minimum(split.parts, ceil_div(blocks, maximum(split.blocks_per_part(), 1)));
+    split.guards = {{kFewestChunks, split.chunks(), "the least length of a row"},
+                    {split.blocks_per_part(), blocks, "the number of blocks"}};
+    return with_fallback(split, streamed);
+  }
+
+  /// Whichever of the two may ever be needed.
+  static std::vector<Schedule> with_fallback(const Schedule& guarded, const Schedule& general) {
+    if (always_hold(guarded.guards)) return {guarded};
+    if (!may_hold(guarded.guards)) return {general};
+    return {guarded, general};
+  }
+
+  const Gpu& gpu_;
+  Traversal order_;
+  Dim vectors_;
+  int most_items_;
+};
+
 }  // namespace
 
 std::string Schedule::name() const {
   constexpr std::array kNames = {"pointwise", "resident", "streamed", "split"};
-  return fmt::format("{}{}x{}", kNames[kind], group_size, items);
+  return fmt::format("{}{}x{}{}", kNames[kind], group_size, items, has_32_bit_indices ? "i32" : "");
 }
 
 // All schedules move the same bytes. They differ in their launches, and in how many times a thread
@@ -68,52 +149,15 @@ std::string Schedule::name() const {
 Dim Schedule::nanoseconds(int rounds, const Dim& bytes, const Gpu& gpu) const {
   const Dim waits =
       kind == Streamed || kind == Split ? (rounds + 1) * ceil_div(chunks(), parts) : 1;
-  const int barriers = group_size > 32 ? rounds : 0;
+  const int barriers = group_size * interleaved > kWarp ? rounds : 0;
   return gpu.time_to_move(bytes) + (kind == Split ? rounds : 0) * gpu.costs.launch +
          (waits + barriers) * gpu.costs.dram_latency;
 }
 
 std::vector<Schedule> schedules_for(const Kernel& kernel, const Gpu& gpu) {
-  const bool across = reads_across_rows(kernel);
-  const int width = across ? 1 : vector_width(kernel);
-  const int most_items = std::clamp(tile_elements(kernel) / width, 1, 8);
-  const Dim rows = count_of(kernel.rows), vectors = floor_div(count_of(kernel.columns), width);
-  const auto make = [&](Schedule::Kind kind, int size, int items) {
-    return Schedule{kind, width,  std::min(items, most_items), size, size > 32 ? size : 128,
-                    rows, vectors};
-  };
-  if (!kernel.reduces) return {make(Schedule::Pointwise, 128, width > 1 ? 2 : 4)};
-
-  std::vector<Schedule> menu;
-  if (const auto length = vectors.constant()) {
-    // Small tiles on many threads have the least latency, and no less bandwidth.
-    const int64_t wanted = ceil_div(*length, std::min(kPreferredElements / width, most_items));
-    const int64_t items =
-        across ? *length : ceil_div(*length, std::clamp<int64_t>(wanted, 32, kLargestGroup));
-    if (items <= most_items) {
-      const int needed = static_cast<int>(std::max<int64_t>(ceil_div(*length, items), 1));
-      const auto size = needed > 32 ? round_up(needed, 32) : std::bit_ceil<unsigned>(needed);
-      return {
-          make(Schedule::Resident, static_cast<int>(size), std::max(static_cast<int>(items), 1))};
-    }
-  } else if (!across) {
-    menu = {make(Schedule::Resident, 32, 4), make(Schedule::Resident, 128, 8)};
-    for (Schedule& resident : menu)
-      resident.guards = {{vectors, resident.group_size * resident.items, "the length of a row"}};
-  }
-
-  Schedule streamed = make(Schedule::Streamed, across ? 1 : kLargestGroup, across ? 8 : 4);
-  Schedule split = streamed;
-  split.kind = Schedule::Split;
-  split.parts = maximum(minimum(floor_div(split.chunks(), 2), kMostParts), 1);
-  // Further launches pay only where rows are long, and too few to fill the device.
-  constexpr int kFewestChunks = 8, kMostBlocksPerSm = 4;
-  split.guards = {{kFewestChunks, split.chunks(), "the least length of a row"},
-                  {split.blocks_per_part(), kMostBlocksPerSm * gpu.sms, "the number of blocks"}};
-  menu.push_back(split);
-  if (!always_hold(split.guards)) menu.push_back(streamed);
-  std::erase_if(menu, [](const Schedule& schedule) { return !may_hold(schedule.guards); });
-  return menu;
+  const Scheduler scheduler(kernel, gpu);
+  if (!kernel.reduces) return scheduler.for_pointwise_work();
+  return scheduler.spans_rows() ? scheduler.for_interleaved_rows() : scheduler.for_rows();
 }
 
 }  // namespace kiln::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernel/kernel.h"
 #include "targets/cuda/codegen/gpu.h"
+#include "targets/cuda/codegen/traversal.h"
 #include "targets/cuda/plan/launch_plan.h"
 
 namespace kiln::cuda {
@@ -16,13 +16,17 @@ struct Schedule {
   };
 
   Kind kind;
-  int width;       ///< The elements in a vector.
+  Traversal order;
   int items;       ///< The vectors in a thread's tile.
   int group_size;  ///< The threads that share a row, or a part of one.
   int threads;
-  Dim rows, vectors;  ///< `vectors` are those of a row.
-  Dim parts = 1;      ///< The groups that share a row.
+  /// The groups whose threads take turns in a warp, so that neighbouring rows are read together.
+  int interleaved = 1;
+  /// Where vectors span rows, these are the vectors of rows, and the columns.
+  Dim rows, vectors;
+  Dim parts = 1;  ///< The groups that share a row.
   Guards guards;
+  bool has_32_bit_indices = false;
   bool loads_early = false;  ///< Whether a block with one row reads weights before it waits.
 
   Dim chunks() const { return ceil_div(vectors, group_size * items); }
@@ -32,7 +36,7 @@ struct Schedule {
   Dim nanoseconds(int rounds, const Dim& bytes, const Gpu& gpu) const;
 };
 
-/// A short menu, in which some schedule can run at every size.
+/// A short menu, with the preferred among equals first. The last can run at every size.
 std::vector<Schedule> schedules_for(const kernel::Kernel& kernel, const Gpu& gpu);
 
 }  // namespace kiln::cuda

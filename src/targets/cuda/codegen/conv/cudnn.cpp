@@ -16,7 +16,7 @@ Call fill_with_bias(StepBuilder& b, Value result, Value bias) {
       .inputs = {bias},
       .instructions = {{Load{0, remainder(place, result->dim(-1))}, result->dtype()}},
       .stores = {{result, 0, place, false}}};
-  return launch_alone(b, filling);
+  return launch_together(b, {b.connect(filling)});
 }
 
 struct Cudnn final : KernelFamily {

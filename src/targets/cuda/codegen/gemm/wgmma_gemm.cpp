@@ -61,6 +61,10 @@ struct WgmmaGemm final : KernelFamily {
     return !anchor.node->is_quantised() || std::ranges::any_of(all_tilings(), holds_blocks);
   }
 
+  bool may_gain_without_epilogues(StepBuilder& b, const FusedOp& op) const override {
+    return Epilogue(b, op).waits_for_loads();
+  }
+
   bool takes_prologue(const Anchor& anchor, const kernel::Kernel& prologue,
                       const Gpu&) const override {
     return Prologue::of(prologue, anchor).has_value();

@@ -20,26 +20,37 @@ DEVICE T shuffled(const T& own, int distance, u32 lanes = ALL_LANES) {
 
 // Which vectors of a row a thread holds. Neighbouring threads hold neighbouring vectors, so that
 // their accesses coalesce.
-template <int STRIDE>
+template <int STRIDE, class Index = i64>
 struct ThreadTile {
-  i64 first, end;
-  DEVICE i64 at(int k) const { return first + k * STRIDE; }
-  DEVICE bool has(int k) const { return at(k) < end; }
+  Index first, end;
+  DEVICE i64 at(int k) const { return Index(first + k * STRIDE); }
+  DEVICE bool has(int k) const { return Index(at(k)) < end; }
 };
 
-// The SIZE threads that share a row, in a block of THREADS.
-template <int THREADS, int SIZE, int ITEMS>
+// Shared memory for totals of any type, so that a kernel with many types needs no more of it.
+template <int BYTES>
+DEVICE void* shared_scratch() {
+  BLOCK_SHARED Vector<u64, (BYTES + 15) / 16 * 2> scratch;
+  return &scratch;
+}
+
+// The SIZE threads that share a row, in a block of THREADS. Where neighbouring rows are neighbours
+// in memory, the threads of INTERLEAVED groups take turns, so that their accesses coalesce.
+template <int THREADS, int SIZE, int ITEMS, int INTERLEAVED = 1>
 struct ThreadGroup {
-  static_assert(SIZE <= 32 || SIZE == THREADS, "a group is part of a warp, or a whole block");
+  static constexpr int SPAN = SIZE * INTERLEAVED;
+  static_assert(SPAN <= 32 || SPAN == THREADS, "groups span part of a warp, or a whole block");
   static constexpr int PER_BLOCK = THREADS / SIZE;
   static constexpr int CHUNK = SIZE * ITEMS;  // The vectors that the group holds at once.
 
   int rank;       // Of this thread in the group.
   i64 row, part;  // A row has several parts where several groups share it.
+  bool is_spare = false;
 
   DEVICE static ThreadGroup in_block(u32 block, i64 part = 0) {
-    return {int(thread_index() % SIZE),
-            i64(block) * PER_BLOCK + (PER_BLOCK > 1 ? thread_index() / SIZE : 0), part};
+    const u32 own =
+        (SPAN < THREADS ? thread_index() / SPAN * INTERLEAVED : 0) + thread_index() % INTERLEAVED;
+    return {int(thread_index() / INTERLEAVED % SIZE), i64(block) * PER_BLOCK + own, part};
   }
 
   // Neighbouring blocks take the same part of different rows, and share its weights in L2.
@@ -49,24 +60,36 @@ struct ThreadGroup {
     return in_block(block % blocks_per_part, block / blocks_per_part);
   }
 
-  DEVICE ThreadTile<SIZE> tile(i64 chunk, i64 vectors) const {
-    return {chunk * CHUNK + rank, vectors};
+  // An interleaved group beyond the last row cannot return, as its neighbours wait for its
+  // threads. It takes the last row, with no columns and no results.
+  DEVICE ThreadGroup within(i64 rows) const {
+    return {rank, op::min(row, rows - 1), part, row >= rows};
+  }
+
+  // Whether this thread stores what the row has only one of.
+  DEVICE bool leads() const { return rank == 0 && part == 0 && !is_spare; }
+
+  template <class Index = i64>
+  DEVICE ThreadTile<SIZE, Index> tile(i64 chunk, i64 vectors) const {
+    return {Index(chunk * CHUNK + rank), Index(is_spare ? 0 : vectors)};
   }
 
   // Gives every thread the group's total: by shuffles within a warp, then through shared memory.
   template <class Total>
   DEVICE void all_reduce(Total& total) const {
-    constexpr int WIDTH = SIZE < 32 ? SIZE : 32;
+    constexpr int WIDTH = SPAN < 32 ? SPAN : 32;
     const u32 lanes = ALL_LANES >> (32 - WIDTH) << (thread_index() % 32 / WIDTH * WIDTH);
-    UNROLL for (int distance = WIDTH / 2; distance > 0; distance /= 2) {
+    UNROLL for (int distance = WIDTH / 2; distance >= INTERLEAVED; distance /= 2) {
       total.merge(shuffled(total, distance, lanes));
     }
-    if constexpr (SIZE > 32) {
-      BLOCK_SHARED Total of_warp[SIZE / 32];
-      if (rank % 32 == 0) of_warp[rank / 32] = total;
+    if constexpr (SPAN > 32) {
+      using Totals = Total[INTERLEAVED];
+      auto* of_warp = static_cast<Totals*>(shared_scratch<SPAN / 32 * sizeof(Totals)>());
+      const u32 own = thread_index() % INTERLEAVED;
+      if (thread_index() % 32 == own) of_warp[thread_index() / 32][own] = total;
       block_barrier();
-      total = of_warp[0];
-      EACH(warp, SIZE / 32 - 1) total.merge(of_warp[warp + 1]);
+      total = of_warp[0][own];
+      EACH(warp, SPAN / 32 - 1) total.merge(of_warp[warp + 1][own]);
       block_barrier();
     }
   }
@@ -75,7 +98,7 @@ struct ThreadGroup {
   template <class Total>
   DEVICE void save(Total total, void* totals, i64 parts) const {
     all_reduce(total);
-    if (rank == 0) static_cast<Total*>(totals)[row * parts + part] = total;
+    if (rank == 0 && !is_spare) static_cast<Total*>(totals)[row * parts + part] = total;
   }
 
   template <class Total>
@@ -149,3 +172,29 @@ struct Moments {
     return {T(mean), T(mean - T(mean)), op::rsqrt(variance + epsilon)};
   }
 };
+
+// A total for each element of a vector that spans rows.
+template <class Total, int V>
+struct RowTotals {
+  Total of_row[V];
+
+  DEVICE void merge(const RowTotals& other) {
+    EACH(e, V) of_row[e].merge(other.of_row[e]);
+  }
+
+  template <class X, int ITEMS, int STRIDE>
+  DEVICE void add(const X (&x)[ITEMS][V], const ThreadTile<STRIDE>& tile) {
+    EACH(e, V) {
+      X row[ITEMS][1];
+      EACH(k, ITEMS) row[k][0] = x[k][e];
+      of_row[e].add(row, tile);
+    }
+  }
+};
+
+template <int V, class Total>
+DEVICE RowTotals<Total, V> for_each_row(const Total& start) {
+  RowTotals<Total, V> totals;
+  EACH(e, V) totals.of_row[e] = start;
+  return totals;
+}

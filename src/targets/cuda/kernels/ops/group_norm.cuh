@@ -46,18 +46,14 @@ struct Kernel {
     await_previous_kernel();
 
     if (line < DOWN && first + own < CHANNELS) {
-      Moments<float> moments[V] = {};
+      RowTotals<Moments<float>, V> moments = {};
       for (i64 chunk = part; chunk * DOWN * ITEMS < problem.pixels; chunk += parts) {
         const ThreadTile<DOWN> tile{chunk * DOWN * ITEMS + line, problem.pixels};
         float pixels[ITEMS][V];
         EACH(k, ITEMS) load(pixels[k], image, tile.at(k) * CHANNELS, tile.has(k));
-        EACH(e, V) {
-          float channel[ITEMS][1];
-          EACH(k, ITEMS) channel[k][0] = pixels[k][e];
-          moments[e].add(channel, tile);
-        }
+        moments.add(pixels, tile);
       }
-      EACH(e, V) totals[line][own + e] = moments[e];
+      EACH(e, V) totals[line][own + e] = moments.of_row[e];
     }
     block_barrier();
     for (int i = thread_index(); i < ACROSS * V && first + i < CHANNELS; i += THREADS) {
