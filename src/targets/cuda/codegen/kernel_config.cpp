@@ -36,15 +36,16 @@ KernelConfig& KernelConfig::add_member(std::string_view code) {
   return *this;
 }
 
-std::string KernelConfig::source(int threads) const {
-  return fmt::format(R"(#include <{}.cuh>
+std::string KernelConfig::include() const { return fmt::format("#include <{}.cuh>\n", kernel_); }
 
+std::string KernelConfig::declarations(int threads) const {
+  return fmt::format(R"(
 struct Config {{
 {}}};
 using Kernel = {}::Kernel<Config>;
 static_assert(Kernel::THREADS == {});
 )",
-                     kernel_, members_, kernel_.substr(kernel_.rfind('/') + 1), threads);
+                     members_, kernel_.substr(kernel_.rfind('/') + 1), threads);
 }
 
 }  // namespace kiln::cuda

@@ -23,7 +23,10 @@ class KernelConfig {
   KernelConfig& add_member(std::string_view code);
 
   /// Declares `Config`, and the instance `Kernel`, whose CTAs must have this many threads.
-  std::string source(int threads) const;
+  std::string source(int threads) const { return include() + declarations(threads); }
+  /// Its two parts.
+  std::string include() const;
+  std::string declarations(int threads) const;
 
  private:
   std::string_view kernel_;

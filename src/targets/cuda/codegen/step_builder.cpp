@@ -20,6 +20,14 @@ std::string spell_entry(const Entry& entry, const Parameters& parameters) {
   return fmt::format("\n{}, {}) {{\n{}}}\n", heading, join(parameters.declarations), entry.body);
 }
 
+Call call_of(int module, const Entry& entry, const Parameters& parameters) {
+  return KernelCall{module,        entry.name,         entry.blocks,
+                    entry.threads, entry.shared_bytes, parameters.arguments,
+                    entry.rounds};
+}
+
+constexpr std::string_view kPrelude = "#include <common/prelude.cuh>\n";
+
 }  // namespace
 
 bool is_gemm(Value node) {
@@ -86,14 +94,31 @@ void StepBuilder::turn_around() { went_backwards_ = std::exchange(goes_backwards
 std::vector<Call> StepBuilder::launch_all(const std::string& declarations,
                                           const Parameters& parameters,
                                           const std::vector<Entry>& entries) {
-  std::string source = "#include <common/prelude.cuh>\n" + declarations;
+  std::string source = std::string(kPrelude) + declarations;
   for (const Entry& entry : entries) source += spell_entry(entry, parameters);
   const int module = find_or_append(modules_, source);
-  return mapped(entries, [&](const Entry& entry) -> Call {
-    return KernelCall{module,        entry.name,         entry.blocks,
-                      entry.threads, entry.shared_bytes, parameters.arguments,
-                      entry.rounds};
-  });
+  return mapped(entries, [&](const Entry& entry) { return call_of(module, entry, parameters); });
+}
+
+// NVRTC's front end holds a lock for the whole process, and spends most of its time on the headers.
+// So on many cores the number of modules decides how long a model takes to compile. A module that
+// is too large would leave the other cores waiting for it.
+std::vector<Call> StepBuilder::launch_each(const std::vector<Instantiation>& instances) {
+  constexpr size_t kMostPerModule = 4;
+  std::vector<Call> calls;
+  for (size_t first = 0; first < instances.size(); first += kMostPerModule) {
+    const auto members =
+        sublist(instances, first, std::min(first + kMostPerModule, instances.size()));
+    std::string source = std::string(kPrelude) + members[0].config.include();
+    for (const auto& [config, parameters, entry] : members) {
+      source += fmt::format("\nnamespace for_{} {{{}{}}}\n", entry.name,
+                            config.declarations(entry.threads), spell_entry(entry, parameters));
+    }
+    const int module = find_or_append(modules_, source);
+    for (const Instantiation& member : members)
+      calls.push_back(call_of(module, member.entry, member.parameters));
+  }
+  return calls;
 }
 
 void StepBuilder::end_step_with(Variants variants) {

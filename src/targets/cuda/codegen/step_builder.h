@@ -25,6 +25,13 @@ struct Entry {
   Dim rounds = 1;
 };
 
+/// One instance of a kernel template, and its launch.
+struct Instantiation {
+  KernelConfig config;
+  Parameters parameters;
+  Entry entry;
+};
+
 /// Whether a node is a matmul, or a convolution that mixes channels.
 bool is_gemm(Value node);
 /// The second operand of an anchor that is a GEMM, if that is a weight. Otherwise null.
@@ -67,6 +74,8 @@ class StepBuilder : public plan::PlanBuilder {
   Call launch(const KernelConfig& config, const Parameters& parameters, const Entry& entry) {
     return launch_all(config.source(entry.threads), parameters, {entry})[0];
   }
+  /// For instances of one template, whose entries have different names. A few share each module.
+  std::vector<Call> launch_each(const std::vector<Instantiation>& instances);
 
   void end_step_with(Variants variants);
   LaunchPlan finish_launches() &&;

@@ -120,8 +120,11 @@ const std::string& nvrtc_path() { return nvrtc().library.path(); }
 
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
                                    const std::string& architecture, BlobStore* store) {
-  const std::vector<std::string> options = {"--gpu-architecture=" + architecture, "--std=c++17",
-                                            "--ptxas-options=-v", "--no-cache",
+  const std::vector<std::string> options = {"--gpu-architecture=" + architecture,
+                                            "--std=c++17",
+                                            "--ptxas-options=-v",
+                                            "--no-cache",
+                                            "--minimal",
                                             "--diag-suppress=177,550"};
   std::string setting = fmt::format("{} {}\n", nvrtc_version(), join(options, " "));
   for (const Header& header : kernel_headers()) setting += header.text;
