@@ -105,7 +105,10 @@ class Copies {
 EmulatedTensorMap encode(const TensorMap& map, const Frame& frame, Copies& copies) {
   EmulatedTensorMap encoded{copies(map.address), {}, {}};
   ensure(frame(map.address) % 16 == 0, "TMA needs an aligned address");
-  for (int axis = 0; axis < 4; ++axis) {
+  const int axes = static_cast<int>(map.windows.size()), rank = axes == 0 ? 4 : axes + 2;
+  ensure(std::ssize(map.extents) == rank && std::ssize(map.strides) == rank - 1,
+         "a tensor map has the wrong rank");
+  for (int axis = 0; axis < rank; ++axis) {
     encoded.extents[axis] = frame(map.extents[axis]);
     ensure(encoded.extents[axis] > 0, "TMA cannot describe an empty tensor");
     if (axis == 0) continue;
@@ -113,17 +116,14 @@ EmulatedTensorMap encode(const TensorMap& map, const Frame& frame, Copies& copie
     ensure(encoded.strides[axis - 1] > 0 && encoded.strides[axis - 1] % 16 == 0,
            "TMA needs aligned strides");
   }
-  if (!map.windows) return encoded;
-  const auto encode_starts = [&](int i) {
-    const TensorMap::Starts& given = (*map.windows)[i];
-    const EmulatedTensorMap::Starts starts{frame(given.first), frame(given.count), given.stride};
-    const int64_t last = frame(given.last(map.extents[1 + i]));
-    ensure(starts.stride <= 8 && std::max<int64_t>(std::abs(starts.first), std::abs(last)) < 128,
-           "TMA cannot slide so far");
-    return starts;
-  };
-  encoded.x = encode_starts(0);
-  encoded.y = encode_starts(1);
+  for (int i = 0; i < axes; ++i) {
+    const TensorMap::Starts& given = map.windows[i];
+    encoded.starts[i] = {frame(given.first), frame(given.count), given.stride};
+    const auto [least, most] =
+        std::minmax({frame(given.first), frame(given.last(map.extents[1 + i]))});
+    const int limit = 1 << (16 / axes - 1);
+    ensure(given.stride <= 8 && least >= -limit && most < limit, "TMA cannot slide so far");
+  }
   return encoded;
 }
 

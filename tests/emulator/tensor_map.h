@@ -3,8 +3,10 @@
 /// The emulator's form of what the driver encodes for TMA.
 struct EmulatedTensorMap {
   char* base;
-  long long extents[4], strides[3];  // NOLINT(modernize-avoid-c-arrays): kernels have no <array>.
+  // NOLINTBEGIN(modernize-avoid-c-arrays): kernels have no <array>.
+  long long extents[5], strides[4];
   struct Starts {
     long long first, count, stride;
-  } x, y;  ///< For a map of windows.
+  } starts[3];  ///< For a map of windows.
+  // NOLINTEND(modernize-avoid-c-arrays)
 };

@@ -43,6 +43,7 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 #include <common/prelude.cuh>
 #include <conv/back_to_back.cuh>
 #include <conv/depthwise_pointwise.cuh>
+#include <conv/large_depthwise.cuh>
 #include <gemm/fp32_gemm.cuh>
 #include <gemm/gemv.cuh>
 #include <ops/concat.cuh>
@@ -92,6 +93,7 @@ auto* const flash_wgmma_kernel = &flash_wgmma::Kernel<AttentionConfig>::run<Tens
 struct WindowConfig {
   using Element = half;
   using Result = half;
+  static constexpr int AXES = 3, FILTER_D = 3, STRIDE_D = 1, DILATION_D = 1;
   static constexpr int FILTER_H = 3, STRIDE_H = 2, DILATION_H = 1;
   static constexpr int FILTER_W = 3, STRIDE_W = 2, DILATION_W = 1;
   static constexpr int ITEMS = 4, V = 8;
@@ -133,11 +135,16 @@ struct GemvConfig {
 auto* const gemv_kernel = &gemv::Kernel<GemvConfig>::run<Nothing, Nothing>;
 
 struct DepthwiseConfig : WindowConfig {
-  static constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, N = 24;
+  static constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, N = 24, LANES = 3;
   static constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false, HAS_SECOND_BIAS = true;
 };
 
 auto* const depthwise_kernel = &depthwise::Kernel<DepthwiseConfig>::run<Nothing>;
+struct LargeDepthwiseConfig : DepthwiseConfig {
+  static constexpr int WINDOWS = 8, SPACING = 1, STEP = 2, TAPS = 2;
+};
+
+auto* const large_depthwise_kernel = &large_depthwise::Kernel<LargeDepthwiseConfig>::run<Nothing>;
 auto* const pair_kernel = &depthwise_pointwise::Kernel<DepthwiseConfig>::run<Nothing, Nothing>;
 
 struct OperatorConfig {

@@ -22,10 +22,8 @@ std::string describe(const TensorMap& map) {
       fmt::format("map({} {} extents={} strides={} box={} tf32={} swizzled={}",
                   describe(map.address), map.dtype, bracketed(map.extents), bracketed(map.strides),
                   bracketed(map.box), map.rounds_to_tf32, map.is_swizzled);
-  if (map.windows) {
-    for (const auto& [first, count, stride] : *map.windows)
-      text += fmt::format(" starts={}:{}:{}", first, count, stride);
-  }
+  for (const auto& [first, count, stride] : map.windows)
+    text += fmt::format(" starts={}:{}:{}", first, count, stride);
   return text + ")";
 }
 

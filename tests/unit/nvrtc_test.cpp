@@ -237,6 +237,25 @@ TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
   expect_clean(blueprint.modules, GetParam());
 }
 
+TEST(Nvrtc, ConvolutionsOfOneAndOfThreeAxesCompile) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, s1, s2, s3, 168]
+      %line = input name="line" : float16[s0, s1, 168]
+      %w = constant value=... : float16[3, 3, 3, 56, 168]
+      %v = constant value=... : float16[3, 3, 3, 1, 168]
+      %far = constant value=... : float16[3, 168, 64]
+      %long = constant value=... : float16[31, 1, 64]
+      %a = conv %x, %w before=[1, 1, 1] strides=[1, 1, 1] dilations=[1, 1, 1] groups=3 pads_weights=false : float16[s0, s1, s2, s3, 168]
+      %b = conv %a, %v before=[1, 1, 1] strides=[1, 1, 1] dilations=[1, 1, 1] groups=168 pads_weights=false : float16[s0, s1, s2, s3, 168]
+      %c = conv %line, %far before=[512] strides=[1] dilations=[256] groups=1 pads_weights=false : float16[s0, s1, 64]
+      %d = conv %c, %long before=[15] strides=[1] dilations=[1] groups=64 pads_weights=false : float16[s0, s1, 64]
+      return %b, %d)");
+  const cuda::Modules modules = cuda::lower(graph, {}, {}).modules;
+  for (const char* part : {"AXES = 1", "AXES = 3", "large_depthwise"})
+    EXPECT_THAT(modules, testing::Contains(HasSubstr(part)));
+  expect_clean(modules, 90);
+}
+
 TEST(Nvrtc, WindowsOverAHalvedImageAreOptimised) {
   for (const char* type : {"float16", "float32"}) {
     const Graph graph = parse_graph(fmt::format(R"(

@@ -80,7 +80,7 @@ FORMS = {
 BEYOND_THE_KERNELS = {
     "far_padding": (8, 8, [1, 2], {"pads": [0, 0, 0, 140]}),
     "long_stride": (8, 8, [2, 2], {"strides": [9, 1]}),
-    "grouped_volume": (16, 8, [2, 2, 2], {"group": 2}),
+    "grouped_volume": (16, 8, [2, 2, 2], {"group": 2, "strides": [9, 1, 1]}),
 }
 
 

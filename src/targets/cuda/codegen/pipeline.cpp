@@ -6,6 +6,8 @@
 #include "passes/overflow.h"
 #include "passes/rules.h"
 #include "targets/cuda/codegen/attention/block_mask.h"
+#include "targets/cuda/codegen/conv/channel_padding.h"
+#include "targets/cuda/codegen/conv/shaping.h"
 #include "targets/cuda/codegen/families.h"
 #include "targets/cuda/codegen/ops/group_norm.h"
 
@@ -41,7 +43,7 @@ MaybeGraph fill_appended_outputs(const Graph& graph, const Gpu& gpu) {
 /// What no family takes becomes im2col, and a matmul or a reduction.
 MaybeGraph lay_out_windows(const Graph& graph, const Gpu& gpu) {
   return replace_each(graph, gpu, &Node::has_windows, [&](Rewriter& b, Value node, Value) {
-    const Value laid_out = lay_out(b, node, gpu);
+    const Value laid_out = lay_out(b, fold_idle_axes(b, node), gpu);
     return laid_out ? b.reshape(laid_out, node->shape()) : decompose_windows(b, node);
   });
 }
@@ -100,6 +102,7 @@ Pipeline gpu_pipeline(const Gpu& gpu, std::vector<std::string>& unfused) {
       {"fill_appended_outputs", {FillConcats}, on_gpu(fill_appended_outputs)},
       {"merge_summed_convolutions", {MergeProjections}, on_images(merge_summed_convolutions)},
       {"merge_convolutions", {MergeProjections}, on_images(merge_convolutions)},
+      {"pad_channels", {}, on_images(pad_channels)},
       {"fill_concats", {FillConcats}, on_images(fill_concats)},
       {"lay_out_windows", {}, on_gpu(lay_out_windows)},
       {"lay_out_matmuls", {}, on_gpu(lay_out_matmuls)},

@@ -23,24 +23,25 @@ driver::EncodedTensorMap encode(const TensorMap& map, const Frame& frame) {
                                              : driver::kTensorMapBFloat16;
   const std::array<uint32_t, 4> box = {static_cast<uint32_t>(map.box[0]),
                                        static_cast<uint32_t>(map.box[1]), 1, 1};
-  std::array<uint32_t, 4> steps = {1, 1, 1, 1};
+  const auto rank = static_cast<uint32_t>(extents.size());
+  std::array<uint32_t, 5> steps = {1, 1, 1, 1, 1};
   driver::EncodedTensorMap encoded{};
-  if (!map.windows) {
-    check(api().cuTensorMapEncodeTiled(&encoded, type, 4, frame(map.address), extents.data(),
+  if (map.windows.empty()) {
+    check(api().cuTensorMapEncodeTiled(&encoded, type, rank, frame(map.address), extents.data(),
                                        strides.data(), box.data(), steps.data(), 0,
                                        map.is_swizzled ? driver::kSwizzle128 : 0,
                                        driver::kL2Promotion128, 0),
           "describe a tensor to the TMA");
     return encoded;
   }
-  std::array<int, 2> first{}, last{};
-  for (const int i : {0, 1}) {
-    const TensorMap::Starts& starts = (*map.windows)[i];
+  std::array<int, 3> first{}, last{};
+  for (size_t i = 0; i < map.windows.size(); ++i) {
+    const TensorMap::Starts& starts = map.windows[i];
     steps[1 + i] = starts.stride;
     first[i] = static_cast<int>(frame(starts.first));
     last[i] = static_cast<int>(frame(starts.last(map.extents[1 + i])));
   }
-  check(api().cuTensorMapEncodeIm2col(&encoded, type, 4, frame(map.address), extents.data(),
+  check(api().cuTensorMapEncodeIm2col(&encoded, type, rank, frame(map.address), extents.data(),
                                       strides.data(), first.data(), last.data(), box[0], box[1],
                                       steps.data(), 0, driver::kSwizzle128, driver::kL2Promotion128,
                                       0),

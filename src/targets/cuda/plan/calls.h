@@ -14,8 +14,8 @@ using plan::Address;
 struct TensorMap {
   Address address;
   DType dtype = DType::F16;
-  std::array<Dim, 4> extents;
-  std::array<Dim, 3> strides;  ///< In bytes, of all axes but the first.
+  Shape extents;  ///< There are four, except in im2col mode.
+  Shape strides;  ///< In bytes, of all axes but the first.
   std::array<int, 2> box{};
   bool rounds_to_tf32 = false;
 
@@ -27,8 +27,9 @@ struct TensorMap {
     /// The last start, as TMA wants it: counted from the last of `extent` pixels.
     Dim last(const Dim& extent) const { return first + (count - 1) * stride - (extent - 1); }
   };
-  /// For im2col mode, on axes 1 and 2. The rows of a box are then pixels of successive windows.
-  std::optional<std::array<Starts, 2>> windows;
+  /// For im2col mode, on the one to three axes between the channels and the images. The rows of a
+  /// box are then pixels of successive windows.
+  std::vector<Starts> windows;
   bool is_swizzled = true;  ///< As wgmma wants it. A box's rows then have 128 bytes.
 };
 

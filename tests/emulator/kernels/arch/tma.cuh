@@ -8,6 +8,14 @@
 
 using TensorMap = EmulatedTensorMap;
 
+struct WindowOrigin {
+  int channel, x, y, z, image;
+};
+
+struct TapOffset {
+  u16 x, y, z;
+};
+
 template <int ROWS, int WORDS>
 void tma_load_evict_first(u32 (&to)[ROWS][WORDS], u32& /*full*/, const TensorMap& map, u32 word,
                           u32 row) {

@@ -6,21 +6,32 @@
 
 // Kernels are not optimised here, so each factor is read once, and the emulator multiplies them.
 template <class C>
-constexpr int GEMM_K = C::FILTER_H * C::FILTER_W * C::K;
+constexpr int GEMM_K = Im2col<C>::TAPS * C::K;
 template <class C>
 using Factors = float[GEMM_K<C>];
 
 // The windows after the first follow from the map alone, as they do for TMA.
 template <class C, class Element = typename C::Element>
 void read_window(Factors<C>& to, const TensorMap& a, WindowOrigin first, int later) {
-  const i64 across = (first.x - a.x.first) / a.x.stride + later;
-  const i64 down = (first.y - a.y.first) / a.y.stride + across / a.x.count;
-  const i64 image = first.image + down / a.y.count;
-  EACH(tap, C::FILTER_H * C::FILTER_W) {
-    const u64 x = a.x.first + across % a.x.count * a.x.stride + Im2col<C>::x_of(tap);
-    const u64 y = a.y.first + down % a.y.count * a.y.stride + Im2col<C>::y_of(tap);
-    const bool is_inside = x < a.extents[1] && y < a.extents[2] && first.channel < a.extents[0];
-    const i64 pixel = i64(x * a.strides[0] + y * a.strides[1] + image * a.strides[2]);
+  i64 start[3] = {first.x, first.y, first.z};
+  i64 carry = later;
+  EACH(axis, C::AXES) {
+    const auto& starts = a.starts[axis];
+    const i64 position = (start[axis] - starts.first) / starts.stride + carry;
+    start[axis] = starts.first + position % starts.count * starts.stride;
+    carry = position / starts.count;
+  }
+  EACH(tap, Im2col<C>::TAPS) {
+    const TapOffset offset = Im2col<C>::offset_of(tap);
+    const u16 offsets[3] = {offset.x, offset.y, offset.z};
+    bool is_inside = first.channel < a.extents[0];
+    u64 pixel = (first.image + carry) * a.strides[C::AXES];
+    EACH(axis, C::AXES) {
+      if (offsets[axis] >> 16 / C::AXES != 0) __builtin_trap();
+      const u64 at = start[axis] + offsets[axis];
+      is_inside &= at < a.extents[1 + axis];
+      pixel += at * a.strides[axis];
+    }
     EACH(k, C::K) {
       to[tap * C::K + k] =
           is_inside ? float(reinterpret_cast<const Element*>(a.base + pixel)[first.channel + k])

@@ -45,11 +45,11 @@ struct Cudnn final : KernelFamily {
   Value lay_out(Builder& b, Value node) const override {
     WindowedNode conv(b, node, 0);
     if (conv.is_matmul()) return nullptr;
-    for (int axis = 0; axis < std::ssize(conv.taps); ++axis) {
+    for (int axis = 0; axis < conv.axes(); ++axis) {
       if (!conv.is_padded_evenly(axis)) conv.pad(axis, conv.reach(axis));
     }
     // Its kernels for groups in a volume round their sums before they add them to a bias.
-    const bool rounds_early = conv.operands.bias && conv.groups > 1 && conv.taps.size() == 3;
+    const bool rounds_early = conv.operands.bias && conv.groups > 1 && conv.axes() == 3;
     if (node->dtype() != DType::F32 && !rounds_early) return conv.add_conv(node->dtype());
     return conv.add_conv_with_later_bias();
   }
@@ -57,8 +57,7 @@ struct Cudnn final : KernelFamily {
   bool is_laid_out(Value node) const override {
     const WindowGeometry windows(node, 0);
     const auto is_even = [&](int axis) { return windows.is_padded_evenly(axis); };
-    return has_k_major_filters(node) &&
-           std::ranges::all_of(sequence(0, static_cast<int>(windows.taps.size())), is_even);
+    return has_k_major_filters(node) && std::ranges::all_of(sequence(0, windows.axes()), is_even);
   }
 
   static Dim time_of(Value node, const Gpu& gpu) {

@@ -15,7 +15,11 @@ struct Fp32ImplicitGemm final : KernelFamily {
     if (gpu.forced == Forced::Library) return "the library was asked for";
     if (Refusal reason = why_no_fp32_kernel(node->inputs[0]->dtype(), gpu)) return reason;
     if (node->conv()->groups != 1) return "it has groups";
-    return why_no_window_kernel(node, 2);
+    if (Refusal reason = why_no_window_kernel(node, 3)) return reason;
+    // An image that gets more channels is copied with its padding, which may bring it within reach.
+    if (node->inputs[0]->dim(-1).offset() % 4 == 0 && !WindowGeometry(node, 0).suits_tma())
+      return std::string(kBeyondTma);
+    return std::nullopt;
   }
 
   /// Channels are added to the image and the weights alike, so no zero weight meets a real pixel.
@@ -24,8 +28,8 @@ struct Fp32ImplicitGemm final : KernelFamily {
     if (conv.is_matmul()) return nullptr;
     if (const int64_t channels = round_up(conv.channels(), 4); channels != conv.channels()) {
       conv.pad_where_needed();
-      conv.operands.input = b.pad(conv.operands.input, 3, channels, 0);
-      conv.operands.weights = b.pad(conv.operands.weights, 2, channels, 0);
+      conv.operands.input = b.pad(conv.operands.input, conv.axes() + 1, channels, 0);
+      conv.operands.weights = b.pad(conv.operands.weights, conv.axes(), channels, 0);
     }
     return conv.suits_tma() ? conv.add_conv_with_later_bias() : nullptr;
   }

@@ -27,16 +27,18 @@ WindowGeometry::WindowGeometry(Value node, int spare_axis)
 }
 
 bool WindowGeometry::suits_tma() const {
-  // How far apart its windows can start, and how far from an image's edges.
-  constexpr int kLargestStride = 8, kFarthestStart = 127;
+  // The axes share 16 bits for a tap's offset, and 16 for the signed distance of the first window
+  // from the image's start, and of the last from its end.
+  const int bits = 16 / tma_axes();
+  const int64_t longest_span = 1 << bits, farthest_start = longest_span / 2 - 1;
   // Padding is the same at every size to within a stride, so any large size tells how much there
   // is.
   const auto distance = [](const Dim& x) { return std::abs(x.with_every_symbol_at(1 << 16)); };
-  return std::ranges::all_of(std::array{0, 1}, [&](int axis) {
+  return std::ranges::all_of(sequence(0, axes()), [&](int axis) {
     const TensorMap::Starts starts{-sliding.before[axis], positions[axis], sliding.strides[axis]};
-    const int64_t farthest =
-        std::max({distance(starts.first), distance(starts.last(pixels[axis])), span(axis)});
-    return starts.stride <= kLargestStride && farthest + starts.stride <= kFarthestStart;
+    const int64_t farthest = std::max(distance(starts.first), distance(starts.last(pixels[axis])));
+    return starts.stride <= kLargestTmaStride && span(axis) <= longest_span &&
+           farthest + starts.stride <= farthest_start;
   });
 }
 
@@ -48,10 +50,13 @@ bool WindowGeometry::is_padded_evenly(int axis) const {
          positions[axis] == maximum(floor_div(room, sliding.strides[axis]) + 1, 0);
 }
 
+bool WindowGeometry::is_idle(int axis) const {
+  return taps[axis] == 1 && sliding.before[axis] == 0 && sliding.strides[axis] == 1 &&
+         positions[axis] == pixels[axis];
+}
+
 bool WindowGeometry::is_pointwise() const {
-  const size_t count = taps.size();
-  return taps == Shape(count, 1) && sliding.before == Shape(count, 0) &&
-         sliding.strides == Axes(count, 1) && positions == pixels;
+  return std::ranges::all_of(sequence(0, axes()), [&](int axis) { return is_idle(axis); });
 }
 
 WindowedNode::WindowedNode(Builder& builder, Value original, int spare_axis)
@@ -77,7 +82,7 @@ void WindowedNode::pad(int axis, const Dim& length) {
 }
 
 void WindowedNode::pad_where_needed() {
-  for (const int axis : {0, 1}) {
+  for (int axis = 0; axis < axes(); ++axis) {
     if (sliding.before[axis] != 0 || !is_nonnegative(pixels[axis] - reach(axis)))
       pad(axis, reach(axis));
   }
@@ -110,6 +115,50 @@ Value WindowedNode::add_conv_with_later_bias() {
   const Value sums = add_conv(DType::F32);
   return b.cast(bias ? b.apply(ScalarOp::Add, {sums, b.cast(bias, DType::F32)}) : sums,
                 node->dtype());
+}
+
+Value fold_idle_axes(Builder& b, Value node) {
+  if (node->rank() <= 4) return node;
+  WindowGeometry windows(node, 0);
+  int axis = 0;
+  const auto can_join_previous = [&] {
+    return windows.is_idle(axis) && (axis == 0 || windows.is_idle(axis - 1));
+  };
+  while (axis < windows.axes() && !can_join_previous()) ++axis;
+  if (axis == windows.axes()) return node;
+
+  const auto erase = [&](auto& list) { list.erase(list.begin() + axis); };
+  erase(windows.sliding.before);
+  erase(windows.sliding.strides);
+  erase(windows.sliding.dilations);
+  erase(windows.taps);
+  // An image has its batch first, so the windows' axis is one further on there.
+  const auto folded = [&](Shape shape) {
+    shape[axis + 1] *= shape[axis];
+    erase(shape);
+    return shape;
+  };
+  Op op = node->op;
+  Values operands = node->inputs;
+  operands[0] = b.reshape(operands[0], folded(operands[0]->shape()));
+  if (auto* pool = std::get_if<op::Pool>(&op)) {
+    *pool = {windows.sliding, windows.taps, pool->reducer};
+  } else {
+    auto* quantised = std::get_if<op::QuantisedConv>(&op);
+    (quantised ? quantised->conv : std::get<op::Conv>(op)).sliding = windows.sliding;
+    operands[1] = b.squeeze(operands[1], {axis});
+  }
+  return fold_idle_axes(b, b.add(op, operands, {node->dtype(), folded(node->shape())}));
+}
+
+Shape sizes_on_axes(Value image, int axes) {
+  return joined(Shape(axes + 2 - image->rank(), 1), sublist(image->shape(), 1, image->rank() - 1));
+}
+
+Shape positions_and_starts(Value node, int axes) {
+  Shape members = joined(sizes_on_axes(node, axes), Shape(axes + 2 - node->rank(), 0));
+  for (const Dim& before : sliding_of(node).before) members.push_back(-before);
+  return members;
 }
 
 bool has_k_major_filters(Value node) {

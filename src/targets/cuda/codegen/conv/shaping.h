@@ -6,7 +6,12 @@
 /// What the convolution families share to lay out their operands.
 namespace kiln::cuda {
 
-/// How the windows of a convolution or a pooling lie, on two or three axes.
+/// How far apart the windows of TMA's im2col mode can start.
+constexpr int kLargestTmaStride = 8;
+
+constexpr std::string_view kBeyondTma = "its strides, padding or span exceed TMA's im2col mode";
+
+/// How the windows of a convolution or a pooling lie, on two axes or more.
 struct WindowGeometry {
   /// A node of one axis gets another of size 1, at `spare_axis`.
   WindowGeometry(Value node, int spare_axis);
@@ -17,11 +22,15 @@ struct WindowGeometry {
     return maximum((positions[axis] - 1) * sliding.strides[axis] + span(axis), 0);
   }
 
+  int axes() const { return static_cast<int>(taps.size()); }
+  /// Those that a tensor map has. It leaves out a height of 1, and so reaches farther.
+  int tma_axes() const { return axes() == 2 && is_idle(0) && pixels[0] == 1 ? 1 : axes(); }
   /// Whether TMA's im2col mode can walk these windows.
   bool suits_tma() const;
   /// Whether an axis would have the same windows with as much padding after the image as before it.
   bool is_padded_evenly(int axis) const;
-  /// Whether each window is the one pixel at its own place.
+  /// Whether each window is the one pixel at its own place: on one axis, and on all.
+  bool is_idle(int axis) const;
   bool is_pointwise() const;
 
   op::Sliding sliding;
@@ -59,6 +68,16 @@ struct WindowedNode : WindowGeometry {
   int groups = 1;
   bool pads_weights = false;
 };
+
+/// The same convolution or pooling with as few axes as it can have, but at least two. An idle first
+/// axis joins the batch, and idle neighbours join each other. So a filter of 1 x 3 x 3 becomes
+/// 3 x 3, and one of 3 x 1 x 1 becomes 3 x 1. The result has the joined shape.
+Value fold_idle_axes(Builder& b, Value node);
+
+/// An image's sizes for a kernel of so many axes. Those that the image lacks come first.
+Shape sizes_on_axes(Value image, int axes);
+/// Those of a node's result, and then where its first window starts on each of the axes.
+Shape positions_and_starts(Value node, int axes);
 
 /// Whether a convolution's weights lie as add_conv() leaves them.
 bool has_k_major_filters(Value node);

@@ -21,11 +21,12 @@ Refusal why_no_fp32_kernel(DType operands, const Gpu& gpu) {
 Variant fp32_variant(StepBuilder& b, const GemmCall& call, OperandMaps maps) {
   constexpr int kThreads = 384, kBoxRows = 64;
   const Gpu& gpu = b.gpu();
-  const bool is_convolution = maps.a.windows.has_value();
+  const bool is_convolution = !maps.a.windows.empty();
   KernelConfig config("gemm/fp32_gemm");
   config.set_int("N", call.n)
       .set_int("K", call.k)
       .set_int("GROUPS", 1)
+      .set_int("AXES", std::ssize(maps.a.windows))
       .set_bool("B_IS_K_MAJOR", call.b.is_column_major)
       .set_bool("IS_CONVOLUTION", is_convolution)
       .set_int("SHARED_BYTES", gpu.features.shared_bytes);

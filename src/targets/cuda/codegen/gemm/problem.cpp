@@ -140,11 +140,12 @@ OperandMaps maps_of(const GemmCall& call) {
 }
 
 void set_filter(KernelConfig& config, const Shape& taps, const op::Sliding& sliding) {
-  for (const int axis : {0, 1}) {
-    const char name = "HW"[axis];
-    config.set_int(fmt::format("FILTER_{}", name), taps[axis])
-        .set_int(fmt::format("STRIDE_{}", name), sliding.strides[axis])
-        .set_int(fmt::format("DILATION_{}", name), sliding.dilations[axis]);
+  int axis = static_cast<int>(taps.size()) - 3;
+  for (const char name : {'D', 'H', 'W'}) {
+    config.set_int(fmt::format("FILTER_{}", name), axis < 0 ? 1 : taps[axis])
+        .set_int(fmt::format("STRIDE_{}", name), axis < 0 ? 1 : sliding.strides[axis])
+        .set_int(fmt::format("DILATION_{}", name), axis < 0 ? 1 : sliding.dilations[axis]);
+    ++axis;
   }
 }
 

@@ -40,7 +40,7 @@ struct OperandMaps {
 OperandMaps maps_of(const GemmCall& call);
 bool is_batched(const GemmCall& call, const GemmOperand& operand);
 
-/// Sets FILTER, STRIDE and DILATION, for H and W.
+/// Sets FILTER, STRIDE and DILATION, for D, H and W. Windows of two axes have 1 for each of D's.
 void set_filter(KernelConfig& config, const Shape& taps, const op::Sliding& sliding);
 
 /// Adds the parameters of a kernel's NextWeights, and returns that argument.

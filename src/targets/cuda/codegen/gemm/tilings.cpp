@@ -11,12 +11,13 @@ namespace {
 using WgmmaLayout = shared_layout::WgmmaGemm;
 
 // The times are fitted on an H100, to whole runs of BERT's layers at widths of 384 to 1,024, and to
-// the layers of ResNet and MobileNet.
+// the layers of ResNet and MobileNet. Those of 128 x 160 are extrapolated from the two wider tiles.
 // clang-format off
 constexpr auto kTilings = std::to_array<Tiling>({
     // M   N    multicast  split-K  CTAs/SM  K tile  launch  epilogue warps
     {128,  256, 2,         1,       1,       600,    3800},
     {128,  192, 2,         1,       1,       452,    3500},
+    {128,  160, 2,         1,       1,       378,    3350},
     {128,  128, 1,         1,       1,       300,    3160},
     {128,  96,  1,         1,       1,       216,    3090},
     {128,  64,  1,         1,       1,       160,    2780},
@@ -44,7 +45,7 @@ int64_t k_tiles_of(const GemmProblem& problem, const Tiling& tiling) {
 }
 
 int64_t tiles_n_of(const GemmProblem& problem, const Tiling& tiling) {
-  return ceil_div(problem.call.n.offset(), tiling.block_n);
+  return problem.groups * ceil_div(problem.call.n.offset() / problem.groups, tiling.block_n);
 }
 
 WgmmaLayout wgmma_layout(const GemmCall& call, const Tiling& tiling, int a_stages, int b_stages) {
@@ -115,7 +116,6 @@ bool GemmProblem::can_use(const Tiling& tiling, const Gpu& gpu) const {
   return pipeline_for(tiling, gpu).count >= kFewestStages &&
          (!has_prologue || tiling.block_n <= kWidestWithPrologue) &&
          (tiling.split_k == 1 || (can_split_k && is_float(call.result_type))) &&
-         (groups == 1 || call.n.offset() / groups % tiling.block_n == 0) &&
          tiling.block_n / parts % std::lcm(box_of_b(tiling), block) == 0;
 }
 

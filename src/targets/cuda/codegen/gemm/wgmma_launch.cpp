@@ -91,8 +91,16 @@ class WgmmaLaunch {
                     columns, sizes, backwards, connect_im2col(), residual, first, finish);
   }
 
-  Variant variant_for(const Tiling& tiling) const {
+  Variant variant_for(const Tiling& tiling, const Call& call) const {
     constexpr int kMostRows = 1 << 30, kMostTiles = 1 << 28;  // The kernel counts in 32 bits.
+    return {op_.producer ? "paired" : tiling.name(),
+            {{call_.m, kMostRows, "the number of rows"},
+             {problem_.tiles(tiling), kMostTiles, "the number of tiles"}},
+            problem_.time(tiling, b_.gpu()),
+            {call}};
+  }
+
+  Instantiation instance_for(const Tiling& tiling) const {
     constexpr int kTransposedBox = 64;
     const Gpu& gpu = b_.gpu();
     const int a_box = call_.a.is_column_major ? kTransposedBox : tiling.block_m;
@@ -116,19 +124,16 @@ class WgmmaLaunch {
     Parameters parameters = parameters_;
     parameters.add("a", with_box(maps_.a, !call_.a.is_column_major, a_box));
     parameters.add("b", with_box(maps_.b, call_.b.is_column_major, b_box));
-    const Entry entry{
-        .name = fmt::format("{}_wgmma_{}x{}", b_.step.name, tiling.block_m, tiling.block_n),
-        .body = body_,
-        .blocks = problem_.blocks(tiling, gpu),
-        .threads = tiling.threads(),
-        .shared_bytes = bytes,
-        .blocks_per_sm = tiling.ctas_per_sm,
-        .cluster = tiling.cluster()};
-    return {op_.producer ? "paired" : tiling.name(),
-            {{call_.m, kMostRows, "the number of rows"},
-             {problem_.tiles(tiling), kMostTiles, "the number of tiles"}},
-            problem_.time(tiling, gpu),
-            {b_.launch(config, parameters, entry)}};
+    std::string name = fmt::format("{}_wgmma_{}", b_.step.name, tiling.name());
+    std::ranges::replace(name, '/', '_');
+    const Entry entry{.name = name,
+                      .body = body_,
+                      .blocks = problem_.blocks(tiling, gpu),
+                      .threads = tiling.threads(),
+                      .shared_bytes = bytes,
+                      .blocks_per_sm = tiling.ctas_per_sm,
+                      .cluster = tiling.cluster()};
+    return {config, parameters, entry};
   }
 
  private:
@@ -156,7 +161,8 @@ class WgmmaLaunch {
         .set_bool("BIAS_IS_WEIGHT", is_weight(operands.bias) && is_weight(operands.scale))
         .set_bool("HAS_BIAS", call_.bias.has_value())
         .set_bool("HAS_PROLOGUE", problem_.has_prologue)
-        .set_bool("IS_CONVOLUTION", maps_.a.windows.has_value())
+        .set_bool("IS_CONVOLUTION", !maps_.a.windows.empty())
+        .set_int("AXES", std::ssize(maps_.a.windows))
         .set_bool("IS_ZERO_PADDED", pads_weights())
         .set_int("GROUPS", problem_.groups)
         .set_int("V", epilogue_.vector_width())
@@ -208,14 +214,16 @@ class WgmmaLaunch {
     const auto stride = [&](int axis) {
       return floor_div(image.strides[axis], size_of(image.dtype));
     };
-    const std::vector<std::string> memory = {
-        parameters_.add(pointer, "pixels", image.address),
-        parameters_.add(pointer, "filters", maps_.b.address),
-        parameters_.add("i64", "image_height", image.extents[2]),
-        parameters_.add("i64", "image_width", image.extents[1]),
-        parameters_.add("i64", "image_stride", stride(2)),
-        parameters_.add("i64", "line_stride", stride(1)),
-        parameters_.add("i64", "pixel_stride", stride(0))};
+    const auto axes = static_cast<int>(image.windows.size());
+    std::vector<std::string> memory = {parameters_.add(pointer, "pixels", image.address),
+                                       parameters_.add(pointer, "filters", maps_.b.address),
+                                       parameters_.add("i64", "image_stride", stride(axes))};
+    for (int axis = 0; axis < axes; ++axis) {
+      const std::string name(1, "xyz"[axis]);
+      const std::string size = parameters_.add("i64", name + "_size", image.extents[1 + axis]);
+      const std::string step = parameters_.add("i64", name + "_stride", stride(axis));
+      memory.push_back(fmt::format("{{{}, {}}}", size, step));
+    }
     return fmt::format("{}, {{{}}}", members, join(memory));
   }
 
@@ -250,8 +258,13 @@ Variants wgmma_variants(StepBuilder& b, const FusedOp& op, GemmProblem problem,
   problem.effort = epilogue.effort();
   problem.has_prologue = prologue.has_value();
   const WgmmaLaunch launch(b, op, problem, maps, epilogue, prologue);
-  return mapped(tilings_to_compile(problem, b.gpu()),
-                [&](const Tiling& tiling) { return launch.variant_for(tiling); });
+  const std::vector<Tiling> tilings = tilings_to_compile(problem, b.gpu());
+  const std::vector<Call> calls =
+      b.launch_each(mapped(tilings, [&](const Tiling& x) { return launch.instance_for(x); }));
+  Variants variants;
+  for (size_t i = 0; i < tilings.size(); ++i)
+    variants.push_back(launch.variant_for(tilings[i], calls[i]));
+  return variants;
 }
 
 }  // namespace kiln::cuda

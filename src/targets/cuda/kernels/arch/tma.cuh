@@ -37,15 +37,33 @@ DEVICE void tma_load(void* to, Mbarrier& full, const TensorMap& map, BoxOrigin a
 #undef COPY
 }
 
-// TMA's im2col mode. Row i of the box is the pixel at (x, y) in the ith window from `first` on.
-DEVICE void tma_load_im2col(void* to, Mbarrier& full, const TensorMap& map, BoxOrigin first, u16 x,
-                            u16 y) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared_address(to)),
-      "l"(&map), "r"(first.column), "r"(first.row), "r"(first.inner), "r"(first.outer),
-      "r"(shared_address(&full)), "h"(x), "h"(y)
-      : "memory");
+// For im2col mode: the first channel of a window's first pixel, which may lie in the padding.
+struct WindowOrigin {
+  int channel, x, y, z, image;
+};
+
+// How far a tap lies from its window's origin.
+struct TapOffset {
+  u16 x, y, z;
+};
+
+// TMA's im2col mode, on an image of one to three axes. Row i of the box is the pixel at `tap` in
+// the ith window from `first` on.
+template <int AXES>
+DEVICE void tma_load_im2col(void* to, Mbarrier& full, const TensorMap& map, WindowOrigin first,
+                            TapOffset tap) {
+#define COPY(rank, coordinates, offsets)                                                        \
+  asm volatile("cp.async.bulk.tensor." rank                                                     \
+               ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes"                    \
+               " [%0], [%1, {%2, " coordinates ", %6}], [%7], {" offsets                        \
+               "};" ::"r"(shared_address(to)),                                                  \
+               "l"(&map), "r"(first.channel), "r"(first.x), "r"(first.y), "r"(first.z),         \
+               "r"(first.image), "r"(shared_address(&full)), "h"(tap.x), "h"(tap.y), "h"(tap.z) \
+               : "memory")
+  if constexpr (AXES == 1) COPY("3d", "%3", "%8");
+  if constexpr (AXES == 2) COPY("4d", "%3, %4", "%8, %9");
+  if constexpr (AXES == 3) COPY("5d", "%3, %4, %5", "%8, %9, %10");
+#undef COPY
 }
 
 // Loads a box of a matrix of words that is read only once, so its lines are the first to leave L2.

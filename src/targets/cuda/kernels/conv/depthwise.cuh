@@ -1,4 +1,5 @@
-// Direct depthwise convolution and pooling, on images with their channels last (NHWC).
+// Direct depthwise convolution and pooling, on images with their channels last (NHWC). Larger
+// windows are for conv/large_depthwise.cuh.
 //
 // A thread holds a vector of channels in ITEMS windows, one below the other, and loads each pixel
 // that they share once. Neighbouring threads have the rest of those cache lines, and share them
@@ -8,6 +9,8 @@
 //   Element, Result         The types of the image and of the result.
 //   THREADS, CHANNELS
 //   ITEMS, V                Of a Fragment; see common/epilogue.cuh.
+//   LANES                   The vectors in a slice of the channels. With narrow slices a CTA has
+//                           more neighbouring windows, whose pixels it finds in L1.
 //   N                       The columns that the epilogue sees: CHANNELS, except in a fused pair.
 //   PITCH                   The elements from one pixel of the image to the next.
 //   FILTER_H, STRIDE_H, DILATION_H, and the same for W
@@ -206,15 +209,21 @@ template <class C>
 struct Kernel {
   using Fragment = depthwise::Fragment<C>;
   static constexpr int THREADS = C::THREADS;
-  static constexpr u32 VECTORS = C::CHANNELS / C::V;
-  static_assert(C::CHANNELS % C::V == 0 && C::PITCH % C::V == 0, "vectors are aligned");
+  static constexpr u32 SLICES = C::CHANNELS / C::V / C::LANES;
+  static_assert(C::CHANNELS % (C::LANES * C::V) == 0 && C::PITCH % C::V == 0,
+                "vectors are aligned");
 
   template <class Epilogue>
   DEVICE static void run(const Problem<C>& problem, const Epilogue& epilogue) {
     const u32 thread = serpentine_block_index(problem.backwards) * THREADS + thread_index();
-    const auto first = Window<C>::number(thread / VECTORS, problem);
+    // The threads of a band go through its pixels once for each slice of the channels.
+    const u32 place = thread / C::LANES;
+    const u32 pass = SLICES == 1 ? 0 : place / problem.result_width;
+    const u32 repeats = (pass - pass / SLICES) * problem.result_width;
+    const auto first = Window<C>::number(place - repeats, problem);
+    const u32 vector = pass % SLICES * C::LANES + thread % C::LANES;
     await_previous_kernel();
-    if (first.image < problem.images) epilogue(sum_windows(problem, first, thread % VECTORS));
+    if (first.image < problem.images) epilogue(sum_windows(problem, first, vector));
   }
 };
 

@@ -5,39 +5,46 @@
 // It needs this of a Config:
 //   N, K                       The filters, and the channels of one group.
 //   GROUPS
-//   FILTER_H, STRIDE_H, DILATION_H, and the same for W
+//   AXES                       Those of the tensor map: W, or H and W, or D, H and W.
+//   FILTER_D, STRIDE_D, DILATION_D, and the same for H and W. An absent axis has 1 for each.
 #pragma once
 
+#include <arch/tma.cuh>
 #include <common/scalar.cuh>
-
-// The first channel of a window's top left pixel, which may lie in the padding.
-struct WindowOrigin {
-  int channel, x, y, image;
-};
 
 template <class C>
 struct Im2col {
-  int height, width;  // Of the result.
-  int top, left;      // Where the first window starts.
+  static constexpr int TAPS = C::FILTER_D * C::FILTER_H * C::FILTER_W;
+
+  int depth, height, width;  // Of the result.
+  int front, top, left;      // Where the first window starts.
   int first_channel;  // For an empty image, one beyond the last, so that TMA gives zeros. Else 0.
 
   // For conv/zero_padding.cuh, which reads the operands without TMA. Strides count elements.
   struct Memory {
     const void *image, *weights;
-    i64 height, width, image_stride, line_stride, pixel_stride;
+    i64 image_stride;
+    struct Axis {
+      i64 size, stride;
+    } x, y = {1, 0}, z = {1, 0};
   };
   Memory memory = {};
 
   // The column of the GEMM decides the group.
   DEVICE WindowOrigin window_of(int row, int column) const {
     const u32 line = u32(row) / width;
-    const u32 image = line / height;
+    const u32 plane = line / height;
+    const u32 image = plane / depth;
     return {first_channel + column / (C::N / C::GROUPS) * C::K,
             left + int(row - line * width) * C::STRIDE_W,
-            top + int(line - image * height) * C::STRIDE_H, int(image)};
+            top + int(line - plane * height) * C::STRIDE_H,
+            front + int(plane - image * depth) * C::STRIDE_D, int(image)};
   }
 
-  // How far a tap lies from its window's origin.
-  DEVICE static u16 x_of(u32 tap) { return tap % C::FILTER_W * C::DILATION_W; }
-  DEVICE static u16 y_of(u32 tap) { return tap / C::FILTER_W * C::DILATION_H; }
+  DEVICE static TapOffset offset_of(u32 tap) {
+    const u32 line = tap / C::FILTER_W;
+    const u32 plane = C::FILTER_D == 1 ? 0 : line / C::FILTER_H;
+    return {u16(tap % C::FILTER_W * C::DILATION_W),
+            u16((line - plane * C::FILTER_H) * C::DILATION_H), u16(plane * C::DILATION_D)};
+  }
 };

@@ -22,11 +22,14 @@ NOT_INLINED float sum_without_padding(Im2col<C> im2col, int row, int column, int
   NO_UNROLL for (int k_tile = part * C::K_TILES; k_tile < (part + 1) * C::K_TILES; ++k_tile) {
     const int tap = k_tile % C::TAPS;
     const int first = k_tile / C::TAPS * C::BLOCK_K;
-    const u32 x = window.x + Im2col<C>::x_of(tap);
-    const u32 y = window.y + Im2col<C>::y_of(tap);
-    const bool is_inside = x < memory.width && y < memory.height && im2col.first_channel == 0;
-    const i64 pixel = window.image * memory.image_stride + y * memory.line_stride +
-                      x * memory.pixel_stride + window.channel;
+    const TapOffset offset = Im2col<C>::offset_of(tap);
+    const u32 x = window.x + offset.x;
+    const u32 y = window.y + offset.y;
+    const u32 z = window.z + offset.z;
+    const bool is_inside = x < memory.x.size && (C::AXES < 2 || y < memory.y.size) &&
+                           (C::AXES < 3 || z < memory.z.size) && im2col.first_channel == 0;
+    const i64 pixel = window.image * memory.image_stride + (C::AXES < 3 ? 0 : z * memory.z.stride) +
+                      y * memory.y.stride + x * memory.x.stride + window.channel;
     const i64 filter = (i64(column) * C::TAPS + tap) * C::K;
     NO_UNROLL for (int k = first; k < op::min(first + C::BLOCK_K, C::K); k += V) {
       float values[V], weights[V];

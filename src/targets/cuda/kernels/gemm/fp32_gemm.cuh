@@ -48,7 +48,7 @@ DEVICE u32 correction(u32 word) {
 template <class C>
 struct Kernel {
   static constexpr int THREADS = 32 * (CONSUMER_WARPS + 1 + CORRECTING_WARPS);
-  static constexpr int TAPS = C::FILTER_H * C::FILTER_W;
+  static constexpr int TAPS = Im2col<C>::TAPS;
   static constexpr int K_TILES = (C::K + BLOCK_K - 1) / BLOCK_K * TAPS;
   static constexpr int TILES_N = (C::N + BLOCK - 1) / BLOCK;
 
@@ -90,9 +90,9 @@ struct Kernel {
           load_tile<float>(shared().a[n % STAGES], full, a, k, row);
         } else if (elect_one()) {
           full.expect_bytes(sizeof(shared().a[0]));
-          tma_load_im2col(&shared().a[n % STAGES], full, a,
-                          {window.channel + k, window.x, window.y, window.image},
-                          Im2col<C>::x_of(tap), Im2col<C>::y_of(tap));
+          tma_load_im2col<C::AXES>(&shared().a[n % STAGES], full, a,
+                                   {window.channel + k, window.x, window.y, window.z, window.image},
+                                   Im2col<C>::offset_of(tap));
         }
         load_tile<float>(shared().b[n % STAGES], full, b, C::B_IS_K_MAJOR ? k : column,
                          C::B_IS_K_MAJOR ? column : k, tap);

@@ -25,7 +25,10 @@ struct TileScheduler {
   static constexpr bool B_FITS_L2 =
       i64(C::N) * C::K * C::TAPS * sizeof(typename C::Element) <= LARGEST_B_IN_L2;
   static constexpr u32 GROUP_M = C::B_IS_RESIDENT || B_FITS_L2 ? 1 : 8;
-  static constexpr u32 TILES_N = (C::PART_N + C::PART_BLOCK_N - 1) / C::PART_BLOCK_N;
+  // Here a group is one of a convolution's. Any other GEMM has just one.
+  static constexpr u32 TILES_PER_GROUP =
+      (C::FILTERS_PER_GROUP + C::PART_BLOCK_N - 1) / C::PART_BLOCK_N;
+  static constexpr u32 TILES_N = C::GROUPS * TILES_PER_GROUP;
   static constexpr u32 CLUSTER_M = C::BLOCK_M * C::MULTICAST;
 
   int batch, rows;
@@ -35,6 +38,12 @@ struct TileScheduler {
   DEVICE u32 count() const { return batch * tiles_m() * TILES_N; }
   DEVICE u32 first() const { return block_index() / C::CLUSTER; }
   DEVICE u32 after(u32 t) const { return t + block_count() / C::CLUSTER; }
+
+  DEVICE static int first_column(u32 tile_n) {
+    if (!C::HAS_RAGGED_GROUPS) return tile_n * C::PART_BLOCK_N;
+    return tile_n / TILES_PER_GROUP * C::FILTERS_PER_GROUP +
+           tile_n % TILES_PER_GROUP * C::PART_BLOCK_N;
+  }
 
   // Under multicast, a CTA's tile may lie wholly below the last row.
   DEVICE Tile<C> operator[](u32 t) const {
@@ -46,7 +55,7 @@ struct TileScheduler {
     const u32 in_group = in_matrix - top * TILES_N;
     return {int(matrix),
             int((top + in_group % height) * CLUSTER_M + C::multicast_rank() * C::BLOCK_M),
-            int(in_group / height * C::PART_BLOCK_N)};
+            first_column(in_group / height)};
   }
 
   // For a CTA that takes whole rows of tiles instead. `visit` gets the first row of each.

@@ -80,6 +80,17 @@ struct Fragment {
     }
   }
 
+  // A tile's spare columns hold the next group's filters times this group's channels.
+  DEVICE bool is_in_group(int k) const {
+    if constexpr (C::HAS_RAGGED_GROUPS) {
+      static_assert(C::FILTERS_PER_GROUP % V == 0);
+      constexpr u32 PER_GROUP = C::FILTERS_PER_GROUP / V;
+      return first_vector % PER_GROUP + tile_vector(k) < PER_GROUP;
+    } else {
+      return true;
+    }
+  }
+
   template <u32 FIRST, u32 COUNT>
   DEVICE bool overlaps() const {
     return COUNT == C::PART_N ||
@@ -91,8 +102,10 @@ struct Fragment {
   }
   template <u32 FIRST, u32 COUNT>
   DEVICE bool exists(int k) const {
-    constexpr bool HAS_WHOLE_TILES = FIRST % C::PART_BLOCK_N == 0 && COUNT % C::PART_BLOCK_N == 0;
-    return tile_row(k) < rows && (HAS_WHOLE_TILES || position<FIRST>(k) < COUNT / V);
+    constexpr bool HAS_WHOLE_TILES =
+        !C::HAS_RAGGED_GROUPS && FIRST % C::PART_BLOCK_N == 0 && COUNT % C::PART_BLOCK_N == 0;
+    return tile_row(k) < rows && is_in_group(k) &&
+           (HAS_WHOLE_TILES || position<FIRST>(k) < COUNT / V);
   }
 };
 

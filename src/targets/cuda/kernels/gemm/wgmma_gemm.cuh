@@ -116,9 +116,10 @@ struct Producer {
   DEVICE void load_a(u32 n, int k_tile) const {
     Mbarrier& full = Smem::operands().full[n % C::STAGES];
     if constexpr (C::IS_CONVOLUTION) {
-      tma_load_im2col(&Smem::a(n), full, a,
-                      {window.channel + k_of(k_tile), window.x, window.y, window.image},
-                      Im2col<C>::x_of(tap_of(k_tile)), Im2col<C>::y_of(tap_of(k_tile)));
+      tma_load_im2col<C::AXES>(
+          &Smem::a(n), full, a,
+          {window.channel + k_of(k_tile), window.x, window.y, window.z, window.image},
+          Im2col<C>::offset_of(tap_of(k_tile)));
     } else {
       EACH(box, C::BLOCK_M / C::A_BOX) {
         tma_load(Smem::a(n).panel[0][box * C::A_BOX], full, a,
@@ -221,8 +222,8 @@ struct Consumer {
   using Accumulator = Either<is_byte<Element>, i32, float>;
   using Biased = Either<is_same<typename C::Result, i32>, i32, float>;
   static constexpr int ACCUMULATORS = C::BLOCK_N / 2;  // Of a thread.
-  // An instruction takes 32 bytes of K. A narrow 8-bit layer does not need all four of a K tile.
-  static constexpr int K_STEPS = sizeof(Element) == 1 && C::K < C::BLOCK_K ? (C::K + 31) / 32 : 4;
+  // An instruction takes 32 bytes of K. A narrow layer does not need all four of a K tile.
+  static constexpr int K_STEPS = C::K < C::BLOCK_K ? (C::K * sizeof(Element) + 31) / 32 : 4;
 
   const int warp, lane;
   u32 n = 0;  // The next item of the operands' ring.

@@ -46,7 +46,7 @@ struct Traits : Config {
   static constexpr int THREADS = 32 * (CONSUMER_WARPS + 1 + Config::EPILOGUE_WARPS);
 
   static constexpr int BLOCK_K = Layout::K_TILE_BYTES / sizeof(Element);
-  static constexpr int TAPS = Config::FILTER_H * Config::FILTER_W;
+  static constexpr int TAPS = Config::FILTER_D * Config::FILTER_H * Config::FILTER_W;
   // For one CTA, and so for one part of a split K.
   static constexpr int K_TILES =
       ((Config::K + BLOCK_K - 1) / BLOCK_K * TAPS + Config::SPLIT_K - 1) / Config::SPLIT_K;
@@ -54,6 +54,10 @@ struct Traits : Config {
   // The columns of one part, in all and in a tile.
   static constexpr int PART_N = Config::N / Config::PARTS;
   static constexpr int PART_BLOCK_N = Config::BLOCK_N / Config::PARTS;
+  // A tile keeps to one group of a convolution, so the last tile of each may have spare columns.
+  static constexpr int FILTERS_PER_GROUP = PART_N / Config::GROUPS;
+  static constexpr bool HAS_RAGGED_GROUPS =
+      Config::GROUPS > 1 && FILTERS_PER_GROUP % PART_BLOCK_N != 0;
   // Under split-K, each CTA runs the epilogue on this many of the tile's rows.
   static constexpr int EPILOGUE_M = Config::BLOCK_M / Config::SPLIT_K;
   static_assert(EPILOGUE_M % 16 == 0, "a warp sends all its 16 rows to one CTA");
