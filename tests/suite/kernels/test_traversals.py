@@ -1,4 +1,4 @@
-"""Generated kernels whose data does not lie along their last axis, and those that see through views."""
+"""Generated kernels whose data does not lie along their last axis, or lies behind views."""
 
 import numpy as np
 import pytest
@@ -46,7 +46,8 @@ def test_reductions_down_the_rows(engine, element, length, channels):
         engine,
         element,
         f"""(float[n, {length}, {channels}] x) => (mean, most, shares) {{
-            mean = ReduceMean(x, axes) most = ReduceMax(x, axes) shares = Softmax <axis = 1> (x) }}""",
+            mean = ReduceMean(x, axes) most = ReduceMax(x, axes)
+            shares = Softmax <axis = 1> (x) }}""",
         [[(batch, count, channels)] for count in lengths for batch in (1, 3)],
         axes=[1],
     )
@@ -98,7 +99,8 @@ SHIFTED_WINDOWS = f"""(float[n, 36, 16] x) => (y, z) {{
     {ROLL.format("down", "image", "one", 1)} {ROLL.format("across", "down", "two", 2)}
     cut = Reshape(across, windows) y = Transpose <perm = [0, 1, 3, 2, 4, 5]> (cut)
     plain = Reshape(x, square) {ROLL.format("back", "plain", "two", 2)}
-    total = Add(back, plain) tokens = Reshape(total, flat) z = LayerNormalization(tokens, scale) }}"""
+    total = Add(back, plain) tokens = Reshape(total, flat)
+    z = LayerNormalization(tokens, scale) }}"""
 
 
 def test_norms_beside_rolls_and_windows(engine):
@@ -141,7 +143,8 @@ def test_tokens_are_resized_into_a_concat(engine, mode):
 
 def test_deformable_attention(engine):
     """Two heads of 16 channels sample two levels at three points each."""
-    level = """{0}_first = Transpose <perm = [0, 2, 1]> ({0}) {0}_image = Reshape({0}_first, {0}_shape)
+    level = """{0}_first = Transpose <perm = [0, 2, 1]> ({0})
+               {0}_image = Reshape({0}_first, {0}_shape)
                {0}_samples = GridSample({0}_image, {0}_grid)"""
     check(
         engine,

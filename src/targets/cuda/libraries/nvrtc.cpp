@@ -117,8 +117,8 @@ const Nvrtc& nvrtc() {
 }
 
 /// NVRTC's front end holds a global lock, for a tenth to a fifth of a compilation. So one instance
-/// of the library keeps only a few threads busy. Each further one takes 110 MB, so it is loaded only
-/// once so many modules have been started.
+/// of the library keeps only a few threads busy. Each further one takes 110 MB, so it is loaded
+/// only once so many modules have been started.
 constexpr int kMostInstances = 3, kThreadsPerInstance = 5, kModulesPerInstance = 8;
 
 const Nvrtc& nvrtc_instance(int number) {
@@ -142,8 +142,11 @@ const std::string& nvrtc_path() { return nvrtc().library.path(); }
 
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
                                    const std::string& architecture, BlobStore* store) {
-  const std::vector<std::string> options = {"--gpu-architecture=" + architecture, "--std=c++17",
-                                            "--ptxas-options=-v", "--no-cache", "--minimal",
+  const std::vector<std::string> options = {"--gpu-architecture=" + architecture,
+                                            "--std=c++17",
+                                            "--ptxas-options=-v",
+                                            "--no-cache",
+                                            "--minimal",
                                             "--diag-suppress=177,550"};
   std::string setting = fmt::format("{} {}\n", nvrtc_version(), join(options, " "));
   for (const Header& header : kernel_headers()) setting += header.text;
