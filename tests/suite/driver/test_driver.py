@@ -137,6 +137,24 @@ Throughput:
     assert re.fullmatch(pattern, engine("perf", engine.save(DOUBLE), "-n", 3, "--batch", 2).stdout)
 
 
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        (
+            "(float16[20, 7] x, float16[7, 16] w) => (y) { y = MatMul(x, w) }",
+            "multiple of 16 bytes",
+        ),
+        ("(double[1, 2, 5, 5] x, double[2, 2, 3, 3] w) => (y) { y = Conv(x, w) }", "float64"),
+        ("(float16[20, 8] x, float16[8, 16] w) => (y) { y = MatMul(x, w) }", None),
+    ],
+)
+def test_perf_says_why_no_fast_kernel_runs_a_node(engine, text, reason):
+    lines = engine("perf", engine.save(model(text)), "-n", 1).stdout.splitlines()
+    general = [line for line in lines if line.startswith("General kernel: ")]
+    assert [reason in line for line in general] == ([True] if reason else [])
+
+
 def test_perf_as_json_names_the_nodes_of_each_step(engine):
     report = json.loads(engine("perf", engine.save(DOUBLE), "-n", 3, "--json", "-d").stdout)
     assert {"target", "median_ms", "compile_s", "kernels_compiled", "peak_bytes"} <= set(report)

@@ -1,6 +1,7 @@
 #include "targets/cuda/codegen/families.h"
 
 #include "support/algorithm.h"
+#include "support/text.h"
 
 namespace kiln::cuda {
 namespace {
@@ -57,6 +58,20 @@ std::string why_no_family(Value node, const Gpu& gpu) {
     if (family->serves(node)) reason = family->why_not(node, gpu).value_or("");
   }
   return reason;
+}
+
+Refusal why_no_fast_family(Value node, const Families& able, const Gpu& gpu) {
+  const auto is_fast = [&](const KernelFamily* family) {
+    return family->serves(node) && !family->is_library() && runs_at_any_size(*family, node, gpu);
+  };
+  if (std::ranges::any_of(able, is_fast)) return std::nullopt;
+  std::vector<std::string> reasons;
+  for (const KernelFamily* family : all_families()) {
+    if (is_fast(family))
+      find_or_append(reasons,
+                     family->why_not(node, gpu).value_or("its operands lie badly for TMA"));
+  }
+  return join(reasons, "; ");
 }
 
 const KernelFamily* family_for_pair(const FusedOp& producer, const FusedOp& consumer,

@@ -16,6 +16,8 @@ Families families_for(const Anchor& anchor, const Gpu& gpu);
 Value lay_out(Builder& b, Value node, const Gpu& gpu);
 /// Why none can: the answer of the last family that serves the node, which is the most general.
 std::string why_no_family(Value node, const Gpu& gpu);
+/// Why none of `able` is a family of our own that runs the node at every size, if none is.
+Refusal why_no_fast_family(Value node, const Families& able, const Gpu& gpu);
 
 /// The family whose kernel can run both, or null.
 const KernelFamily* family_for_pair(const FusedOp& producer, const FusedOp& consumer,

@@ -25,6 +25,7 @@ class KernelFamily {
 
   virtual ~KernelFamily() = default;
   virtual Role role(Value /*node*/, const Gpu&) const { return Role::General; }
+  virtual bool is_library() const { return false; }
 
   // About a node's operator, types and sizes.
 

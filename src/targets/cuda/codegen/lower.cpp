@@ -24,6 +24,22 @@ Values find_next_weights(const std::vector<FusedOp>& ops) {
   return weights;
 }
 
+std::string remark_on(const Graph& graph, Value node, const Families& able, const Gpu& gpu) {
+  const Refusal reason = why_no_fast_family(node, able, gpu);
+  return reason ? fmt::format("{}: {}", graph.origin_of(node), *reason) : "";
+}
+
+/// Windows that no family takes have been decomposed, so no anchor is left to speak for them.
+void remark_on_decomposed_windows(LaunchPlan& plan, const Graph& optimised, const Gpu& gpu) {
+  for (const Value node : optimised.nodes()) {
+    if (!node->has_windows() || !families_for(node, gpu).empty()) continue;
+    const auto step = std::ranges::find_if(plan.steps, [&](const plan::Step& x) {
+      return contains(x.origins, optimised.origin_of(node));
+    });
+    if (step != plan.steps.end()) step->remark = remark_on(optimised, node, {}, gpu);
+  }
+}
+
 LaunchPlan plan_for(const Graph& graph, const Gpu& gpu, Modules& modules) {
   const kernel::FusedGraph fused(graph, GpuFusionRules(gpu));
   const Values next_weights = find_next_weights(fused.ops());
@@ -33,6 +49,8 @@ LaunchPlan plan_for(const Graph& graph, const Gpu& gpu, Modules& modules) {
     const FusedOp& op = fused.ops()[i];
     b.begin_step(op.name, op.members);
     b.next_weights = next_weights[i];
+    if (op.anchor && op.anchor->node->is_product())
+      b.step.remark = remark_on(graph, op.anchor->node, families_for(*op.anchor, gpu), gpu);
     b.end_step_with(op.anchor ? anchor_variants(b, op) : generated_variants(b, op.kernels));
   }
   return std::move(b).finish_launches();
@@ -50,6 +68,7 @@ Blueprint lower(const Graph& optimised, const DeviceInfo& device, const Lowering
                                    &KernelFamily::prefers_k_major_weights);
       });
   blueprint.plan = plan_for(graph, gpu, blueprint.modules);
+  remark_on_decomposed_windows(blueprint.plan, optimised, gpu);
   blueprint.plan.may_branch = gpu.has(Pass::ParallelBranches) && gpu.has(Pass::CudaGraphs);
   const std::vector<std::string> keys = keys_of(weights, options.checks_overflow);
   for (size_t i = 0; i < weights.size(); ++i) {

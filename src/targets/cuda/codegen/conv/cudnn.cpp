@@ -30,6 +30,8 @@ struct Cudnn final : KernelFamily {
     return gpu.options.tunes || is_exact_float32(node, gpu) ? Role::General : Role::Fallback;
   }
 
+  bool is_library() const override { return true; }
+
   bool serves(Value node) const override { return node->is<op::Conv>(); }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {

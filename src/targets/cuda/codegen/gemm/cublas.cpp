@@ -11,6 +11,8 @@ struct Cublas final : KernelFamily {
     return gpu.forces_ours() ? Role::Fallback : Role::General;
   }
 
+  bool is_library() const override { return true; }
+
   bool serves(Value node) const override {
     return node->is<op::MatMul>() && is_float(node->dtype());
   }
