@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "ir/fence.h"
+#include "ir/stored_copy.h"
 #include "support/algorithm.h"
 #include "support/progress.h"
 
@@ -350,6 +351,7 @@ std::vector<bool> find_cheap_nodes(const Graph& graph) {
   std::vector<bool> is_cheap(graph.size());
   std::vector<std::vector<int>> steps(graph.size());
   for (const Value node : graph.nodes()) {
+    is_cheap[node->id] = is_stored_copy(node);
     if (!node->inputs.empty() && !node->is_view() && !is_light(node)) continue;
     // What is broadcast, or looked up in, is small beside the result, and can be stored instead.
     const auto first = node->inputs.begin() + (node->is<op::Broadcast, op::Gather>() ? 1 : 0);

@@ -16,6 +16,10 @@ double small_score(const op::Attention& attention);
 /// A gap beyond this hides its key whatever the scores: a mask of -inf, or of the lowest number.
 double certain_gap(const op::Attention& attention);
 
+/// Whether a term is a mask, or holds one: whether a huge number, a logarithm or an input of the
+/// model goes into its value. Any other is a bias, and is not searched for hidden keys.
+bool may_hide_keys(Value term);
+
 /// Whether the graph shows that each element of `term` is either zero or at most `limit`.
 bool is_zero_or_below(Value term, double limit);
 /// The same for the masks of a score_mod with these terms.

@@ -5,6 +5,7 @@
 
 #include "ir/evaluate.h"
 #include "ir/fence.h"
+#include "ir/stored_copy.h"
 
 namespace kiln {
 namespace {
@@ -59,10 +60,10 @@ std::vector<bool> find_static_nodes(const Graph& graph) {
   std::vector<bool> is_static(graph.size());
   for (const Value node : graph.nodes()) {
     const auto* slice = node->as<op::Slice>();
-    is_static[node->id] =
-        !node->is<op::Input, op::Sizes>() && static_extents(node->shape()) &&
-        (!slice || static_extents(slice->starts)) &&
-        std::ranges::all_of(node->inputs, [&](Value x) -> bool { return is_static[x->id]; });
+    const auto is_known = [&](Value x) { return is_static[x->id] && !is_stored_copy(x); };
+    is_static[node->id] = !node->is<op::Input, op::Sizes>() && static_extents(node->shape()) &&
+                          (!slice || static_extents(slice->starts)) &&
+                          std::ranges::all_of(node->inputs, is_known);
   }
   return is_static;
 }

@@ -5,8 +5,10 @@
 #include "ir/decompose.h"
 #include "passes/overflow.h"
 #include "passes/rules.h"
+#include "targets/cuda/codegen/attention/bias_layout.h"
 #include "targets/cuda/codegen/attention/block_mask.h"
 #include "targets/cuda/codegen/families.h"
+#include "targets/cuda/codegen/gemm/shared_matrices.h"
 #include "targets/cuda/codegen/ops/group_norm.h"
 
 namespace kiln::cuda {
@@ -103,7 +105,9 @@ Pipeline gpu_pipeline(const Gpu& gpu, std::vector<std::string>& unfused) {
       {"fill_concats", {FillConcats}, on_images(fill_concats)},
       {"lay_out_windows", {}, on_gpu(lay_out_windows)},
       {"lay_out_matmuls", {}, on_gpu(lay_out_matmuls)},
+      {"fold_batches_into_rows", {SinkBroadcasts}, on_gpu(fold_batches_into_rows)},
       {"decompose_attentions", {}, decompose},
+      {"lay_out_biases", {FuseKernels}, on_gpu(lay_out_biases)},
       {"add_block_masks", {SkipHiddenKeys}, on_gpu(add_block_masks)},
       {"split_group_norms", {}, on_gpu(split_group_norms)},
       {"simplify", {}, tidy},

@@ -37,8 +37,15 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 // clang-format on
 
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline void store_streaming(void* to, const unsigned (&words)[4]) { memcpy(to, words, 16); }
+template <int BYTES, int UNIT>
+unsigned load_into_word(const void* base, int index, bool guard) {
+  unsigned word = 0;
+  if (guard) memcpy(&word, static_cast<const char*>(base) + long{UNIT} * index, BYTES);
+  return word;
+}
 // AddressSanitizer checks that the byte exists.
 inline void prefetch_l2(const void* at) { (void)*static_cast<const volatile char*>(at); }
 template <class T>

@@ -1,10 +1,10 @@
 // The host's stand-in for attention/flash_wgmma.cuh. It checks what is generated for that kernel:
-// the tensor maps, the sizes, the score_mod and its block mask.
+// the tensor maps, the sizes, the score_mod with its prefetches, and the block mask.
 #pragma once
 
 #include <arch/tma.cuh>
-#include <attention/logits.cuh>
 #include <attention/output_fragment.cuh>
+#include <attention/score_fragment.cuh>
 
 namespace flash_wgmma {
 
@@ -24,30 +24,60 @@ struct Kernel {
                                       batch * map.strides[2]);
   }
 
+  // Applies the score_mod to one query's block of products, as the four lanes that hold it do.
+  static void apply_by_fragments(float (&scores)[C::BLOCK_N], const Problem& problem,
+                                 const typename C::ScoreMod& mod, const attention::Queries& at,
+                                 int first_key) {
+    const int r = at.row / 8 % 2;
+    for (u32 lane = 0; lane < 4; ++lane) {
+      attention::FragmentScoreMod<C> score_mod = {mod, problem, lane};
+      typename C::ScoreMod::BlockLoads loads;
+      score_mod.start_tile({at.batch, at.head, at.row - 8 * r});
+      score_mod.prefetch(loads, first_key);
+      float s[C::BLOCK_N / 2];
+      EACH(i, C::BLOCK_N / 2) s[i] = scores[score_mod.key_of(0, i)];
+      score_mod.apply(s, loads, first_key);
+      EACH(i, C::BLOCK_N / 2) {
+        if (attention::row_of(i) == r) scores[score_mod.key_of(0, i)] = Logits::round_mask(s[i]);
+      }
+    }
+  }
+
   static void attend(Row& result, const TensorMap& q, const TensorMap& k, const TensorMap& v,
                      const Problem& problem, const typename C::ScoreMod& mod,
                      const attention::Queries& at) {
     const int group = at.head / problem.heads_per_group;
-    const int row = C::ScoreMod::VARIES_BY_QUERY ? at.row : 0;
+    const auto code_of = [&](int key) {
+      return problem.code(at, C::ScoreMod::VARIES_BY_QUERY ? at.row : 0, key);
+    };
     float top = attention::LOWEST, total = 0, sums[C::VALUE_SIZE] = {};
-    for (int key = 0; key < problem.keys; ++key) {
-      const u32 code = problem.code(at, row, key);
-      if (!(code & VISIBLE)) continue;
-      float score = 0;
-      EACH(d, C::KEY_SIZE) {
-        score += row_in(q, at.batch, at.head, at.row)[d] * row_in(k, at.batch, group, key)[d];
+    for (int first = 0; first < problem.keys; first += C::BLOCK_N) {
+      while (first < problem.keys && !(code_of(first) & VISIBLE)) first += MASK_BLOCK;
+      if (first >= problem.keys) break;
+      float scores[C::BLOCK_N] = {};
+      const int count = op::min(C::BLOCK_N, problem.keys - first);
+      EACH(i, count) {
+        EACH(d, C::KEY_SIZE) {
+          scores[i] +=
+              row_in(q, at.batch, at.head, at.row)[d] * row_in(k, at.batch, group, first + i)[d];
+        }
       }
-      score = code & BIASED
-                  ? Logits::exponent(score, Logits::terms_at(mod, problem, at, row, key), true)
-                  : Logits::plain_exponent(score);
-      const float new_top = fmaxf(top, score);
-      const float rescale = exp2_fast(top - new_top);
-      const float weight = exp2_fast(score - new_top);
-      EACH(d, C::VALUE_SIZE) {
-        sums[d] = sums[d] * rescale + weight * row_in(v, at.batch, group, key)[d];
+      if ((code_of(first) | code_of(first + C::BLOCK_N - MASK_BLOCK)) & BIASED) {
+        apply_by_fragments(scores, problem, mod, at, first);
+      } else {
+        EACH(i, count) scores[i] = Logits::plain_exponent(scores[i]);
       }
-      total = total * rescale + weight;
-      top = new_top;
+      EACH(i, count) {
+        if (!(code_of(first + i) & VISIBLE)) continue;
+        const float new_top = fmaxf(top, scores[i]);
+        const float rescale = exp2_fast(top - new_top);
+        const float weight = exp2_fast(scores[i] - new_top);
+        EACH(d, C::VALUE_SIZE) {
+          sums[d] = sums[d] * rescale + weight * row_in(v, at.batch, group, first + i)[d];
+        }
+        total = total * rescale + weight;
+        top = new_top;
+      }
     }
     EACH(d, C::VALUE_SIZE) store(result, d, Logits::normalised(sums[d], total), true);
   }

@@ -3,36 +3,83 @@
 #include <cmath>
 
 #include "passes/hidden_keys.h"
-#include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 #include "targets/cuda/codegen/attention/score_mod.h"
+#include "targets/cuda/codegen/attention/term_axes.h"
 #include "targets/cuda/codegen/family.h"
 #include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
 namespace {
 
-/// It has a 1 on each of the first three axes along which the terms do not vary. `old_attention` is
-/// in the graph that `b` rebuilds, and `is_stored` says which nodes of that a kernel would load.
-Value block_mask_of(Rewriter& b, Value old_attention, const std::vector<bool>& is_stored) {
-  const op::Attention& attention = *old_attention->as<op::Attention>();
-  const Values old_terms = terms_of(old_attention);
-  const Coordinates at = variables_over(old_terms[0]->shape());
-  const auto results = mapped(old_terms, [&](Value term) { return Element{term, at}; });
-  const kernel::Kernel kernel =
-      kernel::build_kernel({.root = old_attention, .results = results}, is_stored);
-  Values terms = mapped(old_terms, [&](Value term) { return b[term]; });
-  for (const int axis : {0, 1, 2}) {
-    if (kernel.varies_with(at[axis])) continue;
-    for (Value& term : terms) term = b.slice(term, axis, 0, minimum(term->dim(axis), 1));
+/// Steps of a score_mod, with their terms.
+struct ScoreSteps {
+  ScoreMod mod;
+  Values terms;
+
+  bool is_absolute() const { return masks_are_zero_or_below(mod, terms, -HUGE_VAL); }
+};
+
+ScoreSteps without_biases(const ScoreSteps& all) {
+  ScoreSteps masks;
+  auto next_term = all.terms.begin();
+  for (const ScoreStep& step : all.mod) {
+    const Value term = step.takes_term() ? *next_term++ : nullptr;
+    if (step.kind == ScoreStep::Add && !may_hide_keys(term)) continue;
+    masks.mod.push_back(step);
+    if (term) masks.terms.push_back(term);
   }
-  const bool is_absolute = masks_are_zero_or_below(attention.score_mod, old_terms, -HUGE_VAL);
-  const Shape& shape = terms[0]->shape();
-  const auto blocks = [&](int axis) { return ceil_div(shape[axis], op::BlockMask::kBlock); };
-  return b.add(op::BlockMask{attention.score_mod, is_absolute ? HUGE_VAL : certain_gap(attention)},
-               terms, {DType::U8, {shape[0], shape[1], blocks(2), blocks(3)}});
+  return masks;
 }
+
+/// Makes block masks for the attentions of one graph, where they can pay.
+class BlockMaskMaker {
+ public:
+  explicit BlockMaskMaker(const Graph& graph) : variation_(graph), uses_(graph.use_counts()) {}
+
+  /// It has a 1 on each of the first three axes along which its terms do not vary. Null, if it is
+  /// not worth making. `old` is in the graph that `b` rebuilds.
+  Value make(Rewriter& b, Value old) const {
+    const op::Attention& attention = *old->as<op::Attention>();
+    const ScoreSteps all = {attention.score_mod, terms_of(old)};
+    const ScoreSteps masks = without_biases(all);
+    if (masks.terms.empty() || is_fixed(all.terms[0]->dim(kKeyAxis), op::BlockMask::kBlock))
+      return nullptr;
+    // A bias can make up for a finite mask, but not for -inf.
+    const ScoreSteps& steps = masks.is_absolute() ? masks : all;
+    const std::vector<bool> varies = variation_.of(old, steps.terms);
+    if (varies[kQueryAxis] && has_own_dense_term(steps, masks, varies[kHeadAxis])) return nullptr;
+
+    Values terms = mapped(steps.terms, [&](Value term) { return b[term]; });
+    for (const int axis : {kBatchAxis, kHeadAxis, kQueryAxis}) {
+      if (varies[axis]) continue;
+      for (Value& term : terms) term = b.slice(term, axis, 0, minimum(term->dim(axis), 1));
+    }
+    const Shape& shape = terms[0]->shape();
+    const auto blocks = [&](int axis) { return ceil_div(shape[axis], op::BlockMask::kBlock); };
+    return b.add(op::BlockMask{steps.mod, steps.is_absolute() ? HUGE_VAL : certain_gap(attention)},
+                 terms, {DType::U8, {shape[0], shape[1], blocks(2), blocks(3)}});
+  }
+
+ private:
+  /// Whether a term that no other layer shares may have a different number for every score.
+  /// Classifying those takes longer than the attention, and so than any skipping saves.
+  bool has_own_dense_term(const ScoreSteps& steps, const ScoreSteps& masks,
+                          bool varies_by_head) const {
+    auto next_term = steps.terms.begin();
+    for (const ScoreStep& step : steps.mod) {
+      const Value term = step.takes_term() ? *next_term++ : nullptr;
+      if (step.kind != ScoreStep::Add || uses_[term->id] > 1) continue;
+      if (!contains(masks.terms, term)) return true;
+      if (varies_by_head && !is_zero_or_below(term, -kSmallestHidingGap)) return true;
+    }
+    return false;
+  }
+
+  TermVariation variation_;
+  std::vector<int> uses_;
+};
 
 struct BlockMaskFamily final : KernelFamily {
   bool serves(Value node) const override { return node->is<op::BlockMask>(); }
@@ -73,17 +120,12 @@ std::optional<Graph> add_block_masks(const Graph& graph, const Gpu& gpu) {
     return node->is<op::Attention>() && !terms_of(node).empty();
   };
   if (std::ranges::none_of(graph.nodes(), has_terms)) return std::nullopt;
-  const std::vector<bool> is_cheap = find_cheap_nodes(graph);
-  const std::vector<bool> is_stored = mapped(graph.nodes(), [&](Value node) -> bool {
-    return node->is<op::Input>() || (node->is<op::Constant>() && !splat_value(node)) ||
-           (!is_cheap[node->id] && !node->is_view());
-  });
+  const BlockMaskMaker maker(graph);
   return Rewriter::rebuild(
       graph, gpu.options.passes.builder_options(), [&](Rewriter& b, Value old) {
         const Value node = b.copy(old);
-        if (!has_terms(old)) return node;
-        return b.add(node->op, joined(node->inputs, {block_mask_of(b, old, is_stored)}),
-                     node->type);
+        const Value mask = has_terms(old) ? maker.make(b, old) : nullptr;
+        return mask ? b.add(node->op, joined(node->inputs, {mask}), node->type) : node;
       });
 }
 

@@ -1,5 +1,6 @@
-// Attention on kernels/attention/flash_mma.cuh, which takes any type and head size. It makes two
-// families: one for any number of queries, and one that splits the keys of a few.
+// Attention on kernels/attention/flash_mma.cuh, which takes any type and head size. It makes three
+// families: one for any number of queries, one that splits the keys of a few, and one for many
+// short sequences.
 
 #include "support/algorithm.h"
 #include "targets/cuda/codegen/attention/problem.h"
@@ -22,64 +23,87 @@ struct FlashMmaTiling {
   }
 };
 
-/// The largest tiles that fit. Values wider than the registers can hold are done in slices.
-FlashMmaTiling flash_mma_tiling(const AttentionProblem& problem, bool splits_kv, const Gpu& gpu) {
-  constexpr int kWidestSlice = 128;
+/// Which of the families a variant is for.
+enum class FlashMmaUse : uint8_t { General, SplitKv, Short };
+
+/// The largest tiles that fit. Values wider than the registers can hold are done in slices, each of
+/// which computes the scores again.
+FlashMmaTiling flash_mma_tiling(const FusedOp& op, FlashMmaUse use, const Gpu& gpu) {
+  constexpr int kWidestSliceBytes = 512;
   constexpr int kSharedBytes = 99 << 10;  // With no more, two CTAs fit an SM of an H100.
-  const bool has_spare_registers =
-      !splits_kv && !problem.score_mod.varies_by_query && problem.largest_head() <= 64;
+  const AttentionSizes sizes(op.anchor->node);
+  const bool has_spare_registers = use == FlashMmaUse::General &&
+                                   !varies_by_query(*op.terms, sizes.queries) &&
+                                   sizes.largest_head() <= 64;
+  const int64_t slice =
+      std::min<int64_t>(sizes.value_size, kWidestSliceBytes / size_of(sizes.dtype));
   // Three passes over two strips leave room for only half the scores.
   FlashMmaTiling tiling{has_spare_registers ? 2 : 1,
-                        has_spare_registers && problem.is_exact ? 32 : 64,
-                        static_cast<int>(std::min<int64_t>(problem.value_size, kWidestSlice))};
-  while (tiling.shared_bytes(problem) > std::min(kSharedBytes, gpu.features.shared_bytes))
+                        has_spare_registers && needs_3xtf32(sizes.dtype, gpu) ? 32 : 64,
+                        static_cast<int>(slice)};
+  while (tiling.shared_bytes(sizes) > std::min(kSharedBytes, gpu.features.shared_bytes))
     tiling.block_n /= 2;
   return tiling;
 }
 
-/// Without `splits`, a CTA takes all the keys of its queries.
-Variant flash_mma_variant(StepBuilder& b, const FusedOp& op, const std::optional<Dim>& splits) {
-  constexpr int kThreads = 32 * kFlashMmaWarps, kBlocksPerSm = 2;
+/// As many as leave each thread the registers for its results and its terms' loads.
+int short_blocks_per_sm(const AttentionSizes& sizes, const std::optional<FragmentTerms>& fragment) {
+  constexpr int kThreads = 32 * kFlashMmaWarps, kRegistersOfSm = 1 << 16;
+  constexpr int kOtherRegisters = 80, kKeyTermRegisters = 32;
+  const int64_t registers = kOtherRegisters + sizes.value_size / 2 +
+                            (fragment ? fragment->wanted_registers : kKeyTermRegisters);
+  return static_cast<int>(std::clamp<int64_t>(kRegistersOfSm / kThreads / registers, 2, 4));
+}
+
+/// Without split-KV, a CTA takes all the keys of its queries.
+Variant flash_mma_variant(StepBuilder& b, const FusedOp& op, FlashMmaUse use,
+                          const Dim& splits = 1) {
+  constexpr int kThreads = 32 * kFlashMmaWarps;
   constexpr int kTimePer64Keys = 600;  // For one strip of each warp. Roughly, from the peak rate.
   const Gpu& gpu = b.gpu();
-  const AttentionProblem problem(b, op);
-  const FlashMmaTiling tiling = flash_mma_tiling(problem, splits.has_value(), gpu);
+  const bool splits_kv = use == FlashMmaUse::SplitKv;
+  const FlashMmaTiling tiling = flash_mma_tiling(op, use, gpu);
+  const auto fragment = unroll_terms(op, tiling.block_n);
+  const AttentionProblem problem(b, op, fragment);
+  const int blocks_per_sm = use == FlashMmaUse::Short ? short_blocks_per_sm(problem, fragment) : 2;
   KernelConfig config = problem.config.for_kernel("attention/flash_mma");
   config.set_int("WARPS", kFlashMmaWarps)
       .set_int("STRIPS", tiling.strips)
       .set_int("BLOCK_N", tiling.block_n)
       .set_int("VALUE_SLICE", tiling.value_slice)
       .set_bool("IS_ALIGNED", problem.has_whole_chunks())
-      .set_bool("SPLITS_KV", splits.has_value())
+      .set_bool("SPLITS_KV", splits_kv)
       .set_bool("HEADS_FIRST", problem.puts_heads_first());
 
   Parameters parameters = problem.parameters;
   const std::string matrices = problem.connect_matrices(parameters);
   const Dim blocks = problem.batch * problem.heads * ceil_div(problem.queries, tiling.block_m()) *
-                     ceil_div(Dim(problem.value_size), tiling.value_slice) * splits.value_or(1);
+                     ceil_div(Dim(problem.value_size), tiling.value_slice) * splits;
   std::vector<Entry> entries = {
       {"flash_mma_kernel",
-       fmt::format("  Kernel::run({}, {}, {});\n", matrices, splits ? "partials, splits" : "out, 1",
-                   problem.arguments),
-       blocks, kThreads, tiling.shared_bytes(problem), kBlocksPerSm}};
-  const Dim key_blocks = ceil_div(problem.keys, 64 * splits.value_or(1));
-  Dim time = problem.least_time();
-  if (splits) {
+       fmt::format("  Kernel::run({}, {}, {});\n", matrices,
+                   splits_kv ? "partials, splits" : "out, 1", problem.arguments),
+       blocks, kThreads, tiling.shared_bytes(problem), blocks_per_sm}};
+  const Dim block_time = problem.scaled(ceil_div(problem.keys, 64 * splits) * kTimePer64Keys);
+  const Dim waves = ceil_div(blocks, blocks_per_sm * gpu.sms);
+  std::string name = "mma";
+  Dim time = waves * tiling.strips * block_time;
+  if (splits_kv) {
     const Dim rows = problem.batch * problem.queries * problem.heads;
-    const Dim bytes = rows * *splits * (2 + problem.value_size) * size_of(DType::F32);
+    const Dim bytes = rows * splits * (2 + problem.value_size) * size_of(DType::F32);
     parameters.add("void*", "partials", b.temporary(bytes));
-    parameters.add("i64", "splits", *splits);
+    parameters.add("i64", "splits", splits);
     entries.push_back({"split_kv_combine_kernel", "  Kernel::combine(partials, out, splits);\n",
                        rows, kThreads, 0, 0});
-    // The splits are as many as fill one wave.
-    time += gpu.costs.launch + problem.scaled(key_blocks * kTimePer64Keys);
-  } else {
-    const Dim waves = ceil_div(blocks, kBlocksPerSm * gpu.sms);
-    time += problem.scaled(waves * key_blocks * tiling.strips * kTimePer64Keys);
+    name = "split_kv";
+    time = gpu.costs.launch + block_time;  // The splits are as many as fill one wave.
+  } else if (use == FlashMmaUse::Short) {
+    name = "short";
+    time = waves * (gpu.costs.dram_latency + ceil_div(blocks_per_sm * block_time, 2));
   }
-  return problem.complete({splits ? "split_kv" : "mma",
+  return problem.complete({name,
                            {},
-                           time,
+                           problem.least_time() + time,
                            b.launch_all(config.source(kThreads), parameters, entries)});
 }
 
@@ -87,7 +111,7 @@ struct FlashMma final : AttentionFamily {
   Role role(Value, const Gpu&) const override { return Role::Fallback; }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
-    return {flash_mma_variant(b, op, std::nullopt)};
+    return {flash_mma_variant(b, op, FlashMmaUse::General)};
   }
 };
 
@@ -117,8 +141,39 @@ struct FlashSplitKv final : AttentionFamily {
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     const AttentionSizes sizes(op.anchor->node);
-    Variant variant = flash_mma_variant(b, op, splits_of(sizes, b.gpu()));
+    Variant variant = flash_mma_variant(b, op, FlashMmaUse::SplitKv, splits_of(sizes, b.gpu()));
     variant.guards = joined(guards_of(sizes, b.gpu()), variant.guards);
+    return {variant};
+  }
+};
+
+/// Short sequences, such as the windows of an image, would leave most of a larger tile empty. They
+/// wait mainly for memory, so several small CTAs share an SM.
+struct FlashShort final : AttentionFamily {
+  Role role(Value, const Gpu&) const override { return Role::Specialist; }
+
+  static Guards guards_of(const AttentionSizes& sizes, const Gpu& gpu) {
+    constexpr int kMostQueries = 16 * kFlashMmaWarps, kMostKeys = 128;
+    return {{sizes.queries, kMostQueries, "the number of queries"},
+            {sizes.keys, kMostKeys, "the number of keys"},
+            {gpu.sms + 1, sizes.batch * sizes.heads, "the least number of heads"}};
+  }
+
+  Refusal why_not(Value node, const Gpu& gpu) const override {
+    constexpr int kLargestHead = 64;
+    if (Refusal reason = why_not_small_heads(node, gpu)) return reason;
+    const AttentionSizes sizes(node);
+    if (sizes.largest_head() > kLargestHead) return "its heads need too many registers";
+    // A decoder's keys soon outgrow it, so it is not worth compiling there.
+    if ((sizes.queries != sizes.keys && !sizes.keys.is_constant()) ||
+        !may_hold(guards_of(sizes, gpu)))
+      return "it never has many short sequences";
+    return std::nullopt;
+  }
+
+  Variants variants(StepBuilder& b, const FusedOp& op) const override {
+    Variant variant = flash_mma_variant(b, op, FlashMmaUse::Short);
+    variant.guards = joined(guards_of(AttentionSizes(op.anchor->node), b.gpu()), variant.guards);
     return {variant};
   }
 };
@@ -126,6 +181,7 @@ struct FlashSplitKv final : AttentionFamily {
 }  // namespace
 
 const KernelFamily& flash_mma_family() { return instance_of<FlashMma>(); }
+const KernelFamily& flash_short_family() { return instance_of<FlashShort>(); }
 const KernelFamily& flash_split_kv_family() { return instance_of<FlashSplitKv>(); }
 
 }  // namespace kiln::cuda

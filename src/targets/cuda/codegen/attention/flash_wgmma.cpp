@@ -18,14 +18,39 @@ struct FlashWgmma final : AttentionFamily {
     int block_m() const { return 64 * consumers; }
   };
 
-  /// A score_mod for each score needs registers that larger tiles do not leave, the more so if it
-  /// has loads.
-  static std::vector<FlashTiling> tilings_for(const AttentionProblem& problem) {
-    constexpr FlashTiling kSmallest = {2, 128, 1208};
-    const ScoreModCode& mod = problem.score_mod;
-    if (mod.varies_by_query && mod.reads_memory) return {{2, 64, kSmallest.time}};
-    if (mod.varies_by_query || problem.largest_head() > 64) return {kSmallest};
-    return {kSmallest, {3, 128, 1552}, {4, 64, 2048}};
+  static constexpr int kTimeOfTwoConsumers = 1208;
+
+  /// The terms for blocks of 128 keys if the registers can hold what they prefetch, and else of 64.
+  static std::optional<FragmentTerms> unroll_widest(const FusedOp& op) {
+    const AttentionSizes sizes(op.anchor->node);
+    const int spare_registers = sizes.value_size > 64 ? 12 : 44;
+    if (!is_fixed(sizes.keys, 64)) {
+      auto wide = unroll_terms(op, 128);
+      if (!wide || wide->wanted_registers <= spare_registers) return wide;
+    }
+    return unroll_terms(op, 64);
+  }
+
+  /// A score_mod for each score needs registers that more consumers do not leave.
+  static std::vector<FlashTiling> tilings_for(const AttentionSizes& sizes,
+                                              const std::optional<FragmentTerms>& fragment) {
+    const FlashTiling smallest = {2, fragment ? fragment->block_n : 128, kTimeOfTwoConsumers};
+    if (fragment || sizes.largest_head() > 64) return {smallest};
+    return {smallest, {3, 128, 1552}, {4, 64, 2048}};
+  }
+
+  /// Terms that are loaded for each score go through L1, which has what shared memory leaves. So
+  /// the launch then asks only for the kernel's tiles, and a little for its barriers and labels.
+  static int shared_bytes_for(const AttentionSizes& sizes, const FlashTiling& tiling,
+                              bool loads_terms, const Gpu& gpu) {
+    constexpr int kPanelRowBytes = 128, kOtherBytes = 2048;
+    if (!loads_terms) return gpu.features.shared_bytes;
+    const int key_panels = sizes.key_size > 64 ? 2 : 1;
+    const int value_panels = sizes.value_size > 64 ? 2 : 1;
+    const int stages = key_panels + value_panels == 2 ? 4 : 2;
+    const int rows = tiling.block_m() * (2 * key_panels + value_panels) +
+                     tiling.block_n * stages * (key_panels + value_panels);
+    return rows * kPanelRowBytes + kOtherBytes;
   }
 
   /// `shape` has the axes (batch, head, row, element).
@@ -76,7 +101,8 @@ struct FlashWgmma final : AttentionFamily {
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     const Gpu& gpu = b.gpu();
-    const AttentionProblem problem(b, op);
+    const auto fragment = unroll_widest(op);
+    const AttentionProblem problem(b, op, fragment);
     Parameters parameters = problem.parameters;
     for (const int i : {0, 1, 2}) {
       const StridedView& view = op.anchor->operands[i];
@@ -86,14 +112,16 @@ struct FlashWgmma final : AttentionFamily {
     const std::string body =
         fmt::format("  Kernel::run(q, k, v, {}, {});\n", connect_result(b, op, problem, parameters),
                     problem.arguments);
-    return mapped(tilings_for(problem), [&](const FlashTiling& tiling) {
+    return mapped(tilings_for(problem, fragment), [&](const FlashTiling& tiling) {
+      const int shared_bytes =
+          shared_bytes_for(problem, tiling, fragment && !fragment->loads.empty(), gpu);
       KernelConfig config = problem.config.for_kernel("attention/flash_wgmma");
       config.set_int("CONSUMERS", tiling.consumers)
           .set_int("BLOCK_N", tiling.block_n)
-          .set_int("SHARED_BYTES", gpu.features.shared_bytes);
+          .set_int("SHARED_BYTES", shared_bytes);
       const Dim tiles = problem.batch * problem.heads * ceil_div(problem.queries, tiling.block_m());
       const Entry entry{"flash_wgmma_kernel", body, minimum(tiles, gpu.sms),
-                        128 * (tiling.consumers + 1), gpu.features.shared_bytes};
+                        128 * (tiling.consumers + 1), shared_bytes};
       const Dim time = ceil_div(tiles, gpu.sms) * ceil_div(problem.keys, 128) * tiling.time;
       return problem.complete({fmt::format("{}x{}", tiling.block_m(), tiling.block_n),
                                {},

@@ -1,11 +1,42 @@
 #include "targets/cuda/codegen/attention/problem.h"
 
+#include <cmath>
+
 #include "passes/hidden_keys.h"
 #include "support/algorithm.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
+namespace {
+
+/// Whether a block mask was made without the biases.
+bool omits_terms(Value attention, Value block_mask) {
+  return terms_of(block_mask).size() < terms_of(attention).size();
+}
+
+bool is_widened_float16(Value term) {
+  if (term->is_view()) return is_widened_float16(term->inputs[0]);
+  return term->applies(ScalarOp::Cast) && term->inputs[0]->dtype() == DType::F16;
+}
+
+/// Whether the score_mod may give a finite logit so low that its exponent would overflow.
+bool has_huge_masks(Value attention) {
+  const ScoreMod& mod = attention->as<op::Attention>()->score_mod;
+  const Values terms = terms_of(attention);
+  auto next_term = terms.begin();
+  for (const ScoreStep& step : mod) {
+    const Value term = step.takes_term() ? *next_term++ : nullptr;
+    const bool is_huge =
+        step.kind == ScoreStep::Add
+            ? !is_widened_float16(term)
+            : std::isfinite(step.number) && std::fabs(step.number) > 2 * score_range_of(DType::F16);
+    if (is_huge) return true;
+  }
+  return gain_of(mod) != 1;
+}
+
+}  // namespace
 
 AttentionSizes::AttentionSizes(Value attention)
     : dtype(attention->dtype()),
@@ -60,13 +91,24 @@ bool AttentionFamily::can_read(Value node, int operand, const StridedView& view)
   return view.strides[3] == 1 && exact_div(view.offset, unit);
 }
 
-AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op)
+std::optional<FragmentTerms> unroll_terms(const FusedOp& attention, int block_n) {
+  const Value node = attention.anchor->node;
+  if (!varies_by_query(*attention.terms, node->dim(1))) return std::nullopt;
+  return FragmentTerms(*attention.terms, terms_of(node)[0]->shape(), block_n);
+}
+
+bool needs_3xtf32(DType dtype, const Gpu& gpu) {
+  return dtype == DType::F32 && !gpu.options.allows_tf32;
+}
+
+AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op,
+                                   const std::optional<FragmentTerms>& fragment)
     : AttentionSizes(op.anchor->node),
-      score_mod(b, op.anchor->node->as<op::Attention>()->score_mod, *op.terms, queries),
-      is_exact(dtype == DType::F32 && !b.gpu().options.allows_tf32),
+      score_mod(b, op.anchor->node->as<op::Attention>()->score_mod, *op.terms, queries, fragment),
       parameters(score_mod.captures),
       b_(b),
-      anchor_(*op.anchor) {
+      anchor_(*op.anchor),
+      is_unrolled_(fragment.has_value()) {
   // Bounding the scores reads Q and K once more. From this length on, that takes under a sixth of
   // the attention's time, and so less than skipping what a finite mask hides can save.
   constexpr int kShortestBounded = 1024;
@@ -74,10 +116,10 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op)
   const op::Attention& attention = *node->as<op::Attention>();
   const Value mask = node->inputs.back()->is<op::BlockMask>() ? node->inputs.back() : nullptr;
   const double gap = certain_gap(attention);
-  if (mask && gap > kSmallestHidingGap &&
+  if (mask && !omits_terms(node, mask) && gap > kSmallestHidingGap &&
       !masks_are_zero_or_below(attention.score_mod, terms_of(node), -gap))
     bounded_heads_ = batch * heads * indicate_less(kShortestBounded - 1, minimum(queries, keys));
-  configure(mask != nullptr);
+  configure(mask);
 
   const std::string backwards = b.add_direction(parameters);
   problem_ = fmt::format(
@@ -86,7 +128,8 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op)
   if (mask) {
     problem_ += ", block_mask, " + parameters.spell_ints(sublist(mask->shape(), 0, 3));
     parameters.add("const u8*", "block_mask", b.read(anchor_.operands[3].base));
-    b.step.finds_faults = false;  // The block mask's kernel has looked at all the terms already.
+    // The block mask's kernel has looked at its terms already.
+    if (!omits_terms(node, mask)) b.step.finds_faults = false;
   }
   if (bounded_heads_ != 0) {
     problem_ += ", bounded_heads != 0 ? is_small : nullptr";
@@ -95,10 +138,10 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op)
   }
   arguments = fmt::format("{{{}}}, {}", problem_, score_mod.instance);
   b.step.flops = 2 * batch * heads * queries * keys * (key_size + value_size);
-  b.step.flop_cost = is_narrow_float(dtype) ? 1 : is_exact ? 6 : 2;
+  b.step.flop_cost = is_narrow_float(dtype) ? 1 : needs_3xtf32(dtype, b.gpu()) ? 6 : 2;
 }
 
-void AttentionProblem::configure(bool has_block_mask) {
+void AttentionProblem::configure(Value block_mask) {
   // Below this, a score that is rounded to float32 is off by much less than one.
   constexpr double kHugeScore = 1e6;
   const op::Attention& attention = *anchor_.node->as<op::Attention>();
@@ -106,8 +149,9 @@ void AttentionProblem::configure(bool has_block_mask) {
   config.set_type("Element", dtype)
       .set_int("KEY_SIZE", key_size)
       .set_int("VALUE_SIZE", value_size)
-      .set_bool("HAS_TERMS", count_terms(mod) > 0)
-      .set_bool("HAS_BLOCK_MASK", has_block_mask)
+      .set_bool("HAS_BLOCK_MASK", block_mask != nullptr)
+      .set_bool("HAS_UNCLASSIFIED_TERMS",
+                block_mask ? omits_terms(anchor_.node, block_mask) : count_terms(mod) > 0)
       .set_bool("HAS_BOUNDS", bounded_heads_ != 0)
       .set_real("SCALE", attention.scale)
       .set_real("SOFTCAP", attention.softcap)
@@ -119,7 +163,8 @@ void AttentionProblem::configure(bool has_block_mask) {
       .set_bool("CLAMPS", clamps(mod))
       .set_real("GAIN", gain_of(mod))
       .set_bool("HAS_HUGE_SCORES", attention.score_range > kHugeScore)
-      .set_bool("IS_3XTF32", is_exact)
+      .set_bool("HAS_HUGE_MASKS", has_huge_masks(anchor_.node))
+      .set_bool("IS_3XTF32", needs_3xtf32(dtype, b_.gpu()))
       .add_member(score_mod.definition);
 }
 
@@ -150,6 +195,10 @@ Dim AttentionProblem::scaled(const Dim& time) const {
 Variant AttentionProblem::complete(Variant variant) const {
   constexpr int kThreads = 512;
   variant.guards.push_back({1, keys, "the least number of keys"});
+  if (is_unrolled_) {
+    variant.guards.push_back(
+        {maximum(queries, keys), FragmentTerms::kLongestSequence, "the length of a sequence"});
+  }
   if (bounded_heads_ == 0) return variant;
   const op::Attention& attention = *anchor_.node->as<op::Attention>();
   KernelConfig own_config = config.for_kernel("attention/score_bounds");

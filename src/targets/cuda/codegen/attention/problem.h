@@ -30,10 +30,16 @@ struct AttentionFamily : KernelFamily {
   Refusal why_not_small_heads(Value node, const Gpu& gpu) const;
 };
 
+/// Its terms for blocks of that many keys. Nothing, unless they vary by query.
+std::optional<FragmentTerms> unroll_terms(const FusedOp& attention, int block_n);
+
+bool needs_3xtf32(DType dtype, const Gpu& gpu);
+
 /// An attention as kernels/attention/problem.cuh takes it.
 class AttentionProblem : public AttentionSizes {
  public:
-  AttentionProblem(StepBuilder& b, const FusedOp& op);
+  AttentionProblem(StepBuilder& b, const FusedOp& op,
+                   const std::optional<FragmentTerms>& fragment = {});
 
   bool puts_heads_first() const { return anchor_.destination != anchor_.node; }
   /// Adds Q, K and V as pointers, and spells them with their strides. Adds the result as `out`.
@@ -43,22 +49,22 @@ class AttentionProblem : public AttentionSizes {
   Dim least_time() const;
   /// Scales the time of a block of scores, which is given for heads of 64 elements in 16 bits.
   Dim scaled(const Dim& time) const;
-  /// Adds what every variant needs: a guard against having no keys, and any launch that bounds the
+  /// Adds what every variant needs: guards on the number of keys, and any launch that bounds the
   /// scores.
   Variant complete(Variant variant) const;
 
   ScoreModCode score_mod;
-  bool is_exact;  ///< Whether it needs 3xTF32.
   KernelConfig config;
   Parameters parameters;
   std::string arguments;  ///< The last two of Kernel::run(): the problem and the score_mod.
 
  private:
   std::string connect_matrix(Parameters& own, int operand) const;
-  void configure(bool has_block_mask);
+  void configure(Value block_mask);
 
   StepBuilder& b_;
   const Anchor& anchor_;
+  bool is_unrolled_;
   Dim bounded_heads_;  // How many heads get a bound on their scores: all or none.
   std::string problem_;
 };

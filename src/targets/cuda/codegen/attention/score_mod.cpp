@@ -2,6 +2,8 @@
 
 #include "support/algorithm.h"
 #include "support/text.h"
+#include "targets/cuda/codegen/attention/fragment_code.h"
+#include "targets/cuda/codegen/attention/term_axes.h"
 #include "targets/cuda/codegen/emitter.h"
 #include "targets/cuda/codegen/spelling.h"
 
@@ -10,7 +12,7 @@ namespace {
 
 /// The wgmma kernel stages terms that depend on the key alone in shared memory, which has room for
 /// this many. Any more are computed for each score.
-constexpr int kMostStagedTerms = 2;
+constexpr size_t kMostStagedTerms = 2;
 
 constexpr std::string_view kScoreModDefinition = R"(struct ScoreMod {{
   static constexpr int TERMS = {};
@@ -23,7 +25,7 @@ constexpr std::string_view kScoreModDefinition = R"(struct ScoreMod {{
   DEVICE static float apply(float score, const ScoreTerms<TERMS>& terms) {{
 {}  return score;
   }}
-  }};)";
+{}  }};)";
 
 std::string spell_terms(const kernel::Kernel& terms, Parameters& captures) {
   const std::vector<int> values =
@@ -59,18 +61,23 @@ std::string spell_steps(const ScoreMod& mod) {
 
 }  // namespace
 
+bool varies_by_query(const kernel::Kernel& terms, const Dim& queries) {
+  return terms.varies_with(Dim::index(kQueryAxis, queries)) ||
+         terms.stores.size() > kMostStagedTerms;
+}
+
 ScoreModCode::ScoreModCode(StepBuilder& b, const ScoreMod& mod, const kernel::Kernel& terms,
-                           const Dim& queries)
-    : varies_by_query(terms.varies_with(Dim::index(2, queries)) ||
-                      count_terms(mod) > kMostStagedTerms),
-      reads_memory(!terms.inputs.empty()),
-      captures(b.inputs_of(terms)) {
+                           const Dim& queries, const std::optional<FragmentTerms>& fragment)
+    : captures(b.inputs_of(terms)) {
   const std::string body = spell_terms(terms, captures);
+  const std::string unrolled = fragment ? spell_fragment_terms(*fragment, captures)
+                                        : "  struct TileLoads {};\n  struct BlockLoads {};\n";
   const auto members =
       mapped(captures.declarations, [](const std::string& member) { return member + ";"; });
   // Without any, one term of zero stands in, as an array cannot be empty.
-  definition = fmt::format(kScoreModDefinition, std::max(count_terms(mod), 1), varies_by_query,
-                           join(members, " "), body, spell_steps(mod));
+  definition = fmt::format(kScoreModDefinition, std::max(count_terms(mod), 1),
+                           varies_by_query(terms, queries), join(members, " "), body,
+                           spell_steps(mod), unrolled);
   instance = fmt::format("Config::ScoreMod{{{}}}", join(captures.names));
 }
 

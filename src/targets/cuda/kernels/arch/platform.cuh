@@ -50,6 +50,26 @@ DEVICE void store_streaming(void* to, const unsigned (&words)[4]) {
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
+// One or two bytes from `base + UNIT * index`, or zero unless `guard`, in a register of their own.
+// The compiler would pack two such loads into one register, which waits for both at once.
+template <int BYTES, int UNIT>
+DEVICE unsigned load_into_word(const void* base, int index, bool guard) {
+  unsigned word = 0;
+#define LOAD(type)                                                       \
+  asm volatile(                                                          \
+      "{ .reg .pred p; .reg .b64 at; setp.ne.u32 p, %3, 0;"              \
+      "  mad.wide.s32 at, %2, %4, %1; @p ld.global." type " %0, [at]; }" \
+      : "+r"(word)                                                       \
+      : "l"(base), "r"(index), "r"(unsigned(guard)), "n"(UNIT))
+  if constexpr (BYTES == 1) {
+    LOAD("u8");
+  } else {
+    LOAD("u16");
+  }
+#undef LOAD
+  return word;
+}
+
 DEVICE void prefetch_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 DEVICE void prefetch_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 

@@ -7,6 +7,9 @@
 //   wait for K, barrier     cp.async V          S = Q K^T, then the online softmax makes P
 //   wait for V, barrier     cp.async next K     O += P V
 //
+// The first V is loaded with Q and the first K, so that a short sequence waits for memory only
+// once.
+//
 // With split-KV, several CTAs share the keys of the same queries. Each leaves its softmax's state
 // in memory, and combine() merges those in a second launch.
 //
@@ -23,7 +26,7 @@
 
 #include <arch/mma_sync.cuh>
 #include <arch/tf32.cuh>
-#include <attention/logits.cuh>
+#include <attention/score_fragment.cuh>
 
 namespace flash_mma {
 
@@ -61,11 +64,13 @@ struct Kernel {
   using Partial = attention::Partial<C>;
   using Problem = attention::Problem<C>;
   using Strided = attention::Strided<C>;
+  using FragmentScoreMod = attention::FragmentScoreMod<C>;
   using Layout = shared_layout::FlashMma;
 
   static constexpr int THREADS = 32 * C::WARPS, STRIPS = C::STRIPS;
   static constexpr int BLOCK_M = 16 * STRIPS * C::WARPS, BLOCK_N = C::BLOCK_N;
   static_assert(MASK_BLOCK % BLOCK_N == 0, "a block of keys has one code");
+  static_assert(STRIPS == 1 || !C::ScoreMod::VARIES_BY_QUERY, "a warp's strips share their terms");
   // The elements in 16 bytes, and in one instruction's K.
   static constexpr int CHUNK = 16 / sizeof(Element), STEP = Layout::STEP_BYTES / sizeof(Element);
   static constexpr int KEY_STEPS = (C::KEY_SIZE + STEP - 1) / STEP;
@@ -111,6 +116,14 @@ struct Kernel {
   struct Strip {
     float s[SCORES], o[OUTPUTS] = {};
     float max[2] = {LOWEST, LOWEST}, sum[2] = {};
+
+    // Most blocks under a bias hold no mask, and only keys past the end are as low as one.
+    DEVICE void round_masks() {
+      bool has_mask = false;
+      EACH(i, SCORES) has_mask |= Logits::is_rounded(s[i]) && s[i] != -infinity();
+      if (!has_mask) return;
+      EACH(i, SCORES) s[i] = Logits::round_mask(s[i]);
+    }
 
     // The online softmax (Milakov and Gimelshein, 2018, arXiv:1805.02867). For each block of logits
     // S, a row updates its running maximum m, its denominator l and its unnormalised output O:
@@ -287,27 +300,33 @@ struct Kernel {
                                     int(thread_index() % 32)};
     await_previous_kernel();
     at = problem.with_bound(at);
-    int key = next_visible(problem, at, blocks * split / splits * MASK_BLOCK, end);
-    if (key < end) {
+    const int first = next_visible(problem, at, blocks * split / splits * MASK_BLOCK, end);
+    const auto load_values = [&](int key) {
+      load_tile(v_tile(), values + key * v.row, v.row, end - key, C::VALUE_SIZE - first_column);
+    };
+    if (first < end) {
       load_tile(q_tile(), q.base + at.batch * q.batch + at.head * q.head + at.row * q.row, q.row,
                 problem.queries - at.row, C::KEY_SIZE);
-      load_tile(k_tile(), keys + key * k.row, k.row, end - key, C::KEY_SIZE);
+      load_tile(k_tile(), keys + first * k.row, k.row, end - first, C::KEY_SIZE);
+      load_values(first);
     }
-    NO_UNROLL while (key < end) {
-      const int row = at.row + warp.first_row;
+    const int row = at.row + warp.first_row;
+    FragmentScoreMod score_mod = {mod, problem, thread_index() % 4};
+    score_mod.start_tile({at.batch, at.head, row + warp.lane / 4});
+    NO_UNROLL for (int key = first; key < end;) {
       const int next = next_visible(problem, at, key + BLOCK_N, end);
       const u32 code = row < problem.queries ? problem.code(at, row, key) : 0;
+      typename FragmentScoreMod::BlockLoads loads = {};
+      if (code & VISIBLE && code & BIASED) score_mod.prefetch(loads, key);
       cp_async_wait_all();
       block_barrier();
-      load_tile(v_tile(), values + key * v.row, v.row, end - key, C::VALUE_SIZE - first_column);
+      if (key != first) load_values(key);
       if (code & VISIBLE) {
         warp.multiply_keys();
         if (code & BIASED) {
           EACH(m, STRIPS) {
-            auto& s = warp.strips[m].s;
-            Logits::apply_score_mod(s, mod, problem, at, row + 16 * m + warp.lane / 4,
-                                    key + warp.lane % 4 * 2);
-            EACH(i, SCORES) s[i] = Logits::round_mask(s[i]);
+            score_mod.apply(warp.strips[m].s, loads, key);
+            warp.strips[m].round_masks();
           }
         } else {
           EACH(m, STRIPS) {

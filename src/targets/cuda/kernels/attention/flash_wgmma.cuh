@@ -12,6 +12,7 @@
 //   TMA loads V[n-1], K[n]    writes the block's label
 //                             and its keys' terms
 //   key_ring.submit(n)        key_ring.submit(n)  --->  key_ring.wait(n)
+//                                                       prefetches terms that vary by query
 //                                                       take_turn()
 //                                                       wgmma: S = Q K[n]^T and O += P V[n-1]
 //                                                       pass_turn(), and wait for both
@@ -28,8 +29,8 @@
 #pragma once
 
 #include <arch/wgmma.cuh>
-#include <attention/logits.cuh>
 #include <attention/output_fragment.cuh>
+#include <attention/score_fragment.cuh>
 
 namespace flash_wgmma {
 
@@ -43,9 +44,15 @@ constexpr u32 LABEL_FLAGS = 63;
 
 template <class Config>
 struct Traits : Config {
+  using Base = Config;
   using Logits = attention::Logits<Config>;
   using Problem = attention::Problem<Config>;
   static constexpr bool VARIES_BY_QUERY = Config::ScoreMod::VARIES_BY_QUERY;
+
+  // Where a mask varies by query, a block may start wherever one of the block mask's does. A
+  // sliding window then takes as few blocks as can cover it.
+  static constexpr int KEY_STRIDE =
+      VARIES_BY_QUERY && Config::HAS_BLOCK_MASK ? MASK_BLOCK : Config::BLOCK_N;
 
   static constexpr int THREADS = 128 * (Config::CONSUMERS + 1), BLOCK_M = 64 * Config::CONSUMERS;
   static constexpr int KEY_PANELS = (Config::KEY_SIZE + 63) / 64;
@@ -55,11 +62,13 @@ struct Traits : Config {
   static_assert(Config::BLOCK_N > LABEL_FLAGS && 1 << Config::CONSUMERS <= CONTINUES,
                 "a label's fields do not overlap");
 
-  // These share out what the CTA gets at launch: 168, 128 or 96 registers for each thread.
-  static constexpr int CONSUMER_REGISTERS = Config::CONSUMERS == 2   ? 224
+  // These share out what the CTA gets at launch: 168, 128 or 96 registers for each thread. Terms
+  // that vary by query are not the producers' work.
+  static constexpr int CONSUMER_REGISTERS = Config::CONSUMERS == 2   ? (VARIES_BY_QUERY ? 232 : 224)
                                             : Config::CONSUMERS == 3 ? 160
                                                                      : 112;
-  static constexpr int PRODUCER_REGISTERS = Config::CONSUMERS == 2 ? 56 : 32;
+  static constexpr int PRODUCER_REGISTERS =
+      Config::CONSUMERS == 2 ? (VARIES_BY_QUERY ? 40 : 56) : 32;
 
   struct Shared {
     Swizzled<BLOCK_M, KEY_PANELS> q[Q_STAGES];
@@ -113,7 +122,9 @@ struct Producers {
     NO_UNROLL for (int g = 0; g < (C::VARIES_BY_QUERY ? C::CONSUMERS : 1); ++g) {
       u32 code = 0;
       EACH(i, C::BLOCK_N / MASK_BLOCK) {
-        code |= problem.code(at, at.row + MASK_BLOCK * g, key + MASK_BLOCK * i);
+        // What lies beyond the stride is wanted as the start of a later block.
+        const u32 counted = MASK_BLOCK * i < C::KEY_STRIDE ? VISIBLE | BIASED : BIASED;
+        code |= problem.code(at, at.row + MASK_BLOCK * g, key + MASK_BLOCK * i) & counted;
       }
       if (code & VISIBLE) flags |= WANTED;
       if (code & BIASED) flags |= C::VARIES_BY_QUERY ? 1 << g : (1 << C::CONSUMERS) - 1;
@@ -122,20 +133,25 @@ struct Producers {
   }
 
   // Calls `visit` with the label of each block that a tile needs, and of at least one. Each lane
-  // looks at one block.
+  // looks at one possible start.
   template <class Visit>
   DEVICE static void for_each_block(const Problem& problem, const Queries& tile,
                                     const Visit& visit) {
     const Queries at = problem.with_bound(tile);
     u32 continues = 0;
-    NO_UNROLL for (int first = 0; first < problem.keys; first += 32 * C::BLOCK_N) {
-      const int key = first + threadIdx.x % 32 * C::BLOCK_N;
+    constexpr int STRIDES = C::BLOCK_N / C::KEY_STRIDE;  // In a block.
+    NO_UNROLL for (int first = 0; first < problem.keys;) {
+      const int key = first + threadIdx.x % 32 * C::KEY_STRIDE;
       const u32 label = key | flags_of(problem, at, key);
       u32 wanted = __ballot_sync(ALL_LANES, label & WANTED);
-      if (!wanted && !continues && first + 32 * C::BLOCK_N >= problem.keys) wanted = 1;
-      NO_UNROLL for (; wanted; wanted &= wanted - 1) {
-        visit(__shfl_sync(ALL_LANES, label, __ffs(wanted) - 1) | continues);
+      first += 32 * C::KEY_STRIDE;
+      if (!wanted && !continues && first >= problem.keys) wanted = 1;
+      NO_UNROLL while (wanted) {
+        const int lane = __ffs(wanted) - 1;
+        visit(__shfl_sync(ALL_LANES, label, lane) | continues);
         continues = CONTINUES;
+        wanted &= STRIDES == 1 ? wanted - 1 : ~(3U << lane);
+        if (STRIDES == 2 && lane == 31) first += C::KEY_STRIDE;
       }
     }
   }
@@ -210,6 +226,8 @@ struct Consumer {
   static constexpr int SCORES = C::BLOCK_N / 2, OUTPUTS = 32 * C::VALUE_PANELS;  // Of a thread.
   static constexpr int KEY_STEPS = (C::KEY_SIZE + 15) / 16;
   using Scores = float[SCORES];
+  using FragmentScoreMod = attention::FragmentScoreMod<typename C::Base>;
+  using BlockLoads = typename FragmentScoreMod::BlockLoads;
 
   // Where there are registers for Q, they spare a third of Q K^T's reads of shared memory.
   static constexpr bool HOLDS_Q = C::CONSUMERS == 2 && !C::VARIES_BY_QUERY;
@@ -220,7 +238,7 @@ struct Consumer {
 
   const Out& out;
   const typename C::Problem& problem;
-  const typename C::ScoreMod& mod;
+  FragmentScoreMod score_mod;
   const int warp, lane;
   Queries at;
   u32 m = 0, n = 0;  // The next items of q_ring and key_ring.
@@ -272,7 +290,19 @@ struct Consumer {
     label = __shfl_sync(ALL_LANES, C::shared().label[n % C::STAGES], 0);
   }
 
-  DEVICE bool is_biased() const { return label >> warp / 4 & 1; }
+  DEVICE bool is_biased() const { return C::HAS_UNCLASSIFIED_TERMS || label >> warp / 4 & 1; }
+
+  DEVICE void start_tile(const Queries& tile) {
+    if (C::VARIES_BY_QUERY)
+      score_mod.start_tile({tile.batch, tile.head, tile.row + 16 * warp + lane / 4});
+  }
+
+  // Starts the loads for the terms of item n. They arrive while the tensor cores work.
+  DEVICE BlockLoads prefetch_terms() const {
+    BlockLoads loads = {};
+    if (C::VARIES_BY_QUERY && is_biased()) score_mod.prefetch(loads, label & ~LABEL_FLAGS);
+    return loads;
+  }
 
   // Consumes one item of the key ring: S = Q K^T for its block, and O += P V for the block before.
   template <bool QK, bool PV>
@@ -310,11 +340,10 @@ struct Consumer {
   }
 
   // Most blocks need only a scale, which the FMA before the exponential applies for nothing.
-  DEVICE void finish_scores(Scores& s) {
+  DEVICE void finish_scores(Scores& s, const BlockLoads& loads) {
     unit = is_biased() || !Logits::IS_LINEAR ? 1 : Logits::SLOPE;
     if (C::VARIES_BY_QUERY && is_biased()) {
-      Logits::apply_score_mod(s, mod, problem, at, at.row + 16 * warp + lane / 4,
-                              (label & ~LABEL_FLAGS) + lane % 4 * 2);
+      score_mod.apply(s, loads, label & ~LABEL_FLAGS);
     } else if (!Logits::IS_LINEAR && !is_biased()) {
       EACH(i, SCORES) s[i] = Logits::plain_exponent(s[i]);
     }
@@ -356,8 +385,8 @@ struct Consumer {
     }
   }
 
-  DEVICE void start_softmax(Scores& s) {
-    finish_scores(s);
+  DEVICE void start_softmax(Scores& s, const BlockLoads& loads) {
+    finish_scores(s, loads);
     raise_max<true>(s);
     exponentiate(s, sum);
     if (DEFERS_ROUNDING && in_any_lane(is_max_far())) {
@@ -370,9 +399,9 @@ struct Consumer {
   // The online softmax (see attention/flash_mma.cuh), with lazy rescaling. Any reference point
   // gives the same softmax, so a row keeps its old maximum until a block's sum of P nears the limit
   // of float16. That maximum is a logit that the row really had, so its largest P is at least 1.
-  DEVICE void online_softmax(Scores& s) {
+  DEVICE void online_softmax(Scores& s, const BlockLoads& loads) {
     constexpr int LARGEST_SAFE_SUM = 32768, ALWAYS_RESCALE = -1;
-    finish_scores(s);
+    finish_scores(s, loads);
     float part[2];
     exponentiate(s, part);
     const float limit = C::ROUNDS_MASKS && is_max_far() ? ALWAYS_RESCALE : LARGEST_SAFE_SUM;
@@ -441,19 +470,24 @@ struct Consumer {
     if (warp / 4 == C::CONSUMERS - 1) pass_turn();
     const TileScheduler<C> tiles = {problem};
     Scores s;
+    start_tile(tiles[tiles.first()]);
     wait_for_q();
     wait_for_item();
+    BlockLoads first_loads = prefetch_terms();
     multiply<true, false>(s);
     for (u32 t = tiles.first();;) {
       at = tiles[t];
-      start_softmax(s);
+      start_softmax(s, first_loads);
       NO_UNROLL for (wait_for_item(); label & CONTINUES; wait_for_item()) {
+        const BlockLoads loads = prefetch_terms();
         multiply<true, true>(s);
-        online_softmax(s);
+        online_softmax(s, loads);
       }
       C::shared().q_ring.release(m++);
       t = tiles.after(t);
       if (t >= tiles.count()) break;
+      start_tile(tiles[t]);
+      first_loads = prefetch_terms();
       // The tile's last P V goes out with the next tile's first Q K^T, so the pipeline never
       // drains.
       wait_for_q();
@@ -500,7 +534,8 @@ struct Kernel {
       if (warp == CONSUMER_WARPS + 1) Producers<C>::write_labels(mod, problem);
     } else {
       take_registers<C::CONSUMER_REGISTERS>();
-      Consumer<C, Out>{out, problem, mod, warp, int(threadIdx.x % 32)}.run();
+      Consumer<C, Out>{out, problem, {mod, problem, threadIdx.x % 4}, warp, int(threadIdx.x % 32)}
+          .run();
     }
   }
 };

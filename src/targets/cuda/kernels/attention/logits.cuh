@@ -6,6 +6,7 @@
 //   ZERO_HIDDEN_ROWS, ZERO_NAN_ROWS     As in op::Attention. The scale is positive.
 //   IS_ADDITIVE, CLAMPS, GAIN           Of the score_mod, as in ir/score_mod.h.
 //   HAS_HUGE_SCORES                     Whether the model's type lets scores go far beyond float16.
+//   HAS_HUGE_MASKS                      Whether the score_mod can do so to a logit.
 //   IS_3XTF32                           Whether the result must have float32's accuracy.
 #pragma once
 
@@ -55,18 +56,25 @@ struct Logits {
   // subtraction, which must give exactly zero for a row's maximum.
   DEVICE static float to_exponent(float logit) {
     constexpr float SHIFT = 1e30F;
-    return C::IS_3XTF32 ? logit + 0.F : fmaxf(logit * LOG2E, logit - SHIFT);
+    if (C::IS_3XTF32) return logit + 0.F;
+    if (!C::HAS_HUGE_SCORES && !C::HAS_HUGE_MASKS) return fmaf(logit, LOG2E, 0);
+    return fmaxf(logit * LOG2E, logit - SHIFT);
   }
 
   DEVICE static float weight_of(float exponent) { return exp2_fast(exponent * (LOG2E / UNIT)); }
 
-  // A lone term that is added is converted here, and also hides a key past the end. Each score then
-  // needs only one FMA.
+  // A lone term that is added becomes an exponent beforehand. Each score then needs only one FMA.
+  DEVICE static Terms converted(Terms terms) {
+    if (C::IS_ADDITIVE) terms.at[0] = to_exponent(terms.at[0]);
+    return terms;
+  }
+
+  // The converted terms of one score. A lone term that is added also hides a key past the end.
   DEVICE static Terms terms_at(const ScoreMod& mod, const Problem<C>& problem, const Queries& at,
                                int query, int key) {
-    Terms terms = mod.terms(at.batch, at.head, op::min<u32>(query, problem.queries - 1),
-                            op::min<u32>(key, problem.keys - 1));
-    if (C::IS_ADDITIVE) terms.at[0] = key < problem.keys ? to_exponent(terms.at[0]) : -infinity();
+    Terms terms = converted(mod.terms(at.batch, at.head, op::min<u32>(query, problem.queries - 1),
+                                      op::min<u32>(key, problem.keys - 1)));
+    if (C::IS_ADDITIVE) terms.at[0] = key < problem.keys ? terms.at[0] : -infinity();
     return terms;
   }
 
@@ -91,9 +99,13 @@ struct Logits {
   }
 
   // A 16-bit model rounds a logit that holds a mask, which erases the score beneath it.
+  DEVICE static bool is_rounded(float exponent) {
+    return C::ROUNDS_MASKS && exponent < C::MASKED * UNIT;
+  }
+
   DEVICE static float round_mask(float exponent) {
     if constexpr (C::ROUNDS_MASKS) {
-      if (exponent < C::MASKED * UNIT)
+      if (is_rounded(exponent))
         return float(op::cast<typename C::Element>(exponent * (1 / UNIT))) * UNIT + 0.F;
     }
     return exponent;
@@ -106,17 +118,6 @@ struct Logits {
   // Where all terms are zero.
   DEVICE static float plain_exponent(float product) {
     return IS_LINEAR ? product * SLOPE + 0.F : unrounded_exponent(product, {}, true);
-  }
-
-  // Turns a thread's products into unrounded exponents. The first is for this query and key.
-  template <int N>
-  DEVICE static void apply_score_mod(float (&s)[N], const ScoreMod& mod, const Problem<C>& problem,
-                                     const Queries& at, int query, int first_key) {
-    EACH(i, N) {
-      const int key = first_key + i / 4 * 8 + i % 2;
-      const Terms terms = terms_at(mod, problem, at, query + 8 * row_of(i), key);
-      s[i] = unrounded_exponent(s[i], terms, key < problem.keys);
-    }
   }
 
   // What turns a row's weighted sums into its result.

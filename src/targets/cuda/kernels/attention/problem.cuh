@@ -3,8 +3,8 @@
 // Their Config has:
 //   Element, KEY_SIZE, VALUE_SIZE     The sizes are those of one head.
 //   ScoreMod                          See attention/score_mod.cuh.
-//   HAS_TERMS                         False if the score_mod reads nothing but the score.
 //   HAS_BLOCK_MASK, HAS_BOUNDS        Whether block_mask.cuh and score_bounds.cuh have run.
+//   HAS_UNCLASSIFIED_TERMS            Whether the score_mod has terms that no block mask covers.
 // and what attention/logits.cuh lists.
 #pragma once
 
@@ -54,9 +54,9 @@ struct Problem {
   // The code of the block that holds this row and key. Keys past the end count as biased.
   DEVICE u32 code(const Queries& at, int row, int key) const {
     if (key >= keys) return BIASED;
-    const u32 ragged = (key | (MASK_BLOCK - 1)) >= keys ? BIASED : 0;
-    if (!C::HAS_BLOCK_MASK) return VISIBLE | (C::HAS_TERMS ? BIASED : ragged);
-    const u32 stored = codes_of(at, row)[u32(key) / MASK_BLOCK] | ragged;
+    const u32 biased = C::HAS_UNCLASSIFIED_TERMS || (key | (MASK_BLOCK - 1)) >= keys ? BIASED : 0;
+    if (!C::HAS_BLOCK_MASK) return VISIBLE | biased;
+    const u32 stored = codes_of(at, row)[u32(key) / MASK_BLOCK] | biased;
     const bool is_outweighed = C::HAS_BOUNDS && at.has_small_scores && !(stored & PROMINENT);
     return is_outweighed ? stored & ~VISIBLE : stored;
   }
