@@ -1,4 +1,5 @@
 #include <cmath>
+#include <utility>
 
 #include "passes/attention_pattern.h"
 #include "passes/hidden_keys.h"
@@ -138,8 +139,24 @@ Value share_heads(Rewriter& b, Value node) {
   return b.add(node->op, inputs, node->type);
 }
 
+/// A model that is given no padding mask often exports one that keeps every key.
+Value drop_empty_masks(Rewriter& b, Value node) {
+  const Values terms = terms_of(node);
+  if (!node->is<op::Attention>() || std::ranges::none_of(terms, is_all_zeros)) return nullptr;
+  op::Attention attention = *node->as<op::Attention>();
+  Values inputs = sublist(node->inputs, 0, 3);
+  auto next_term = terms.begin();
+  for (const ScoreStep& step : std::exchange(attention.score_mod, {})) {
+    const Value term = step.takes_term() ? *next_term++ : nullptr;
+    if (term && is_all_zeros(term)) continue;
+    attention.score_mod.push_back(step);
+    if (term) inputs.push_back(term);
+  }
+  return b.add(attention, inputs, node->type);
+}
+
 }  // namespace
 
-Rules attention_rules() { return {recognise_attention, share_heads}; }
+Rules attention_rules() { return {recognise_attention, share_heads, drop_empty_masks}; }
 
 }  // namespace kiln

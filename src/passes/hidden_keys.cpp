@@ -14,6 +14,8 @@ namespace {
 constexpr double kUnderflow = 128;
 /// Scores can narrow a gap from both ends, and rounding their sums with a mask can double that.
 constexpr double kGapPerScore = 4;
+/// How many nodes down a proof about a term looks.
+constexpr int kDeepestProof = 8;
 
 bool is_zero_or_below(Value term, double limit, int depth) {
   if (const auto number = splat_value(term)) return *number == 0 || *number <= limit;
@@ -26,16 +28,29 @@ bool is_zero_or_below(Value term, double limit, int depth) {
   return term->applies(ScalarOp::Select) && holds(term->inputs[1]) && holds(term->inputs[2]);
 }
 
-bool holds_huge_number(const Tensor& tensor) {
+bool has_element(const Tensor& tensor, const std::function<bool(double)>& test) {
   constexpr int64_t kChunk = 1 << 12;
-  const auto is_huge = [](double x) { return std::fabs(x) >= kSmallestHidingGap / 2; };
   std::vector<double> chunk;
   for (int64_t first = 0; first < tensor.count(); first += kChunk) {
     chunk.resize(std::min(kChunk, tensor.count() - first));
     tensor.read<double>(first, chunk);
-    if (std::ranges::any_of(chunk, is_huge)) return true;
+    if (std::ranges::any_of(chunk, test)) return true;
   }
   return false;
+}
+
+/// Whether the graph shows that every element is zero or, for `truth`, that none is.
+bool is_always(Value x, bool truth, int depth) {
+  if (const auto* constant = x->as<op::Constant>())
+    return !has_element(constant->value, [&](double element) { return (element != 0) != truth; });
+  const auto holds = [&](int operand, bool wanted) {
+    return depth > 0 && is_always(x->inputs[operand], wanted, depth - 1);
+  };
+  // A cast may round a number to zero, but makes nothing else of a zero.
+  if (x->is_view() || (x->applies(ScalarOp::Cast) && !truth)) return holds(0, truth);
+  if (x->applies(ScalarOp::Not)) return holds(0, !truth);
+  return x->applies(ScalarOp::Select) &&
+         ((holds(1, truth) && holds(0, true)) || (holds(2, truth) && holds(0, false)));
 }
 
 /// The operands whose magnitudes can reach a node's result.
@@ -47,14 +62,17 @@ Values magnitudes_in(Value node) {
 
 }  // namespace
 
+bool is_all_zeros(Value term) { return is_always(term, false, kDeepestProof); }
+
 bool may_hide_keys(Value term) {
+  const auto is_huge = [](double x) { return std::fabs(x) >= kSmallestHidingGap / 2; };
   Values cone = {term};
   for (size_t i = 0; i < cone.size(); ++i) {
     const Value node = cone[i];
     if (node->dtype() == DType::Bool) continue;
     const auto* constant = node->as<op::Constant>();
     if (node->is<op::Input>() || node->applies(ScalarOp::Log) ||
-        (constant && holds_huge_number(constant->value)))
+        (constant && has_element(constant->value, is_huge)))
       return true;
     for (const Value operand : magnitudes_in(node)) find_or_append(cone, operand);
   }
@@ -71,7 +89,9 @@ double certain_gap(const op::Attention& attention) {
   return std::max(kSmallestHidingGap, attention.score_range * gain_of(attention.score_mod));
 }
 
-bool is_zero_or_below(Value term, double limit) { return is_zero_or_below(term, limit, 8); }
+bool is_zero_or_below(Value term, double limit) {
+  return is_zero_or_below(term, limit, kDeepestProof);
+}
 
 bool masks_are_zero_or_below(const ScoreMod& mod, const Values& terms, double limit) {
   auto term = terms.begin();

@@ -16,6 +16,9 @@ double small_score(const op::Attention& attention);
 /// A gap beyond this hides its key whatever the scores: a mask of -inf, or of the lowest number.
 double certain_gap(const op::Attention& attention);
 
+/// Whether the graph shows that a term is zero everywhere, and so does nothing.
+bool is_all_zeros(Value term);
+
 /// Whether a term is a mask, or holds one: whether a huge number, a logarithm or an input of the
 /// model goes into its value. Any other is a bias, and is not searched for hidden keys.
 bool may_hide_keys(Value term);

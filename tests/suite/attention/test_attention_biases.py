@@ -198,7 +198,9 @@ def test_a_sliding_window_with_padding(engine, reach):
     data_sets = []
     for batch, length in [*sizes_for(engine), (1, 270)]:
         (x, *qkv), kept = tokens(batch, length), padding(batch, length)
-        seen = (np.abs(distances(length)) <= reach) & kept[:, None, None] | np.eye(length, dtype=bool)
+        seen = (np.abs(distances(length)) <= reach) & kept[:, None, None] | np.eye(
+            length, dtype=bool
+        )
         data_sets.append(([x, np.int64(kept)], attention(*qkv, np.where(seen, 0, -np.inf))))
     check(engine, windowed(reach), data_sets)
 
@@ -228,3 +230,14 @@ def test_only_masks_are_classified(engine):
     assert "block_mask" not in engine.launches(decomposed(3, 64)[0])
     assert "block_mask" not in engine.launches(disentangled(11, 24)[0], *length)
     assert "block_mask" in engine.launches(windowed(9), *length)
+
+
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize("keeps_all", [True, False])
+def test_a_constant_mask_is_dropped_only_if_it_hides_nothing(engine, keeps_all):
+    kept = (np.arange(260) != 259) | keeps_all
+    text = "added = Where(kept, nothing, lowest) logits = Add(scores, added)"
+    proto, (x, *qkv) = biased(text, 260, kept=kept), tokens(1, 260)
+    want = attention(*qkv, np.where(kept, 0, -np.inf)).astype(np.float16)
+    engine.check(proto, [([x], [want])], rtol=4e-3, atol=6e-3)
+    assert ("attention" in engine.launches(proto)) == keeps_all

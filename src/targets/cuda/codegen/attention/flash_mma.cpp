@@ -28,15 +28,16 @@ enum class FlashMmaUse : uint8_t { General, SplitKv, Short };
 
 /// The largest tiles that fit. Values wider than the registers can hold are done in slices, each of
 /// which computes the scores again.
-FlashMmaTiling flash_mma_tiling(const FusedOp& op, FlashMmaUse use, const Gpu& gpu) {
-  constexpr int kWidestSliceBytes = 512;
+FlashMmaTiling flash_mma_tiling(const AttentionSizes& sizes, FlashMmaUse use,
+                                const std::optional<FragmentTerms>& fragment, const Gpu& gpu) {
+  constexpr int kSlice = 128, kRegistersBesideWideSlice = 8;
   constexpr int kSharedBytes = 99 << 10;  // With no more, two CTAs fit an SM of an H100.
-  const AttentionSizes sizes(op.anchor->node);
-  const bool has_spare_registers = use == FlashMmaUse::General &&
-                                   !varies_by_query(*op.terms, sizes.queries) &&
-                                   sizes.largest_head() <= 64;
-  const int64_t slice =
-      std::min<int64_t>(sizes.value_size, kWidestSliceBytes / size_of(sizes.dtype));
+  const bool has_spare_registers =
+      use == FlashMmaUse::General && !fragment && sizes.largest_head() <= 64;
+  const bool takes_wide_slice =
+      is_narrow_float(sizes.dtype) &&
+      (!fragment || fragment->wanted_registers <= kRegistersBesideWideSlice);
+  const int64_t slice = std::min<int64_t>(sizes.value_size, takes_wide_slice ? 2 * kSlice : kSlice);
   // Three passes over two strips leave room for only half the scores.
   FlashMmaTiling tiling{has_spare_registers ? 2 : 1,
                         has_spare_registers && needs_3xtf32(sizes.dtype, gpu) ? 32 : 64,
@@ -62,8 +63,10 @@ Variant flash_mma_variant(StepBuilder& b, const FusedOp& op, FlashMmaUse use,
   constexpr int kTimePer64Keys = 600;  // For one strip of each warp. Roughly, from the peak rate.
   const Gpu& gpu = b.gpu();
   const bool splits_kv = use == FlashMmaUse::SplitKv;
-  const FlashMmaTiling tiling = flash_mma_tiling(op, use, gpu);
-  const auto fragment = unroll_terms(op, tiling.block_n);
+  auto fragment = unroll_terms(op, 64);
+  const FlashMmaTiling tiling =
+      flash_mma_tiling(AttentionSizes(op.anchor->node), use, fragment, gpu);
+  if (tiling.block_n != 64) fragment = unroll_terms(op, tiling.block_n);
   const AttentionProblem problem(b, op, fragment);
   const int blocks_per_sm = use == FlashMmaUse::Short ? short_blocks_per_sm(problem, fragment) : 2;
   KernelConfig config = problem.config.for_kernel("attention/flash_mma");
@@ -72,6 +75,7 @@ Variant flash_mma_variant(StepBuilder& b, const FusedOp& op, FlashMmaUse use,
       .set_int("BLOCK_N", tiling.block_n)
       .set_int("VALUE_SLICE", tiling.value_slice)
       .set_bool("IS_ALIGNED", problem.has_whole_chunks())
+      .set_bool("IS_SHORT", use == FlashMmaUse::Short)
       .set_bool("SPLITS_KV", splits_kv)
       .set_bool("HEADS_FIRST", problem.puts_heads_first());
 

@@ -7,9 +7,6 @@
 //   wait for K, barrier     cp.async V          S = Q K^T, then the online softmax makes P
 //   wait for V, barrier     cp.async next K     O += P V
 //
-// The first V is loaded with Q and the first K, so that a short sequence waits for memory only
-// once.
-//
 // With split-KV, several CTAs share the keys of the same queries. Each leaves its softmax's state
 // in memory, and combine() merges those in a second launch.
 //
@@ -18,6 +15,8 @@
 //   BLOCK_N           The keys in a block.
 //   VALUE_SLICE       The columns of V that a CTA takes.
 //   IS_ALIGNED        Whether rows are whole, aligned chunks of 16 bytes, as cp.async needs.
+//   IS_SHORT          Whether the first V is loaded with Q and the first K. A sequence of one block
+//                     then waits for memory only once.
 //   SPLITS_KV
 //   HEADS_FIRST       Whether the result is [B, H, S, D] and not [B, S, H, D].
 #pragma once
@@ -308,10 +307,10 @@ struct Kernel {
       load_tile(q_tile(), q.base + at.batch * q.batch + at.head * q.head + at.row * q.row, q.row,
                 problem.queries - at.row, C::KEY_SIZE);
       load_tile(k_tile(), keys + first * k.row, k.row, end - first, C::KEY_SIZE);
-      load_values(first);
+      if (C::IS_SHORT) load_values(first);
     }
     const int row = at.row + warp.first_row;
-    FragmentScoreMod score_mod = {mod, problem, thread_index() % 4};
+    FragmentScoreMod score_mod = {mod, problem, u32(warp.lane % 4)};
     score_mod.start_tile({at.batch, at.head, row + warp.lane / 4});
     NO_UNROLL for (int key = first; key < end;) {
       const int next = next_visible(problem, at, key + BLOCK_N, end);
@@ -320,7 +319,7 @@ struct Kernel {
       if (code & VISIBLE && code & BIASED) score_mod.prefetch(loads, key);
       cp_async_wait_all();
       block_barrier();
-      if (key != first) load_values(key);
+      if (!C::IS_SHORT || key != first) load_values(key);
       if (code & VISIBLE) {
         warp.multiply_keys();
         if (code & BIASED) {
