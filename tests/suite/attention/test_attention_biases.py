@@ -91,21 +91,21 @@ def test_a_dense_bias_as_an_input(engine, items):
 def test_a_bias_from_a_table_of_distances_under_a_mask(engine, mask):
     table, hidden = normal(17, HEADS, dtype=np.float16), -np.inf if mask == "-inf" else LOWEST
     proto = biased(
-        f"""{KEY_MASK} far = Abs(distance) real = Cast <to = 1> (far) root = Sqrt(real)
-            nearer = Tanh(root) spread = Mul(nearer, none) moved = Add(root, spread)
-            whole = Cast <to = 7> (moved) bucket = Min(whole, last)
+        f"""{KEY_MASK} far = Abs(distance) real = Cast <to = 1> (far) soft = Log(real)
+            spread = Mul(soft, gain) kept = Relu(spread) whole = Cast <to = 7> (kept)
+            bucket = Min(whole, last)
             looked_up = Gather(table, bucket) bias = Transpose <perm = [2, 0, 1]> (looked_up)
             with_bias = Add(scores, bias) logits = Where(is_key, with_bias, hidden)""",
         inputs=", int64[b, s] mask",
         table=table,
         last=np.int64(16),
-        none=np.float32(1e-3),
+        gain=np.float32(3.3),
         hidden=np.float16(hidden),
     )
     data_sets = []
     for batch, length in sizes_for(engine):
         (x, *qkv), kept = tokens(batch, length), padding(batch, length)
-        buckets = np.minimum(np.int64(np.sqrt(np.abs(distances(length)))), 16)
+        buckets = np.minimum(np.int64(3.3 * np.log(np.abs(distances(length)).clip(1))), 16)
         bias = np.where(kept[:, None, None], table[buckets].transpose(2, 0, 1), -np.inf)
         data_sets.append(([x, np.int64(kept)], attention(*qkv, bias)))
     check(engine, proto, data_sets)
@@ -138,11 +138,20 @@ def test_a_decomposed_bias(engine, height, width):
     check(engine, proto, [([x], attention(q, k, v, bias))])
 
 
-def disentangled(reach, span):
-    """Queries and keys each meet an embedding of their distance, which is clipped to `reach`."""
+# The first is computed in the kernel, and the second is stored.
+INDICES = {
+    "clipped": "near = Clip(distance, least, most)",
+    "bucketed": """real = Cast <to = 1> (distance) small = Div(real, sixteen) bent = Tanh(small)
+        reach = Cast <to = 1> (most) spread = Mul(bent, reach) whole = Round(spread)
+        near = Cast <to = 7> (whole)""",
+}
+
+
+def disentangled(reach, span, indices="bucketed"):
+    """Queries and keys each meet an embedding of their distance, which is kept within `reach`."""
     embeddings = normal(1, HEADS, SIZE, span, dtype=np.float16)
     proto = biased(
-        """clipped = Clip(distance, least, most) size = Shape(scores) index = Expand(clipped, size)
+        f"""{INDICES[indices]} size = Shape(scores) index = Expand(near, size)
            of_query = MatMul(q, embeddings) of_key = MatMul(k, embeddings)
            c2p = GatherElements <axis = 3> (of_query, index)
            turned = GatherElements <axis = 3> (of_key, index)
@@ -155,18 +164,22 @@ def disentangled(reach, span):
         embeddings=embeddings,
         least=np.int64(-reach),
         most=np.int64(reach),
+        sixteen=np.float32(16),
         divisor=np.float16(7),
         axes_1_3=np.int64([1, 3]),
     )
     return proto, embeddings
 
 
-def test_a_bias_gathered_from_queries_and_keys(engine):
-    proto, embeddings = disentangled(11, 24)
+@pytest.mark.parametrize("indices", INDICES)
+def test_a_bias_gathered_from_queries_and_keys(engine, indices):
+    proto, embeddings = disentangled(11, 24, indices)
     data_sets = []
     for batch, length in sizes_for(engine):
         (x, q, k, v), kept = tokens(batch, length), padding(batch, length)
-        index = np.clip(distances(length), -11, 11)[None, None]
+        far = distances(length)[None, None]
+        bucketed = np.int64(np.round(11 * np.tanh(far / 16)))
+        index = np.clip(far, -11, 11) if indices == "clipped" else bucketed
         c2p, p2c = (np.take_along_axis(np.float64(y) @ embeddings, index, 3) for y in (q, k))
         bias = np.where(kept[:, None, None], (c2p + p2c.swapaxes(2, 3)) / 7, -np.inf)
         # A query that is padding has every score replaced, and so takes the mean of the values.
@@ -176,8 +189,9 @@ def test_a_bias_gathered_from_queries_and_keys(engine):
     check(engine, proto, data_sets)
 
 
-def test_a_bad_index_of_a_bias_is_reported(engine):
-    proto, _ = disentangled(30, 24)
+@pytest.mark.parametrize("indices", INDICES)
+def test_a_bad_index_of_a_bias_is_reported(engine, indices):
+    proto, _ = disentangled(30, 24, indices)
     inputs = [tokens(1, 40)[0], np.ones((1, 40), np.int64)]
     assert "GatherElements" in engine.refusal(proto, inputs)
 
