@@ -255,3 +255,20 @@ def test_a_constant_mask_is_dropped_only_if_it_hides_nothing(engine, keeps_all):
     want = attention(*qkv, np.where(kept, 0, -np.inf)).astype(np.float16)
     engine.check(proto, [([x], [want])], rtol=4e-3, atol=6e-3)
     assert ("attention" in engine.launches(proto)) == keeps_all
+
+
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize("loudness", [1, -1e4])
+def test_an_overflow_in_a_bias_is_seen(engine, loudness):
+    """In float16 the loud bias would be -inf for every key, where it is the same for them all."""
+    proto = model(
+        """(float[1, 2, s, 16] q, float[1, 2, 70, 16] k) => (y) {
+            bias = MatMul(q, loud) small = Mul(bias, quiet) y = Attention(q, k, k, small) }""",
+        opset=23,
+        loud=np.full((16, 70), loudness, np.float32),
+        quiet=np.float32(2**-14),
+    )
+    q, k = np.ones((1, 2, 20, 16), np.float32), normal(1, 2, 70, 16)
+    case = engine.case(proto, [([q, k], [np.float32(attention(q, k, k))])])
+    said = engine("test", case, "--fp16", "--rtol", 1e-2, "--atol", 1e-2).stderr
+    assert ("float32" in said) == (loudness != 1)

@@ -63,6 +63,8 @@ class Unroller {
                            ? copy_load(value)
                            : mapped(scores_, [&](int score) { return copy(value, score); });
     }
+    out_.kernel.must_be_finite = copies_of(terms_.must_be_finite);
+    out_.kernel.must_fit_half = copies_of(terms_.must_fit_half);
     out_.scores = mapped(scores_, [&](int score) {
       return mapped(terms_.stores, [&](const kernel::Store& x) { return copies_[x.value][score]; });
     });
@@ -81,6 +83,12 @@ class Unroller {
     const Dim* expression = instruction.expression();
     return (expression && variable != 0 && expression->mentions(variable)) ||
            std::ranges::any_of(instruction.dependencies(), [&](int x) { return earlier[x]; });
+  }
+
+  std::vector<int> copies_of(const std::vector<int>& values) const {
+    std::vector<int> all;
+    for (const int value : values) all = joined(std::move(all), copies_[value]);
+    return all;
   }
 
   static int column_of(int score) { return score / 4 * 8 + score % 2; }
@@ -119,8 +127,11 @@ class Unroller {
       next.op = kernel::Index{localise(index->value, score)};
     if (const auto* test = original.as<kernel::Test>())
       next.op = kernel::Test{localise(test->value, score)};
-    if (original.as<kernel::Lookup>() && varies_by_key_[value])
-      next.guard = and_key_exists(next.guard, score);
+    // A key past the end must raise neither a fault nor the flag for overflow.
+    const bool is_checked = original.as<kernel::Lookup>() ||
+                            contains(terms_.must_be_finite, value) ||
+                            contains(terms_.must_fit_half, value);
+    if (is_checked && varies_by_key_[value]) next.guard = and_key_exists(next.guard, score);
     if (reads_only_positions(next))
       next.operands =
           mapped(next.operands, [&](int x) { return in_32_bits(position_at(x).value()); });
