@@ -28,19 +28,24 @@ bool rearranges_windows(Value node) {
   return node->is<op::Conv, op::Pool>();
 }
 
-/// For each node, whether its pixels are gathered, as by a Resize, perhaps after reshapes and
-/// casts.
-std::vector<bool> find_resampled(const Graph& graph) {
-  std::vector<bool> is_resampled(graph.size());
+bool gathers_pixels(Value node) {
+  const auto* gather = node->as<op::Gather>();
+  return gather && gather->sources.size() > 3 && gather->sources[0] == 0 &&
+         gather->sources[1] == 1 && is_float(node->dtype());
+}
+
+/// For each node, whether it is an image that is better read with its channels last: by windows or
+/// by a Resize, perhaps after pointwise work.
+std::vector<bool> find_read_as_images(const Graph& graph) {
+  std::vector<bool> is_image(graph.size());
   for (const Value node : std::views::reverse(graph.nodes())) {
-    const auto* gather = node->as<op::Gather>();
-    const bool resamples = gather && gather->sources.size() > 3 && gather->sources[0] == 0 &&
-                           gather->sources[1] == 1 && is_float(node->dtype());
-    const bool passes_on = node->is<op::Reshape>() || node->applies(ScalarOp::Cast);
-    if (resamples || (passes_on && is_resampled[node->id]))
-      is_resampled[node->inputs[0]->id] = true;
+    if (gathers_pixels(node)) is_image[node->inputs[0]->id] = true;
+    if (node->has_windows() && node->rank() > 3 && node->inputs[0]->is<op::Transpose>())
+      is_image[node->inputs[0]->inputs[0]->id] = true;
+    if (!is_image[node->id] || !node->is<op::Elementwise, op::Reshape>()) continue;
+    for (const Value operand : node->inputs) is_image[operand->id] = true;
   }
-  return is_resampled;
+  return is_image;
 }
 
 template <class T>
@@ -92,11 +97,13 @@ std::optional<Op> rotated_operator(Value node) {
 class Turning {
  public:
   explicit Turning(const Graph& graph)
-      : is_resampled_(find_resampled(graph)), is_image_(graph.size()), grouped_(graph.size()) {}
+      : is_read_as_image_(find_read_as_images(graph)),
+        is_image_(graph.size()),
+        grouped_(graph.size()) {}
 
   Value translate(Rewriter& b, Value old) {
-    is_image_[old->id] =
-        puts_channels_first(old) && (rearranges_windows(old->inputs[0]) || is_resampled_[old->id]);
+    is_image_[old->id] = puts_channels_first(old) &&
+                         (rearranges_windows(old->inputs[0]) || is_read_as_image_[old->id]);
     Value turned = turn(b, old);
     if (!turned) turned = grouped_[old->id] = turn_groups(b, old);
     if (!turned) return b.copy(old);
@@ -112,7 +119,7 @@ class Turning {
         std::ranges::all_of(old->inputs, [&](Value x) {
           // A reshape may make an image of a sequence of tokens.
           return x->rank() == old->rank() ||
-                 (old->is<op::Reshape>() && x->rank() < old->rank() && is_resampled_[old->id]);
+                 (old->is<op::Reshape>() && x->rank() < old->rank() && is_read_as_image_[old->id]);
         });
     const auto op = follows ? rotated_operator(old) : std::nullopt;
     if (!op) return nullptr;
@@ -155,7 +162,7 @@ class Turning {
                      turned->shape());
   }
 
-  std::vector<bool> is_resampled_, is_image_;
+  std::vector<bool> is_read_as_image_, is_image_;
   Values grouped_;  // For what is made of a group norm, the image that it is a reshape of.
 };
 

@@ -41,18 +41,33 @@ std::string epilogue_code(const Kernel& kernel, const EpilogueMap& map, int widt
   return out.code();
 }
 
-/// Moves the start of each store into its pointer, which stays aligned. Layers that fill
-/// neighbouring parts of a concatenation can then share their code.
-void pass_starts_in(Kernel& kernel, Parameters& parameters) {
+/// The start of an access, as far as a pointer can take it over and stay aligned.
+int64_t start_of(const Dim& offset) {
   constexpr int kWidestVector = 16;
-  // The outputs are a connected kernel's last parameters.
-  auto pointer = parameters.arguments.end() - std::ssize(kernel.stores);
-  for (Store& store : kernel.stores) {
-    auto& address = std::get<Address>(*pointer++);
-    const int64_t start = store.offset.offset() / kWidestVector * kWidestVector;
-    if (start <= 0 || !is_nonnegative(store.offset - start)) continue;
-    store.offset = store.offset - start;
-    address.offset += start * size_of(store.output->dtype());
+  const int64_t start = offset.offset() / kWidestVector * kWidestVector;
+  return start > 0 && is_nonnegative(offset - start) ? start : 0;
+}
+
+/// Moves the starts of loads and stores into their pointers. Layers that read or fill neighbouring
+/// parts of one tensor can then share their code.
+void pass_starts_in(Kernel& kernel, int accumulators, Parameters& parameters) {
+  const auto advance = [&](const std::string& pointer, Value tensor, int64_t elements) {
+    const auto position = std::ranges::find(parameters.names, pointer) - parameters.names.begin();
+    std::get<Address>(parameters.arguments[position]).offset += elements * size_of(tensor->dtype());
+  };
+  for (int i = 0; i < std::ssize(kernel.stores); ++i) {
+    Store& store = kernel.stores[i];
+    const int64_t start = start_of(store.offset);
+    store.offset += -start;
+    advance(fmt::format("out{}", i), store.output, start);
+  }
+  for (int i = 0; i < std::ssize(kernel.inputs); ++i) {
+    const auto loads_it = [&](const Instruction& x) { return x.loads(i); };
+    if (i == accumulators || std::ranges::count_if(kernel.instructions, loads_it) != 1) continue;
+    Dim& offset = std::get<Load>(std::ranges::find_if(kernel.instructions, loads_it)->op).offset;
+    const int64_t start = start_of(offset);
+    offset += -start;
+    advance(fmt::format("in{}", i), kernel.inputs[i], start);
   }
 }
 
@@ -164,7 +179,7 @@ std::string Epilogue::lambda(Parameters& parameters, int width) const {
     return lambda_of("Kernel::Fragment", "fragment", body);
   }
   for (Part part : parts_) {
-    pass_starts_in(part.kernel, part.parameters);
+    pass_starts_in(part.kernel, part.map.input, part.parameters);
     const std::string code = epilogue_code(part.kernel, part.map, width, parameters);
     body += fmt::format(
         "if (const Columns<Kernel::Fragment, {}, {}> tile{{fragment}}; tile.is_touched()) {}",

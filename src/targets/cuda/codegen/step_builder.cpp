@@ -41,6 +41,20 @@ Value weights_of(const Anchor& anchor) {
   return base->is<op::Input>() ? base : nullptr;
 }
 
+// Instances that share a module parse its headers once, which saves a sixth of NVRTC's work. But a
+// model with few kinds of layer has cores to spare, and would wait for its largest module.
+StepBuilder::StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, const Gpu& gpu,
+                         Modules& modules)
+    : PlanBuilder(graph, is_stored, gpu.has(Pass::ReuseBuffers)), gpu_(gpu), modules_(modules) {
+  constexpr size_t kFewKinds = 12, kInstancesIfMany = 4;
+  std::vector<Shape> kinds;
+  for (const Value node : graph.nodes()) {
+    if (node->is_product()) find_or_append(kinds, node->inputs[1]->shape());
+    if (kinds.size() > kFewKinds) break;
+  }
+  instances_per_module_ = kinds.size() > kFewKinds ? kInstancesIfMany : 1;
+}
+
 Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel, Value except) {
   Parameters parameters;
   for (size_t i = 0; i < kernel.inputs.size(); ++i) {
@@ -100,14 +114,11 @@ std::vector<Call> StepBuilder::launch_all(const std::string& declarations,
   return mapped(entries, [&](const Entry& entry) { return call_of(module, entry, parameters); });
 }
 
-// NVRTC's front end holds a lock, and spends most of its time on the headers, so fewer modules
-// compile sooner. A module that is too large would leave the other cores waiting for it.
 std::vector<Call> StepBuilder::launch_each(const std::vector<Instantiation>& instances) {
-  constexpr size_t kMostPerModule = 4;
   std::vector<Call> calls;
-  for (size_t first = 0; first < instances.size(); first += kMostPerModule) {
+  for (size_t first = 0; first < instances.size(); first += instances_per_module_) {
     const auto members =
-        sublist(instances, first, std::min(first + kMostPerModule, instances.size()));
+        sublist(instances, first, std::min(first + instances_per_module_, instances.size()));
     std::string source = std::string(kPrelude) + members[0].config.include();
     for (const auto& [config, parameters, entry] : members) {
       source += fmt::format("\nnamespace for_{} {{{}{}}}\n", entry.name,

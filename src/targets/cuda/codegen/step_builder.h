@@ -41,8 +41,7 @@ Value weights_of(const Anchor& anchor);
 class StepBuilder : public plan::PlanBuilder {
  public:
   StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, const Gpu& gpu,
-              Modules& modules)
-      : PlanBuilder(graph, is_stored, gpu.has(Pass::ReuseBuffers)), gpu_(gpu), modules_(modules) {}
+              Modules& modules);
 
   const Gpu& gpu() const { return gpu_; }
 
@@ -74,7 +73,7 @@ class StepBuilder : public plan::PlanBuilder {
   Call launch(const KernelConfig& config, const Parameters& parameters, const Entry& entry) {
     return launch_all(config.source(entry.threads), parameters, {entry})[0];
   }
-  /// For instances of one template, whose entries have different names. A few share each module.
+  /// For instances of one template, whose entries have different names. A few may share a module.
   std::vector<Call> launch_each(const std::vector<Instantiation>& instances);
 
   void end_step_with(Variants variants);
@@ -83,6 +82,7 @@ class StepBuilder : public plan::PlanBuilder {
  private:
   const Gpu& gpu_;
   Modules& modules_;
+  size_t instances_per_module_ = 1;
   std::vector<Variants> variants_;
   std::vector<int> temporaries_;  // Of the step in hand.
   bool goes_backwards_ = false, went_backwards_ = true;

@@ -1,6 +1,7 @@
 #include "targets/cuda/codegen/traversal.h"
 
 #include <climits>
+#include <ranges>
 #include <utility>
 
 #include "support/algorithm.h"
@@ -126,6 +127,28 @@ int vector_width(const Kernel& kernel, const Dim& count) {
   return width;
 }
 
+/// Rotary reads more bytes of its tables than it stores, and all heads read the same ones. Where
+/// rows are short, such an axis goes next to the rows, so that L1 serves all heads but the first.
+void keep_tables_in_l1(Coordinates& outer, const Kernel& kernel, const Dim& row_length,
+                       const std::vector<Access>& accesses) {
+  constexpr int kLineBytes = 128, kLongestRow = 256;
+  const int element_bytes = narrowest_bytes(kernel);
+  if (!is_fixed(row_length, kLongestRow) || row_length.offset() * element_bytes < kLineBytes)
+    return;
+  const auto bytes_shared_along = [&](const Dim& variable) {
+    const Axis axis(kernel, variable);
+    int bytes = 0;
+    for (const Access& access : accesses)
+      bytes += axis.is_strided(access) || axis.is_contiguous(access) ? 0 : access.bytes;
+    return bytes;
+  };
+  if (outer.size() < 2) return;
+  const auto reversed = std::views::reverse(outer);
+  const Dim best = std::ranges::max(reversed, {}, bytes_shared_along);
+  if (bytes_shared_along(best) - bytes_shared_along(outer.back()) >= 2 * element_bytes)
+    move_to_end(outer, best);
+}
+
 }  // namespace
 
 Traversal Traversal::of(const Kernel& kernel) {
@@ -136,7 +159,16 @@ Traversal Traversal::of(const Kernel& kernel) {
   std::vector<Access> accesses = large_accesses(kernel);
   Dim inner = kernel.columns.back();
   const int strided_bytes = Axis(kernel, inner).strided_bytes(accesses);
-  if (strided_bytes == 0) return order;
+  if (strided_bytes == 0) {
+    if (kernel.reduces) {
+      keep_tables_in_l1(order.rows, kernel, product(extents_of(kernel.columns)), accesses);
+    } else if (const Dim length = extent_of(inner).value(); exact_div(length, order.width)) {
+      order.columns.pop_back();
+      keep_tables_in_l1(order.columns, kernel, length, accesses);
+      order.columns.push_back(inner);
+    }
+    return order;
+  }
   const auto best = best_axis(kernel, joined(kernel.rows, kernel.columns), accesses);
   if (best && Axis(kernel, *best).strided_bytes(accesses) < strided_bytes) inner = *best;
   order.spans_rows = contains(kernel.rows, inner);
