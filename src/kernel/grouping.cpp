@@ -9,7 +9,8 @@
 #include <utility>
 
 #include "ir/fence.h"
-#include "ir/stored_copy.h"
+#include "kernel/domain.h"
+#include "kernel/recomputing.h"
 #include "support/algorithm.h"
 #include "support/progress.h"
 
@@ -17,141 +18,11 @@ namespace kiln {
 namespace {
 
 // Limits that keep kernels, and the time to compile them, small.
-constexpr int kMostRecomputedNodes = 64, kMostMembers = 256, kMostReshapes = 6,
-              kMostUsesInGroup = 16, kMostCuts = 2;
+constexpr int kMostMembers = 256, kMostReshapes = 6, kMostUsesInGroup = 16, kMostCuts = 2;
 constexpr int kLargeTotal = 1 << 16;
 
-// Variables that only stand in for coordinates while grouping, apart from a group's own.
-constexpr int kFirstNewColumn = 256, kFirstLookup = 512;
-
-const Axes* reduction_axes(Value node) {
-  if (const auto* reduce = node->as<op::Reduce>()) return &reduce->axes;
-  if (const auto* softmax = node->as<op::Softmax>()) return &softmax->axes;
-  if (const auto* norm = node->as<op::Norm>()) return &norm->axes;
-  return nullptr;
-}
-
-bool is_light(Value node) {
-  const auto* elementwise = node->as<op::Elementwise>();
-  if (elementwise) return !is_costly(elementwise->function);
-  return node->is<op::Gather, op::Concat>() && !node->has_extern_kernel();
-}
-
-/// Each costs a load that waits for another, where a mask's gathers often turn into arithmetic.
-bool looks_up_floats(Value node) { return node->is<op::Gather>() && is_float(node->dtype()); }
-
-Value beneath_views(Value node) { return node->is_view() ? beneath_views(node->inputs[0]) : node; }
-
-bool widens(Value node) {
-  return node->applies(ScalarOp::Cast) &&
-         size_of(node->dtype()) > size_of(node->inputs[0]->dtype());
-}
-
-/// The variables in `at`, if each coordinate is a different one that spans its whole axis.
-std::optional<Coordinates> plain_variables(const Shape& shape, const Coordinates& at) {
-  Coordinates variables;
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    if (shape[axis] == 1 && at[axis] == 0) continue;
-    if (extent_of(at[axis]) != shape[axis] || contains(variables, at[axis])) return std::nullopt;
-    variables.push_back(at[axis]);
-  }
-  return variables;
-}
-
-Coordinates variables_of(const Group& group) { return joined(group.rows, group.columns); }
-
-/// Whether the group meets each element exactly once, or once in each row. With `is_in_range`, the
-/// element's coordinates are known to be valid at every visit, so they need not be plain.
-bool can_store(const Group& group, const Element& element, bool is_in_range) {
-  const Shape& shape = element.node->shape();
-  const auto variables = plain_variables(shape, element.at);
-  if (variables) {
-    return std::ranges::is_permutation(*variables, group.rows) ||
-           std::ranges::is_permutation(*variables, variables_of(group));
-  }
-  return is_in_range && product(shape) == product(extents_of(variables_of(group))) &&
-         expand_remainders(flatten(shape, element.at)) == position_of(variables_of(group));
-}
-
-/// The group's variables that pick the row `at` of `shape`, if they pick no row twice.
-std::optional<Coordinates> variables_of_rows(const Group& group, const Shape& shape,
-                                             const Coordinates& at) {
-  const auto is_mentioned = [&](const Dim& variable) {
-    return std::ranges::any_of(at, [&](const Dim& x) { return x.mentions(variable); });
-  };
-  Coordinates variables = variables_of(group);
-  std::erase_if(variables, std::not_fn(is_mentioned));
-  if (product(extents_of(variables)) != product(shape)) return std::nullopt;
-  return variables;
-}
-
-/// Divides the group's variables into rows and columns as this reduction needs, if they allow it.
-bool adopt_reduction(Group& group, const Element& element, bool is_in_range = false) {
-  const Axes& axes = *reduction_axes(element.node);
-  const Shape& shape = element.node->inputs[0]->shape();
-  Coordinates row_at = element.at;
-  for (const int axis : axes) row_at[axis] = 0;
-  auto kept = plain_variables(collapsed(shape, axes), row_at);
-  if (!kept && is_in_range) kept = variables_of_rows(group, collapsed(shape, axes), row_at);
-  if (!kept) return false;
-
-  Coordinates rows, columns;
-  for (const Dim& variable : variables_of(group))
-    (contains(*kept, variable) ? rows : columns).push_back(variable);
-  if (rows.size() < kept->size() || (group.reduces && rows != group.rows)) return false;
-
-  if (element.node->is<op::Reduce>()) {
-    Shape extents = select(shape, axes);
-    std::erase(extents, 1);
-    if (!group.reduces && columns.empty()) columns = variables_over(extents, kFirstNewColumn);
-    if (plain_variables(extents, joined(columns, Coordinates(extents.size()))) != columns)
-      return false;
-  } else {
-    const auto own = plain_variables(select(shape, axes), select(element.at, axes));
-    if (!own || !std::ranges::is_permutation(*own, columns)) return false;
-  }
-  group.rows = rows;
-  group.columns = columns;
-  group.reduces = true;
-  return true;
-}
-
-/// Whether it is a norm along one axis, or that with its scale and bias.
-bool ends_a_norm(Value node) {
-  if (const auto* norm = node->as<op::Norm>()) return norm->axes.size() == 1;
-  if (!node->is<op::Elementwise>() || !is_light(node)) return false;
-  Values large = node->inputs;
-  std::erase_if(large, std::mem_fn(&Node::is<op::Broadcast>));
-  return large.size() == 1 && ends_a_norm(large[0]);
-}
-
-/// Whether it is a weighted sum of gathered floats, as one axis of a Resize is.
-bool interpolates(Value node) {
-  const auto is_tap = [](Value x) {
-    return x->applies(ScalarOp::Mul) && std::ranges::any_of(x->inputs, looks_up_floats);
-  };
-  return node->applies(ScalarOp::Add) && std::ranges::all_of(node->inputs, is_tap);
-}
-
-/// For each node, whether it is pointwise work on the result of an anchor that can do such work,
-/// with nothing on the way that has to be stored.
-std::vector<bool> find_free_epilogues(const Graph& graph, const GroupingRules& rules) {
-  const auto is_pointwise = [](Value node) { return node->is<op::Elementwise, op::Reshape>(); };
-  std::vector<bool> leaves(graph.size()), is_free(graph.size());
-  for (const Value output : graph.outputs) leaves[storage_of(output)->id] = true;
-  for (const Value node : graph.nodes()) {
-    // It is better to store a value before it is widened.
-    for (const Value x : is_pointwise(node) && !widens(node) ? Values() : node->inputs)
-      leaves[storage_of(x)->id] = true;
-  }
-  for (const Value node : graph.nodes()) {
-    const auto leads_here = [&](Value x) { return is_free[x->id] && !leaves[storage_of(x)->id]; };
-    is_free[node->id] = is_pointwise(node)
-                            ? !widens(node) && std::ranges::any_of(node->inputs, leads_here)
-                            : node->is_product() && rules.takes_residual(node);
-  }
-  return is_free;
-}
+/// Variables that only stand in for a gather's coordinates while grouping.
+constexpr int kFirstLookup = 512;
 
 class Grouping {
  public:
@@ -338,7 +209,7 @@ class Grouping {
     const Use use = start_group(node, node->shape());
     groups_.back().results = {{node, use.at}};
     is_stored_[node->id] = true;
-    if (reduction_axes(node)) adopt_reduction(groups_.back(), {node, use.at});
+    if (reduction_axes(node)) adopt_reduction(groups_.back(), {node, use.at}, false);
     compute(node, use);
   }
 
@@ -464,43 +335,8 @@ Value part_written_by(Value node) {
                                   : nullptr;
 }
 
-std::vector<bool> find_cheap_nodes(const Graph& graph) {
-  std::vector<bool> is_cheap(graph.size());
-  std::vector<std::vector<int>> steps(graph.size());
-  for (const Value node : graph.nodes()) {
-    is_cheap[node->id] = is_stored_copy(node);
-    if (!node->inputs.empty() && !node->is_view() && !is_light(node)) continue;
-    // What is broadcast, or looked up in, is small beside the result, and can be stored instead.
-    const auto first = node->inputs.begin() + (node->is<op::Broadcast, op::Gather>() ? 1 : 0);
-    if (!std::all_of(first, node->inputs.end(), [&](Value x) -> bool { return is_cheap[x->id]; }))
-      continue;
-    // Where the indices must be stored, so may what they pick.
-    if (looks_up_floats(node) && !std::all_of(first, node->inputs.end(), [&](Value x) -> bool {
-          return is_cheap[beneath_views(x)->id];
-        }))
-      continue;
-    std::vector<int> own =
-        is_light(node) && !is_fence(node) ? std::vector{node->id} : std::vector<int>();
-    for (const Value operand : node->inputs) {
-      for (const int step : steps[operand->id]) find_or_append(own, step);
-    }
-    is_cheap[node->id] =
-        own.size() <= kMostRecomputedNodes &&
-        std::ranges::count_if(own, [&](int id) { return looks_up_floats(graph.nodes()[id]); }) <= 1;
-    if (is_cheap[node->id]) steps[node->id] = own;
-  }
-  return is_cheap;
-}
-
 Partition partition(const Graph& graph, const GroupingRules& rules) {
   return Grouping(graph, rules).run();
-}
-
-Coordinates reduced_coordinates(const Group& group, Value reduction, Coordinates at) {
-  auto column = group.columns.begin();
-  for (const int axis : *reduction_axes(reduction))
-    at[axis] = reduction->inputs[0]->dim(axis) == 1 ? 0 : *column++;
-  return at;
 }
 
 }  // namespace kiln

@@ -13,34 +13,21 @@ SIZES = [(1, 1), (0, 3), (2, 0), (3, 31), (2, 33), (5, 128), (1, 129), (2, 257)]
 class RandomGraph:
     """Shapes are tuples of numbers and of names, which stand for the sizes of some value."""
 
+    LENGTH = "s"
+    WIDTHS = (1, 3, 8, 24, 40)
+    STEPS = """unary binary binary select reduce normalise transpose regroup slice concat gather
+               project product accumulate pad sort"""
+
     def __init__(self, seed):
         self.random = random.Random(seed)
         self.lines, self.weights = [], {}
-        self.width = self.random.choice([1, 3, 8, 24, 40])
-        self.shapes = {"x": ("b", "s", self.width), "z": ("b", "s", self.width)}
-        steps = [
-            self.unary,
-            self.binary,
-            self.binary,
-            self.select,
-            self.reduce,
-            self.normalise,
-            self.transpose,
-            self.regroup,
-            self.slice,
-            self.concat,
-            self.gather,
-            self.project,
-            self.product,
-            self.accumulate,
-            self.pad,
-            self.sort,
-        ]
+        self.width = self.random.choice(self.WIDTHS)
+        self.shapes = dict.fromkeys("xz", ("b", self.LENGTH, self.width))
         while len(self.shapes) < 16:
-            self.random.choice(steps)(self.pick())
+            getattr(self, self.random.choice(self.STEPS.split()))(self.pick())
         names = list(self.shapes)
         outputs = dict.fromkeys([names[-1], *self.random.sample(names[2:], 3)])
-        inputs = f"float[b, s, {self.width}] x, float[b, s, {self.width}] z"
+        inputs = ", ".join(f"float[b, {self.LENGTH}, {self.width}] {name}" for name in "xz")
         self.model = model(
             f"({inputs}) => ({', '.join(outputs)}) {{ {' '.join(self.lines)} }}", **self.weights
         )
@@ -209,6 +196,79 @@ class RandomGraph:
             self.node(
                 "Div", scores, self.weight(np.float32(64)), shape=[*own[:-2], own[-1], own[-1]]
             )
+
+
+class GraphOfViews(RandomGraph):
+    """Reductions behind the views and gathers that a generated kernel can see through."""
+
+    LENGTH = 36
+    WIDTHS = (8, 20, 128)
+    STEPS = """unary binary reduce normalise normalise transpose transpose split merge roll roll
+               rotary resize project pad"""
+
+    def fixed_axis(self, x):
+        sizes = list(enumerate(self.shapes[x]))
+        axes = [i for i, size in sizes if isinstance(size, int) and size > 1]
+        return self.random.choice(axes) if axes else None
+
+    def reshape(self, x, shape):
+        sizes = [size if isinstance(size, int) else -1 for size in shape]
+        if sizes.count(-1) <= 1:
+            self.node("Reshape", x, self.weight(sizes), shape=shape)
+
+    def part(self, x, axis, start, end):
+        return self.node("Slice", x, *(self.weight([n]) for n in (start, end, axis)))
+
+    def split(self, x):
+        own, axis = self.shapes[x], self.fixed_axis(x)
+        if axis is not None and len(own) < 6:
+            inner = self.random.choice([n for n in range(2, own[axis] + 1) if own[axis] % n == 0])
+            self.reshape(x, [*own[:axis], own[axis] // inner, inner, *own[axis + 1 :]])
+
+    def merge(self, x):
+        own, axis = self.shapes[x], self.fixed_axis(x)
+        if axis and isinstance(own[axis - 1], int):
+            self.reshape(x, [*own[: axis - 1], own[axis - 1] * own[axis], *own[axis + 1 :]])
+
+    def roll(self, x):
+        own, axis = self.shapes[x], self.fixed_axis(x)
+        if axis is not None:
+            shift = self.random.randrange(1, own[axis])
+            parts = self.part(x, axis, shift, own[axis]), self.part(x, axis, 0, shift)
+            self.node(f"Concat <axis = {axis}>", *parts, shape=own)
+
+    def rotary(self, x):
+        own = self.shapes[x]
+        if isinstance(own[-1], int) and own[-1] > 1:
+            scale, half = self.weight(normal(own[-1], seed=len(self.lines))), own[-1] // 2
+            x = self.node("LayerNormalization <epsilon = 0.1>", x, scale)
+            high, low = self.part(x, -1, half, own[-1]), self.part(x, -1, 0, half)
+            turned = self.node("Concat <axis = -1>", self.node("Neg", high), low)
+            self.node("Add", x, turned, shape=own)
+
+    def resize(self, x):
+        own = list(self.shapes[x])
+        axes = sorted({self.fixed_axis(x), self.fixed_axis(x)} - {None})
+        for axis in axes:
+            own[axis] = self.random.choice([4, 10, 16])
+        if axes:
+            sizes = self.weight([own[axis] for axis in axes])
+            self.node(f'Resize <mode = "linear", axes = {axes}>', x, '""', '""', sizes, shape=own)
+
+
+@pytest.mark.targets("cpu", "emulated", "gpu")
+@pytest.mark.parametrize(
+    "first_seed",
+    [0, *(pytest.param(s, marks=pytest.mark.slow("emulated")) for s in range(8, 96, 8))],
+)
+def test_reductions_behind_views_match_the_reference(engine, ref, first_seed):
+    cases = {}
+    for seed in range(first_seed, first_seed + 8):
+        graph = GraphOfViews(seed)
+        path = ref.save(graph.model)
+        all_inputs = [[normal(b, 36, graph.width, seed=i) for i in range(2)] for b in (1, 3)]
+        cases[f"seed{seed}"] = graph.model, [(x, ref.run(path, x)) for x in all_inputs]
+    engine.check_all(cases, rtol=2e-4, atol=2e-4)
 
 
 @pytest.mark.targets("cpu", "emulated", "gpu")
