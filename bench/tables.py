@@ -169,7 +169,7 @@ PARTS: dict[str, Callable[[list[Row]], list[str]]] = {
             "inception-v3-b32",
             "unet-b2",
         ],
-        {"Traffic, MB": fixed("traffic_mb", 0), "Cold start, s": fixed("cold_s", 1)},
+        {"Traffic, MB": fixed("traffic_mb", 0)},
     ),
     "attention-blocks": partial(
         from_baseline, ["attention-fp16", "attention-tf32", "attention-fp32"], times("Eager")
