@@ -34,12 +34,26 @@ bool gathers_pixels(Value node) {
          gather->sources[1] == 1 && is_float(node->dtype());
 }
 
-/// For each node, whether it is an image that is better read with its channels last: by windows or
-/// by a Resize, perhaps after pointwise work.
+/// What a norm reads, beneath the cast and the reshape with which a group norm is spelled.
+Value normed_image(Value norm) {
+  const Value rows = norm->inputs[0];
+  return without<op::Reshape>(rows->applies(ScalarOp::Cast) ? rows->inputs[0] : rows);
+}
+
+bool norms_groups(Value node) {
+  const auto* norm = node->as<op::Norm>();
+  return norm && node->rank() > 2 && norm->axes == sequence(2, node->rank()) &&
+         normed_image(node)->rank() > 0 && node->dim(0) == normed_image(node)->dim(0);
+}
+
+/// For each node, whether it is an image that is better read with its channels last: by windows, a
+/// Resize or a group norm, perhaps after pointwise work.
 std::vector<bool> find_read_as_images(const Graph& graph) {
   std::vector<bool> is_image(graph.size());
   for (const Value node : std::views::reverse(graph.nodes())) {
     if (gathers_pixels(node)) is_image[node->inputs[0]->id] = true;
+    if (norms_groups(node) && normed_image(node)->rank() > 3)
+      is_image[normed_image(node)->id] = true;
     if (node->has_windows() && node->rank() > 3 && node->inputs[0]->is<op::Transpose>())
       is_image[node->inputs[0]->inputs[0]->id] = true;
     if (!is_image[node->id] || !node->is<op::Elementwise, op::Reshape>()) continue;
@@ -146,13 +160,9 @@ class Turning {
   }
 
   Value turn_group_norm(Rewriter& b, Value old) const {
-    const Value rows = old->inputs[0],
-                image =
-                    without<op::Reshape>(rows->applies(ScalarOp::Cast) ? rows->inputs[0] : rows);
+    const Value image = normed_image(old);
+    if (!is_image_[image->id] || !norms_groups(old)) return nullptr;
     op::Norm norm = *old->as<op::Norm>();
-    if (!is_image_[image->id] || old->rank() < 3 || norm.axes != sequence(2, old->rank()) ||
-        old->dim(0) != image->dim(0))
-      return nullptr;
     const auto channels = exact_div(image->dim(1), old->dim(1));
     if (!channels) return nullptr;
     const Value turned = b.cast(with_channels_last(b, b[image]), old->dtype());

@@ -66,6 +66,17 @@ def test_a_norm_of_channels_that_come_first(engine):
     )
 
 
+def test_a_group_norm_of_channels_that_come_last(engine):
+    text = """(float[n, 5, 6, 16] x) => (y) {
+        image = Transpose <perm = [0, 3, 1, 2]> (x)
+        normed = GroupNormalization <num_groups = 4> (image, scale, bias)
+        y = Transpose <perm = [0, 2, 3, 1]> (normed) }"""
+    weights = {"scale": normal(16), "bias": normal(16)}
+    check(engine, "float16", text, [[(3, 5, 6, 16)]], opset=21, **weights)
+    if engine.flag == "--gpu":
+        assert "statistics" in engine.launches(model(text, 21, **weights))
+
+
 def test_a_sum_down_no_rows(engine):
     proto = model(
         "(float[n, p, 8] x, float[n, 1, 8] b) => (y) { s = Add(x, b) y = ReduceSum(s, a) }", a=[1]
