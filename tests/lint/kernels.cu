@@ -67,6 +67,8 @@ struct AttentionConfig {
   struct ScoreMod {
     static constexpr int TERMS = 1;
     static constexpr bool VARIES_BY_QUERY = false;
+    struct TileLoads {};
+    struct BlockLoads {};
     DEVICE ScoreTerms<TERMS> terms(i64, i64, i64, i64) const { return {}; }
     DEVICE static float apply(float score, const ScoreTerms<TERMS>& terms) {
       return score + terms.at[0];
@@ -81,7 +83,8 @@ struct AttentionConfig {
   static constexpr int CONSUMERS = 2, SHARED_BYTES = 227 << 10;
   static constexpr int WARPS = 4, STRIPS = 2, VALUE_SLICE = 64, HEADS = 4, SPLITS = 8;
   static constexpr bool IS_ALIGNED = true, SPLITS_KV = false, HEADS_FIRST = false;
-  static constexpr bool IS_RELATIVE = true;
+  static constexpr bool IS_RELATIVE = true, IS_SHORT = false;
+  static constexpr bool HAS_UNCLASSIFIED_TERMS = true, HAS_HUGE_MASKS = true;
 };
 
 template struct flash_mma::Kernel<AttentionConfig>;

@@ -2,6 +2,7 @@
 
 #include "ir/products.h"
 #include "support/algorithm.h"
+#include "targets/cuda/codegen/epilogue.h"
 #include "targets/cuda/codegen/gemm/packed_weights.h"
 #include "targets/cuda/codegen/gemm/wgmma_launch.h"
 
