@@ -124,9 +124,10 @@ void evaluate_into(Tensor& out, const op::Unpack& op, const std::vector<Tensor>&
       const auto at = [&](int64_t line) {
         return words[(block * pitch + line) * columns + column];
       };
-      word = at(2 + row % op.block / fields);
-      zero = as_float(at(0));
-      scale = as_float(at(1));
+      const int64_t head = op.zero_point ? 1 : 2;
+      word = at(head + row % op.block / fields);
+      zero = op.zero_point ? static_cast<float>(*op.zero_point) : as_float(at(0));
+      scale = as_float(at(head - 1));
     }
     const uint64_t value = word >> (field * op.bits) & ((1U << op.bits) - 1);
     weights[i] = (static_cast<double>(value) - zero) * scale;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <variant>
 
 #include "ir/scalar_op.h"
@@ -8,6 +9,7 @@
 
 /// The operators. What a result's type already says, such as a reshape's target, is no attribute.
 /// `fields` shows each attribute to a visitor, which is how they are printed, parsed and hashed.
+/// The text leaves out an optional attribute that has no value.
 namespace kiln::op {
 
 struct Input {
@@ -238,8 +240,14 @@ struct Recurrent {
 
 /// (a [..., M, K], b [..., K, N] or [K, N], optional bias [N]). Products of 16-bit floats may have
 /// a float32 result.
+///
+/// For the cpu target, a float32 `a` may meet a 16-bit `b`. Against bfloat16 it may be rounded to
+/// that type. The same goes for a convolution.
 struct MatMul {
   static constexpr std::string_view kName = "matmul";
+  /// If given, the model lets a target quantise `a` to integers of this many bits, in blocks.
+  std::optional<int> input_bits = {};
+  void fields(auto& visit) { visit("input_bits", input_bits); }
   bool operator==(const MatMul&) const = default;
 };
 
@@ -265,10 +273,13 @@ struct Unpack {
   /// If not, they are [blocks, 2 + words, N]: a float32 zero point, a float32 scale, and the
   /// values.
   bool by_columns = false;
+  /// Only without `by_columns`: the zero point of all blocks, which then hold none of their own.
+  std::optional<int> zero_point = {};
   void fields(auto& visit) {
     visit("bits", bits);
     visit("block", block);
     visit("by_columns", by_columns);
+    visit("zero_point", zero_point);
   }
   bool operator==(const Unpack&) const = default;
 };

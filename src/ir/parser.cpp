@@ -42,9 +42,13 @@ class Parser {
     Op op = known(op_named(word()), "an operator");
     const Values inputs = operands();
     for_each_field(op, [&](std::string_view name, auto& value) {
-      expect(name);
-      expect("=");
-      read(value);
+      if constexpr (requires { value.has_value(); }) {
+        if (accept(fmt::format("{}=", name))) read(value.emplace());
+      } else {
+        expect(name);
+        expect("=");
+        read(value);
+      }
     });
     expect(":");
     Type type{known(dtype_named(word()), "an element type"), {}};

@@ -45,7 +45,11 @@ std::vector<std::pair<std::string, std::string>> attributes_of(const Node& node)
   std::vector<std::pair<std::string, std::string>> attributes;
   Op op = node.op;
   for_each_field(op, [&](std::string_view name, const auto& value) {
-    attributes.emplace_back(name, spell(value));
+    if constexpr (requires { value.has_value(); }) {
+      if (value) attributes.emplace_back(name, spell(*value));
+    } else {
+      attributes.emplace_back(name, spell(value));
+    }
   });
   return attributes;
 }

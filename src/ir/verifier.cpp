@@ -177,7 +177,10 @@ struct OperatorRules {
     const Type row{scale ? DType::F32 : node.dtype(), {node.dim(-1)}};
     if ((bias && bias->type != row) || (padding && padding->type != Type{DType::F32, {}}))
       return false;
-    if (!node.is_quantised()) return weights->dtype() == dtype && keeps_or_widens_dtype();
+    if (!node.is_quantised()) {
+      const bool is_mixed = dtype == DType::F32 && is_narrow_float(weights->dtype());
+      return (weights->dtype() == dtype || is_mixed) && keeps_or_widens_dtype();
+    }
     if (!is_quantised_type(dtype) || weights->dtype() != (is_float(dtype) ? dtype : DType::I8))
       return false;
     if (node.dtype() == DType::I32) return is_integer(dtype);

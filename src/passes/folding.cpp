@@ -26,7 +26,7 @@ Value fold_bias(Rewriter& b, Value node) {
       continue;
     if (product->dim(-1) != node->dim(-1) || !is_less(0, factors[1]->dim(0))) continue;
     if (const Value bias = as_row(b, node->inputs[1 - side])) {
-      return b.add(op::Reshape{}, {b.add(op::MatMul{}, joined(factors, {bias}), product->type)},
+      return b.add(op::Reshape{}, {b.add(product->op, joined(factors, {bias}), product->type)},
                    node->type);
     }
   }

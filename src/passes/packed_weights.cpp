@@ -20,6 +20,8 @@ struct BlockedWeights {
   int bits;       ///< The values are unsigned, and need no more.
   int64_t block;  ///< Of terms of a sum, which share a zero and a scale. Zero for all.
   bool zeros_fit = true;
+  Value words = nullptr;  ///< The values, if the model has them in words along the depth already.
+  std::optional<double> zero = {};  ///< If all blocks have the same.
 };
 
 /// A few zeros have been converted already.
@@ -70,6 +72,39 @@ int64_t run_length(Value x, int axis) {
   return length;
 }
 
+/// The constant bytes beneath a matrix whose rows are their fields, the lowest bits first.
+Value bytes_beneath(Value x, int bits) {
+  if (x->applies(Cast)) x = x->inputs[0];
+  const auto masked = match_with_number(without<op::Reshape>(x), BitAnd);
+  if (!masked || masked->number != (1 << bits) - 1) return nullptr;
+  Value bytes = masked->value;
+  if (bits == 8 && bytes->applies(ShiftRight) && splat_value(bytes->inputs[1]) == 0)
+    bytes = bytes->inputs[0];
+  if (bits == 4) {
+    if (!bytes->applies(ShiftRight) || bytes->dim(-1) != 2) return nullptr;
+    const Value places = without<op::Broadcast>(bytes->inputs[1]), both = bytes->inputs[0];
+    const auto* shifts = places->as<op::Constant>();
+    if (!shifts || places->dim(-1) != 2 || shifts->value.values<int64_t>() != Extents{0, 4} ||
+        !both->is<op::Broadcast>() || both->inputs[0]->dim(-1) != 1)
+      return nullptr;
+    bytes = both->inputs[0];
+  }
+  while (bytes->is<op::Reshape>() || (bytes->applies(Cast) && bytes->dtype() == DType::I32))
+    bytes = bytes->inputs[0];
+  const bool is_all = bytes->type.count() * (8 / bits) == x->type.count();
+  return is_all && bytes->is<op::Constant>() && bytes->dtype() == DType::U8 ? bytes : nullptr;
+}
+
+/// Those bytes as words, or null. To take them apart and join them again would take seconds.
+Value stored_words(Builder& b, Value quantised, int bits) {
+  const Value bytes = bytes_beneath(quantised, bits);
+  const int64_t depth = quantised->dim(1).offset(), fields = 32 / bits;
+  if (!bytes || depth % fields != 0) return nullptr;
+  const Tensor& stored = bytes->as<op::Constant>()->value;
+  return b.constant(Tensor::at(stored.bytes().data(), kHost, DType::U32,
+                               {quantised->dim(0).offset(), depth / fields}, stored.owner()));
+}
+
 std::optional<BlockedWeights> match_scaled(Builder& b, Value scaled, Value scale, int depth_axis) {
   while (scaled->applies(Cast) && is_float(scaled->dtype()) && !is_tiny(scaled->dtype()))
     scaled = scaled->inputs[0];
@@ -80,10 +115,13 @@ std::optional<BlockedWeights> match_scaled(Builder& b, Value scaled, Value scale
   const auto range = quantised_range(quantised), zeros = quantised_range(zero);
   if (!range) return std::nullopt;
   const auto raised = [&](Value x) { return b.apply(Sub, {b.cast(x, DType::F32), range->first}); };
-  return BlockedWeights{{raised(quantised), raised(zero), b.cast(scale, DType::F32)},
-                        range->second - range->first < 16 ? 4 : 8,
-                        std::gcd(run_length(scale, depth_axis), run_length(zero, depth_axis)),
-                        zeros && zeros->first >= range->first && zeros->second <= range->second};
+  BlockedWeights found{{raised(quantised), raised(zero), b.cast(scale, DType::F32)},
+                       range->second - range->first < 16 ? 4 : 8,
+                       std::gcd(run_length(scale, depth_axis), run_length(zero, depth_axis)),
+                       zeros && zeros->first >= range->first && zeros->second <= range->second};
+  if (depth_axis == 1) found.words = stored_words(b, quantised, found.bits);
+  if (zeros && zeros->first == zeros->second) found.zero = zeros->first - range->first;
+  return found;
 }
 
 std::optional<BlockedWeights> match_blocked(Builder& b, Value x, int depth_axis) {
@@ -96,21 +134,26 @@ std::optional<BlockedWeights> match_blocked(Builder& b, Value x, int depth_axis)
     auto found = match_blocked(b, x->inputs[0], transpose->order[depth_axis]);
     for (size_t i = 0; found && i < found->terms.size(); ++i)
       found->terms[i] = b.transpose(found->terms[i], transpose->order);
+    if (found && found->words) found->words = b.transpose(found->words, transpose->order);
     return found;
   }
   // Merged projections lie side by side.
   if (!x->is<op::Concat>() || x->as<op::Concat>()->axis == depth_axis) return std::nullopt;
   std::array<Values, 3> parts;
+  Values words;
   BlockedWeights whole{};
   for (const Value part : x->inputs) {
     const auto found = match_blocked(b, part, depth_axis);
     if (!found) return std::nullopt;
     for (size_t i = 0; i < parts.size(); ++i) parts[i].push_back(found->terms[i]);
+    whole.zero = words.empty() || found->zero == whole.zero ? found->zero : std::nullopt;
+    words.push_back(words.empty() || found->bits == whole.bits ? found->words : nullptr);
     whole.bits = std::max(whole.bits, found->bits);
     whole.block = std::gcd(whole.block, found->block);
     whole.zeros_fit &= found->zeros_fit;
   }
   for (size_t i = 0; i < parts.size(); ++i) whole.terms[i] = b.concat(parts[i], 1 - depth_axis);
+  if (!contains(words, nullptr)) whole.words = b.concat(words, 1 - depth_axis);
   return whole;
 }
 
@@ -119,6 +162,7 @@ std::optional<BlockedWeights> match_blocked(Builder& b, Value x, int depth_axis)
 Value words_of(Builder& b, const BlockedWeights& weights, int64_t count, bool puts_even_first) {
   const Value quantised = weights.terms[0];
   const int fields = 32 / weights.bits;
+  if (weights.words && !puts_even_first) return b.pad(weights.words, 0, count / fields, 0);
   const Value apart = b.reshape(b.cast(b.pad(quantised, 0, count, 0), DType::U32),
                                 {count / fields, fields, quantised->dim(1)});
   Value words = b.slice(apart, 1, 0, 1);
@@ -144,6 +188,7 @@ Value as_unpacked(Builder& b, Value weights, WordOrder order) {
   const Value zeros = b.slice(found->terms[1], 0, 0, blocks, block),
               scales = b.bitcast(b.slice(found->terms[2], 0, 0, blocks, block), DType::U32),
               words = words_of(b, *found, blocks * block, by_columns && found->bits == 4);
+  op::Unpack unpack{found->bits, static_cast<int>(block), by_columns};
   Value packed = nullptr;
   if (by_columns) {
     // The scale is rounded to make room for the zero point in its lowest byte.
@@ -153,12 +198,16 @@ Value as_unpacked(Builder& b, Value weights, WordOrder order) {
     // Columns start at multiples of 64 bytes, which is what memory moves at a time.
     packed = b.transpose(b.pad(all, 0, round_up(all->dim(0).offset(), 16), 0));
   } else {
-    packed = b.concat({b.unsqueeze(b.bitcast(zeros, DType::U32), {1}), b.unsqueeze(scales, {1}),
-                       b.reshape(words, {blocks, block / unit, weights->dim(1)})},
-                      1);
+    Values parts = {b.unsqueeze(scales, {1}),
+                    b.reshape(words, {blocks, block / unit, weights->dim(1)})};
+    if (found->zero) {
+      unpack.zero_point = static_cast<int>(*found->zero);
+    } else {
+      parts.insert(parts.begin(), b.unsqueeze(b.bitcast(zeros, DType::U32), {1}));
+    }
+    packed = b.concat(parts, 1);
   }
-  return b.add(op::Unpack{found->bits, static_cast<int>(block), by_columns}, {packed},
-               weights->type);
+  return b.add(unpack, {packed}, weights->type);
 }
 
 }  // namespace

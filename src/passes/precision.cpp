@@ -1,5 +1,6 @@
 #include "passes/precision.h"
 
+#include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
 
@@ -39,6 +40,24 @@ Graph narrow_floats(const Graph& graph, DType narrow, Builder::Options options,
   });
   restore_output_types(result, graph);
   return result;
+}
+
+Graph narrow_weights(const Graph& graph, DType narrow, Builder::Options options,
+                     const NodeNames& wide_nodes) {
+  const std::vector<Storage> storage = choose_storage(graph, narrow, wide_nodes);
+  const std::vector<bool> is_static = find_static_nodes(graph);
+  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
+    const bool is_gemm =
+        old->is<op::MatMul>() || (old->is<op::Conv>() && old->inputs[1]->dim(-2) != 1);
+    if (!is_gemm || !storage[old->id].works_narrow || is_static[old->id] ||
+        !is_static[without<op::Broadcast>(old->inputs[1])->id])
+      return b.copy(old);
+    Values operands = mapped(old->inputs, [&](Value operand) { return b[operand]; });
+    // A filter's cast stays on top, where a target that transforms filters can look through it.
+    operands[1] = old->is<op::Conv>() ? b.cast(operands[1], narrow)
+                                      : cast_beneath_views(b, operands[1], narrow);
+    return b.add(old->op, operands, old->type);
+  });
 }
 
 Graph widen_floats(const Graph& graph) {

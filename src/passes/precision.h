@@ -10,6 +10,10 @@ namespace kiln {
 Graph narrow_floats(const Graph& graph, DType narrow, Builder::Options options,
                     const NodeNames& wide_nodes);
 
+/// Stores as `narrow` only the weights of the GEMMs that narrow_floats() would narrow.
+Graph narrow_weights(const Graph& graph, DType narrow, Builder::Options options,
+                     const NodeNames& wide_nodes);
+
 /// Stores every float but the inputs as float64.
 Graph widen_floats(const Graph& graph);
 

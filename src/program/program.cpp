@@ -18,7 +18,8 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& k
       Budget(std::min(options.memory_limit.value_or(INT64_MAX), available)));
   if (options.target == Target::Ref) return ref::make_backend(budget);
   if (options.target == Target::Cpu)
-    return cpu::make_backend(options.passes, options.threads, budget);
+    return cpu::make_backend(options.passes, options.threads, budget,
+                             options.precision == Precision::Bf16);
   return cuda::make_backend(cuda::open_device(options.device),
                             {.passes = options.passes,
                              .allows_tf32 = options.precision == Precision::Tf32,

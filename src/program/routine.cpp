@@ -81,6 +81,11 @@ Graph prepare_graph(const Graph& imported, const CompileOptions& options) {
   std::optional<DType> narrow;
   if (options.precision == Precision::Fp16) narrow = DType::F16;
   if (options.precision == Precision::Bf16) narrow = DType::BF16;
+  // On a CPU, converting activations would cost more than their smaller size saves.
+  if (narrow && options.target == Target::Cpu) {
+    return narrow_weights(optimise(imported, options.passes), *narrow,
+                          options.passes.builder_options(), options.wide_nodes);
+  }
   if (options.target != Target::Ref)
     return optimise(imported, options.passes, narrow, options.wide_nodes);
   return narrow ? narrow_floats(imported, *narrow, {}, options.wide_nodes)

@@ -9,7 +9,8 @@ Standard Standard::of(const Program& program, const VerifyOptions& options) {
   // A change in the last bit of a float can move its quantised value by one, as it can a 16-bit
   // float.
   const auto rounds = [](Value node) {
-    return is_narrow_float(node->dtype()) ||
+    const auto* matmul = node->as<op::MatMul>();
+    return is_narrow_float(node->dtype()) || (matmul && matmul->input_bits) ||
            (is_quantised_type(node->dtype()) && node->applies(ScalarOp::Cast) &&
             node->inputs[0]->applies(ScalarOp::Min));
   };

@@ -38,7 +38,7 @@ struct PlannedAttention {
   std::optional<TileProgram> bias;  ///< What computes the terms.
   std::vector<Register> terms;
   std::array<bool, 3> bias_varies{};
-  bool skips_hidden_keys;
+  bool skips_hidden_keys, allows_bf16;
   float certain_gap = static_cast<float>(kiln::certain_gap(op));
   /// A lone term that is added is its own mask, and is added within the softmax.
   bool is_additive = kiln::is_additive(op.score_mod);
@@ -59,6 +59,11 @@ struct Problem {
   const TaskFrame& frame;
   const VectorKernels& kernels = vector_kernels();
   int64_t heads, queries, keys, key_size, value_size;
+
+  /// Whether the GEMMs of this many queries multiply in bfloat16.
+  bool has_pairs(int64_t count) const {
+    return p.allows_bf16 && count > 1 && is_in_pairs(DType::BF16, key_size);
+  }
 };
 
 /// The running softmax of as many queries as a product has columns.
@@ -81,14 +86,15 @@ class Panel : Problem {
 
   void start(int64_t item, int64_t head, Range own) {
     own_ = own;
-    width_ = round_up(own.size(), kernels.lanes);
+    width_ = own.size() == 1 ? 1 : round_up(own.size(), kernels.lanes);
     if (p.bias) prepare_bias(item, head);
     Matrix q = p.q.of(frame, item, head);
     std::swap(q.row_stride, q.column_stride);
     if (width_ > own.size()) std::fill_n(q_, key_size * width_, 0.F);
     copy_rows(q, {0, key_size}, own, q_, width_);
     auto scale = static_cast<float>(p.op.scale);
-    kernels.function(ScalarOp::Mul)(grid(q_), {grid(q_), Grid{&scale}}, {key_size, width_});
+    kernels.function(ScalarOp::Mul)(grid(q_), {grid(q_), Grid{&scale}}, {1, key_size * width_});
+    if (has_pairs(width_)) kernels.pair_rows(grid(q_), grid(q_), {key_size, width_});
     std::fill_n(sums_, value_size * width_, 0.F);
     std::fill_n(total_, width_, 0.F);
     std::fill_n(top_, width_, -HUGE_VALF);
@@ -108,25 +114,36 @@ class Panel : Problem {
     return block;
   }
 
-  /// `k` and `v` are dense, and start at the first of these keys.
-  void attend(const float* k, const float* v, Range block, float* scores) {
-    kernels.multiply({block.size(), width_, key_size, k, key_size, 1, q_, {scores, width_}});
+  /// `k` and `v` start at the first of these keys. `pairs` has room for either in bfloat16.
+  void attend(const Grid& k, const Grid& v, Range block, float* scores, float* pairs) {
+    if (width_ == 1) {
+      kernels.score_alone(q_, k, {block.size(), key_size}, scores);
+    } else if (has_pairs(width_)) {
+      kernels.round_to_pairs({pairs, key_size}, k, {block.size(), key_size});
+      kernels.multiply_pairs(
+          {block.size(), width_, key_size / 2, pairs, key_size / 2, 1, q_, {scores, width_}});
+    } else {
+      kernels.multiply(
+          {block.size(), width_, key_size, k.row<float>(0), k.pitch, 1, q_, {scores, width_}});
+    }
     const std::span logits(scores, block.size() * width_);
     const float* terms = p.bias ? terms_ + block.first * width_ : nullptr;
     const bool is_fused = p.is_additive && !p.op.rounds_masks;
     if (p.op.softcap != 0) apply_softcap(static_cast<float>(p.op.softcap), logits);
     if (!is_fused) apply_score_mod(p.op.score_mod, terms, plane_size(), logits);
     if (p.op.rounds_masks) round_masks(p.q.dtype, logits);
-    kernels.weigh({block.size(), width_, value_size, scores, is_fused ? terms : nullptr, top_,
-                   total_, sums_});
-    kernels.multiply({value_size,
-                      width_,
-                      block.size(),
-                      v,
-                      1,
-                      value_size,
-                      scores,
-                      {sums_, width_, nullptr, sums_}});
+    const Weighing weighing{block.size(), width_, value_size, scores, is_fused ? terms : nullptr,
+                            top_,         total_, sums_};
+    if (width_ == 1) return kernels.weigh_alone(weighing, v);
+    kernels.weigh(weighing);
+    const Sink sink{sums_, width_, nullptr, sums_};
+    if (!has_pairs(width_))
+      return kernels.multiply(
+          {value_size, width_, block.size(), v.row<float>(0), 1, v.pitch, scores, sink});
+    kernels.pair_rows(grid(scores), grid(scores), {block.size(), width_});
+    kernels.pair_rows({pairs, value_size}, v, {block.size(), value_size});
+    kernels.multiply_pairs(
+        {value_size, width_, ceil_div(block.size(), 2), pairs, 1, value_size, scores, sink});
   }
 
   void finish(const Matrix& result, float* room) {
@@ -136,8 +153,9 @@ class Panel : Problem {
       total_[lane] = 1;
       for (int64_t i = 0; i < value_size; ++i) sums_[i * width_ + lane] = 0;
     }
-    kernels.function(ScalarOp::Div)(grid(sums_), {grid(sums_), Grid{total_, 0, true}},
-                                    {value_size, width_});
+    kernels.function(ScalarOp::Div)(
+        grid(sums_), {grid(sums_), Grid{total_, 0, width_ > 1}},
+        width_ > 1 ? Extent{value_size, width_} : Extent{1, value_size});
     copy_rows({reinterpret_cast<const char*>(sums_), DType::F32, 1, width_}, {0, own_.size()},
               {0, value_size}, room, value_size);
     const Converter put = converter(DType::F32, result.dtype);
@@ -172,6 +190,10 @@ class Panel : Problem {
       std::ranges::fill(masks, 0.F);
       apply_score_mod(p.op.score_mod, terms_, plane_size(), masks);
     }
+    if (width_ == 1) {
+      *best_mask_ = kernels.fold(ScalarOp::Max, masks_, keys);
+      return;
+    }
     const Grid best{best_mask_, 0, true};
     std::fill_n(best_mask_, width_, -HUGE_VALF);
     kernels.function(ScalarOp::Max)(best, {best, grid(masks_)}, {keys, width_});
@@ -198,12 +220,14 @@ class Worker : Problem {
     thread_local Scratch room;
     const int64_t count = ceil_div(std::min(queries, kQueryBlock), kernels.panel);
     scores_ = room.room_for<float>(kKeyBlock * kernels.panel + count * Panel::room_for(problem) +
-                                   kKeyBlock * (key_size + value_size) + key_size);
+                                   kKeyBlock * (key_size + value_size) + key_size +
+                                   kKeyBlock / 2 * std::max(key_size, value_size));
     k_ = scores_ + kKeyBlock * kernels.panel;
     for (int64_t i = 0; i < count; ++i)
       panels_.at(i).emplace(problem, std::exchange(k_, k_ + Panel::room_for(problem)));
     v_ = k_ + kKeyBlock * key_size;
     peaks_ = v_ + kKeyBlock * value_size;
+    pairs_ = peaks_ + key_size;
   }
 
   void run(int64_t task) {
@@ -260,23 +284,33 @@ class Worker : Problem {
       if (seen[i].size() > 0)
         needed = {std::min(needed.first, seen[i].first), std::max(needed.last, seen[i].last)};
     }
-    copy_rows(k, needed, {0, key_size}, k_, key_size);
-    copy_rows(v, needed, {0, value_size}, v_, value_size);
+    if (needed.size() <= 0) return;
+    const FloatRows own_keys = fetch(k, needed, key_size, k_);
+    const FloatRows own_values = fetch(v, needed, value_size, v_);
     for (size_t i = 0; i < panels.size(); ++i) {
-      const int64_t skipped = seen[i].first - needed.first;
+      const auto from = [&](const FloatRows& x) {
+        return Grid{const_cast<float*>(x.data) + (seen[i].first - needed.first) * x.pitch, x.pitch};
+      };
       if (seen[i].size() > 0)
-        panels[i]->attend(k_ + skipped * key_size, v_ + skipped * value_size, seen[i], scores_);
+        panels[i]->attend(from(own_keys), from(own_values), seen[i], scores_, pairs_);
     }
   }
 
+  /// A dense copy is kinder to the cache, unless it is read only once.
+  FloatRows fetch(const Matrix& x, Range rows, int64_t size, float* room) const {
+    if (queries == 1 || has_pairs(queries)) return read_rows(x, rows, {0, size}, room);
+    copy_rows(x, rows, {0, size}, room, size);
+    return {room, size};
+  }
+
   std::array<std::optional<Panel>, kMostPanels> panels_;
-  float *scores_, *k_, *v_, *peaks_;
+  float *scores_, *k_, *v_, *peaks_, *pairs_;
 };
 
 }  // namespace
 
 Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel& bias,
-                     bool skips_hidden_keys) {
+                     bool skips_hidden_keys, bool allows_bf16) {
   const Value node = anchor.node, q = node->inputs[0], k = node->inputs[1];
   const auto heads = [&](const StridedView& layout) {
     return Heads{b.read(layout.base, layout.offset), node->dtype(), layout.strides};
@@ -295,6 +329,7 @@ Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel&
                        k->dim(3),
                        node->dim(3)});
   planned->skips_hidden_keys = skips_hidden_keys;
+  planned->allows_bf16 = allows_bf16;
   if (!bias.stores.empty()) {
     Coordinates variables = variables_over(planned->scores);
     for (const int i : {Batch, Head, Query, Key}) {

@@ -22,8 +22,11 @@ struct CpuContext {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(PassSet passes, int threads, const Budget& of_program)
-      : Backend(of_program), passes_(std::move(passes)), threads_(threads) {}
+  CpuBackend(PassSet passes, int threads, const Budget& of_program, bool allows_bf16)
+      : Backend(of_program),
+        passes_(std::move(passes)),
+        threads_(threads),
+        allows_bf16_(allows_bf16) {}
 
   std::unique_ptr<Session> open(std::optional<void*>) override {
     return std::make_unique<CpuSession>(*this);
@@ -43,7 +46,8 @@ class CpuBackend final : public Backend {
  private:
   std::shared_ptr<const Executable> build(const Graph& graph, bool checks_overflow) override {
     Team team(threads_);
-    return std::make_shared<CpuExecutable>(graph, passes_, checks_overflow, budget, weights, team);
+    return std::make_shared<CpuExecutable>(
+        graph, passes_, Arithmetic{checks_overflow, allows_bf16_}, budget, weights, team);
   }
 
   class CpuSession final : public Session {
@@ -101,6 +105,7 @@ class CpuBackend final : public Backend {
 
   PassSet passes_;
   int threads_;
+  bool allows_bf16_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<CpuContext>> idle_;
   int64_t first_arena_ = 0, largest_arena_ = 0;
@@ -108,9 +113,11 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, const Budget& budget) {
+std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, const Budget& budget,
+                                      bool allows_bf16) {
   vector_kernels();  // A bad choice of them is reported now.
-  return std::make_unique<CpuBackend>(passes, threads > 0 ? threads : usable_cores(), budget);
+  return std::make_unique<CpuBackend>(passes, threads > 0 ? threads : usable_cores(), budget,
+                                      allows_bf16);
 }
 
 std::string describe_processor() {

@@ -105,12 +105,13 @@ void apply_to_grid(const Grid& result, const std::array<Grid, 3>& operands, Exte
 
 template <class T>
 void select_in_grid(const Grid& result, const std::array<Grid, 3>& operands, Extent extent) {
+  const auto [truths, yes, no] = operands;
   for (int64_t row = 0; row < extent.rows; ++row) {
-    for (int64_t i = 0; i < extent.lanes; ++i) {
-      const Grid& chosen =
-          operands[operands[0].row<float>(row)[i * operands[0].by_lane] != 0 ? 1 : 2];
-      result.row<T>(row)[i] = chosen.row<T>(row)[i * chosen.by_lane];
-    }
+    const float* truth = truths.row<float>(row);
+    const T *a = yes.row<T>(row), *b = no.row<T>(row);
+    T* const to = result.row<T>(row);
+    for (int64_t i = 0; i < extent.lanes; ++i)
+      to[i] = truth[i * truths.by_lane] != 0 ? a[i * yes.by_lane] : b[i * no.by_lane];
   }
 }
 

@@ -37,7 +37,7 @@ Tensor compute(const Weight& weight, const PassSet& passes, bool checks_overflow
                Workspace& workspace, Team& team) {
   const Value result = weight.recipe.outputs[0];
   if (storage_of(result)->is<op::Input>()) return weight.sources[0];
-  const TaskPlan lowered = lower(weight.recipe, passes, INT32_MAX, checks_overflow);
+  const TaskPlan lowered = lower(weight.recipe, passes, INT32_MAX, {checks_overflow});
   const plan::Binding binding = plan::bind(lowered.plan, {});
   const Tensor value = Tensor::at(room.room_for<char>(result->type.bytes().offset()), kHost,
                                   result->dtype(), evaluate(result->shape(), {}), nullptr);
@@ -168,14 +168,15 @@ void Workspace::run(const TaskPlan& lowered, const plan::Binding& binding,
   }
 }
 
-CpuExecutable::CpuExecutable(const Graph& optimised, const PassSet& passes, bool checks_overflow,
+CpuExecutable::CpuExecutable(const Graph& optimised, const PassSet& passes, Arithmetic arithmetic,
                              const Budget& budget, WeightStore& store, Team& team)
     : serial(next_serial++), unfused_attentions(explain_unfused_softmaxes(optimised)) {
+  const bool checks_overflow = arithmetic.checks_overflow;
   const Graph legal =
       run_pipeline(cpu_pipeline(passes, checks_overflow, unfused_attentions), optimised, passes);
   const auto [graph, recipes] = extract_weights(legal, passes.has(Pass::PrecomputeWeights));
   const int first_weight = static_cast<int>(graph.inputs.size() - recipes.size());
-  lowered = lower(graph, passes, first_weight, checks_overflow);
+  lowered = lower(graph, passes, first_weight, arithmetic);
 
   const auto is_table = [&](int buffer) {
     return buffer < std::ssize(graph.inputs) && is_large_table(graph, graph.inputs[buffer]);

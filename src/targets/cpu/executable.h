@@ -32,7 +32,7 @@ class Workspace {
 };
 
 struct CpuExecutable final : Executable {
-  CpuExecutable(const Graph& optimised, const PassSet& passes, bool checks_overflow,
+  CpuExecutable(const Graph& optimised, const PassSet& passes, Arithmetic arithmetic,
                 const Budget& budget, WeightStore& store, Team& team);
 
   std::vector<std::string> unfused() const override { return unfused_attentions; }

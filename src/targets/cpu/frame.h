@@ -14,7 +14,9 @@ struct TaskFrame {
   Team& team;
   std::atomic<bool>& overflowed;
 
-  int64_t operator()(const Dim& dim) const { return dim.evaluate(sizes); }
+  int64_t operator()(const Dim& dim) const {
+    return dim.is_constant() ? dim.offset() : dim.evaluate(sizes);
+  }
 
   template <class T = char>
   T* at(const plan::Address& address) const {

@@ -12,15 +12,9 @@ namespace kiln::cpu {
 namespace {
 
 constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192,
-                  kLeftElements = 100'000;
+                  kLeftElements = 100'000, kFewColumns = 256;
 
-/// Whether packed weights are multiplied in bfloat16. Their panels then have a word for each two
-/// terms of a column.
-bool is_in_pairs(DType dtype, int64_t depth) {
-  return dtype == DType::BF16 && depth % 2 == 0 && vector_kernels().multiply_pairs;
-}
-
-bool is_in_pairs(const Products& p) {
+bool multiplies_pairs(const Products& p) {
   const Matrix right = p.right(0);
   return right.is_packed && is_in_pairs(right.dtype, p.depth);
 }
@@ -84,59 +78,128 @@ FloatRows pairs_of_left(const Products& p, int64_t item, Range rows, Range terms
   return {reinterpret_cast<const float*>(data), pitch / 2};
 }
 
-void multiply_block(const Products& p, int64_t item, Range rows, Range panels, int64_t passes,
+/// Divides the depth into passes, whose weights fit the cache. None straddles two segments.
+class Passes {
+ public:
+  explicit Passes(const Products& p)
+      : per_word(p.count > 0 && multiplies_pairs(p) ? 2 : 1),
+        segment_words_(p.depth / p.segments / per_word),
+        per_segment_(std::max<int64_t>(ceil_div(segment_words_, kMostTerms), 1)),
+        count_(p.segments * per_segment_) {}
+
+  const int64_t per_word;  ///< Terms.
+
+  int64_t count() const { return count_; }
+  int64_t segment_of(int64_t pass) const { return pass / per_segment_; }
+  Range terms_of(int64_t pass) const {
+    const int64_t start = segment_of(pass) * segment_words_;
+    const Range words =
+        Range{start, start + segment_words_}.part(pass % per_segment_, per_segment_);
+    return {words.first * per_word, words.last * per_word};
+  }
+
+ private:
+  int64_t segment_words_, per_segment_, count_;
+};
+
+/// A run of rows, and where its terms are unless they are padding.
+struct LeftRun : RowRun {
+  FloatRows a;
+};
+
+std::span<LeftRun> find_runs(const Products& p, Range rows, int64_t segment, Scratch& room) {
+  auto* const runs = room.room_for<LeftRun>(rows.size());
+  size_t count = 0;
+  for (; rows.size() > 0; rows.first = runs[count - 1].rows.last) {
+    const RowRun run = p.first_run(rows, segment);
+    if (count > 0 && runs[count - 1].is_padding == run.is_padding) {
+      runs[count - 1].rows.last = run.rows.last;
+    } else {
+      runs[count++] = {run, {}};
+    }
+  }
+  return {runs, count};
+}
+
+void multiply_block(const Products& p, int64_t item, Range rows, Range panels, const Passes& passes,
                     const Destination& destination, const TaskFrame& frame) {
-  thread_local Scratch left_room, right_room;
+  thread_local Scratch left_room, right_room, runs_room;
   const VectorKernels& kernels = vector_kernels();
   const Matrix right = p.right(item);
   const auto [top, margin] = p.corner_of(item, rows);
   EpilogueRunner finish(destination, frame);
-  const int64_t per_word = is_in_pairs(p) ? 2 : 1;
-  const auto terms_of = [&](int64_t pass) {
-    const Range words = Range{0, p.depth / per_word}.part(pass, passes);
-    return Range{words.first * per_word, words.last * per_word};
-  };
-  for (int64_t pass = 0; pass < passes; ++pass) {
-    const Range terms = terms_of(pass);
-    // The first pass starts the sums, and the last one finishes them.
-    if (pass > 0 && pass + 1 < passes && p.is_padding(rows, terms)) continue;
-    auto* room = left_room.room_for<float>(rows.size() * terms.size());
-    const FloatRows a =
-        per_word == 2 ? pairs_of_left(p, item, rows, terms, room) : p.left(item, rows, terms, room);
+  // Short rows stay in the cache until they are whole. They then lie together, as one long vector.
+  const bool finishes_whole_rows = p.columns <= kFewColumns && panels.first == 0 &&
+                                   columns_of(panels.last - 1, p.columns).last == p.columns;
+  const bool has_pairs = passes.per_word == 2;
+  const bool stays_narrow =
+      right.is_packed && is_narrow_float(right.dtype) && !has_pairs && rows.size() <= kTileRows;
+  for (int64_t pass = 0; pass < passes.count(); ++pass) {
+    const Range terms = passes.terms_of(pass);
+    const int64_t words = terms.size() / passes.per_word;
+    // The first pass starts the sums and the last one finishes them, even where all is padding.
+    const bool is_first = pass == 0, is_last = pass + 1 == passes.count();
+    const std::span<LeftRun> runs = find_runs(p, rows, passes.segment_of(pass), runs_room);
+    if (!is_first && !is_last && runs.size() == 1 && runs[0].is_padding) continue;
+    auto* const room = left_room.room_for<float>(rows.size() * words);
+    for (LeftRun& run : runs) {
+      float* const own = room + (run.rows.first - rows.first) * words;
+      run.a = run.is_padding ? FloatRows{own, 0}
+              : has_pairs    ? pairs_of_left(p, item, run.rows, terms, own)
+                             : p.left(item, run.rows, terms, own);
+    }
     for (int64_t panel = panels.first; panel < panels.last; ++panel) {
       const Range columns = columns_of(panel, p.columns);
-      Product product{rows.size(),
-                      columns.size(),
-                      terms.size() / per_word,
-                      a.data,
-                      a.pitch,
-                      1,
-                      read_panel(p, right, terms, columns, right_room),
-                      destination.sink.from(top, margin + columns.first)};
-      if (pass > 0) {
-        product.sink.bias = nullptr;
-        product.sink.addend = product.sink.data;
-      }
-      if (pass + 1 < passes) {
-        product.sink.low = -HUGE_VALF;
-        product.sink.high = HUGE_VALF;
-      }
+      const float* const b =
+          stays_narrow ? reinterpret_cast<const float*>(bytes_of(p, right, terms, columns).data())
+                       : read_panel(p, right, terms, columns, right_room);
+      std::span<const char> next;
       if (right.is_packed && panel + 1 < panels.last) {
-        product.next = bytes_of(p, right, terms, columns_of(panel + 1, p.columns));
-      } else if (right.is_packed && pass + 1 < passes) {
-        product.next = bytes_of(p, right, terms_of(pass + 1), columns_of(panels.first, p.columns));
-      } else if (a.pitch == p.depth / per_word && a.data != room) {
-        product.next = {reinterpret_cast<const char*>(a.data + rows.size() * a.pitch),
-                        std::min(rows.size(), p.rows - rows.last) * a.pitch * sizeof(float)};
+        next = bytes_of(p, right, terms, columns_of(panel + 1, p.columns));
+      } else if (right.is_packed && !is_last) {
+        next = bytes_of(p, right, passes.terms_of(pass + 1), columns_of(panels.first, p.columns));
+      } else {
+        next = p.upcoming(item, {rows.last, std::min(rows.last + rows.size(), p.rows)});
       }
-      (per_word == 2 ? kernels.multiply_pairs : kernels.multiply)(product);
-      if (pass + 1 == passes)
+      for (const LeftRun& run : runs) {
+        if (run.is_padding && !is_first && !is_last) continue;
+        const int64_t row = run.rows.first - rows.first;
+        const size_t share = next.size() / rows.size();
+        Product product{run.rows.size(),
+                        columns.size(),
+                        run.is_padding ? 0 : words,
+                        run.a.data,
+                        run.a.pitch,
+                        1,
+                        b,
+                        destination.sink.from(top + row, margin + columns.first),
+                        next.subspan(row * share, run.rows.size() * share)};
+        if (!is_first) {
+          product.sink.bias = nullptr;
+          product.sink.addend = product.sink.data;
+        }
+        if (!is_last) {
+          product.sink.low = -HUGE_VALF;
+          product.sink.high = HUGE_VALF;
+        }
+        if (stays_narrow) {
+          kernels.multiply_narrow(right.dtype, product);
+        } else {
+          (has_pairs ? kernels.multiply_pairs : kernels.multiply)(product);
+        }
+      }
+      if (is_last && !finishes_whole_rows)
         finish({top, top + rows.size()}, {margin + columns.first, margin + columns.last});
     }
   }
+  if (finishes_whole_rows) finish({top, top + rows.size()}, {margin, margin + p.columns});
 }
 
 }  // namespace
+
+bool is_in_pairs(DType dtype, int64_t depth) {
+  return dtype == DType::BF16 && depth % 2 == 0 && vector_kernels().multiply_pairs;
+}
 
 int64_t padded(int64_t columns) { return round_up(columns, vector_kernels().lanes); }
 
@@ -220,6 +283,16 @@ FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room
 
 void copy_rows(const Matrix& matrix, Range rows, Range columns, uint16_t* to, int64_t pitch) {
   const int64_t count = columns.size();
+  if (matrix.dtype == DType::F32) {
+    if (rows.size() <= 0 || count <= 0) return;
+    thread_local Scratch room;
+    float* const dense =
+        matrix.column_stride == 1 ? nullptr : room.room_for<float>(rows.size() * count);
+    const FloatRows floats = read_rows(matrix, rows, columns, dense);
+    return vector_kernels().round_to_pairs({to, pitch, true},
+                                           {const_cast<float*>(floats.data), floats.pitch, true},
+                                           {rows.size(), count});
+  }
   for (int64_t row = rows.first; row < rows.last && count > 0; ++row, to += pitch) {
     const Matrix from =
         matrix.moved(row * matrix.row_stride + columns.first * matrix.column_stride);
@@ -231,7 +304,7 @@ void copy_rows(const Matrix& matrix, Range rows, Range columns, uint16_t* to, in
 
 RowsOf<uint16_t> read_rows(const Matrix& matrix, Range rows, Range columns, uint16_t* room) {
   const char* start = matrix.moved(rows.first * matrix.row_stride + columns.first).data;
-  if (matrix.column_stride == 1 && matrix.row_stride % 2 == 0 &&
+  if (matrix.dtype == DType::BF16 && matrix.column_stride == 1 && matrix.row_stride % 2 == 0 &&
       reinterpret_cast<uintptr_t>(start) % sizeof(float) == 0)
     return {reinterpret_cast<const uint16_t*>(start), matrix.row_stride};
   copy_rows(matrix, rows, columns, room, columns.size());
@@ -288,11 +361,10 @@ void EpilogueRunner::operator()(Range rows, Range columns) {
 
 void multiply(const Products& p, const Destination& destination, const TaskFrame& frame) {
   const bool is_int8 = is_integer(p.left_type);
-  const int64_t words = p.count > 0 && is_in_pairs(p) ? p.depth / 2 : p.depth;
-  const int64_t passes = std::max<int64_t>(ceil_div(words, kMostTerms), 1),
-                row_words = is_int8 ? p.depth / (vector_kernels().split_quads ? 2 : 4) +
+  const Passes passes(p);
+  const int64_t row_words = is_int8 ? p.depth / (vector_kernels().split_quads ? 2 : 4) +
                                           (destination.pointwise ? p.columns : 0)
-                                    : words / passes;
+                                    : passes.terms_of(0).size() / passes.per_word;
   const Blocking blocking(p, std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
                           frame.team.threads());
   const int64_t blocks = blocking.blocks();
@@ -301,9 +373,14 @@ void multiply(const Products& p, const Destination& destination, const TaskFrame
               for (int64_t task = tasks.first; task < tasks.last; ++task) {
                 const Range rows = blocking.rows_of(task % blocks),
                             panels = blocking.panels_of(task % blocks);
-                is_int8
-                    ? multiply_int8_block(p, task / blocks, rows, panels, destination, frame)
-                    : multiply_block(p, task / blocks, rows, panels, passes, destination, frame);
+                const int64_t item = task / blocks;
+                if (is_int8) {
+                  multiply_int8_block(p, item, rows, panels, destination, frame);
+                } else if (stays_packed(p)) {
+                  multiply_packed_block(p, item, rows, panels, destination, frame);
+                } else {
+                  multiply_block(p, item, rows, panels, passes, destination, frame);
+                }
               }
             });
 }

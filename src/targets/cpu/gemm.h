@@ -36,7 +36,7 @@ void copy_rows(const Matrix& matrix, Range rows, Range columns, float* to, int64
 /// The same part where it is, if it has such rows, and else in `room`.
 FloatRows read_rows(const Matrix& matrix, Range rows, Range columns, float* room);
 
-// The same two for bfloat16 that stays so. Such rows start at whole pairs.
+// The same two to bfloat16, from that or from float32. Such rows start at whole pairs.
 void copy_rows(const Matrix& matrix, Range rows, Range columns, uint16_t* to, int64_t pitch);
 RowsOf<uint16_t> read_rows(const Matrix& matrix, Range rows, Range columns, uint16_t* room);
 
@@ -46,6 +46,9 @@ RowsOf<uint8_t> read_rows(const Matrix& matrix, Range rows, Range columns, uint8
 
 /// Lays a matrix out as panels of columns, in its own type, in the order in which products read it.
 void pack(const Matrix& matrix, int64_t depth, int64_t columns, char* to, Team& team);
+/// Whether such weights are multiplied in bfloat16, once packed. Their panels then have a word for
+/// each two terms of a column.
+bool is_in_pairs(DType dtype, int64_t depth);
 /// In elements.
 int64_t packed_size(DType dtype, int64_t depth, int64_t columns);
 // What those two do for int8.
@@ -94,19 +97,28 @@ class Blocking {
   int64_t rows_, tiles_, panels_, row_blocks_, column_blocks_ = 1;
 };
 
+/// Neighbouring rows of a left matrix, some of whose terms are either all padding or not.
+struct RowRun {
+  Range rows;
+  bool is_padding;
+};
+
 /// Products of one shape.
 struct Products : ProductShape {
   bool is_side_by_side = false;  ///< Otherwise their results lie one below another.
   DType left_type = DType::F32;
   std::optional<Fields> fields;  ///< If the right matrix is the words of an op::Unpack.
+  bool quantises_left = false;   ///< To int8, in the blocks of those fields.
+  /// The depth has this many equal parts, in each of which some rows may be all padding.
+  int64_t segments = 1;
 
   virtual ~Products() = default;
   /// The row and the column of the result at which these rows of an item start.
   std::pair<int64_t, int64_t> corner_of(int64_t item, Range own) const {
     return {own.first + (is_side_by_side ? 0 : item * rows), is_side_by_side ? item * columns : 0};
   }
-  /// Whether this part of the left matrix is all padding, which counts for nothing.
-  virtual bool is_padding(Range /*rows*/, Range /*terms*/) const { return false; }
+  /// A run that starts at the first of these rows. Padding counts for nothing.
+  virtual RowRun first_run(Range own, int64_t /*segment*/) const { return {own, false}; }
   /// `room` holds that many elements.
   virtual FloatRows left(int64_t item, Range rows, Range terms, float* room) const = 0;
   /// The same in bfloat16.
@@ -116,11 +128,18 @@ struct Products : ProductShape {
   virtual RowsOf<uint8_t> left_int8(int64_t /*item*/, Range /*rows*/, uint8_t* /*room*/) const {
     return {};
   }
+  /// The bytes of these rows, to be prefetched, if they lie together.
+  virtual std::span<const char> upcoming(int64_t /*item*/, Range /*rows*/) const { return {}; }
   virtual Matrix right(int64_t item) const = 0;
 };
 
 void multiply_int8_block(const Products& products, int64_t item, Range rows, Range panels,
                          const Destination& destination, const TaskFrame& frame);
+
+/// Whether the right matrix is dequantised in registers, rather than into the cache.
+bool stays_packed(const Products& products);
+void multiply_packed_block(const Products& products, int64_t item, Range rows, Range panels,
+                           const Destination& destination, const TaskFrame& frame);
 
 /// The order of each sum depends on the depth alone, and so not on the number of threads.
 void multiply(const Products& products, const Destination& destination, const TaskFrame& frame);

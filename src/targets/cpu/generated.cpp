@@ -11,8 +11,10 @@ namespace {
 
 using namespace kernel;
 
-TileLayout choose_tiling(const Kernel& kernel) {
-  constexpr int kFewLanes = 8;
+constexpr int kFewLanes = 8, kShortRow = 64, kLeastTile = 256;
+
+/// With `open_rows_are_few`, an extent that is not known yet makes poor rows.
+TileLayout choose_tiling(const Kernel& kernel, bool open_rows_are_few) {
   TileLayout tiling{joined(kernel.rows, kernel.columns)};
   const int count = static_cast<int>(tiling.variables.size());
   tiling.outer = kernel.reduces ? static_cast<int>(kernel.rows.size()) : count;
@@ -30,10 +32,18 @@ TileLayout choose_tiling(const Kernel& kernel) {
     // A tile of a reduction is best with one axis to keep and one to fold.
     const bool complements = tiling.lane != TileLayout::kNone &&
                              (position < tiling.outer) != (tiling.lane < tiling.outer);
-    // However few they are, rows along which a large operand is dense make the tile a transpose.
-    const bool is_long = !is_less(extent_of(variable).value(), kFewLanes) ||
-                         (tiling.lane != TileLayout::kNone && neighbours.first > 0);
-    return std::tuple(position != tiling.lane, complements, is_long, neighbours, position);
+    const Dim extent = extent_of(variable).value();
+    bool is_long = !is_less(extent, kFewLanes);
+    bool transposes = false;
+    if (tiling.lane != TileLayout::kNone) {
+      is_long &= extent.is_constant() || !open_rows_are_few;
+      // However few they are, rows along which a large operand is dense make the tile a transpose.
+      // Short rows as well would leave it too small to pay for its interpretation.
+      transposes = neighbours.first > 0 &&
+                   !is_less(extent * extent_of(tiling.variables[tiling.lane]).value(), kLeastTile);
+    }
+    return std::tuple(position != tiling.lane, complements || transposes, is_long || transposes,
+                      neighbours, position);
   };
   if (count > 0) tiling.lane = std::ranges::max(sequence(0, count), {}, fitness);
   if (count > 1) tiling.row = std::ranges::max(sequence(0, count), {}, fitness);
@@ -57,11 +67,13 @@ bool wants_many_rows(const Kernel& kernel, const TileLayout& tiling) {
 
 class Generated {
  public:
-  Generated(const Kernel& kernel, const Wiring& wiring)
-      : tiling_(choose_tiling(kernel)),
+  Generated(const Kernel& kernel, const Wiring& wiring, TileLayout tiling)
+      : tiling_(std::move(tiling)),
         extents_(extents_of(tiling_.variables)),
-        most_lanes_(wants_many_rows(kernel, tiling_) ? 64 : kTileElements),
+        most_lanes_(wants_many_rows(kernel, tiling_) ? kShortRow : kTileElements),
         program_(compile_tiles(kernel, wiring, tiling_)) {}
+
+  int64_t rows(const TaskFrame& frame) const { return frame(extents_[tiling_.row]); }
 
   void operator()(const TaskFrame& frame) const {
     thread_local Scratch room;
@@ -71,7 +83,9 @@ class Generated {
       return position == TileLayout::kNone ? 1 : std::max<int64_t>(extents[position], 1);
     };
     Extent size{};
-    size.lanes = std::min(length(tiling_.lane), most_lanes_);
+    size.lanes = std::min(
+        length(tiling_.lane),
+        std::max(most_lanes_, kTileElements / length(tiling_.row) / kShortRow * kShortRow));
     size.rows = std::min({length(tiling_.row), kTileElements / size.lanes, kMostTileRows});
     const Loops outer{*this, extents, {0, tiling_.outer}, size},
         inner{*this, extents, {tiling_.outer, std::ssize(extents_)}, size};
@@ -137,6 +151,17 @@ class Generated {
   TileProgram program_;
 };
 
+/// Where a tile's rows are tokens, a step of decoding has just one. That gets a tiling of its own.
+Task tiled(const Kernel& kernel, const Wiring& wiring) {
+  const TileLayout usual = choose_tiling(kernel, false), other = choose_tiling(kernel, true);
+  Generated first(kernel, wiring, usual);
+  if (kernel.reduces || usual.row == other.row) return first;
+  return [first, second = Generated(kernel, wiring, other)](const TaskFrame& frame) {
+    (first.rows(frame) < kFewLanes && first.rows(frame) < second.rows(frame) ? second
+                                                                             : first)(frame);
+  };
+}
+
 }  // namespace
 
 Task lower_generated(TaskBuilder& b, const Kernel& kernel) {
@@ -152,9 +177,9 @@ Task lower_generated(TaskBuilder& b, const Kernel& kernel) {
   if (kernel.stores.size() == 1 || std::ranges::all_of(pieces, computes_all))
     b.allow_overwriting(kernel);
   const Wiring wiring = b.wire(kernel);
-  return [all = mapped(pieces, [&](const Kernel& x) { return Generated(x, wiring); })](
+  return [all = mapped(pieces, [&](const Kernel& x) { return tiled(x, wiring); })](
              const TaskFrame& frame) {
-    for (const Generated& piece : all) piece(frame);
+    for (const Task& piece : all) piece(frame);
   };
 }
 

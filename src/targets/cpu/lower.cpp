@@ -34,15 +34,32 @@ bool is_pointwise_conv(Value node) {
          sublist(node->shape(), 0, count + 1) == sublist(node->inputs[0]->shape(), 0, count + 1);
 }
 
-/// With few channels, the transforms would cost what the products save.
+/// With few channels or filters, the transforms would cost what the products save.
 bool suits_winograd(Value node) {
-  constexpr int kFewChannels = 31;
+  constexpr int kLeastChannels = 32, kLeastFilters = 16;
   const auto* conv = node->as<op::Conv>();
-  return conv && node->dtype() == DType::F32 &&
+  return conv && node->inputs[0]->dtype() == DType::F32 &&
          *conv == op::Conv{{conv->sliding.before, {1, 1}, {1, 1}}, conv->groups} &&
          sublist(node->inputs[1]->shape(), 0, 2) == Shape{3, 3} &&
-         is_less(kFewChannels,
-                 minimum(node->inputs[1]->dim(2), floor_div(node->dim(3), conv->groups)));
+         is_nonnegative(node->inputs[1]->dim(2) - kLeastChannels) &&
+         is_nonnegative(floor_div(node->dim(3), conv->groups) - kLeastFilters);
+}
+
+/// The weights of a mixed product, in float32 again. They are not rounded, if that can be undone.
+Value wide_weights(Builder& b, Value node) {
+  const Value weights = node->inputs[1];
+  const bool was_wide =
+      weights->applies(ScalarOp::Cast) && weights->inputs[0]->dtype() == DType::F32;
+  return was_wide ? weights->inputs[0] : b.cast(weights, DType::F32);
+}
+
+Value as_winograd(Builder& b, Value node) {
+  const DType narrow = node->inputs[1]->dtype();
+  const bool has_pairs = is_in_pairs(narrow, node->inputs[1]->dim(2).offset());
+  Values operands = node->inputs;
+  operands[1] =
+      b.cast(transform_for_winograd(b, wide_weights(b, node)), has_pairs ? narrow : DType::F32);
+  return b.add(op::WinogradConv{*node->conv()}, operands, node->type);
 }
 
 Value legal_quantised(Builder& b, Value node) {
@@ -62,6 +79,45 @@ bool has_quantised_kernel(Value node) {
   return node->rank() - 2 <= kMostImageAxes && !is_depthwise;
 }
 
+/// A few filters for each channel would be GEMMs of a few columns. They are faster as a depthwise
+/// convolution of an image whose channels are repeated.
+Value without_multiplier(Builder& b, Value node) {
+  constexpr int kMostFilters = 8;
+  const auto* conv = node->as<op::Conv>();
+  if (!conv || conv->groups == 1 || node->inputs[1]->dim(-2) != 1) return node;
+  const Dim filters = floor_div(node->dim(-1), conv->groups);
+  if (!filters.is_constant() || filters.offset() < 2 || filters.offset() > kMostFilters)
+    return node;
+  Values operands = node->inputs;
+  const Value image = operands[0];
+  const Value repeated =
+      b.broadcast(b.unsqueeze(image, {image->rank()}), joined(image->shape(), {filters}));
+  operands[0] =
+      b.reshape(repeated, joined(sublist(image->shape(), 0, image->rank() - 1), {node->dim(-1)}));
+  op::Conv depthwise = *conv;
+  depthwise.groups *= static_cast<int>(filters.offset());
+  return b.add(depthwise, operands, node->type);
+}
+
+/// A large window is pooled along its last axis first, and then along the others.
+Value separated(Builder& b, Value node) {
+  constexpr int kFewTaps = 4;
+  const auto* pool = node->as<op::Pool>();
+  if (!pool || node->rank() < 4 || node->inputs[0]->dtype() != DType::F32) return node;
+  const size_t last = pool->taps.size() - 1;
+  if (!is_less(kFewTaps, minimum(pool->taps[last], pool->taps[last - 1]))) return node;
+  op::Pool along = *pool, across = *pool;
+  for (size_t axis = 0; axis <= last; ++axis) {
+    op::Pool& idle = axis == last ? across : along;
+    idle.taps[axis] = 1;
+    idle.sliding.before[axis] = 0;
+    idle.sliding.strides[axis] = idle.sliding.dilations[axis] = 1;
+  }
+  Shape shape = node->inputs[0]->shape();
+  shape[1 + last] = node->dim(-2);
+  return b.add(across, {b.add(along, node->inputs, {DType::F32, shape})}, node->type);
+}
+
 Value legal_windows(Builder& b, Value node, bool may_transform) {
   if (node->is<op::Pool>() && is_byte(node->dtype())) {
     const Value image = b.cast(node->inputs[0], DType::F32);
@@ -69,13 +125,16 @@ Value legal_windows(Builder& b, Value node, bool may_transform) {
         legal_windows(b, b.add(node->op, {image}, {DType::F32, node->shape()}), false),
         node->dtype());
   }
-  if (!has_vectors(node) || node->rank() - 2 > kMostImageAxes || is_pointwise_conv(node))
-    return decompose_windows(b, node);
-  if (!may_transform || !suits_winograd(node))
-    return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
-  Values operands = node->inputs;
-  operands[1] = transform_for_winograd(b, operands[1]);
-  return b.add(op::WinogradConv{*node->conv()}, operands, node->type);
+  const bool has_kernel = has_vectors(node) && node->rank() - 2 <= kMostImageAxes;
+  if (!has_kernel && node->conv() && node->inputs[0]->dtype() == DType::F32) {
+    Values operands = node->inputs;
+    operands[1] = wide_weights(b, node);
+    node = b.add(node->op, operands, node->type);
+  }
+  if (!has_kernel || is_pointwise_conv(node)) return decompose_windows(b, node);
+  if (may_transform && suits_winograd(node)) return as_winograd(b, node);
+  node = separated(b, without_multiplier(b, node));
+  return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
 }
 
 Graph legalise_composites(const Graph& graph, const PassSet& passes,
@@ -96,10 +155,11 @@ Graph legalise_composites(const Graph& graph, const PassSet& passes,
   });
 }
 
-Graph legalise_matmuls(const Graph& graph, Builder::Options options) {
-  return Rewriter::rebuild(graph, options, [&](Rewriter& b, Value old) {
-    const Value node = b.copy(old);
+Graph legalise_matmuls(const Graph& graph, const PassSet& passes) {
+  return Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
+    Value node = b.copy(old);
     if (!node->is<op::MatMul>()) return node;
+    if (!passes.has(Pass::QuantiseInputs)) node = b.add(op::MatMul{}, node->inputs, node->type);
     return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
   });
 }
@@ -127,12 +187,12 @@ class CpuFusionRules final : public kernel::FusionRules {
   bool fuses_epilogues_;
 };
 
-Task lower_op(TaskBuilder& b, const kernel::FusedOp& op, const PassSet& passes) {
+Task lower_op(TaskBuilder& b, const kernel::FusedOp& op, const PassSet& passes, bool allows_bf16) {
   if (!op.anchor) return lower_generated(b, *op.kernels[0]);
   const Anchor& anchor = *op.anchor;
   if (anchor.node->has_extern_kernel()) return lower_extern(b, anchor);
   if (anchor.node->is<op::Attention>())
-    return lower_attention(b, anchor, *op.terms, passes.has(Pass::SkipHiddenKeys));
+    return lower_attention(b, anchor, *op.terms, passes.has(Pass::SkipHiddenKeys), allows_bf16);
   const PlannedEpilogue epilogue =
       lower_epilogue(b, anchor, op.epilogues.empty() ? nullptr : op.epilogues[0].kernel);
   return (anchor.node->is_matmul() ? lower_matmul : lower_windows)(b, anchor, epilogue);
@@ -156,9 +216,7 @@ Pipeline cpu_pipeline(const PassSet& passes, bool checks_overflow,
       {"legalise_composites",
        {},
        [&](const Graph& graph) { return legalise_composites(graph, passes, unfused); }},
-      {"legalise_matmuls",
-       {},
-       [=](const Graph& graph) { return legalise_matmuls(graph, building); }},
+      {"legalise_matmuls", {}, [&](const Graph& graph) { return legalise_matmuls(graph, passes); }},
       {"simplify", {}, [&](const Graph& graph) { return simplify(graph, passes); }},
       {"pack_weights", {KeepQuantised, PrecomputeWeights}, pack},
   };
@@ -166,14 +224,14 @@ Pipeline cpu_pipeline(const PassSet& passes, bool checks_overflow,
   return pipeline;
 }
 
-TaskPlan lower(const Graph& graph, const PassSet& passes, int first_weight, bool checks_overflow) {
-  const kernel::FusedGraph fused(graph, CpuFusionRules(passes, checks_overflow));
+TaskPlan lower(const Graph& graph, const PassSet& passes, int first_weight, Arithmetic arithmetic) {
+  const kernel::FusedGraph fused(graph, CpuFusionRules(passes, arithmetic.checks_overflow));
   TaskBuilder b(graph, fused.is_stored(), passes.has(Pass::ReuseBuffers), first_weight);
   std::vector<Task> tasks;
   for (const kernel::FusedOp& op : fused.ops()) {
     report_progress("Planning");
     b.begin_step(op.name, op.members);
-    tasks.push_back(lower_op(b, op, passes));
+    tasks.push_back(lower_op(b, op, passes, arithmetic.allows_bf16));
     b.end_step();
   }
   auto packings = std::move(b.packings);

@@ -18,8 +18,13 @@ struct TaskPlan {
 Pipeline cpu_pipeline(const PassSet& passes, bool checks_overflow,
                       std::vector<std::string>& unfused);
 
+struct Arithmetic {
+  bool checks_overflow = false;  ///< Of float16.
+  bool allows_bf16 = false;      ///< Whether attention may round the operands of its GEMMs to that.
+};
+
 /// For a legal graph without constants. Its inputs from `first_weight` on are weights.
 TaskPlan lower(const Graph& graph, const PassSet& passes, int first_weight,
-               bool checks_overflow = false);
+               Arithmetic arithmetic = {});
 
 }  // namespace kiln::cpu

@@ -10,6 +10,7 @@ struct PlannedMatMul {
   Dim rows, columns, depth;
   PlannedFactors left, right;
   std::optional<Fields> fields;
+  bool quantises_left;
 };
 
 struct Bound final : Products {
@@ -23,6 +24,7 @@ struct Bound final : Products {
     depth = frame(planned.depth);
     left_type = planned.left.dtype;
     fields = planned.fields;
+    quantises_left = planned.quantises_left;
   }
 
   Matrix find(const PlannedFactors& factors, const Shape& strides, int64_t item) const {
@@ -42,6 +44,11 @@ struct Bound final : Products {
   RowsOf<uint8_t> left_int8(int64_t item, Range own_rows, uint8_t* room) const override {
     return read_rows(find(planned.left, planned.left_strides, item), own_rows, {0, depth}, room);
   }
+  std::span<const char> upcoming(int64_t item, Range own_rows) const override {
+    const Matrix all = find(planned.left, planned.left_strides, item);
+    if (all.column_stride != 1 || all.row_stride != depth) return {};
+    return {all.moved(own_rows.first * depth).data, all.moved(own_rows.last * depth).data};
+  }
   Matrix right(int64_t item) const override {
     return find(planned.right, planned.right_strides, item);
   }
@@ -51,7 +58,33 @@ std::optional<Fields> fields_of(Value weights) {
   const auto* unpack = weights->as<op::Unpack>();
   if (!unpack) return std::nullopt;
   const Value words = weights->inputs[0];
-  return Fields{unpack->bits, words->dim(1).offset() - 2, words->dim(0).offset()};
+  return Fields{unpack->bits, int64_t{unpack->block} * unpack->bits / 32, words->dim(0).offset(),
+                unpack->zero_point};
+}
+
+/// The right matrices of a matmul, and the strides of its `batch` axes through them. They can be
+/// packed if they vary along one of those axes at most.
+std::pair<PlannedFactors, Shape> read_right(TaskBuilder& b, const StridedView& right,
+                                            const Shape& batch, const Dim& depth,
+                                            const Dim& columns) {
+  Shape strides = sublist(right.strides, 0, right.strides.size() - 2);
+  Factors factors{{right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}},
+                  1,
+                  depth,
+                  columns};
+  Axes varying = sequence(0, static_cast<int>(strides.size()));
+  std::erase_if(varying, [&](int axis) { return strides[axis] == 0 || batch[axis] == 1; });
+  if (varying.size() > 1) {
+    return {{b.read(right.base, right.offset), right.base->dtype(), factors.layout.strides, false},
+            strides};
+  }
+  for (const int axis : varying) {
+    factors.count = batch[axis];
+    factors.layout.strides[0] = strides[axis];
+  }
+  const PlannedFactors planned = b.read_factors(factors);
+  for (const int axis : varying) strides[axis] = planned.strides[0];
+  return {planned, strides};
 }
 
 }  // namespace
@@ -69,26 +102,25 @@ Task lower_matmul(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& e
   }
   const Dim depth = node->inputs[0]->dim(-1);
   const std::optional<Fields> fields = fields_of(node->inputs[1]);
-  const StridedView matrix{
-      right.base, right.offset, {0, right.strides.end()[-2], right.strides.back()}};
+  const Shape batch = sublist(node->shape(), 0, first_row);
+  // The words of an op::Unpack have three axes, but are one matrix.
+  const StridedView matrices{
+      right.base, right.offset,
+      has_one_right ? Shape(right.strides.end() - 2, right.strides.end()) : right.strides};
   // Were these nested in the next initialiser, g++ 12 would destroy one twice if the other threw.
   const PlannedFactors first{b.read(left.base, left.offset),
                              left.base->dtype(),
                              {0, row_stride, left.strides.back()},
                              false};
-  const PlannedFactors second =
-      has_one_right ? b.read_factors({matrix, 1, fields ? fields->rows() : depth, node->dim(-1)})
-                    : PlannedFactors{b.read(right.base, right.offset), right.base->dtype(),
-                                     matrix.strides, false};
-  const PlannedMatMul planned{sublist(node->shape(), 0, first_row),
-                              sublist(left.strides, 0, first_row),
-                              sublist(right.strides, 0, has_one_right ? 0 : first_row),
-                              rows,
-                              node->dim(-1),
-                              depth,
-                              first,
-                              second,
-                              fields};
+  const auto [second, right_strides] =
+      read_right(b, matrices, batch, fields ? fields->rows() : depth, node->dim(-1));
+  const bool quantises_left =
+      fields && fields->bits == 4 && node->as<op::MatMul>()->input_bits == 8;
+  const PlannedMatMul planned{batch,         sublist(left.strides, 0, first_row),
+                              right_strides, rows,
+                              node->dim(-1), depth,
+                              first,         second,
+                              fields,        quantises_left};
   b.step.flops = 2 * node->type.count() * depth;
   return [planned, epilogue](const TaskFrame& frame) {
     multiply(Bound(planned, frame), epilogue.bind(frame), frame);

@@ -19,7 +19,7 @@ struct Place {
     return data + (origin + given + row * pitch + lane * step) * size;
   }
 
-  /// Copies a whole tile of float32 whose lanes are not neighbours in memory.
+  /// Copies a whole tile of float32 that cannot be read in place.
   void gather(const Grid& to, Extent extent) const;
 };
 

@@ -1,5 +1,6 @@
 #include "targets/cpu/tile_builder.h"
 
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <utility>
@@ -27,16 +28,28 @@ void for_each_run(const float* guard, bool by_lane, int64_t lanes, const Visit& 
 }
 
 template <class Total, class T>
-void merge(ScalarOp function, const Grid& totals, const Grid& x, Extent extent) {
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    for (int64_t i = 0; i < extent.lanes; ++i) {
-      Total& total = totals.row<Total>(row)[i * totals.by_lane];
-      const Total value = x.row<T>(row)[i * x.by_lane];
-      total = std::is_floating_point_v<T> && function == ScalarOp::Add
-                  ? total + value
-                  : apply_scalar<Total>(function, total, value, 0);
+void merge(ScalarOp function, const Grid totals, const Grid x, Extent extent) {
+  const auto merge_by = [&](const auto& join) {
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      auto* const own = totals.row<Total>(row);
+      const T* const values = x.row<T>(row);
+      if (totals.by_lane) {
+        for (int64_t i = 0; i < extent.lanes; ++i) own[i] = join(own[i], values[i * x.by_lane]);
+      } else {
+        Total total = *own;
+        for (int64_t i = 0; i < extent.lanes; ++i) total = join(total, values[i * x.by_lane]);
+        *own = total;
+      }
     }
-  }
+  };
+  // The commonest are spelled out, so that they are inlined. An ArgMax folds integers.
+  if (std::is_floating_point_v<T> && function == ScalarOp::Add)
+    return merge_by([](Total a, Total b) { return a + b; });
+  if (std::is_integral_v<T> && function == ScalarOp::Max)
+    return merge_by([](Total a, Total b) { return std::max(a, b); });
+  if (std::is_integral_v<T> && function == ScalarOp::Min)
+    return merge_by([](Total a, Total b) { return std::min(a, b); });
+  merge_by([=](Total a, Total b) { return apply_scalar<Total>(function, a, b, 0); });
 }
 
 }  // namespace
@@ -54,7 +67,9 @@ Register TileBuilder::make(DType dtype, bool by_row, bool by_lane) {
 }
 
 Register TileBuilder::number(DType held, double value) {
-  const Register result = make(held, false, false);
+  const auto [entry, is_new] = numbers_.try_emplace({held, std::bit_cast<uint64_t>(value)});
+  if (!is_new) return entry->second;
+  const Register result = entry->second = make(held, false, false);
   program.setup.emplace_back([=, put = converter(DType::F64, held)](Tile& tile) {
     put(&value, 1, tile.fresh(result).data, 1, 1);
   });
@@ -62,7 +77,9 @@ Register TileBuilder::number(DType held, double value) {
 }
 
 Register TileBuilder::size(const Dim& value) {
-  const Register result = make(DType::I64, false, false);
+  const auto found = std::ranges::find(sizes_, value, &std::pair<Dim, Register>::first);
+  if (found != sizes_.end()) return found->second;
+  const Register result = sizes_.emplace_back(value, make(DType::I64, false, false)).second;
   program.setup.emplace_back(
       [=](Tile& tile) { *tile.fresh(result).row<int64_t>(0) = tile.frame(value); });
   return result;
@@ -84,8 +101,51 @@ Register TileBuilder::apply(ScalarOp function, const std::vector<Register>& oper
                operands);
 }
 
-Register TileBuilder::silu(const Register& x) {
-  return apply(vector_kernels().silu, DType::F32, {x});
+bool Chain::can_link(ScalarOp function) {
+  using enum ScalarOp;
+  return contains(std::array{Add, Sub, Mul, Div, Min, Max}, function);
+}
+
+Chain TileBuilder::link(ScalarOp function, Chain a, Chain b) {
+  // A chain does all its work at each element of its result, so `first` must vary as that does.
+  const auto covers = [](const Register& x, const Register& y) {
+    return x.dtype == DType::F32 && x.by_lane && (x.by_row || !y.by_row);
+  };
+  const bool may_swap =
+      function == ScalarOp::Add || function == ScalarOp::Mul || function == ScalarOp::Sub;
+  const bool is_reversed = may_swap && covers(b.first, a.first) &&
+                           (!covers(a.first, b.first) || b.links.size() > a.links.size());
+  if (is_reversed) std::swap(a, b);
+  if (!covers(a.first, b.first)) return {apply(function, {finish(a), finish(b)})};
+  if (a.function || a.links.size() == Chain::kMostLinks) a = {finish(a)};
+  a.links.push_back({function, is_reversed, finish(b)});
+  return a;
+}
+
+void TileBuilder::emit(const Chain& chain, const Register& shape, const auto& target) {
+  out->emplace_back([=, run = vector_kernels().run_chain](Tile& tile) {
+    const Grid to = target(tile), first = tile[chain.first];
+    Extent extent = tile.extent_of(shape);
+    const auto is_dense = [&](const Grid& x) { return x.pitch == (x.by_lane ? extent.lanes : 0); };
+    bool is_one_row = to.by_lane && is_dense(to) && is_dense(first);
+    std::array<Link, Chain::kMostLinks> links;
+    for (size_t i = 0; i < chain.links.size(); ++i) {
+      const auto& [function, is_reversed, operand] = chain.links[i];
+      links[i] = {function, is_reversed, tile[operand]};
+      is_one_row &= is_dense(links[i].operand);
+    }
+    if (is_one_row) extent = {1, extent.rows * extent.lanes};
+    if (chain.function) return chain.function(to, {first}, extent);
+    run(to, first, {links.data(), chain.links.size()}, extent);
+  });
+}
+
+Register TileBuilder::finish(const Chain& chain) {
+  if (chain.function) return apply(chain.function, DType::F32, {chain.first});
+  if (chain.links.empty()) return chain.first;
+  const Register result = make(DType::F32, chain.first.by_row, chain.first.by_lane);
+  emit(chain, result, [=](Tile& tile) { return tile.fresh(result); });
+  return result;
 }
 
 Register TileBuilder::apply(GridFunction call, DType result_type,
@@ -163,7 +223,7 @@ Register TileBuilder::load(const Access& from, std::optional<Register> guard, DT
         const Grid truths = tile[truth], target = tile.fresh(result);
         const Extent extent = tile.extent_of(result);
         if (!guard && from.dtype == DType::F32 && result.dtype == DType::F32 &&
-            (source.indices.by_lane || source.step != 1))
+            (source.indices.by_lane || source.step != 1 || source.start.pitch == 1))
           return source.gather(target, extent);
         const int64_t alike = truths.pitch == 0 ? extent.rows : 1, size = size_of(result.dtype);
         for (int64_t first = 0; first < extent.rows; first += alike) {
@@ -207,6 +267,17 @@ void TileBuilder::store(const Access& to, const Register& x, Converter put) {
       });
 }
 
+void TileBuilder::store(const Access& to, const Chain& chain) {
+  const bool is_work = chain.function || !chain.links.empty();
+  if (!is_work || to.start.by_row || to.indices.by_lane || to.by_row != chain.first.by_row ||
+      !chain.first.by_lane)
+    return store(to, finish(chain), converter(DType::F32, DType::F32));
+  emit(chain, chain.first, [find = locator_of(to)](Tile& tile) {
+    const Place target = find(tile);
+    return Grid{target.at(0, 0), target.pitch, true};
+  });
+}
+
 void TileBuilder::check_overflow(const Register& x, bool may_be_infinite) {
   const auto overflows = [=](float value) {
     return std::isfinite(value) ? std::fabs(value) >= kHalfOverflow : !may_be_infinite;
@@ -234,6 +305,10 @@ Register TileBuilder::lookup(const Register& x, const Register& extent, bool wra
     const Grid indices = tile[x], truths = tile[truth], target = tile.fresh(result);
     const int64_t limit = integer_in(tile[extent]);
     const auto [rows, lanes] = tile.extent_of(result);
+    if (lanes == 1 && indices.pitch == 1 &&
+        vector_kernels().copy_if_below(indices.row<int64_t>(0), rows, limit,
+                                       target.row<int64_t>(0)))
+      return;
     for (int64_t row = 0; row < rows; ++row) {
       if (indices.by_lane && vector_kernels().copy_if_below(indices.row<int64_t>(row), lanes, limit,
                                                             target.row<int64_t>(row)))
@@ -269,19 +344,14 @@ Register TileBuilder::fold(TileProgram::Phase& phase, ScalarOp function, const R
   }
   // Vectors first shrink the tile to a part for each total.
   const Register parts = make(DType::F32, !totals.by_lane, totals.by_lane);
-  phase.each.emplace_back([=, join = grid_function(function, DType::F32)](Tile& tile) {
+  phase.each.emplace_back([=](Tile& tile) {
     const Grid values = tile[x], partial = tile.fresh(parts);
-    const auto [rows, lanes] = tile.extent;
     if (!values.by_lane || function == ScalarOp::Mul ||
-        (totals.by_lane && (totals.by_row || rows == 1)))
+        (totals.by_lane && (totals.by_row || tile.extent.rows == 1)))
       return merge<double, float>(function, tile[totals], values, tile.extent);
-    if (totals.by_lane) {
-      std::copy_n(values.row<float>(0), lanes, partial.row<float>(0));
-      join(partial, {partial, Grid{values.row<float>(1), values.pitch, true}}, {rows - 1, lanes});
-    } else {
-      for (int64_t row = 0; row < rows; ++row)
-        *partial.row<float>(row) = vector_kernels().fold(function, values.row<float>(row), lanes);
-    }
+    const VectorKernels& kernels = vector_kernels();
+    (totals.by_lane ? kernels.fold_columns : kernels.fold_rows)(function, values, tile.extent,
+                                                                partial.row<float>(0));
     merge<double, float>(function, tile[totals], partial, tile.extent_of(parts));
   });
   return totals;

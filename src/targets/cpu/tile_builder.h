@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "kernel/indexing.h"
@@ -26,6 +27,23 @@ struct Access {
   bool by_row, by_lane;
 };
 
+/// Float32 work that is not emitted yet, so that more can join it: `first`, taken through some
+/// links or else through one function.
+struct Chain {
+  static constexpr size_t kMostLinks = 12;
+  struct Step {
+    ScalarOp function;
+    bool is_reversed;
+    Register operand;
+  };
+
+  Register first;
+  std::vector<Step> links = {};
+  GridFunction function = nullptr;  ///< Of one operand. There are then no links.
+
+  static bool can_link(ScalarOp function);
+};
+
 /// Appends operations on registers to a program.
 class TileBuilder {
  public:
@@ -39,7 +57,11 @@ class TileBuilder {
   Register size(const Dim& value);
   Register variable(int position);
   Register apply(ScalarOp function, const std::vector<Register>& operands);
-  Register silu(const Register& x);
+  /// function(a, b), where that can be a link.
+  Chain link(ScalarOp function, Chain a, Chain b);
+  Register finish(const Chain& chain);
+  /// Finishes it in memory, where lanes are neighbours.
+  void store(const Access& to, const Chain& chain);
   /// Through the type `stored`, and then read back as if those bits were `read_as`.
   Register convert(Register x, DType stored, DType read_as);
   Register cast(const Register& x, DType dtype) { return convert(x, dtype, dtype); }
@@ -65,9 +87,15 @@ class TileBuilder {
  private:
   Register make(DType dtype, bool by_row, bool by_lane);
   Register apply(GridFunction call, DType result_type, const std::vector<Register>& operands);
+  /// `target(tile)` gives the grid for the result, which varies as `shape` does.
+  void emit(const Chain& chain, const Register& shape, const auto& target);
   Register converted(const Register& x, DType dtype, Converter put);
   /// A function that finds the access's elements in a tile.
   auto locator_of(const Access& access) const;
+
+  // Each of these is set up once. A number goes by its bits.
+  std::map<std::pair<DType, uint64_t>, Register> numbers_;
+  std::vector<std::pair<Dim, Register>> sizes_;
 };
 
 }  // namespace kiln::cpu

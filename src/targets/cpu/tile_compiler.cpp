@@ -29,12 +29,23 @@ bool stores_in_its_phase(const Kernel& kernel) {
          });
 }
 
+std::vector<int> count_uses(const Kernel& kernel) {
+  std::vector<int> uses(kernel.instructions.size());
+  for (const int id : kernel.needed_by(kernel.results(), true)) {
+    for (const int operand : kernel.instructions[id].dependencies()) ++uses[operand];
+  }
+  for (const auto& ids : {kernel.results(), kernel.must_be_finite, kernel.must_fit_half}) {
+    for (const int id : ids) ++uses[id];
+  }
+  return uses;
+}
+
 /// Compiles each value when it is first needed. A reduction then gets a phase of its own, which
 /// computes its operand anew.
 class TileCompiler : public TileBuilder {
  public:
   TileCompiler(const Kernel& kernel, const Wiring& wiring, const TileLayout& tiling)
-      : TileBuilder(tiling), kernel_(kernel), wiring_(wiring) {}
+      : TileBuilder(tiling), kernel_(kernel), wiring_(wiring), uses_(count_uses(kernel)) {}
 
   /// Puts what `body` compiles into a list that shares only totals with any other.
   template <class Body>
@@ -53,6 +64,7 @@ class TileCompiler : public TileBuilder {
       if (each.once_per_row != once_per_row) continue;
       const Instruction& stored = kernel_.instructions[each.value];
       const Access to = access(wiring_.outputs[i], each.output->dtype(), each.offset);
+      if (is_direct(each)) return store(to, chain_of(each.value));
       const Register x = value(stored.applies(Saturate) ? stored.operands[0] : each.value);
       stores.emplace_back(
           to, x, stored.applies(Saturate) ? saturator(to.dtype) : converter(x.dtype, to.dtype));
@@ -123,13 +135,52 @@ class TileCompiler : public TileBuilder {
     if (op.function == Cast && in.dtype == DType::F32 && is_integer(first.dtype) &&
         (first.as<Load>() || first.applies(Saturate)))
       return fetch(first, DType::F32);
-    if (const auto x = operand_of_silu(in)) return silu(value(*x));
+    if (const auto chain = extend_chain(in)) return finish(*chain);
     const auto operands = mapped(in.operands, [&](int operand) { return value(operand); });
     if (op.function == Cast) return cast(operands[0], in.dtype);
     if (op.function == Bitcast)
       return convert(operands[0], kernel_.instructions[in.operands[0]].dtype, in.dtype);
     const Register result = apply(op.function, operands);
     return is_integer(in.dtype) ? cast(result, in.dtype) : result;
+  }
+
+  /// Whether its last operation can write to memory. That may overwrite an input, which no other
+  /// store may then need.
+  bool is_direct(const Store& each) const {
+    const auto is_beside = [&](const Store& x) { return x.once_per_row == each.once_per_row; };
+    return std::ranges::count_if(kernel_.stores, is_beside) == 1 &&
+           each.output->dtype() == DType::F32 &&
+           kernel_.instructions[each.value].dtype == DType::F32 &&
+           tiling_.lane != TileLayout::kNone &&
+           stride_of(each.offset, tiling_.variables[tiling_.lane]) == 1;
+  }
+
+  /// A float32 value. If it has one reader, that can add to the work that makes it.
+  Chain chain_of(int id) {
+    const bool is_private = uses_[id] == 1 && !known_.values.contains(id);
+    const auto chain = is_private ? extend_chain(kernel_.instructions[id]) : std::nullopt;
+    return chain ? *chain : Chain{value(id)};
+  }
+
+  /// Nothing, unless a chain can end in this instruction.
+  std::optional<Chain> extend_chain(const Instruction& in) {
+    if (!is_float(in.dtype) || held_as(in.dtype) != DType::F32) return std::nullopt;
+    if (in.as<Normalise>()) return normalised(in);
+    if (!in.as<Apply>()) return std::nullopt;
+    const ScalarOp function = in.as<Apply>()->function;
+    if (const auto x = operand_of_silu(in)) return Chain{value(*x), {}, vector_kernels().silu};
+    if (function == Gelu || function == GeluTanh || function == Sigmoid)
+      return Chain{value(in.operands[0]), {}, grid_function(function, DType::F32)};
+    if (!Chain::can_link(function)) return std::nullopt;
+    const Chain left = chain_of(in.operands[0]);
+    return link(function, left, chain_of(in.operands[1]));
+  }
+
+  Chain normalised(const Instruction& in) {
+    const Register x = value(in.operands[0]);
+    const Chain distance = link(Sub, {x}, {value(in.operands[1])});
+    const std::vector<Register>& moments = totals_.at(in.operands[1]);
+    return link(Mul, link(Sub, distance, {moments[1]}), {moments[2]});
   }
 
   /// The x of x * sigmoid(x), if that is done in float32.
@@ -187,11 +238,7 @@ class TileCompiler : public TileBuilder {
     return centre;
   }
 
-  Register compile(const Normalise&, const Instruction& in, int) {
-    const Register distance = apply(Sub, {value(in.operands[0]), value(in.operands[1])});
-    const std::vector<Register>& moments = totals_.at(in.operands[1]);
-    return apply(Mul, {apply(Sub, {distance, moments[1]}), moments[2]});
-  }
+  Register compile(const Normalise&, const Instruction& in, int) { return finish(normalised(in)); }
 
   template <class Body>
   void add_phase(int id, const Body& body) {
@@ -294,6 +341,7 @@ class TileCompiler : public TileBuilder {
 
   const Kernel& kernel_;
   const Wiring& wiring_;
+  const std::vector<int> uses_;
   Known known_;
   std::map<int, std::vector<Register>> totals_;
 };

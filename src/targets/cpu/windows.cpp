@@ -28,6 +28,7 @@ struct Convolution final : Products {
     rows = windows.lines * windows.axes[2].positions;
     columns = frame(p.result.back()) / groups;
     depth = windows.taps * group_channels;
+    if (!is_integer(left_type) && skips_padding()) segments = windows.taps;
   }
 
   FloatRows left(int64_t group, Range pixels, Range terms, float* room) const override {
@@ -41,17 +42,25 @@ struct Convolution final : Products {
     return unfold(group, pixels, {0, depth}, room);
   }
 
-  /// With a wide dilation, whole lines of taps lie above or below the image.
-  bool is_padding(Range pixels, Range terms) const override {
+  /// With a wide dilation, much of what a tap reads is padding. Each tap is then a segment.
+  bool skips_padding() const {
+    constexpr int64_t kLeastChannels = 64, kLeastPadding = 4, kLeastShare = 8;
+    return group_channels >= kLeastChannels && group_channels % 2 == 0 &&
+           std::ranges::any_of(windows.axes, [](const WindowAxis& axis) {
+             return axis.before >= kLeastPadding && axis.before * kLeastShare >= axis.size;
+           });
+  }
+
+  RowRun first_run(Range pixels, int64_t tap) const override {
+    if (segments == 1) return {pixels, false};
     const WindowAxis& x = windows.axes[2];
+    const int64_t position = pixels.first % x.positions;
+    const Range inside = x.taps_inside(position);
     bool meets_image = false;
-    for (int64_t line = pixels.first / x.positions; line * x.positions < pixels.last; ++line) {
-      windows.for_each_line(line, [&](int64_t first_tap, int64_t) {
-        meets_image |= first_tap * group_channels < terms.last &&
-                       terms.first < (first_tap + x.taps) * group_channels;
-      });
-    }
-    return !meets_image;
+    windows.for_each_line(pixels.first / x.positions, [&](int64_t first_tap, int64_t) {
+      meets_image |= first_tap + inside.first <= tap && tap < first_tap + inside.last;
+    });
+    return {{pixels.first, pixels.first + x.count_alike(position, pixels.size())}, !meets_image};
   }
 
   template <class T>
@@ -66,7 +75,9 @@ struct Convolution final : Products {
       T* to = room + (pixel - pixels.first) * terms.size();
       int64_t taps_met = 0;
       windows.for_each_line(line, [&](int64_t, int64_t) { taps_met += inside.size(); });
-      if (taps_met < windows.taps) std::fill_n(to, alike * terms.size(), static_cast<T>(filler));
+      // Where there are segments, no padding is asked for.
+      if (taps_met < windows.taps && segments == 1)
+        std::fill_n(to, alike * terms.size(), static_cast<T>(filler));
       windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
         for (int64_t tap = inside.first; tap < inside.last; tap += together) {
           const int64_t term = (first_tap + tap) * group_channels,
@@ -87,44 +98,97 @@ struct Convolution final : Products {
   Matrix right(int64_t group) const override { return weights[group]; }
 };
 
+/// One line of the result of a depthwise convolution or a pooling.
+struct Line {
+  const Windows& windows;
+  int64_t number;
+  const float* weights;  ///< Null for a pooling.
+  Sink sink;
+  std::span<const char> next;  ///< What only the next line reads, and so is new to the cache.
+  Tap* taps;                   ///< Room for those of a window.
+
+  const float* pixel(int64_t position) const {
+    return reinterpret_cast<const float*>(windows.image) + position * windows.channels;
+  }
+
+  void slide(ScalarOp function) const {
+    const WindowAxis& x = windows.axes[2];
+    const size_t share = next.size() / x.positions;
+    for (int64_t first = 0, count = 0; first < x.positions; first += count) {
+      const Range inside = x.taps_inside(first);
+      count = x.count_alike(first, x.positions);
+      Tap* end = taps;
+      windows.for_each_line(number, [&](int64_t first_tap, int64_t first_pixel) {
+        for (int64_t tap = inside.first; tap < inside.last; ++tap) {
+          *end++ = {pixel(first_pixel + x.source(first, tap)),
+                    weights ? weights + (first_tap + tap) * windows.channels : nullptr};
+        }
+      });
+      vector_kernels().slide({function,
+                              {taps, end},
+                              count,
+                              windows.channels,
+                              x.stride * windows.channels,
+                              sink.from(first, 0),
+                              next.subspan(first * share, count * share)});
+    }
+  }
+
+  /// A dilation of d makes d plain convolutions, each on every d-th pixel.
+  void convolve(DepthwiseFunction kernel) const {
+    const WindowAxis& x = windows.axes[2];
+    for (int64_t phase = 0; phase < std::min(x.dilation, x.positions); ++phase) {
+      const auto pixels_below = [&](int64_t end) {
+        return ceil_div(std::max<int64_t>(end - x.source(phase, 0), 0), x.dilation);
+      };
+      const Range inside{pixels_below(0), pixels_below(x.size)};
+      Tap* end = taps;
+      windows.for_each_line(number, [&](int64_t first_tap, int64_t first_pixel) {
+        if (inside.size() > 0)
+          *end++ = {pixel(first_pixel + x.source(phase, inside.first)),
+                    weights + first_tap * windows.channels};
+      });
+      Sink own = sink.from(phase, 0);
+      own.pitch *= x.dilation;
+      kernel({{taps, end},
+              inside.first,
+              inside.last,
+              ceil_div(x.positions - phase, x.dilation),
+              windows.channels,
+              x.dilation * windows.channels,
+              own,
+              phase == 0 ? next : std::span<const char>()});
+    }
+  }
+};
+
 void slide_windows(const Windows& windows, ScalarOp function, const float* weights,
                    const Destination& destination, const TaskFrame& frame) {
   const WindowAxis& x = windows.axes[2];
   const int64_t channels = windows.channels;
+  const DepthwiseFunction kernel = weights && (x.dilation == 1 || x.stride == 1)
+                                       ? vector_kernels().depthwise(x.taps, x.stride)
+                                       : nullptr;
   share_out(frame.team, windows.lines, x.positions * channels * windows.taps / 4, [&](Range lines) {
     thread_local Scratch room;
     Tap* const taps = room.room_for<Tap>(windows.taps);
     EpilogueRunner finish(destination, frame);
-    for (int64_t line = lines.first; line < lines.last; ++line) {
-      // The last lines of the image that the next line of windows reads are new to the cache.
+    for (int64_t number = lines.first; number < lines.last; ++number) {
       int64_t next_end = 0;
-      if (line + 1 < lines.last)
+      if (number + 1 < lines.last)
         windows.for_each_line(
-            line + 1, [&](int64_t, int64_t first_pixel) { next_end = first_pixel + x.size; });
+            number + 1, [&](int64_t, int64_t first_pixel) { next_end = first_pixel + x.size; });
       const int64_t pixel_bytes = channels * sizeof(float),
                     fresh = std::min(windows.axes[1].stride * x.size, next_end);
-      for (int64_t first = 0, last = 0; first < x.positions; first = last) {
-        const Range inside = x.taps_inside(first);
-        last = first + x.count_alike(first, x.positions);
-        const int64_t share = fresh * pixel_bytes / x.positions;
-        Tap* end = taps;
-        windows.for_each_line(line, [&](int64_t first_tap, int64_t first_pixel) {
-          for (int64_t tap = inside.first; tap < inside.last; ++tap) {
-            *end++ = {reinterpret_cast<const float*>(windows.image) +
-                          (first_pixel + x.source(first, tap)) * channels,
-                      weights ? weights + (first_tap + tap) * channels : nullptr};
-          }
-        });
-        vector_kernels().slide({function,
-                                {taps, end},
-                                last - first,
-                                channels,
-                                x.stride * channels,
-                                destination.sink.from(line * x.positions + first, 0),
-                                {windows.image + (next_end - fresh) * pixel_bytes + first * share,
-                                 static_cast<size_t>((last - first) * share)}});
-      }
-      finish({line * x.positions, (line + 1) * x.positions}, {0, channels});
+      const Line line{windows,
+                      number,
+                      weights,
+                      destination.sink.from(number * x.positions, 0),
+                      {windows.image + (next_end - fresh) * pixel_bytes,
+                       windows.image + next_end * pixel_bytes},
+                      taps};
+      kernel ? line.convolve(kernel) : line.slide(function);
+      finish({number * x.positions, (number + 1) * x.positions}, {0, channels});
     }
   });
 }

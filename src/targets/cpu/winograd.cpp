@@ -79,21 +79,26 @@ void convolve_directly(const std::array<const float*, kPlanes>& pixels, int64_t 
                        const std::array<int64_t, 4>& results) {
   const VectorKernels& kernels = vector_kernels();
   thread_local Scratch room;
-  auto* const products = room.room_for<float>(kTaps * kernels.panel);
+  auto* const products = room.room_for<float>(kTaps * kernels.panel + channels);
+  float* const pairs = products + kTaps * kernels.panel;
+  const bool has_pairs = weights.first.dtype == DType::BF16;
   for (int i = 0; i < 4; ++i) {
     if (results[i] < 0) continue;
     std::array<Tap, kTaps> terms;
     for (int tap = 0; tap < kTaps; ++tap) {
       const auto filters = packed_part(weights[kPlanes + tap], channels, {0, channels}, columns);
       float* const row = products + tap * kernels.panel;
-      kernels.multiply({1,
-                        padded(columns.size()),
-                        channels,
-                        pixels[(i / 2 + tap / 3) * 4 + i % 2 + tap % 3],
-                        channels,
-                        1,
-                        reinterpret_cast<const float*>(filters.data()),
-                        {row, kernels.panel}});
+      const float* const pixel = pixels[(i / 2 + tap / 3) * 4 + i % 2 + tap % 3];
+      if (has_pairs) kernels.round_to_pairs({pairs}, {const_cast<float*>(pixel)}, {1, channels});
+      (has_pairs ? kernels.multiply_pairs
+                 : kernels.multiply)({1,
+                                      padded(columns.size()),
+                                      has_pairs ? channels / 2 : channels,
+                                      has_pairs ? pairs : pixel,
+                                      channels,
+                                      1,
+                                      reinterpret_cast<const float*>(filters.data()),
+                                      {row, kernels.panel}});
       terms[tap] = {row + first, nullptr};
     }
     kernels.slide({ScalarOp::Add, terms, 1, columns.size() - first, 0,
@@ -122,6 +127,9 @@ void convolve_by_winograd(const Windows& windows, int64_t filters,
   const VectorKernels& kernels = vector_kernels();
   const Squares squares(windows);
   const int64_t channels = windows.channels / groups;
+  const bool has_pairs = by_group[0].dtype == DType::BF16;
+  const int64_t words = has_pairs ? channels / 2 : channels;
+  const auto multiply_plane = has_pairs ? kernels.multiply_pairs : kernels.multiply;
   const Blocking blocking({groups, squares.count(), filters, kPlanes * channels}, kMostSquares,
                           frame.team.threads());
   frame.team.run(groups * blocking.blocks(), [&](int64_t task) {
@@ -130,15 +138,23 @@ void convolve_by_winograd(const Windows& windows, int64_t filters,
     const Sink sink = destination.sink.from(0, group * filters);
     const Range own = blocking.rows_of(block), panels = blocking.panels_of(block);
     // The planes are kept from falling on the same sets of the cache.
-    const int64_t in_size = round_up(own.size() * channels, 64) + 16,
+    const int64_t in_size = round_up(own.size() * words, 64) + 16,
                   out_size = own.size() * kernels.panel + 16;
     thread_local Scratch room;
-    float *const in = room.room_for<float>(kPlanes * (in_size + out_size) + channels),
+    float *const in = room.room_for<float>(kPlanes * (in_size + out_size) +
+                                           (kPlanes + 1) * channels),
                  *const out = in + kPlanes * in_size, *const zeros = out + kPlanes * out_size;
-    std::fill_n(zeros, channels, 0.F);
-    for (int64_t i = 0; i < own.size(); ++i)
-      kernels.spread_square(squares.pixels_of(own.first + i, group * channels, zeros), channels,
-                            in + i * channels, in_size);
+    float* const unrounded = std::fill_n(zeros, channels, 0.F);
+    for (int64_t i = 0; i < own.size(); ++i) {
+      const auto pixels = squares.pixels_of(own.first + i, group * channels, zeros);
+      if (has_pairs) {
+        kernels.spread_square(pixels, channels, unrounded, channels);
+        kernels.round_to_pairs({in + i * words, 2 * in_size}, {unrounded, channels},
+                               {kPlanes, channels});
+      } else {
+        kernels.spread_square(pixels, channels, in + i * words, in_size);
+      }
+    }
 
     const auto weights_of = [&](int64_t number) {
       return packed_part(weights[number % kPlanes], channels, {0, channels},
@@ -148,15 +164,15 @@ void convolve_by_winograd(const Windows& windows, int64_t filters,
     for (int64_t panel = panels.first; panel < panels.last; ++panel) {
       const Range columns = columns_of(panel, filters);
       for (int64_t plane = 0, number = panel * kPlanes; plane < kPlanes; ++plane, ++number) {
-        kernels.multiply({own.size(),
-                          round_up(columns.size(), kernels.lanes),
-                          channels,
-                          in + plane * in_size,
-                          channels,
-                          1,
-                          reinterpret_cast<const float*>(weights_of(number).data()),
-                          {out + plane * out_size, kernels.panel},
-                          weights_of(std::min(number + 1, panels.last * kPlanes - 1))});
+        multiply_plane({own.size(),
+                        round_up(columns.size(), kernels.lanes),
+                        words,
+                        in + plane * in_size,
+                        words,
+                        1,
+                        reinterpret_cast<const float*>(weights_of(number).data()),
+                        {out + plane * out_size, kernels.panel},
+                        weights_of(std::min(number + 1, panels.last * kPlanes - 1))});
       }
       for (int64_t i = 0; i < own.size(); ++i) {
         const std::array<int64_t, 4> results = squares.results_of(own.first + i);

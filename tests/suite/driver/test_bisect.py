@@ -137,6 +137,8 @@ def test_a_fault_that_hides_from_a_stepwise_run_is_one_of_timing(faulty):
 @pytest.mark.parametrize("kind", ["float", "float16"])
 def test_the_first_node_that_overflows_is_named_with_its_magnitude(engine, kind, tmp_path):
     """The residual stream grows tenfold in each layer, from 1 to 1e5 in the fifth."""
+    if (engine.target, kind) == ("cpu", "float"):
+        pytest.skip("the cpu target narrows only weights")
     dtype = np.float32 if kind == "float" else np.float16
     body = " ".join(f"p{i} = MatMul(x{i}, w) x{i + 1} = Add(x{i}, p{i})" for i in range(7))
     proto = model(

@@ -193,6 +193,7 @@ def test_verify_fails_outside_its_tolerances(ref):
     assert "the worst is at [" in ref("verify", BERT, "--fp16", "--atol", 1e-5, status=1).stdout
 
 
+@pytest.mark.targets("ref", "emulated", "gpu")  # The cpu target narrows only weights.
 def test_verify_fails_on_an_overflow_whatever_the_tolerance(engine):
     proto = model(
         "(float[2, 32] x) => (y) { y = MatMul(x, w) }", w=np.full((32, 32), 6e4, np.float32)

@@ -7,11 +7,12 @@ import graphkiln
 import numpy as np
 import pytest
 from harness import onnxruntime_outputs, relative_error
-from test_overflow import WARNING, X, loud_layer
+from test_overflow import WARNING, X, loud_layer, narrows_activations
 
 WANT = onnxruntime_outputs(loud_layer(), [X])[0]
 
 
+@narrows_activations
 def test_threads_share_one_warning(target, caplog):
     program = graphkiln.compile(loud_layer(), target=target, precision="fp16")
     with caplog.at_level(logging.WARNING, "graphkiln"), ThreadPoolExecutor(4) as pool:
@@ -30,6 +31,7 @@ def test_the_callers_buffer_gets_the_mended_result(target, tmp_path):
     np.testing.assert_array_equal(loaded.run({"x": X})["y"], y)
 
 
+@narrows_activations
 def test_the_caller_may_opt_out(target):
     program = graphkiln.compile(loud_layer(), target=target, precision="fp16", check_overflow=False)
     assert not relative_error(program.run({"x": X})["y"], WANT) < 0.01

@@ -113,3 +113,61 @@ def test_convolutions_and_recurrent_layers_in_bfloat16(engine):
     proto, x = model(f"(float[n, 12, s] x) => (y) {{ {body} }}", **weights), normal(3, 12, 9)
     (got,) = engine.run(proto, [x], "--bf16")
     assert relative_error(got, onnxruntime_outputs(proto, [x])[0]) < 2e-2
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 3), (2, 2), (3, 1)])
+def test_depthwise_filters_of_every_width(engine, stride, dilation):
+    cases = {}
+    for taps, before in [(3, 1), (3, 0), (5, 2), (5, 9), (7, 3), (4, 1)]:
+        pads = [1, before * dilation, 1, (taps - 1) * dilation]
+        attributes = f"pads = {pads}, strides = [1, {stride}], dilations = [1, {dilation}]"
+        body = f"""c = Conv <{attributes}, group = 37> (x, w, bias)
+            d = Conv <{attributes}, group = 37> (x, k) s = Add (c, d) y = Relu (s)"""
+        weights = {"w": normal(37, 1, 3, taps), "k": normal(37, 1, 3, taps, seed=1)}
+        proto = model(f"(float[n, 37, h, v] x) => (y) {{ {body} }}", **weights, bias=normal(37))
+        inputs = [normal(2, 37, 3, width) for width in (1, 8, 17, 50)]
+        cases[f"{taps}-{before}"] = proto, [([x], onnxruntime_outputs(proto, [x])) for x in inputs]
+    engine.check_all(cases)
+
+
+@pytest.mark.usefixtures("isa")
+def test_a_long_chain_of_arithmetic_on_tiles_of_any_shape(engine):
+    steps = "".join(f"c{i + 1} = {('Add', 'Mul')[i % 2]} (c{i}, row) " for i in range(14))
+    body = f"""a = Sub (column, x) b = Max (a, zero) d = Min (b, row) e = Div (d, column)
+        f = Sub (e, x) c0 = Mul (row, f) {steps} y = Div (column, c14)"""
+    signature = "(float[m, n] x, float[n] row, float[m, 1] column) => (y)"
+    proto, data_sets = model(f"{signature} {{ {body} }}", zero=np.float32(0)), []
+    for rows, lanes in [(1, 1), (9, 7), (21, 24), (5, 125), (3, 700), (1, 2500)]:
+        x, row, column = normal(rows, lanes), normal(lanes, seed=1), normal(rows, 1, seed=2)
+        x[-1, -1] = np.nan
+        want = row * (np.minimum(np.maximum(column - x, 0), row) / column - x)
+        for _ in range(7):
+            want = (want + row) * row
+        data_sets.append(([x, row, column], [column / want]))
+    engine.check(proto, data_sets, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("filters", [2, 3, 9])
+def test_several_filters_for_each_channel(engine, filters):
+    body = "y = Conv <group = 10, pads = [1, 1, 1, 1], strides = [1, 2]> (x, w, bias)"
+    weights = {"w": normal(10 * filters, 1, 3, 3), "bias": normal(10 * filters)}
+    proto = model(f"(float[n, 10, h, v] x) => (y) {{ {body} }}", **weights)
+    engine.check_with_onnxruntime(proto, [normal(2, 10, 5, 19)])
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_a_large_window_is_pooled_along_one_axis_at_a_time(engine, kind):
+    attributes = "kernel_shape = [5, 7], pads = [2, 3, 1, 0], strides = [2, 1], dilations = [1, 2]"
+    proto = model(f"(float[n, 19, h, v] x) => (y) {{ y = {kind} <{attributes}> (x) }}")
+    engine.check_with_onnxruntime(proto, [normal(2, 19, 9, 20)], [normal(1, 19, 3, 11)])
+    launches = engine.launches(proto, "--input-dim", "x=1,19,9,20")
+    assert sum(count for name, count in launches.items() if name.startswith("pool")) == 2
+
+
+@pytest.mark.usefixtures("isa")
+@pytest.mark.parametrize("scale", [0.2, 0.6, 2.5])
+def test_a_resize_along_the_lanes(engine, scale):
+    body = 'y = Resize <mode = "linear"> (x, , scales)'
+    proto = model(f"(float[n, h, v] x) => (y) {{ {body} }}", scales=np.float32([1, 1, scale]))
+    engine.check_with_onnxruntime(proto, [normal(2, 9, 130)], [normal(1, 20, 5)], atol=1e-4)

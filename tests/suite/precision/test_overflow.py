@@ -25,6 +25,12 @@ ABSORBERS = {
     "index": "i = Cast <to = 7> (small) y = Gather <axis = 1> (x, i)",
     "hidden by IsNaN": "s = Softmax(small) bad = IsNaN(s) y = Where(bad, high, s)",
 }
+# The cpu target narrows only weights. Its results must be as right, but need no mending.
+narrows_activations = pytest.mark.targets("ref", "emulated", "gpu")
+
+
+def warnings_due(engine):
+    return int(engine.target != "cpu")
 
 
 def run(engine, proto, inputs, *flags):
@@ -38,8 +44,8 @@ def run(engine, proto, inputs, *flags):
 def check_mended(engine, proto, inputs, node):
     got, said = run(engine, proto, inputs, "--fp16")
     assert relative_error(got, onnxruntime_outputs(proto, inputs)[0]) < 3e-3
-    assert said.count(WARNING) == 1
-    assert f"that makes '{node}' {WARNING}" in said
+    assert said.count(WARNING) == warnings_due(engine)
+    assert said.count(f"that makes '{node}' {WARNING}") == warnings_due(engine)
 
 
 def loud_layer(rest="y = Tanh(small)"):
@@ -75,7 +81,7 @@ def test_a_sum_that_overflows_between_two_products(engine):
     )
     got, said = run(engine, proto, [np.full((3, 16), 4e4, np.float32)], "--fp16")
     np.testing.assert_array_equal(got, 8e4)
-    assert f"'sum' {WARNING}" in said
+    assert said.count(f"'sum' {WARNING}") == warnings_due(engine)
 
 
 def test_a_key_that_overflows_is_not_taken_for_a_hidden_one(engine):
@@ -104,6 +110,7 @@ def test_an_overflow_that_max_pooling_would_drop(engine):
     check_mended(engine, proto, [x], "big")
 
 
+@narrows_activations
 def test_an_input_that_does_not_fit(engine):
     proto = model(
         "(float[n, 16] x) => (y) { h = MatMul(x, w) y = Tanh(h) }", w=normal(16, 16) / 1e3
@@ -176,7 +183,7 @@ def test_many_layers_are_mended_at_once_and_stay_so(engine):
     inputs = [[normal(rows, 16) * scale] for rows, scale in [(2, 1e-4), (3, 1), (5, 1), (2, 1e-4)]]
     case = engine.case(proto, [(x, onnxruntime_outputs(proto, x)) for x in inputs])
     said = engine("test", case, "--fp16", "--atol", 2e-2, "--log-level", "debug").stderr
-    assert said.count(WARNING) == said.count("repeated in float32") == 1
+    assert said.count(WARNING) == said.count("repeated in float32") == warnings_due(engine)
 
 
 def test_a_loop_that_overflows_in_a_later_turn(engine):
@@ -190,6 +197,7 @@ def test_a_loop_that_overflows_in_a_later_turn(engine):
     check_mended(engine, proto, [X, np.array(6)], "b")
 
 
+@narrows_activations
 def test_a_saved_program_keeps_what_it_has_learnt(engine, tmp_path):
     proto, saved = loud_layer(), tmp_path / "saved.kiln"
     words = engine.save(proto), "--fp16", "--inputs", engine.inputs([X]), "-o", saved
@@ -207,9 +215,10 @@ def test_samples_only_add_to_what_stays_wide(engine, tmp_path):
         samples = samples_in(tmp_path / name, [{"x": X * np.float32(scale)}])
         got, said = run(engine, proto, [X], "--fp16", "--calibration", samples)
         assert relative_error(got, want) < 3e-3
-        assert said.count(WARNING) == warnings
+        assert said.count(WARNING) == warnings * warnings_due(engine)
 
 
+@narrows_activations
 def test_the_check_can_be_switched_off(engine):
     got, said = run(engine, loud_layer("y = Neg(small)"), [X], "--fp16", "--no-overflow-check")
     assert not np.isfinite(got).any()
@@ -249,6 +258,6 @@ def test_generation_reads_its_text_again(engine, prompt):
     result = engine("generate", *words, "--outputs", engine.folder)
     report = json.loads(result.stdout) | {"logits": read_tensors(engine.folder, "output")[0]}
     check_steps(report, [prompt], decoders.without_cache(proto), 0.01)
-    assert result.stderr.count(WARNING) == 1
+    assert result.stderr.count(WARNING) == warnings_due(engine)
     # Without logits to keep, a GPU takes steps ahead of the host.
     assert json.loads(engine("generate", *words).stdout)["tokens"] == report["tokens"]

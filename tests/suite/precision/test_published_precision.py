@@ -101,7 +101,8 @@ def test_flan_t5_is_finite_and_right_in_float16(engine, tmp_path):
 
     inputs = list(others.values())
     unchecked = engine.run(path, inputs, "--fp16", "--no-overflow-check")[0]
-    assert not relative_error(unchecked, want) < 0.1
+    # The cpu target narrows only weights.
+    assert (relative_error(unchecked, want) < 0.1) == (engine.target == "cpu")
     for flags in ([], ["--calibration", samples_in(tmp_path, [shown])]):
         got = engine.run(path, inputs, "--fp16", *flags)[0]
         print(f"relative error: {relative_error(got, want):.2g}")

@@ -218,7 +218,8 @@ def loud_residual():
 @on_real_targets
 def test_calibration_finds_what_would_overflow(engine, tmp_path):
     proto, x, samples = loud_residual(), [normal(5, 64, seed=7)], samples_in(tmp_path, rows(2))
-    assert not np.isfinite(engine.run(proto, x, "--fp16", "--no-overflow-check")[0]).all()
+    unchecked = engine.run(proto, x, "--fp16", "--no-overflow-check")[0]
+    assert np.isfinite(unchecked).all() == (engine.target == "cpu")  # It narrows only weights.
     path, printed = quantize(engine, proto, "--fp16", "--calibration", samples)
     assert "b stays float32" in printed.stdout
     want = onnxruntime_outputs(proto, x)[0]

@@ -58,13 +58,16 @@ Formula unpacked(NodeContext& n, const Formula& bytes, int bits, bool is_highest
 }
 
 /// The first input times `weights`, which take its type.
-Formula times_weights(NodeContext& n, const Formula& weights) {
+Formula times_weights(NodeContext& n, const Formula& weights, const op::MatMul& product = {}) {
   if (!is_float(n[0]->dtype())) reject("expected floating-point data, found {}", n[0]->dtype());
-  return n(n.matmul(n[0], weights.as(n[0]->dtype())));
+  const Value plain = n.matmul(n[0], weights.as(n[0]->dtype()));
+  return n(plain->is<op::MatMul>() ? n.add(product, plain->inputs, plain->type) : plain);
 }
 
 Value matmul_nbits(NodeContext& n) {
-  n.ignore("accuracy_level");
+  constexpr int64_t kInt8Level = 4;
+  op::MatMul product;
+  if (n.integer("accuracy_level", 0) == kInt8Level) product.input_bits = 8;
   const int bits = field_bits_of(n);
   const int64_t depth = extent_of(n, "K"), columns = extent_of(n, "N"), block = block_size_of(n),
                 blocks = ceil_div(depth, block);
@@ -89,7 +92,8 @@ Value matmul_nbits(NodeContext& n) {
       !n.has_input(3)
           ? values.like(1 << (bits - 1))
           : by_group(is_float(n[3]->dtype()) ? n[3] : fields(3, blocks, blocks, rule), rule);
-  const Formula y = times_weights(n, ((values - zero) * by_group(n[2], rule)).transpose({1, 0}));
+  const Formula y =
+      times_weights(n, ((values - zero) * by_group(n[2], rule)).transpose({1, 0}), product);
   return n.has_input(5) ? y + n.conform(n[5], {columns}, "there must be a bias for each of N") : y;
 }
 

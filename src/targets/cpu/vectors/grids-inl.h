@@ -81,7 +81,7 @@ HWY_FLATTEN void apply_to_grid(const Grid& result, const std::array<Grid, 3>& op
 
 HWY_FLATTEN void silu(const Grid& result, const std::array<Grid, 3>& operands, Extent extent) {
   map_grid<1>(result, operands, extent,
-              [](Vector x, Vector, Vector) HWY_ATTR { return x * sigmoid(x); });
+              [](Vector x, Vector, Vector) HWY_ATTR { return gated(x, x); });
 }
 
 template <int Arity, ScalarOp... Functions>
@@ -117,9 +117,27 @@ HWY_INLINE void transpose_square(const float* from, int64_t from_pitch, float* t
   hn::StoreU(hn::InterleaveUpper(kFour, high_even, high_odd), kFour, to + 3 * to_pitch);
 }
 
+/// The transpose of two or three rows into dense pixels. Returns how many lanes it has done.
+HWY_INLINE int64_t interleave(const Grid to, const Grid from, Extent extent) {
+  int64_t j = 0;
+  for (; j + kLanes <= extent.lanes; j += kLanes) {
+    const Vector a = load(from.row<float>(0) + j), b = load(from.row<float>(1) + j);
+    extent.rows == 2
+        ? hn::StoreInterleaved2(a, b, kFloats, to.row<float>(j))
+        : hn::StoreInterleaved3(a, b, load(from.row<float>(2) + j), kFloats, to.row<float>(j));
+  }
+  return j;
+}
+
 /// Rows that lie far apart evict each other from the cache. So the side that has them is walked
 /// along four of its rows at a time, and each of its lines is finished at once.
 void transpose(const Grid& to, const Grid& from, Extent extent) {
+  if ((extent.rows == 2 || extent.rows == 3) && to.pitch == extent.rows) {
+    for (int64_t j = interleave(to, from, extent); j < extent.lanes; ++j) {
+      for (int64_t i = 0; i < extent.rows; ++i) to.row<float>(j)[i] = from.row<float>(i)[j];
+    }
+    return;
+  }
   const int64_t rows = extent.rows / 4 * 4, lanes = extent.lanes / 4 * 4;
   const auto square = [target = to, source = from](int64_t i, int64_t j) HWY_ATTR {
     transpose_square(source.row<float>(i) + j, source.pitch, target.row<float>(j) + i,
@@ -141,9 +159,11 @@ void transpose(const Grid& to, const Grid& from, Extent extent) {
 }
 
 template <ScalarOp Function>
-float fold_by(float neutral, const float* x, int64_t count) {
+HWY_INLINE float fold_by(const float* x, int64_t count) {
   constexpr int kChains = 4;
-  const Vector start = splat(neutral);
+  const Vector start = splat(Function == ScalarOp::Add   ? 0
+                             : Function == ScalarOp::Max ? -HUGE_VALF
+                                                         : HUGE_VALF);
   std::array<Vector, kChains> chains = {start, start, start, start};
   int64_t i = 0;
   for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
@@ -152,17 +172,47 @@ float fold_by(float neutral, const float* x, int64_t count) {
   }
   Vector total = apply<Function>(apply<Function>(chains[0], chains[1], start),
                                  apply<Function>(chains[2], chains[3], start), start);
-  for (; i < count; i += kLanes)
+  for (; i + kLanes <= count; i += kLanes) total = apply<Function>(total, load(x + i), start);
+  if (i < count)
     total = apply<Function>(total, hn::LoadNOr(start, kFloats, x + i, count - i), start);
   if (Function == ScalarOp::Add) return hn::ReduceSum(kFloats, total);
   if (!hn::AllFalse(kFloats, hn::IsNaN(total))) return NAN;
   return Function == ScalarOp::Max ? hn::ReduceMax(kFloats, total) : hn::ReduceMin(kFloats, total);
 }
 
+template <ScalarOp Function>
+void fold_rows_by(const Grid x, Extent extent, float* totals) {
+  for (int64_t row = 0; row < extent.rows; ++row)
+    totals[row] = fold_by<Function>(x.row<float>(row), extent.lanes);
+}
+
+void fold_rows(ScalarOp function, const Grid& x, Extent extent, float* totals) {
+  if (function == ScalarOp::Add) return fold_rows_by<ScalarOp::Add>(x, extent, totals);
+  function == ScalarOp::Max ? fold_rows_by<ScalarOp::Max>(x, extent, totals)
+                            : fold_rows_by<ScalarOp::Min>(x, extent, totals);
+}
+
+template <ScalarOp Function>
+void fold_columns_by(const Grid x, Extent extent, float* totals) {
+  for (int64_t i = 0; i < extent.lanes; i += kLanes) {
+    const int64_t count = extent.lanes - i;
+    Vector total = load(x.row<float>(0) + i, count);
+    for (int64_t row = 1; row < extent.rows; ++row)
+      total = apply<Function>(total, load(x.row<float>(row) + i, count), total);
+    store(totals + i, total, count);
+  }
+}
+
+void fold_columns(ScalarOp function, const Grid& x, Extent extent, float* totals) {
+  if (function == ScalarOp::Add) return fold_columns_by<ScalarOp::Add>(x, extent, totals);
+  function == ScalarOp::Max ? fold_columns_by<ScalarOp::Max>(x, extent, totals)
+                            : fold_columns_by<ScalarOp::Min>(x, extent, totals);
+}
+
 float fold(ScalarOp function, const float* x, int64_t count) {
-  if (function == ScalarOp::Add) return fold_by<ScalarOp::Add>(0, x, count);
-  return function == ScalarOp::Max ? fold_by<ScalarOp::Max>(-HUGE_VALF, x, count)
-                                   : fold_by<ScalarOp::Min>(HUGE_VALF, x, count);
+  float total = 0;
+  fold_rows(function, {const_cast<float*>(x)}, {1, count}, &total);
+  return total;
 }
 
 // The narrow side goes by bytes, as a model's weights need not be aligned.
@@ -174,20 +224,22 @@ constexpr hn::Rebind<hwy::bfloat16_t, Floats> kBrainFloats;
 // Without an instruction for it, Highway's float16 has no infinity.
 constexpr bool kHasHalves = HWY_TARGET != HWY_SSE2 && HWY_TARGET != HWY_EMU128;
 
+template <DType Narrow>
+HWY_INLINE Vector load_narrow(const char* from, int64_t count = kLanes) {
+  const auto* source = reinterpret_cast<const uint8_t*>(from);
+  const auto bytes =
+      count >= kLanes ? hn::LoadU(kHalfBytes, source) : hn::LoadN(kHalfBytes, source, 2 * count);
+  if (Narrow == DType::BF16) return hn::PromoteTo(kFloats, hn::BitCast(kBrainFloats, bytes));
+  const Vector x = hn::PromoteTo(kFloats, hn::BitCast(kHalves, bytes));
+  if (kHasHalves) return x;
+  return hn::Or(x, hn::IfThenElseZero(hn::Abs(x) >= splat(0x1p16F), splat(HUGE_VALF)));
+}
+
 void widen(DType dtype, const char* from, float* to, int64_t count) {
-  if (!kHasHalves && dtype == DType::F16) {
-    for (Float16 x; count > 0; --count, from += 2) {
-      std::memcpy(&x, from, 2);
-      *to++ = static_cast<float>(static_cast<double>(x));
-    }
-  }
   for (int64_t i = 0; i < count; i += kLanes) {
-    const auto* source = reinterpret_cast<const uint8_t*>(from) + 2 * i;
-    const auto bytes = count - i >= kLanes ? hn::LoadU(kHalfBytes, source)
-                                           : hn::LoadN(kHalfBytes, source, 2 * (count - i));
     store(to + i,
-          dtype == DType::F16 ? hn::PromoteTo(kFloats, hn::BitCast(kHalves, bytes))
-                              : hn::PromoteTo(kFloats, hn::BitCast(kBrainFloats, bytes)),
+          dtype == DType::F16 ? load_narrow<DType::F16>(from + 2 * i, count - i)
+                              : load_narrow<DType::BF16>(from + 2 * i, count - i),
           count - i);
   }
 }
@@ -206,5 +258,50 @@ void narrow(DType dtype, const float* from, char* to, int64_t count) {
     auto* target = reinterpret_cast<uint8_t*>(to) + 2 * i;
     count - i >= kLanes ? hn::StoreU(bytes, kHalfBytes, target)
                         : hn::StoreN(bytes, kHalfBytes, target, 2 * (count - i));
+  }
+}
+
+constexpr hn::Repartition<uint16_t, Floats> kBrainPairs;
+
+/// The bfloat16s of `low`, and then those of `high`.
+HWY_INLINE auto round_both(Vector low, Vector high) {
+#if HWY_TARGET == HWY_AVX3
+  auto both = hn::Zero(kBrainPairs);
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(low.raw), "v"(high.raw));
+  return both;
+#else
+  return hn::BitCast(kBrainPairs,
+                     hn::OrderedDemote2To(hn::Repartition<hwy::bfloat16_t, Floats>(), low, high));
+#endif
+}
+
+void round_to_pairs(const Grid& result, const Grid& source, Extent extent) {
+  const Grid to = result, from = source;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    for (int64_t i = 0; i < extent.lanes; i += 2 * kLanes) {
+      const int64_t count = extent.lanes - i;
+      const float* const x = from.row<float>(row) + i;
+      const auto both =
+          round_both(load(x, count), count > kLanes ? load(x + kLanes, count - kLanes) : splat(0));
+      count >= 2 * kLanes ? hn::StoreU(both, kBrainPairs, to.row<uint16_t>(row) + i)
+                          : hn::StoreN(both, kBrainPairs, to.row<uint16_t>(row) + i, count);
+    }
+  }
+}
+
+void pair_rows(const Grid& result, const Grid& source, Extent extent) {
+  const Grid to = result, from = source;
+  std::array<int16_t, 2 * kLanes> places;
+  for (int i = 0; i < 2 * kLanes; ++i) places[i] = static_cast<int16_t>(i / 2 + i % 2 * kLanes);
+  const auto alternating = hn::SetTableIndices(kBrainPairs, places.data());
+  for (int64_t row = 0; row < extent.rows; row += 2) {
+    for (int64_t i = 0; i < extent.lanes; i += kLanes) {
+      const int64_t count = extent.lanes - i;
+      const Vector odd =
+          row + 1 < extent.rows ? load(from.row<float>(row + 1) + i, count) : splat(0);
+      const auto both = round_both(load(from.row<float>(row) + i, count), odd);
+      store(to.row<float>(row / 2) + i,
+            hn::BitCast(kFloats, hn::TableLookupLanes(both, alternating)), count);
+    }
   }
 }

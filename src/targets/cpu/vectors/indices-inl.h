@@ -52,3 +52,37 @@ bool copy_if_below(const int64_t* from, int64_t count, int64_t limit, int64_t* H
   }
   return std::cmp_less(greatest, limit);
 }
+
+void gather_rows(const Grid& to, const Grid& from, const int64_t* starts, Extent extent) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const float* const source = from.row<float>(row) + starts[row];
+    auto* const target = to.row<float>(row);
+    for (int64_t i = 0; i < extent.lanes; i += kLanes)
+      store(target + i, load(source + i, extent.lanes - i), extent.lanes - i);
+  }
+}
+
+/// In a Resize, the indices of a vector lie close together. It is then a load and a shuffle.
+void gather_alike(std::span<float* const> to, const float* const* rows, const int64_t* indices,
+                  int64_t count) {
+  for (int64_t first = 0; first < count; first += kLanes) {
+    const int64_t length = std::min<int64_t>(count - first, kLanes);
+    const int64_t* const own = indices + first;
+    const auto [least, most] = std::ranges::minmax(std::span(own, length));
+    const int64_t reach = most - least + 1;
+    if (reach > 2 * kLanes) {
+      for (size_t row = 0; row < to.size(); ++row) {
+        for (int64_t i = 0; i < length; ++i) to[row][first + i] = rows[row][own[i]];
+      }
+      continue;
+    }
+    std::array<int32_t, kLanes> places{};
+    for (int64_t i = 0; i < length; ++i) places[i] = static_cast<int32_t>(own[i] - least);
+    const auto shuffle = hn::SetTableIndices(kFloats, places.data());
+    for (size_t row = 0; row < to.size(); ++row) {
+      const Vector low = load(rows[row] + least, reach);
+      const Vector high = reach > kLanes ? load(rows[row] + least + kLanes, reach - kLanes) : low;
+      store(to[row] + first, hn::TwoTablesLookupLanes(kFloats, low, high, shuffle), length);
+    }
+  }
+}

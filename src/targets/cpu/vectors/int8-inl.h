@@ -122,82 +122,66 @@ HWY_INLINE Vector load_bytes(DType dtype, const char* from, int64_t count) {
                             : load_integers<uint8_t>(from, count);
 }
 
-/// NaN becomes zero.
-HWY_INLINE Integers quantise_lanes(DType dtype, Vector x) {
+/// Adding this rounds a small number to a whole one, which the low bits of the sum then hold.
+constexpr float kRounder = 0x1.8p23F;
+
+/// Clamps to a type of 8 bits, and adds kRounder. NaN becomes zero.
+HWY_INLINE Vector round_to_byte(DType dtype, Vector x) {
   const float least = dtype == DType::I8 ? -128 : 0;
-  return hn::NearestInt(
-      hn::IfThenZeroElse(hn::IsNaN(x), hn::Clamp(x, splat(least), splat(least + 255))));
+  const Vector clamped = at_most(at_least(x, splat(least)), splat(least + 255));
+  return hn::IfThenZeroElse(hn::IsNaN(x), clamped) + splat(kRounder);
 }
 
 HWY_INLINE void store_bytes(DType dtype, char* to, Vector x, int64_t count) {
   constexpr hn::Rebind<uint8_t, Floats> kBytes;
   const auto bytes =
-      hn::TruncateTo(kBytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), quantise_lanes(dtype, x)));
+      hn::TruncateTo(kBytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), round_to_byte(dtype, x)));
   auto* target = reinterpret_cast<uint8_t*>(to);
   count >= kLanes ? hn::StoreU(bytes, kBytes, target) : hn::StoreN(bytes, kBytes, target, count);
 }
 
-void widen_integers(DType dtype, const char* from, float* to, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes)
+/// Calls `step(first, count)` for each vector. In all calls but the last, `count` is a constant.
+HWY_INLINE void for_vectors(int64_t count, const auto& step) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) step(i, kLanes);
+  if (i < count) step(i, count - i);
+}
+
+HWY_FLATTEN void widen_integers(DType dtype, const char* from, float* to, int64_t count) {
+  for_vectors(count, [=](int64_t i, int64_t own) HWY_ATTR {
     store(to + i,
-          dtype == DType::I32 ? load_integers<int32_t>(from + 4 * i, count - i)
-                              : load_bytes(dtype, from + i, count - i),
-          count - i);
+          dtype == DType::I32 ? load_integers<int32_t>(from + 4 * i, own)
+                              : load_bytes(dtype, from + i, own),
+          own);
+  });
 }
 
-void saturate(DType dtype, const float* from, char* to, int64_t count) {
-  for (int64_t i = 0; i < count; i += kLanes)
-    store_bytes(dtype, to + i, load(from + i, count - i), count - i);
+HWY_FLATTEN void saturate(DType dtype, const float* from, char* to, int64_t count) {
+  for_vectors(count, [=](int64_t i, int64_t own)
+                         HWY_ATTR { store_bytes(dtype, to + i, load(from + i, own), own); });
 }
 
-void requantise(const Requantising& given_terms, const Requantised& given_block) {
-  // Copies, which the bytes that are stored cannot alias.
-  const Requantising terms = given_terms;
-  const Requantised block = given_block;
-  const auto [rows, lanes] = block.extent;
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t i = 0, place = row * block.pitch; i < lanes; i += kLanes, place += kLanes) {
-      Vector x = load(block.sums + row * lanes + i, lanes - i);
-      if (terms.through != DType::F32) x = hn::ConvertTo(kFloats, quantise_lanes(terms.through, x));
+/// The operands are copies, which the bytes that are stored cannot alias.
+template <bool RoundsFirst, bool HasResidual>
+HWY_FLATTEN void requantise_rows(const Requantising terms, const Requantised block) {
+  for (int64_t row = 0; row < block.extent.rows; ++row) {
+    const float* const sums = block.sums + row * block.extent.lanes;
+    const int64_t start = row * block.pitch;
+    for_vectors(block.extent.lanes, [&](int64_t i, int64_t count) HWY_ATTR {
+      Vector x = load(sums + i, count);
+      if (RoundsFirst) x = round_to_byte(terms.through, x) - splat(kRounder);
       x = hn::MulAdd(x, splat(terms.factor), splat(terms.constant));
-      if (block.residual)
-        x = hn::MulAdd(load_bytes(terms.residual_type, block.residual + place, lanes - i),
+      if (HasResidual)
+        x = hn::MulAdd(load_bytes(terms.residual_type, block.residual + start + i, count),
                        splat(terms.residual_factor), x);
-      store_bytes(terms.result_type, block.result + place, x, lanes - i);
-    }
+      store_bytes(terms.result_type, block.result + start + i, x, count);
+    });
   }
 }
 
-template <int Bits>
-void unpack_words(const Fields fields, const uint32_t* panel, int64_t width, int64_t first,
-                  int64_t last, float* to) {
-  constexpr hn::RebindToUnsigned<Floats> kWords;
-  const auto mask = hn::Set(kWords, (1 << Bits) - 1);
-  for (int64_t block = first / fields.words; first < last; ++block) {
-    const int64_t count = std::min(last, (block + 1) * fields.words) - first;
-    const uint32_t *head = panel + block * (fields.words + 2) * width,
-                   *words = panel + (first + 2 * (block + 1)) * width;
-    for (int64_t column = 0; column < width; column += kLanes) {
-      const Vector zero = hn::BitCast(kFloats, hn::LoadU(kWords, head + column)),
-                   scale = hn::BitCast(kFloats, hn::LoadU(kWords, head + width + column));
-      float* row = to + column;
-      for (int64_t i = 0; i < count; ++i) {
-        auto word = hn::LoadU(kWords, words + i * width + column);
-        EACH(field, 32 / Bits) {
-          store(row, (hn::ConvertTo(kFloats, hn::BitCast(kIntegers, word & mask)) - zero) * scale);
-          word = hn::ShiftRight<Bits>(word);
-          row += width;
-        }
-      }
-    }
-    first += count;
-    to += count * (32 / Bits) * width;
-  }
+void requantise(const Requantising& terms, const Requantised& block) {
+  static constexpr std::array kFunctions = {
+      requantise_rows<false, false>, requantise_rows<false, true>, requantise_rows<true, false>,
+      requantise_rows<true, true>};
+  kFunctions[(terms.through != DType::F32 ? 2 : 0) + (block.residual ? 1 : 0)](terms, block);
 }
-
-void unpack(const Fields& fields, const uint32_t* panel, int64_t width, int64_t first, int64_t last,
-            float* to) {
-  (fields.bits == 4 ? unpack_words<4> : unpack_words<8>)(fields, panel, width, first, last, to);
-}
-
-#undef EACH

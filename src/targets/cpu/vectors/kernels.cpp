@@ -42,10 +42,14 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "targets/cpu/vectors/grids-inl.h"
 #include "targets/cpu/vectors/indices-inl.h"
 #include "targets/cpu/vectors/products-inl.h"
+#include "targets/cpu/vectors/chains-inl.h"
+#include "targets/cpu/vectors/windows-inl.h"
 #include "targets/cpu/vectors/int8-inl.h"
+#include "targets/cpu/vectors/packed-inl.h"
 #include "targets/cpu/vectors/softmax-inl.h"
 #include "targets/cpu/vectors/winograd-inl.h"
 // clang-format on
+#undef EACH
 
 template <bool HasVnni = false, bool HasBf16 = false>
 constexpr VectorKernels kernels_named(std::string_view name) {
@@ -54,10 +58,15 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           kLanes * kPanelVectors,
           function_for,
           silu,
+          run_chain,
           index_function_for,
           copy_if_below,
           transpose,
+          gather_rows,
+          gather_alike,
           fold,
+          fold_rows,
+          fold_columns,
           widen,
           narrow,
           widen_integers,
@@ -66,10 +75,18 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           unpack,
           multiply<false>,
           HasBf16 ? multiply<HasBf16> : nullptr,
+          HasBf16 ? round_to_pairs : nullptr,
+          HasBf16 ? pair_rows : nullptr,
+          multiply_narrow,
+          multiply_packed<HasVnni>,
+          quantise_blocks,
           multiply_int8<HasVnni>,
           HasVnni ? nullptr : split_quads,
           slide,
+          depthwise_for,
           weigh,
+          score_alone,
+          weigh_alone,
           spread_square,
           join_square};
 }

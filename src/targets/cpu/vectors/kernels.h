@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "ir/scalar_op.h"
@@ -28,6 +29,13 @@ struct Grid {
 
 /// One scalar function on every element. A truth is the float 0 or 1.
 using GridFunction = void (*)(const Grid& result, const std::array<Grid, 3>& operands, Extent);
+
+/// One step of a chain of arithmetic: x = function(x, operand), or function(operand, x).
+struct Link {
+  ScalarOp function;  ///< Add, Sub, Mul, Div, Min or Max.
+  bool is_reversed;   ///< Only for Sub.
+  Grid operand;
+};
 
 /// Rows of sums go here, as clamp(sum + bias + addend).
 struct Sink {
@@ -71,13 +79,31 @@ struct Int8Product {
 /// How the words of an op::Unpack hold quantised values.
 struct Fields {
   int bits;
-  int64_t words;  ///< In a column of a block, after its zero and its scale.
+  int64_t words;  ///< In a column of a block, after its head.
   int64_t blocks;
+  std::optional<int> zero_point;  ///< If all blocks share one.
 
   int64_t per_word() const { return 32 / bits; }
-  int64_t rows() const { return blocks * (words + 2); }
+  /// The rows at the start of a block: its own zero point, if it has one, and its scale.
+  int64_t head() const { return zero_point ? 1 : 2; }
+  int64_t rows() const { return blocks * (words + head()); }
   /// Of the word with this number among those of a column.
-  int64_t row_of(int64_t word) const { return word + 2 * (word / words + 1); }
+  int64_t row_of(int64_t word) const { return word + head() * (word / words + 1); }
+};
+
+/// What a block of a row was divided by to make it int8, and the sum of those integers.
+struct BlockScale {
+  float scale, sum;
+};
+
+/// Dense rows of whole blocks, times one panel of such words at its whole depth.
+struct PackedProduct {
+  Fields fields;
+  int64_t rows, columns;
+  const void* a;             ///< Float32, or int8 from quantise_blocks.
+  const BlockScale* scales;  ///< For int8, one for each block of each row. Otherwise null.
+  const uint32_t* b;
+  Sink sink;
 };
 
 /// saturate(factor * through(sum) + residual_factor * residual + constant)
@@ -111,6 +137,17 @@ struct Slide {
   std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
 };
 
+/// A line of a depthwise convolution. Tap t of window w reads pixel w * stride + t of each line.
+struct DepthwiseLine {
+  std::span<const Tap> lines;  ///< For each, the first pixel inside, and the first tap's weights.
+  int64_t first_inside, last_inside;  ///< The other pixels are padding.
+  int64_t windows, channels;
+  int64_t pitch;  ///< Elements from pixel to pixel.
+  Sink sink;
+  std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
+};
+using DepthwiseFunction = void (*)(const DepthwiseLine&);
+
 /// One block of keys in a running softmax. Each lane is a query, and each row is `width` long.
 struct Weighing {
   int64_t keys, width, value_size;
@@ -129,14 +166,24 @@ struct VectorKernels {
   /// For float32, where Cast copies. Null where there is none.
   GridFunction (*function)(ScalarOp);
   GridFunction silu;
+  /// Takes `first` through all the links in registers. The result may overwrite an operand.
+  void (*run_chain)(const Grid& result, const Grid& first, std::span<const Link>, Extent);
   /// The same for the int64 arithmetic that indices are made with.
   GridFunction (*index_function)(ScalarOp);
   /// Copies indices, and says whether all were in [0, limit).
   bool (*copy_if_below)(const int64_t* from, int64_t count, int64_t limit, int64_t* to);
   /// Element [i, j] of `from`, which has this extent, becomes [j, i] of `to`.
   void (*transpose)(const Grid& to, const Grid& from, Extent);
+  /// Copies the rows that start at `from.row(r) + starts[r]`.
+  void (*gather_rows)(const Grid& to, const Grid& from, const int64_t* starts, Extent);
+  /// Gathers the same `indices` from each of `rows`, into the same one of `to`.
+  void (*gather_alike)(std::span<float* const> to, const float* const* rows, const int64_t* indices,
+                       int64_t count);
   /// By Add, Min or Max.
   float (*fold)(ScalarOp, const float* x, int64_t count);
+  /// The same for each row, and for each column.
+  void (*fold_rows)(ScalarOp, const Grid& x, Extent, float* totals);
+  void (*fold_columns)(ScalarOp, const Grid& x, Extent, float* totals);
   /// Between float32 and a 16-bit float.
   void (*widen)(DType narrow, const char* from, float* to, int64_t count);
   void (*narrow)(DType narrow, const float* from, char* to, int64_t count);
@@ -151,12 +198,32 @@ struct VectorKernels {
   /// The same where each float of `a` and `b` holds two successive terms in bfloat16. Null, unless
   /// the processor has an instruction for that.
   void (*multiply_pairs)(const Product&);
+  /// Makes such an `a` of rows of float32. Null where that is.
+  void (*round_to_pairs)(const Grid& to, const Grid& from, Extent);
+  /// Makes such a `b`: a row of words of each two rows, with zeros after an odd last one. It may
+  /// work in place.
+  void (*pair_rows)(const Grid& to, const Grid& from, Extent);
+  /// For up to kTileRows rows, where `b` holds 16-bit floats. They are widened in registers.
+  void (*multiply_narrow)(DType narrow, const Product&);
+  /// Dequantises in registers. That pays for up to kTileRows rows of floats, and for any number in
+  /// int8, which needs weights of 4 bits.
+  void (*multiply_packed)(const PackedProduct&);
+  /// Symmetrically, in `blocks` blocks of `block` elements. In each eight, the even ones come
+  /// first.
+  void (*quantise_blocks)(const float* from, int64_t blocks, int64_t block, int8_t* to,
+                          BlockScale* scales);
   void (*multiply_int8)(const Int8Product&);
   /// Where this is not null, both operands of those go through it. It widens the even bytes of
   /// `count` words to 16 bits, and after them the odd ones.
   void (*split_quads)(DType quantised, const char* from, int64_t count, int32_t* to);
   void (*slide)(const Slide&);
+  /// Faster than a Slide, as neighbouring windows share their loads. Null for an unusual filter.
+  DepthwiseFunction (*depthwise)(int64_t taps, int64_t stride);
   void (*weigh)(const Weighing&);
+  /// Attention for one query, whose Weighing has a width of 1. The first makes a score of each row
+  /// of `keys`. The second also adds the weighted rows of `values` to the sums.
+  void (*score_alone)(const float* query, const Grid& keys, Extent, float* scores);
+  void (*weigh_alone)(const Weighing&, const Grid& values);
   /// Winograd's transforms: from 4 by 4 pixels to 16 planes, and from those to 2 by 2 results. A
   /// result's row in the sink is negative if there is none. The second stops before any sums that
   /// are not finite, and returns how many channels it has done.

@@ -24,8 +24,13 @@ HWY_INLINE Vector greater_of(Vector a, Vector b) {
 HWY_INLINE Vector lesser_of(Vector a, Vector b) {
   return hn::IfThenElse(hn::Or(a < b, hn::IsNaN(a)), a, b);
 }
-HWY_INLINE Vector at_least(Vector x, Vector low) { return hn::IfThenElse(x < low, low, x); }
-HWY_INLINE Vector at_most(Vector x, Vector high) { return hn::IfThenElse(x > high, high, x); }
+// On x86, a minimum or a maximum gives its second operand if either is NaN.
+HWY_INLINE Vector at_least(Vector x, Vector low) {
+  return HWY_ARCH_X86 ? hn::Max(low, x) : hn::IfThenElse(x < low, low, x);
+}
+HWY_INLINE Vector at_most(Vector x, Vector high) {
+  return HWY_ARCH_X86 ? hn::Min(high, x) : hn::IfThenElse(x > high, high, x);
+}
 
 /// The constant term comes first.
 template <class... Rest>
@@ -37,15 +42,28 @@ HWY_INLINE Vector polynomial(Vector x, float constant, Rest... rest) {
   }
 }
 
-/// exp(x) 2^shift, where that is a normal number.
-HWY_INLINE Vector scaled_exp(Vector x, Vector shift) {
+/// exp(x) 2^shift is power * exp(rest), where |rest| <= ln 2 / 2.
+struct ReducedExponent {
+  Vector power, rest;
+};
+
+/// Of `x`, or of its negative if `Sign` is -1. `rest` then is negated too.
+template <int Sign = 1>
+HWY_INLINE ReducedExponent reduce_exponent(Vector x, Vector shift) {
   // The sum rounds x / ln 2 to a whole number, and leaves it in the low bits as a biased exponent.
-  const Vector magic = splat(0x1.8p23F + 127),
-               sum = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), magic), whole = sum - magic;
+  const Vector magic = splat(0x1.8p23F + 127);
+  const Vector sum = hn::MulAdd(x, splat(Sign * std::numbers::log2e_v<float>), magic);
+  const Vector whole = sum - magic;
   // The first part of ln 2 has so few bits that its multiples are exact.
   constexpr float kCoarse = 355.F / 512, kFine = std::numbers::ln2 - kCoarse;
-  const Vector rest = hn::NegMulAdd(whole, splat(kFine), hn::NegMulAdd(whole, splat(kCoarse), x));
-  const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, sum + shift)));
+  return {
+      hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, sum + shift))),
+      hn::NegMulAdd(whole, splat(Sign * kFine), hn::NegMulAdd(whole, splat(Sign * kCoarse), x))};
+}
+
+/// exp(x) 2^shift, where that is a normal number.
+HWY_INLINE Vector scaled_exp(Vector x, Vector shift) {
+  const auto [power, rest] = reduce_exponent(x, shift);
   return power *
          polynomial(rest, 1.F, 1.F, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
 }
@@ -65,6 +83,15 @@ HWY_INLINE Vector exp(Vector x) {
 HWY_INLINE Vector sigmoid(Vector x) {
   const Vector small = decay(hn::Neg(hn::Abs(x)));
   return hn::IfThenElse(x < splat(0), small, splat(1)) / (splat(1) + small);
+}
+
+/// x * sigmoid(y), as x / (1 + exp(-y)). At the lower clamp that exponential is infinite.
+HWY_INLINE Vector gated(Vector x, Vector y) {
+  const auto [power, rest] =
+      reduce_exponent<-1>(at_most(at_least(y, splat(-89)), splat(80)), splat(-0.F));
+  const Vector fraction = polynomial(rest, 1.F, -1.F, 0.499999942F, -0.166664303F, 0.0416680074F,
+                                     -0.00837423609F, 0.00138435599F);
+  return x / hn::MulAdd(power, fraction, splat(1));
 }
 
 HWY_INLINE Vector tanh(Vector x) { return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(kFloats, x)); }
@@ -90,7 +117,7 @@ HWY_INLINE Vector gelu(Vector x) {
 }
 
 HWY_INLINE Vector gelu_tanh(Vector x) {
-  return x * sigmoid(x * polynomial(x * x, 1.59576912F, 0.0713548163F));
+  return gated(x, x * polynomial(x * x, 1.59576912F, 0.0713548163F));
 }
 
 /// `fast`, if all lanes lie in the range where that is valid, and else the C library's answers.

@@ -1,4 +1,4 @@
-// Matrix products and sliding windows, a tile of sums in registers at a time. Part of kernels.cpp.
+// Matrix products, a tile of sums in registers at a time. Part of kernels.cpp.
 
 constexpr int kTileRows = VectorKernels::kTileRows, kLineBytes = 64;
 // The sums take three quarters of the registers.
@@ -12,9 +12,10 @@ using Sums = std::array<std::array<Vector, Vectors>, Rows>;
   HWY_UNROLL(kUnrolled) for (int i = 0; i < (count); ++i)  // NOLINT(bugprone-macro-parentheses)
 constexpr int kUnrolled = HWY_IS_ASAN || HWY_IS_TSAN ? 1 : 8;
 
-/// Only the last vector of a row may reach beyond `columns`.
+/// Only the last vector of a row may reach beyond `columns`. Rows from `rows` on are dropped.
 template <int Rows, int Vectors>
-HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns) {
+HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns,
+                     int64_t rows = Rows) {
   const int64_t last = columns - (Vectors - 1) * kLanes;
   if (sink.bias) {
     EACH(v, Vectors) {
@@ -23,10 +24,12 @@ HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns
     }
   }
   if (sink.addend) {
-    EACH(r, Rows)
+    EACH(r, Rows) {
+      if (r >= rows) break;
       EACH(v, Vectors)
         sums[r][v] +=
             load(sink.addend + r * sink.pitch + v * kLanes, v + 1 < Vectors ? kLanes : last);
+    }
   }
   if (sink.low > -HUGE_VALF) {
     EACH(r, Rows)
@@ -36,9 +39,11 @@ HWY_INLINE void pour(Sums<Rows, Vectors>& sums, const Sink sink, int64_t columns
     EACH(r, Rows)
       EACH(v, Vectors) sums[r][v] = at_most(sums[r][v], splat(sink.high));
   }
-  EACH(r, Rows)
+  EACH(r, Rows) {
+    if (r >= rows) break;
     EACH(v, Vectors)
       store(sink.data + r * sink.pitch + v * kLanes, sums[r][v], v + 1 < Vectors ? kLanes : last);
+  }
 }
 
 /// With `Pairs`, a lane of `a` and of `b` holds two bfloat16s, and both products are added.
@@ -112,42 +117,55 @@ void multiply(const Product& p) {
   run_tiles(kFunctions, p);
 }
 
-template <ScalarOp Function, int Windows>
-HWY_INLINE void slide_vector(const Slide& s, int64_t first, int64_t channel, int64_t count) {
-  Sums<Windows, 1> sums;
-  EACH(w, Windows) sums[w][0] = splat(Function == ScalarOp::Max ? -HUGE_VALF : 0);
-  for (const Tap& tap : s.taps) {
-    const Vector weight = Function == ScalarOp::Mul ? load(tap.weights + channel, count) : splat(1);
-    EACH(w, Windows) {
-      const Vector x = load(tap.x + (first + w) * s.step + channel, count);
-      sums[w][0] =
-          Function == ScalarOp::Max ? greater_of(sums[w][0], x) : hn::MulAdd(x, weight, sums[w][0]);
-    }
-  }
-  pour<Windows, 1>(sums, s.sink.from(first, channel), count);
+/// A product of few rows waits for its weights, which it asks for this many bytes ahead.
+constexpr int64_t kStreamingDistance = 4096;
+
+/// For the bytes that follow `Vectors` vectors of `Bytes` bytes a lane.
+template <int Vectors, int Bytes>
+HWY_INLINE void fetch_ahead(const void* weights) {
+  EACH(line, (Vectors * kLanes * Bytes + kLineBytes - 1) / kLineBytes)
+    __builtin_prefetch(static_cast<const char*>(weights) + kStreamingDistance + line * kLineBytes);
 }
 
-template <ScalarOp Function, int Windows = kTileRows>
-void slide_from(const Slide s, int64_t first) {
-  const int64_t share = s.next.size() / s.windows;
-  for (; first + Windows <= s.windows; first += Windows) {
-    const char *next = s.next.data() + first * share, *const end = next + Windows * share;
-    const int64_t piece = Windows * share * kLanes / s.channels;
-    int64_t channel = 0;
-    for (; channel + kLanes <= s.channels; channel += kLanes) {
-      for (const char* last = std::min(next + piece, end); next < last; next += kLineBytes)
-        __builtin_prefetch(next, 0, 2);
-      slide_vector<Function, Windows>(s, first, channel, kLanes);
+/// Calls `tile.operator()<Rows, Vectors>(first row, first column)` to cover one panel. A panel that
+/// is not whole goes a vector at a time.
+template <int MostRows>
+HWY_INLINE void cover_panel(int64_t first, int64_t rows, int64_t columns, const auto& tile) {
+  for (; first + MostRows <= rows; first += MostRows) {
+    if (columns > (kPanelVectors - 1) * kLanes) {
+      tile.template operator()<MostRows, kPanelVectors>(first, 0);
+      continue;
     }
-    if (channel < s.channels)
-      slide_vector<Function, Windows>(s, first, channel, s.channels - channel);
+    for (int64_t column = 0; column < columns; column += kLanes)
+      tile.template operator()<MostRows, 1>(first, column);
   }
-  if constexpr (Windows > 1) {
-    if (first < s.windows) slide_from<Function, Windows - 1>(s, first);
-  }
+  if constexpr (MostRows > 1) cover_panel<MostRows - 1>(first, rows, columns, tile);
 }
 
-void slide(const Slide& s) {
-  if (s.function == ScalarOp::Mul) return slide_from<ScalarOp::Mul>(s, 0);
-  s.function == ScalarOp::Max ? slide_from<ScalarOp::Max>(s, 0) : slide_from<ScalarOp::Add>(s, 0);
+template <DType Narrow>
+struct NarrowTile {
+  const Product& p;
+
+  template <int Rows, int Vectors>
+  HWY_NOINLINE void operator()(int64_t row, int64_t column) const {
+    const int64_t width = hwy::RoundUpTo(p.columns, kLanes), a_pitch = p.a_pitch;
+    const float* a = p.a + row * a_pitch;
+    const char* b = reinterpret_cast<const char*>(p.b) + 2 * column;
+    Sums<Rows, Vectors> sums;
+    EACH(r, Rows)
+      EACH(v, Vectors) sums[r][v] = splat(0);
+    for (int64_t k = 0; k < p.depth; ++k, b += 2 * width) {
+      fetch_ahead<Vectors, 2>(b);
+      std::array<Vector, Vectors> right;
+      EACH(v, Vectors) right[v] = load_narrow<Narrow>(b + 2 * v * kLanes);
+      EACH(r, Rows)
+        EACH(v, Vectors) sums[r][v] = hn::MulAdd(splat(a[r * a_pitch + k]), right[v], sums[r][v]);
+    }
+    pour<Rows, Vectors>(sums, p.sink.from(row, column), p.columns - column);
+  }
+};
+
+void multiply_narrow(DType narrow, const Product& p) {
+  narrow == DType::F16 ? cover_panel<kTileRows>(0, p.rows, p.columns, NarrowTile<DType::F16>{p})
+                       : cover_panel<kTileRows>(0, p.rows, p.columns, NarrowTile<DType::BF16>{p});
 }

@@ -28,3 +28,59 @@ void weigh(const Weighing& weighing) {
       store(w.sums + i, load(w.sums + i) * shrink);
   }
 }
+
+// One query would leave all lanes but one idle. So these two have keys, or a head, along the lanes.
+
+/// The KV cache comes from memory at each step.
+constexpr int kKeysAhead = 16;
+
+HWY_FLATTEN void score_alone(const float* query, const Grid& keys, Extent extent, float* scores) {
+  for (int64_t key = 0; key < extent.rows; ++key) {
+    const float* row = keys.row<float>(key);
+    Vector sum = splat(0);
+    for_vectors(extent.lanes, [&](int64_t i, int64_t count) HWY_ATTR {
+      __builtin_prefetch(row + i + kKeysAhead * keys.pitch);
+      sum = hn::MulAdd(load(query + i, count), load(row + i, count), sum);
+    });
+    scores[key] = hn::ReduceSum(kFloats, sum);
+  }
+}
+
+template <int Vectors>
+HWY_INLINE void add_values(const Weighing& w, const Grid& values, Vector shrink, int64_t first,
+                           int64_t count) {
+  std::array<Vector, Vectors> sums;
+  EACH(v, Vectors) sums[v] = load(w.sums + first + v * kLanes, count) * shrink;
+  for (int64_t key = 0; key < w.keys; ++key) {
+    const float* row = values.row<float>(key) + first;
+    EACH(v, Vectors) __builtin_prefetch(row + v * kLanes + kKeysAhead * values.pitch);
+    EACH(v, Vectors)
+      sums[v] = hn::MulAdd(splat(w.scores[key]), load(row + v * kLanes, count), sums[v]);
+  }
+  EACH(v, Vectors) store(w.sums + first + v * kLanes, sums[v], count);
+}
+
+void weigh_alone(const Weighing& w, const Grid& values) {
+  const auto logits = [&](int64_t i) HWY_ATTR {
+    const Vector scores = hn::LoadNOr(splat(-HUGE_VALF), kFloats, w.scores + i, w.keys - i);
+    return w.bias ? scores + load(w.bias + i, w.keys - i) : scores;
+  };
+  const Vector old_top = splat(*w.top);
+  Vector top = old_top;
+  for (int64_t i = 0; i < w.keys; i += kLanes) top = hn::Max(logits(i), top);
+  *w.top = hn::ReduceMax(kFloats, top);
+  top = splat(*w.top == -HUGE_VALF ? 0 : *w.top);
+  const Vector shrink = decay(old_top - top);
+  Vector total = splat(0);
+  for (int64_t i = 0; i < w.keys; i += kLanes) {
+    const Vector weights = decay(logits(i) - top);
+    store(w.scores + i, weights, w.keys - i);
+    total += weights;
+  }
+  *w.total = *w.total * hn::GetLane(shrink) + hn::ReduceSum(kFloats, total);
+  constexpr int kChains = 4;
+  int64_t i = 0;
+  for (; i + kChains * kLanes <= w.value_size; i += kChains * kLanes)
+    add_values<kChains>(w, values, shrink, i, kLanes);
+  for (; i < w.value_size; i += kLanes) add_values<1>(w, values, shrink, i, w.value_size - i);
+}
