@@ -14,7 +14,7 @@ COMMANDS = {
     "compare": "compare two result files of run or zoo",
     "two-drivers": "time two builds of the driver in alternating turns",
     "export": "write the workloads as ONNX files, and time nothing",
-    "cpu": "time the cpu target beside ONNX Runtime",
+    "cpu": "time the cpu target beside ONNX Runtime and OpenVINO",
     "decode": "time Llama's prefill and decoding, beside PyTorch",
     "zoo": "check and time a model of each family",
     "precision": "time int8 and FP8 beside float16",

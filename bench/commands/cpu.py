@@ -1,9 +1,11 @@
-"""Times the cpu target beside ONNX Runtime, on the same file, inputs and threads.
+"""Times the cpu target beside ONNX Runtime and OpenVINO, on the same file, inputs and threads.
 
-They take turns. A ratio is the median over the turns of ONNX Runtime's time over Graphkiln's.
+They take turns. A ratio is the median over the turns of the faster peer's time over Graphkiln's.
+Exits with 1 if an answer is wrong.
 """
 
 import dataclasses
+import json
 import os
 import statistics
 import subprocess
@@ -11,127 +13,160 @@ import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
-import graphkiln
 import numpy as np
-import onnxruntime
 import torch
 
 from bench.accuracy import array_error
-from bench.arguments import add_names, at_least, chosen
+from bench.arguments import UsageError, add_json, add_names, at_least, chosen
+from bench.cpu_engines import ENGINES, PEERS, Call, onnxruntime_call
 from bench.exporting import export, named_arrays
+from bench.paths import ROOT
 from bench.quantisers import QUANTISERS
+from bench.results import Row, correctness, print_row, ratio_summary, save_results
 from bench.timing import median_ms, waited_ms
-from bench.workloads.table import WORKLOADS
+from bench.workloads.cpu import CPU_GROUPS, CPU_WORKLOADS
 from bench.workloads.weights import instantiate
 
-DEFAULT_WORKLOADS = [
-    "minilm-b1",
-    "minilm-b32",
-    "bert-base-b1",
-    "distilgpt2-b1",
-    "whisper-tiny-encoder",
-    "resnet50-b1",
-    "resnet50-b8",
-    "mobilenet-v2-b1",
-    "mobilenet-v2-b8",
-]
-ERROR_LIMIT = 1e-4
-
-# In a process of its own, which has loaded its engine and read its inputs beforehand.
-FIRST_ANSWER = """
-import os, sys, time, numpy, {module}
-os.chdir(sys.argv[1])
-inputs = dict(numpy.load("inputs.npz"))
-start = time.perf_counter()
-{answer}
-seconds = time.perf_counter() - start
-peak = next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line)
-print(f"  {module}: first answer after {{seconds:.2f}} s, peak {{int(peak) * 1024e-6:.0f}} MB")
-"""
-ANSWERS = {
-    "graphkiln": "graphkiln.compile('model.onnx', target='cpu').run(inputs)",
-    "onnxruntime": "onnxruntime.InferenceSession('model.onnx').run(None, inputs)",
-}
+ERROR_LIMITS = {"fp32": 1e-4, "bf16": 1e-2}
+# A quantised model, or one that magnifies rounding, may reach this multiple of a peer's error.
+ERROR_FACTORS = {"fp32": 2, "bf16": 2, "int8": 1.25}
+REST_SECONDS, LEAST_CALLS, LEAST_TURN_MS = 0.05, 3, 300
 
 
-def write_workload(name: str, folder: Path) -> None:
-    model, inputs = instantiate(dataclasses.replace(WORKLOADS[name], dtype=torch.float32), "cpu")
-    folder.mkdir(parents=True, exist_ok=True)
-    export(model, inputs, folder / "model.onnx")
-    np.savez(folder / "inputs.npz", allow_pickle=False, **named_arrays(inputs))
+@dataclass(frozen=True)
+class Race:
+    original: Path  # In float32.
+    model: Path  # What the engines run.
+    sample: Path
+    precision: str
+    peers: list[str]
+
+    @property
+    def engines(self) -> list[str]:
+        return ["graphkiln", *self.peers]
 
 
-def milliseconds(call: Callable[[], object]) -> float:
-    """The median of a turn. It starts with a rest, as ONNX Runtime's threads spin after a run."""
-    time.sleep(0.1)
-    return median_ms(lambda: waited_ms(call), 3, 300)
+def files_of(name: str, models: Path) -> tuple[Path, Path]:
+    """The model and its inputs. A workload is exported, unless an earlier run has done that."""
+    if name.endswith(".onnx"):
+        return Path(name).absolute(), Path(name).absolute().with_suffix(".npz")
+    path, sample = models / name / "model.onnx", models / name / "inputs.npz"
+    if not sample.exists():
+        workload = dataclasses.replace(CPU_WORKLOADS[name], dtype=torch.float32)
+        model, inputs = instantiate(workload, "cpu")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        export(model, inputs, path)
+        np.savez(sample, allow_pickle=False, **named_arrays(inputs))
+    return path, sample
 
 
-def compare(model: Path, threads: int, turns: int) -> float:
-    folder = model.parent
-    inputs, options = dict(np.load(folder / "inputs.npz")), onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    program = graphkiln.compile(model, target="cpu", threads=threads)
-    got, want = next(iter(program.run(inputs).values())), session.run(None, inputs)[0]
-    error, limit = array_error(got, want), ERROR_LIMIT
-    if model.name != "model.onnx":
-        # The last bit of a sum can flip a quantised value, so each engine is compared with float32.
-        truth = onnxruntime.InferenceSession(folder / "model.onnx").run(None, inputs)[0]
-        error, limit = array_error(got, truth), 1.25 * array_error(want, truth)
-    if not error < limit:
-        sys.exit(f"{folder.name}: the answers differ, by a relative L2 error of {error:.2g}")
-
-    pairs = [
-        (milliseconds(lambda: program.run(inputs)), milliseconds(lambda: session.run(None, inputs)))
-        for _ in range(turns)
-    ]
-    ratios = [theirs / ours for ours, theirs in pairs]
-    ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-    ratio = statistics.median(ratios)
-    print(
-        f"{folder.name:22} {threads} threads {ours:8.2f} ms against {theirs:8.2f}:",
-        f"{ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), error {error:.1e}",
-        flush=True,
-    )
-    return ratio
+def race_of(name: str, models: Path, peers: list[str], arguments: Namespace) -> Race:
+    model, sample = files_of(name, models)
+    original = model
+    if arguments.int8:
+        model = models / Path(name).stem / f"{arguments.int8}.onnx"
+        model.parent.mkdir(parents=True, exist_ok=True)
+        if not model.exists():
+            QUANTISERS[arguments.int8](original, sample, model)
+    return Race(original, model, sample, "bf16" if arguments.bf16 else "fp32", peers)
 
 
-def compare_all(arguments: Namespace, names: list[str], models: Path) -> None:
-    for name in names:
-        if not (models / name / "inputs.npz").exists():
-            write_workload(name, models / name)
-    files = [models / name / f"{arguments.int8 or 'model'}.onnx" for name in names]
-    for file in files:
-        if not file.exists():
-            QUANTISERS[arguments.int8](file.with_stem("model"), file.with_name("inputs.npz"), file)
-    for threads in arguments.threads or sorted({1, len(os.sched_getaffinity(0))}):
-        ratios = [compare(file, threads, arguments.turns) for file in files]
-        print(f"Geometric mean with {threads} threads: {statistics.geometric_mean(ratios):.2f}")
-    for name in names if arguments.start else []:
-        print(name, flush=True)
-        for module, answer in [*ANSWERS.items()] * 3:
-            script = FIRST_ANSWER.format(module=module, answer=answer)
-            time.sleep(3)
-            subprocess.run([sys.executable, "-c", script, models / name], check=True)
+def turn_ms(call: Call) -> float:
+    """It starts with a rest, as the last engine's threads may still spin."""
+    time.sleep(REST_SECONDS)
+    return median_ms(lambda: waited_ms(call), LEAST_CALLS, LEAST_TURN_MS)
+
+
+def errors(race: Race, calls: dict[str, Call]) -> Row:
+    """Against ONNX Runtime's answer in float32."""
+    truth = onnxruntime_call(race.original, dict(np.load(race.sample)), 1, "fp32")()
+    found = {engine: array_error(call(), truth) for engine, call in calls.items()}
+    factor = ERROR_FACTORS[race.precision if race.model == race.original else "int8"]
+    limit = max(ERROR_LIMITS[race.precision], *(factor * found[peer] for peer in race.peers))
+    row = {f"{engine}_error": error for engine, error in found.items()}
+    return row | {"correct": found["graphkiln"] < limit}
+
+
+def times(race: Race, calls: dict[str, Call], count: int) -> Row:
+    turns = [{engine: turn_ms(call) for engine, call in calls.items()} for _ in range(count)]
+    medians = {engine: statistics.median(turn[engine] for turn in turns) for engine in calls}
+    faster = min(race.peers, key=medians.__getitem__)
+    ratios = [turn[faster] / turn["graphkiln"] for turn in turns]
+    row = {f"{engine}_ms": median for engine, median in medians.items()}
+    return row | {"ratio": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
+
+
+def first_answers(race: Race, threads: int) -> Row:
+    """The time and the peak memory of each engine, in a process of its own."""
+    row: Row = {}
+    for engine in race.engines:
+        words = [engine, race.model, race.sample, threads, race.precision]
+        line = [sys.executable, "-m", "bench.cpu_engines", *map(str, words)]
+        costs = json.loads(subprocess.check_output(line, cwd=ROOT))
+        row |= {f"{engine}_{key}": cost for key, cost in costs.items()}
+    return row
+
+
+def run_race(race: Race, threads: int, arguments: Namespace) -> Row:
+    inputs = dict(np.load(race.sample))
+    calls = {x: ENGINES[x](race.model, inputs, threads, race.precision) for x in race.engines}
+    row = errors(race, calls) | times(race, calls, arguments.turns)
+    return row | first_answers(race, threads) if arguments.start else row
+
+
+def chosen_names(given: list[str]) -> list[str]:
+    names = [member for name in given or CPU_GROUPS for member in CPU_GROUPS.get(name, [name])]
+    files = [name for name in names if name.endswith(".onnx")]
+    for file in map(Path, files):
+        if not file.is_file() or not file.with_suffix(".npz").is_file():
+            raise UsageError(f"needs {file}, and its inputs in {file.with_suffix('.npz')}")
+    return chosen(names, [*CPU_WORKLOADS, *files])
+
+
+def chosen_peers(arguments: Namespace) -> list[str]:
+    able = ["openvino"] if arguments.bf16 else list(PEERS)
+    peers = chosen(arguments.peer or able, PEERS)
+    if not set(peers) <= set(able):
+        raise UsageError("only openvino has bf16")
+    if missing := [peer for peer in peers if not find_spec(peer)]:
+        raise UsageError(f"needs {' and '.join(missing)}, unless --peer names another")
+    return peers
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_names(parser, WORKLOADS)
+    add_names(parser, [*CPU_GROUPS, *CPU_WORKLOADS, "or FILE.onnx, with its inputs in FILE.npz"])
     parser.add_argument(
         "--threads", type=at_least(1), action="append", help="by default 1, and all"
     )
-    parser.add_argument("--int8", choices=QUANTISERS, help="whose quantised file, not float32")
+    parser.add_argument("--peer", choices=PEERS, action="append", help="by default both")
+    precision = parser.add_mutually_exclusive_group()
+    precision.add_argument("--int8", choices=QUANTISERS, help="whose quantised file, not float32")
+    precision.add_argument("--bf16", action="store_true", help="beside OpenVINO's bfloat16")
     parser.add_argument("--turns", type=at_least(1), default=5)
-    parser.add_argument("--start", action="store_true", help="also time the first answer")
+    parser.add_argument(
+        "--start", action="store_true", help="also the first answer's time and peak memory"
+    )
     parser.add_argument("--models", type=Path, help="keeps the exported models for another time")
+    add_json(parser, "cpu.json")
 
 
 def main(arguments: Namespace) -> int:
-    names = chosen(arguments.names or DEFAULT_WORKLOADS, WORKLOADS)
+    names, peers = chosen_names(arguments.names), chosen_peers(arguments)
+    by_threads: dict[int, dict[str, Row]] = {}
+    results = {peer: version(peer) for peer in peers} | {"threads": by_threads}
     with tempfile.TemporaryDirectory() as temporary:
-        compare_all(arguments, names, arguments.models or Path(temporary))
-    return 0
+        models = (arguments.models or Path(temporary)).absolute()
+        races = {name: race_of(name, models, peers, arguments) for name in names}
+        for threads in arguments.threads or sorted({1, len(os.sched_getaffinity(0))}):
+            rows = by_threads[threads] = {}
+            for name, race in races.items():
+                rows[name] = run_race(race, threads, arguments)
+                print_row(name, correctness(rows[name]), rows[name])
+                save_results(results, arguments.json)
+            print(f"With --threads {threads}: {ratio_summary(rows)}")
+    return int(not all(row["correct"] for rows in by_threads.values() for row in rows.values()))

@@ -22,6 +22,7 @@ from pathlib import Path
 import torch
 
 from bench.arguments import UsageError, add_jobs, add_json, at_least
+from bench.cpu_engines import PEERS
 from bench.devices import TORCH_DEVICES, require_gpu
 from bench.results import Row, save_results, summary_of, unfinished
 from bench.sweep import trials, verdicts
@@ -49,9 +50,9 @@ def machine(arguments: Namespace) -> Row:
     if arguments.target == "gpu":
         require_gpu()
         return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    if not all(map(find_spec, trials.CPU_PEERS)):
-        raise UsageError(f"--target cpu needs {' and '.join(trials.CPU_PEERS)}")
-    return {"threads": arguments.threads, **{peer: version(peer) for peer in trials.CPU_PEERS}}
+    if not all(map(find_spec, PEERS)):
+        raise UsageError(f"--target cpu needs {' and '.join(PEERS)}")
+    return {"threads": arguments.threads, **{peer: version(peer) for peer in PEERS}}
 
 
 @contextmanager

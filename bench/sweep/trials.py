@@ -12,8 +12,8 @@ from torch import Tensor
 
 from bench import timing
 from bench.accuracy import LEAST_ERROR_LIMIT, relative_error
+from bench.cpu_engines import ENGINES, PEERS
 from bench.devices import TORCH_DEVICES, allow_tf32
-from bench.exporting import NamedArrays
 from bench.peer import channels_last
 from bench.results import Row
 from bench.roofline import Roofline, measured_roofline
@@ -24,7 +24,6 @@ from bench.workers import time_limit
 GPU_TURN_SECONDS = 0.005
 CPU_TURN_MS, CPU_TURNS = 20, 3
 CPU_ERROR_LIMIT = 1e-4
-CPU_PEERS = ("onnxruntime", "openvino")
 MOST_SECONDS = 60  # For one case, so that a kernel which hangs does not end the sweep.
 LOWEST_PRIORITY = 19
 
@@ -102,36 +101,12 @@ def on_gpu(net: Net, path: Path, seed: int) -> Row:
     return times | judged(outputs[net.output.name], want, limit)
 
 
-def onnxruntime_call(path: Path, inputs: NamedArrays, threads: int) -> Callable[[], object]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Its threads would spin into the next engine's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-    return partial(session.run, None, inputs)
-
-
-def openvino_call(path: Path, inputs: NamedArrays, threads: int) -> Callable[[], object]:
-    import openvino
-
-    options = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    model = openvino.Core().compile_model(path, "CPU", options)
-    return partial(model, inputs, share_inputs=True, share_outputs=True)
-
-
 def on_cpu(net: Net, path: Path, seed: int, threads: int) -> Row:
     """Beside ONNX Runtime and OpenVINO, on the same file."""
     inputs, tensors = tensors_of(net, seed, "cpu")
     arrays = {name: x.numpy() for name, x in inputs.items()}
-    program = graphkiln.compile(path, target="cpu", threads=threads)
-    got = torch.from_numpy(program.run(arrays)[net.output.name])
-    calls: dict[str, Callable[[], object]] = {
-        "graphkiln_ms": partial(program.run, arrays),
-        "onnxruntime_ms": onnxruntime_call(path, arrays, threads),
-        "openvino_ms": openvino_call(path, arrays, threads),
-    }
+    calls = {f"{name}_ms": load(path, arrays, threads, "fp32") for name, load in ENGINES.items()}
+    got = torch.from_numpy(calls["graphkiln_ms"]())
     clocks: dict[str, Callable[[], float]] = {
         key: partial(timing.median_ms, partial(timing.waited_ms, call), 1, CPU_TURN_MS)
         for key, call in calls.items()
@@ -152,7 +127,7 @@ def trial(case: Case, settings: Settings, roofline: Roofline) -> Row:
             row = on_gpu(net, path, settings.seed)
         else:
             row = on_cpu(net, path, settings.seed, settings.threads)
-    peer_ms = min(row[f"{peer}_ms"] for peer in ("eager", *CPU_PEERS) if f"{peer}_ms" in row)
+    peer_ms = min(row[f"{peer}_ms"] for peer in ("eager", *PEERS) if f"{peer}_ms" in row)
     return row | {
         "peer_ms": peer_ms,
         "ratio": peer_ms / row["graphkiln_ms"],

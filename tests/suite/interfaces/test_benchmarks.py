@@ -4,8 +4,9 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
-from harness import ROOT, execute
+from harness import ROOT, execute, model, normal
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,20 @@ for kind, net in dict(sorted(nets, key=lambda pair: -pair[1].least_bytes)).items
     print(kind, judged(torch.tensor(got), net.run_eagerly(tensors), 1e-4)["correct"])""")
     assert "attention True" in printed
     assert "False" not in printed
+
+
+@pytest.mark.targets("cpu")
+def test_the_cpu_races_a_file_beside_its_peer(engine):
+    pytest.importorskip("torch")
+    path = engine.save(model("(float[n, 64] x) => (y) { y = MatMul (x, w) }", w=normal(64, 8)))
+    results = engine.folder / "results.json"
+    words = ["cpu", path, "--peer", "onnxruntime", "--threads", 1, "--turns", 1, "--json", results]
+    assert "its inputs in" in bench(*words).stderr
+    np.savez(path.with_suffix(".npz"), x=normal(3, 64))
+    assert bench(*words, "--start").returncode == 0
+    row = json.loads(results.read_text())["threads"]["1"][str(path)]
+    assert row["ratio"] == pytest.approx(row["onnxruntime_ms"] / row["graphkiln_ms"])
+    assert 0 < row["graphkiln_peak_mb"] < 200
 
 
 @pytest.mark.targets("cpu", "gpu")
