@@ -97,7 +97,9 @@ def test_a_transformer_keeps_its_fusions(engine):
     case = CASES / "models/bert_dynamo"
     flags = ["--int8", "--fp16", "--calibration", case, "--cpu"]
     engine.command("quantize", case / "model.onnx", "-o", engine.folder / "q.onnx", *flags)
-    launches = engine.launches(engine.folder / "q.onnx", "--inputs", case / "test_data_set_0")
+    # With many heads to an SM, the kernel for short sequences is faster, although it fuses less.
+    sizes = ["--batch", 1, "--dim-param", "sequence=11", "--fill1", "attention_mask"]
+    launches = engine.launches(engine.folder / "q.onnx", *sizes)
     for word, count in {"attention": 2, "matmul": 9, "int8": 9}.items():
         assert sum(n for kernel, n in launches.items() if word in kernel) == count
 
