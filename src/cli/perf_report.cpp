@@ -28,9 +28,10 @@ double total_of(const std::vector<StepTime>& kernels) {
 /// The kernels that matter and are far from their roofline.
 std::vector<std::string> describe_slow(const std::vector<StepTime>& kernels) {
   constexpr double kLeastShare = 0.05, kMostOfRoofline = 0.25;
+  const double total = total_of(kernels);
   std::vector<std::string> lines;
   for (const StepTime& kernel : kernels) {
-    const double share = kernel.milliseconds / total_of(kernels);
+    const double share = kernel.milliseconds / total;
     const double reached = kernel.roofline_milliseconds / kernel.milliseconds;
     if (share > kLeastShare && reached > 0 && reached < kMostOfRoofline) {
       lines.push_back(fmt::format("{} takes {:.0f}% of the run, at {:.1f}% of its roofline",
@@ -107,6 +108,7 @@ void PerfReport::print(bool lists_steps) const {
 }
 
 std::string PerfReport::as_json(bool lists_steps) const {
+  const std::vector<StepTime> kernels = group_by_name(steps);
   Json json = {{"model", model},
                {"target", target},
                {"batch", batch},
@@ -118,8 +120,8 @@ std::string PerfReport::as_json(bool lists_steps) const {
                {"first_run_s", first_run_seconds},
                {"kernels_compiled", kernels_compiled},
                {"peak_bytes", peak_bytes},
-               {"kernels", mapped(group_by_name(steps), step_json)},
-               {"slow", describe_slow(group_by_name(steps))},
+               {"kernels", mapped(kernels, step_json)},
+               {"slow", describe_slow(kernels)},
                {"general", remarks_of(steps)},
                {"unfused", unfused},
                {"version", describe_version()},

@@ -167,12 +167,12 @@ class Grouping {
         std::ranges::count(uses, uses[0].group, &Use::group) != std::ssize(uses))
       return false;
     Group& group = groups_[uses[0].group];
+    if (group.anchor || group.members.size() >= kMostMembers) return false;
     const bool goes_on = std::ranges::all_of(uses, &Use::repeats) && is_light(node);
     const bool may_start = (uses.size() <= kMostTaps && interpolates(node)) ||
                            (uses.size() <= kMostPlacesOfNorm && ends_a_norm(node) &&
                             adopt_repeated_norm(group, node, uses));
-    if (group.anchor || group.members.size() >= kMostMembers || !(goes_on || may_start))
-      return false;
+    if (!goes_on && !may_start) return false;
     for (Use& use : uses) {
       use.repeats = !node->is<op::Norm, op::Gather>();
       compute(node, use);
@@ -192,8 +192,7 @@ class Grouping {
       return at;
     };
     const auto is_in_row = [&](const Use& use) { return row_of(use.at) == row_of(uses[0].at); };
-    return !group.anchor && std::ranges::all_of(uses, is_in_row) &&
-           std::ranges::any_of(uses, [&](const Use& use) {
+    return std::ranges::all_of(uses, is_in_row) && std::ranges::any_of(uses, [&](const Use& use) {
              return adopt_reduction(group, {norm, use.at}, use.is_in_range);
            });
   }

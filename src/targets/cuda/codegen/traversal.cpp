@@ -1,6 +1,7 @@
 #include "targets/cuda/codegen/traversal.h"
 
 #include <climits>
+#include <cstdlib>
 #include <ranges>
 #include <utility>
 
@@ -54,8 +55,11 @@ class Axis {
     return step == 1 || step == -1;
   }
 
+  bool is_invariant(const Access& access) const { return step_of(access.offset) == 0; }
+
   bool is_strided(const Access& access) const {
-    return step_of(access.offset) != 0 && !is_contiguous(access);
+    const auto step = step_of(access.offset);
+    return !step || std::abs(*step) > 1;
   }
 
   int strided_bytes(const std::vector<Access>& accesses) const {
@@ -138,8 +142,7 @@ void keep_tables_in_l1(Coordinates& outer, const Kernel& kernel, const Dim& row_
   const auto bytes_shared_along = [&](const Dim& variable) {
     const Axis axis(kernel, variable);
     int bytes = 0;
-    for (const Access& access : accesses)
-      bytes += axis.is_strided(access) || axis.is_contiguous(access) ? 0 : access.bytes;
+    for (const Access& access : accesses) bytes += axis.is_invariant(access) ? access.bytes : 0;
     return bytes;
   };
   if (outer.size() < 2) return;

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "kernel/recomputing.h"
 #include "passes/match.h"
 #include "passes/rewriter.h"
 #include "support/algorithm.h"
@@ -31,8 +32,7 @@ Value stored_in_fragment_order(Builder& b, Value x, int axis) {
 bool is_best_left_to_kernel(Value node) {
   if (node->applies(ScalarOp::Select))
     return splat_value(node->inputs[1]) && splat_value(node->inputs[2]);
-  return node->applies(ScalarOp::Cast) &&
-         size_of(node->dtype()) > size_of(node->inputs[0]->dtype());
+  return widens(node);
 }
 
 /// What the nodes of a graph are made from.
