@@ -118,8 +118,8 @@ struct TensorInfo {
   std::optional<std::vector<Dimension>> shape;
 };
 
-/// A saved program keeps `target`, `precision`, `fixed_dims`, `disable_passes`, `use` and
-/// `exhaustive_tune`.
+/// A saved program keeps `target`, `precision`, `fixed_dims`, `disable_passes`, `use`,
+/// `exhaustive_tune`, `padded_outputs` and `batch_invariant`.
 struct Options {
   /// "gpu", "cpu" or "ref". By default the one that was saved, or else the best that is usable.
   std::string target;
@@ -151,6 +151,11 @@ struct Options {
   bool exhaustive_tune = false;
   /// For the random operators that have none. Without it, their numbers never repeat.
   std::optional<std::uint64_t> seed;
+  /// What outputs hold where the attention mask marks padding. "exact", the default, gives what the
+  /// model computes. "zeros" gives zeros, so that those positions need not be computed.
+  std::string padded_outputs;
+  /// Whether a row's outputs must have the same bits alone and in any batch.
+  bool batch_invariant = false;
 
   /// Sets any of the above but `progress` from text, as in set("fixed_dims", "batch=1"). An unknown
   /// name or a bad value is refused at once. A list or a map grows with each call.

@@ -23,6 +23,9 @@ class Options(TypedDict, total=False):
         use: Forces a kind of GPU kernel for "matmul" or "attention", as in {"matmul": "library"}.
         disable_passes: The optimisations to switch off, such as "fuse_attention".
         exhaustive_tune: On "gpu", the first run at each size times the kernels for it.
+        padded_outputs: What outputs hold where the attention mask marks padding: "exact", the
+            default, gives what the model computes. "zeros" lets those positions be skipped.
+        batch_invariant: Whether a row's outputs must have the same bits alone and in any batch.
         device: Which of the visible GPUs.
         threads: For a run on "cpu". By default one for each usable core.
         memory_limit: The most bytes of weights, activations and outputs that the program may hold.
@@ -38,6 +41,8 @@ class Options(TypedDict, total=False):
     use: Mapping[str, str] | str | None
     disable_passes: Sequence[str] | None
     exhaustive_tune: bool | None
+    padded_outputs: str | None
+    batch_invariant: bool | None
     device: int | None
     threads: int | None
     memory_limit: int | None

@@ -94,6 +94,8 @@ kiln::Request inward(const Options& options) {
   set_entries("use", options.use);
   if (options.exhaustive_tune) set("exhaustive_tune", true);
   if (options.seed) set("seed", *options.seed);
+  if (!options.padded_outputs.empty()) set("padded_outputs", options.padded_outputs);
+  if (options.batch_invariant) set("batch_invariant", true);
   for (const auto& [name, value] : options.by_name) request.set(name, value);
   return request;
 }

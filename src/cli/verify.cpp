@@ -20,8 +20,12 @@ std::string flag_for(const OptionSpec& option, const std::string& setting) {
 std::string test_command(const std::string& folder, CompileOptions options) {
   options.fixed_dims.clear();  // A part of the model may lack those labels.
   std::string line = "graphkiln test " + folder;
+  const CompileOptions defaults;
   for (const OptionSpec& option : option_table()) {
-    if (!option.print) continue;
+    // The default target is whichever is usable, so the target is always named.
+    if (!option.print ||
+        (option.name != "target" && option.print(options) == option.print(defaults)))
+      continue;
     for (const std::string& setting : option.print(options)) line += flag_for(option, setting);
   }
   return line;

@@ -175,6 +175,27 @@ std::vector<OptionSpec> declare_options() {
        .persistence = Overridable,
        .flags = {{"--exhaustive-tune", "Autotune the GPU's kernels at each size", {}, "true"}}},
 
+      {.name = "padded_outputs",
+       .type = Scalar,
+       .parse = [](CompileOptions& options,
+                   std::string_view text) { options.padded_outputs = padded_outputs_named(text); },
+       .print =
+           [](const CompileOptions& options) {
+             return Texts{std::string(name_of(options.padded_outputs))};
+           },
+       .persistence = Overridable,
+       .flags = {{"--padded-outputs", "What outputs hold at padded positions", "exact|zeros"}}},
+
+      {.name = "batch_invariant",
+       .type = Switch,
+       .parse =
+           [](CompileOptions& options, std::string_view text) {
+             options.batch_invariant = parse_switch(text, "batch_invariant");
+           },
+       .print = [](const CompileOptions& options) { return print_switch(options.batch_invariant); },
+       .persistence = Overridable,
+       .flags = {{"--batch-invariant", "Give a row the same bits in any batch", {}, "true"}}},
+
       {.name = "device",
        .type = Scalar,
        .parse =

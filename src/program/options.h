@@ -18,11 +18,16 @@ enum class Precision : uint8_t {
   Double,  ///< For checking: every float but the inputs, outputs included, is float64.
 };
 
+/// What an output holds at a position that the attention mask marks as padding.
+enum class PaddedOutputs : uint8_t { Exact, Zeros };
+
 std::string_view name_of(Target target);
 std::string_view name_of(Precision precision);
+std::string_view name_of(PaddedOutputs padded_outputs);
 // These refuse an unknown name, listing the known ones.
 Target target_named(std::string_view name);
 Precision precision_named(std::string_view name);
+PaddedOutputs padded_outputs_named(std::string_view name);
 
 /// How a model is read, compiled and run.
 struct CompileOptions {
@@ -36,7 +41,9 @@ struct CompileOptions {
   int threads = 0;                            ///< Of the cpu target. Zero for all the usable cores.
   std::string matmul;  ///< The GPU's GEMM kernel, or empty for whichever is fastest.
   bool exhaustive_tune = false;
-  bool check_overflow = true;  ///< Whether runs look for overflow in what Fp16 has narrowed.
+  PaddedOutputs padded_outputs = PaddedOutputs::Exact;
+  bool batch_invariant = false;  ///< Whether a row must have the same bits in any batch.
+  bool check_overflow = true;    ///< Whether runs look for overflow in what Fp16 has narrowed.
   /// For the random operators that have none. Without it, each run is seeded from entropy. The
   /// default suits the tools that compare two programs, which need equal draws.
   std::optional<uint64_t> seed = 0;

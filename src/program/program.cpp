@@ -24,7 +24,8 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& k
                             {.passes = options.passes,
                              .allows_tf32 = options.precision == Precision::Tf32,
                              .matmul = options.matmul,
-                             .tunes = options.exhaustive_tune},
+                             .tunes = options.exhaustive_tune,
+                             .batch_invariant = options.batch_invariant},
                             budget, kernels);
 }
 

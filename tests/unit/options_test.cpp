@@ -58,7 +58,8 @@ TEST_F(SavedOptions, FromCpp) {
                              .fixed_dims = {{"batch", 2}},
                              .disable_passes = {"fold_bias"},
                              .use = {{"matmul", "library"}},
-                             .exhaustive_tune = true};
+                             .exhaustive_tune = true,
+                             .padded_outputs = "zeros"};
   options.set("target", "ref");
   options.set("disable_passes", "use_cudnn");
   EXPECT_THAT([&] { options.set("passes", "fold_bias"); }, throws_with("no option 'passes'"));
@@ -72,6 +73,7 @@ TEST_F(SavedOptions, FromCpp) {
   EXPECT_THAT(saved.passes.disabled(), testing::UnorderedElementsAre("fold_bias", "use_cudnn"));
   EXPECT_EQ(saved.matmul, "library");
   EXPECT_TRUE(saved.exhaustive_tune);
+  EXPECT_EQ(saved.padded_outputs, PaddedOutputs::Zeros);
 }
 
 TEST_F(SavedOptions, FromC) {
@@ -83,6 +85,8 @@ TEST_F(SavedOptions, FromC) {
   EXPECT_EQ(graphkiln_options_set(options, "disable_passes", "fold_bias"), GRAPHKILN_OK);
   EXPECT_EQ(graphkiln_options_set(options, "use", "matmul=ours"), GRAPHKILN_OK);
   EXPECT_EQ(graphkiln_options_set(options, "seed", "7"), GRAPHKILN_OK);
+  EXPECT_EQ(graphkiln_options_set(options, "batch_invariant", "true"), GRAPHKILN_OK);
+  EXPECT_EQ(graphkiln_options_set(options, "padded_outputs", "ones"), GRAPHKILN_INPUT_ERROR);
   EXPECT_EQ(graphkiln_options_set_timeout(options, 1e6), GRAPHKILN_OK);
   EXPECT_EQ(graphkiln_options_set(options, "seed", nullptr), GRAPHKILN_INPUT_ERROR);
   EXPECT_EQ(graphkiln_options_set_precision(options, "fp7"), GRAPHKILN_INPUT_ERROR);
@@ -96,6 +100,7 @@ TEST_F(SavedOptions, FromC) {
   EXPECT_EQ(saved.target, Target::Ref);
   EXPECT_THAT(saved.passes.disabled(), testing::ElementsAre("fold_bias"));
   EXPECT_EQ(saved.matmul, "ours");
+  EXPECT_TRUE(saved.batch_invariant);
 }
 
 }  // namespace

@@ -10,6 +10,8 @@ struct LoweringOptions {
   std::string matmul;            ///< One of matmul_choices(), or empty for whatever is fastest.
   bool tunes = false;            ///< Whether every variant is to be timed, and so must be compiled.
   bool checks_overflow = false;  ///< Of float16.
+  /// Whether a row's sums must have the same order at every batch size and length.
+  bool batch_invariant = false;
 };
 
 /// "library", "ours", "paired", "rows", and the name of each tiling of the wgmma GEMM.
