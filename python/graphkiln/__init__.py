@@ -12,11 +12,12 @@ from types import ModuleType
 
 from graphkiln import _core
 from graphkiln._core import Cancelled, DeviceLost, InputError, SystemFailure
-from graphkiln._generation import Generator, Token, generate
+from graphkiln._generation import Generator, generate
 from graphkiln._operators import register_operator
 from graphkiln._options import Options
 from graphkiln._program import Program, TensorInfo, compile, load
 from graphkiln._quantize import quantize
+from graphkiln._stream import Stream, Token, Usage
 
 __all__ = [
     "Cancelled",
@@ -25,9 +26,11 @@ __all__ = [
     "InputError",
     "Options",
     "Program",
+    "Stream",
     "SystemFailure",
     "TensorInfo",
     "Token",
+    "Usage",
     "compile",
     "generate",
     "load",

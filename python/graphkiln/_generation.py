@@ -1,36 +1,22 @@
 """Generating tokens with an exported decoder."""
 
+import functools
 import json
 import operator
+import pathlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Any, Unpack
 
 from graphkiln import _arrays, _core, _text
+from graphkiln._chat import ChatTemplate, Message
 from graphkiln._core import InputError
 from graphkiln._options import Options, Path, make_request
 from graphkiln._program import progress_line
+from graphkiln._stream import Stream
 
 Prompt = str | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Token:
-    """One generated token.
-
-    Attributes:
-        row: The number of the prompt that it continues.
-        id: Its number in the vocabulary.
-        text: What it adds to the text, or None where the model has no tokenizer.
-        ending: On the last of a row, why it is: "stop", "length" or "capacity".
-    """
-
-    row: int
-    id: int
-    text: str | None
-    ending: str | None
 
 
 class Generator:
@@ -51,25 +37,49 @@ class Generator:
         """Where it runs: "gpu", "cpu" or "ref"."""
         return self._compiled.target
 
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether it takes `messages`."""
+        return self._compiled.tokenizer is not None and bool(self._chat_template)
+
+    @property
+    def _tokenizer(self) -> pathlib.Path:
+        if self._compiled.tokenizer is None:
+            raise InputError("there is no tokenizer.json beside the model; give tokens")
+        return self._compiled.tokenizer
+
+    @functools.cached_property
+    def _chat_template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer.parent)
+
     def _tokens_of(self, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, str):
             return _as_tokens(prompt, "a prompt")
         if not prompt:
             return []
-        if self._compiled.tokenizer is None:
-            raise InputError("there is no tokenizer.json beside the model; give tokens")
-        return _text.encode(self._compiled.tokenizer, prompt, self._compiled.adds_special_tokens)
+        return _text.encode(self._tokenizer, prompt, self._compiled.adds_special_tokens)
+
+    def _tokens_of_chats(self, messages: Any, variables: Mapping[str, Any]) -> list[list[int]]:
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list)
+        chats = messages if is_batch else [messages]
+        # A template writes the special tokens itself.
+        texts = (self._chat_template.render(chat, variables) for chat in chats)
+        return [_text.encode(self._tokenizer, text, False) for text in texts]
 
     def _start(
-        self, prompts: list[Prompt], inputs: Mapping[str, Any], settings: _core.Settings
-    ) -> Iterator[Token]:
+        self,
+        prompts: list[list[int]],
+        inputs: Mapping[str, Any],
+        settings: _core.Settings,
+        stops: list[str],
+    ) -> Stream:
+        if stops:
+            _text.encode(self._tokenizer, "", False)  # They are found in the text.
         tensors = {name: _arrays.take_to_host(x, None) for name, x in inputs.items()}
-        generation = self._compiled.start(list(map(self._tokens_of, prompts)), tensors, settings)
+        generation = self._compiled.start(prompts, tensors, settings)
         for message in generation.warnings:
             warnings.warn(message, stacklevel=3)
-        path = self._compiled.tokenizer
-        detokenizers = [_text.detokenizer(path, x) if path else None for x in generation.prompts]
-        return _stream(generation, detokenizers)
+        return Stream(generation, self._compiled.tokenizer, stops)
 
 
 def _as_tokens(values: Any, what: str) -> list[int]:
@@ -96,20 +106,19 @@ def _as_batch(prompt: Any) -> list[Prompt]:
     return list(items) if is_list and items and not isinstance(items[0], Integral) else [items]
 
 
-def _stream(
-    generation: _core.Generation, detokenizers: Sequence[Callable[[int], str] | None]
-) -> Iterator[Token]:
-    while tokens := generation.next():
-        for row, token, ending in tokens:
-            detokenize = detokenizers[row]
-            text = None if detokenize is None else "" if ending == "stop" else detokenize(token)
-            yield Token(row, token, text, ending or None)
+def _as_stops(stop: Any) -> list[str]:
+    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, Sequence) or not all(isinstance(x, str) and x for x in stops):
+        raise InputError(f"stop must be strings that are not empty, found {stop!r:.80}")
+    return list(stops)
 
 
 def generate(
     model: Path | Generator,
     prompt: Prompt | Sequence[Prompt] | None = None,
     *,
+    messages: Sequence[Message] | Sequence[Sequence[Message]] | None = None,
+    template_variables: Mapping[str, Any] | None = None,
     inputs: Mapping[str, Any] | None = None,
     max_new_tokens: int | None = None,
     capacity: int | None = None,
@@ -119,8 +128,9 @@ def generate(
     repetition_penalty: float | None = None,
     seed: int | None = None,
     stop_tokens: Sequence[int] | None = None,
+    stop: str | Sequence[str] | None = None,
     **overrides: Any,
-) -> Iterator[Token]:
+) -> Stream:
     """Continues a prompt, or several at once. The iterator may be dropped at any point.
 
     Decoding is greedy, unless `temperature`, `top_k` or `top_p` is given. What the
@@ -129,6 +139,8 @@ def generate(
     Args:
         model: A Generator, or the path from which to make one with default options.
         prompt: Text or tokens, or a list of either. An encoder that takes `inputs` needs none.
+        messages: In the place of a prompt, a chat for the folder's template, or a list of chats.
+        template_variables: What else the template reads, such as `tools` or `enable_thinking`.
         inputs: The encoder's, such as Whisper's input_features.
         max_new_tokens: For each prompt. By default all that `capacity` holds, or the folder's
             length, or 256.
@@ -139,6 +151,7 @@ def generate(
         repetition_penalty: Above 1, it penalises the tokens that have already appeared.
         seed: The same one draws the same tokens. Without one, each call draws others.
         stop_tokens: Instead of those in generation_config.json.
+        stop: Strings at which the text ends. They are left out of it.
         overrides: Other settings of generation_config.json, such as `min_length` or `language`.
             None switches one off.
     """
@@ -150,4 +163,10 @@ def generate(
     settings.overrides = {name: _as_json(name, value) for name, value in overrides.items()}
     settings.stop_tokens = None if stop_tokens is None else _as_tokens(stop_tokens, "stop_tokens")
     generator = model if isinstance(model, Generator) else Generator(model)
-    return generator._start(_as_batch(prompt), inputs or {}, settings)
+    if messages is None:
+        prompts = list(map(generator._tokens_of, _as_batch(prompt)))
+    elif prompt is None:
+        prompts = generator._tokens_of_chats(messages, template_variables or {})
+    else:
+        raise InputError("give a prompt or messages, and not both")
+    return generator._start(prompts, inputs or {}, settings, _as_stops(stop))

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,3 +81,25 @@ class _Detokenizer:
 def detokenizer(path: Path, prompt: list[int]) -> Callable[[int], str] | None:
     """Gives the text that each token adds. A character of several comes with the last."""
     return _Detokenizer(_tokenizer(path), prompt) if _is_installed() else None
+
+
+class StopStrings:
+    """Ends a text before the first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+
+    def __call__(self, piece: str, is_last: bool) -> tuple[str, bool]:
+        """What can be shown once `piece` has been added, and whether the text has met a stop."""
+        text = self._held + piece
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+            return text[: min(starts)], True
+        doubtful = (
+            start
+            for start in range(len(text))
+            if any(stop.startswith(text[start:]) for stop in self._stops)
+        )
+        shown = len(text) if is_last or not self._stops else next(doubtful, len(text))
+        self._held = text[shown:]
+        return text[:shown], False

@@ -44,6 +44,54 @@ def test_text_comes_in_whole_characters(speaker, target):
     assert tokens[-2:] == [graphkiln.Token(0, 5, " here", None), graphkiln.Token(0, 6, "", "stop")]
 
 
+@pytest.mark.parametrize(
+    ("stop", "texts", "ending"),
+    [
+        ("fé h", [" ca", "", "", ""], "stop"),
+        (["here!", "zebra"], [" caf", "", "é", " ", "here"], "stop"),
+        (["é", "af"], [" c"], "stop"),
+    ],
+)
+def test_stop_strings(speaker, stop, texts, ending):
+    stream = graphkiln.generate(graphkiln.Generator(speaker, target="ref"), "a", stop=stop)
+    tokens = list(stream)
+    assert ([token.text for token in tokens], tokens[-1].ending) == (texts, ending)
+    assert (stream.usage.prompt_tokens, stream.usage.completion_tokens) == (1, len(texts))
+
+
+def test_a_chat_goes_through_the_folders_template(speaker):
+    def with_template(template):
+        settings = {"chat_template": template, "bos_token": {"content": "a"}}
+        (speaker / "tokenizer_config.json").write_text(json.dumps(settings))
+        return graphkiln.Generator(speaker, target="ref")
+
+    chat = [{"role": "user", "content": "{{ 1 / 0 }}"}, {"role": "user", "content": "here"}]
+    generator = with_template(
+        "{{ bos_token }} {{ messages[-1].content }}{% if add_generation_prompt %} caf{% endif %}"
+    )
+    assert generator.has_chat_template
+    assert ids(generator, messages=chat) == [3, 4, 5, 6]
+    assert ids(generator, messages=chat, template_variables={"add_generation_prompt": False}) == [6]
+    assert graphkiln.generate(generator, messages=[chat, chat]).usage.prompt_tokens == 6
+    for template, cause in [
+        (None, "no chat template"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{% if %}", "the chat template fails"),
+    ]:
+        with pytest.raises(graphkiln.InputError, match=cause):
+            graphkiln.generate(with_template(template), messages=chat)
+    with pytest.raises(graphkiln.InputError, match="list of dicts"):
+        graphkiln.generate(generator, messages="hello")
+
+
+def test_a_cancelled_stream_ends(target):
+    with graphkiln.generate(graphkiln.Generator(LLAMA, target=target), [1], capacity=99) as stream:
+        next(stream)
+    assert (list(stream), stream.usage.completion_tokens) == ([], 1)
+
+
 def test_the_command_takes_and_prints_text(speaker, target):
     command = [sys.executable, "-m", "graphkiln", "generate", f"--{target}", speaker]
     assert execute(*command, "--prompt", "a") == " café here\n"
