@@ -2,6 +2,7 @@
 
 import copy
 import json
+import random
 import time
 from collections.abc import Callable
 from functools import partial
@@ -25,13 +26,15 @@ from bench.workloads.table import DECODERS
 from bench.workloads.weights import instantiate
 
 CONTEXT, TIMED_TOKENS, ROUNDS = 512, 64, 3
+VOCABULARY = 32000  # Every decoder has at least these tokens.
+ROWS = (4, 16, 64, 256)
 PROMPT = [3 + i * 7919 % 31991 for i in range(CONTEXT)]
 
 
-def skeleton_of(name: str) -> Path:
+def skeleton_of(name: str, build: Callable[[], nn.Module] | None = None) -> Path:
     if not (path := SKELETONS / f"{name}.onnx").exists():
         with torch.device("meta"):
-            model = DECODERS[name].build().half()
+            model = (build or DECODERS[name].build)().half()
         save_skeleton(export_with_past(model.to_empty(device="cpu")), WithPast(model), path)
     return path
 
@@ -45,6 +48,7 @@ def write_files(name: str, model: nn.Module, driver: Driver) -> None:
 
 def generated(driver: Driver, prompt: list[int], count: int, *flags: str) -> Row:
     words = ["--tokens", ",".join(map(str, prompt)), "-n", str(count), "--stop-tokens", ""]
+    words += ["--set", "prompt_lookup_num_tokens=0"]
     report: Row = json.loads(driver.call("generate", *words, "--json", *flags))
     return report
 
@@ -54,18 +58,35 @@ def with_logits(driver: Driver, prompt: list[int], count: int, *flags: str) -> t
     return report, driver.last_output()[:, 0]
 
 
+def fresh_prompt(length: int) -> list[int]:
+    """It shares no prefix with another, which would spare its prefill and its pages."""
+    return random.choices(range(3, VOCABULARY), k=length)
+
+
 def arrivals_ms(
     generator: graphkiln.Generator, prompts: list[list[int]], count: int
 ) -> list[float]:
     start = time.perf_counter()
-    tokens = graphkiln.generate(generator, prompts, max_new_tokens=count, stop_tokens=[])
-    return [1000 * (time.perf_counter() - start) for token in tokens if token.row == 0]
+    # Random weights repeat themselves, so prompt lookup would flatter them.
+    tokens = graphkiln.generate(
+        generator, prompts, max_new_tokens=count, stop_tokens=[], prompt_lookup_num_tokens=0
+    )
+    last = len(prompts) - 1
+    return [1000 * (time.perf_counter() - start) for token in tokens if token.row == last]
 
 
 def token_ms(generator: graphkiln.Generator, rows: int = 1) -> float:
-    """The first few tokens are left out, as they record the CUDA graph."""
-    times = arrivals_ms(generator, [PROMPT[: -TIMED_TOKENS // 2 - 4]] * rows, TIMED_TOKENS + 5)
-    return (times[-1] - times[4]) / TIMED_TOKENS
+    """The first few tokens are left out, as they record the CUDA graph.
+
+    The first rows start to decode while the last are read, so all are given time to go on.
+    """
+    prompts = [fresh_prompt(CONTEXT - TIMED_TOKENS // 2 - 4) for _ in range(rows)]
+    times = arrivals_ms(generator, prompts, TIMED_TOKENS + 5 + rows // 4)
+    return (times[4 + TIMED_TOKENS] - times[4]) / TIMED_TOKENS
+
+
+def prompt_ms(generator: graphkiln.Generator) -> float:
+    return min(arrivals_ms(generator, [fresh_prompt(CONTEXT)], 1)[0] for _ in range(4))
 
 
 class DecodingContest:
@@ -75,6 +96,9 @@ class DecodingContest:
         torch.set_grad_enabled(False)
         llama = Workload(lambda: (DECODERS[name].build(), ()))
         self.model, _ = instantiate(llama, "cuda")
+        # The KV cache of 256 rows fits beside the other models only if heads share it.
+        config = self.model.config
+        self.rows = ROWS if config.num_key_value_heads < config.num_attention_heads else ROWS[:-1]
         fused = FusedLlama(self.model, CONTEXT)
         whole = torch.tensor([PROMPT], device="cuda"), torch.arange(CONTEXT, device="cuda")
         last = whole[0][:, -1:].clone(), whole[1][-1:].clone()
@@ -125,8 +149,8 @@ class DecodingContest:
         clocks: dict[str, Callable[[], float]] = {
             "graphkiln_ms": lambda: token_ms(wide),
             "int4_ms": lambda: token_ms(packed),
-            "prompt_ms": lambda: min(arrivals_ms(wide, [PROMPT], 1)[0] for _ in range(4)),
-            "int4_prompt_ms": lambda: min(arrivals_ms(packed, [PROMPT], 1)[0] for _ in range(4)),
+            "prompt_ms": lambda: prompt_ms(wide),
+            "int4_prompt_ms": lambda: prompt_ms(packed),
             "peer_prompt_ms": lambda: timing.replay_ms(self.read_prompt, 0.2),
         } | {key: partial(timing.replay_ms, step, 0.3) for key, step in self.steps.items()}
         times = timing.in_turns(clocks, ROUNDS)
@@ -134,7 +158,7 @@ class DecodingContest:
             "ratio": min(times[key] for key in self.steps) / times["graphkiln_ms"],
             "int4_gain": times["graphkiln_ms"] / times["int4_ms"],
             **times,
-            **{f"rows{rows}_ms": token_ms(wide, rows) for rows in (4, 16)},
-            **{f"int4_rows{rows}_ms": token_ms(packed, rows) for rows in (4, 16)},
+            **{f"rows{rows}_ms": token_ms(wide, rows) for rows in self.rows},
+            **{f"int4_rows{rows}_ms": token_ms(packed, rows) for rows in self.rows},
             **row,
         }

@@ -1,10 +1,11 @@
-"""Transcribes a WAV file of 16-bit samples with Whisper, half a minute at a time.
+"""Transcribes a WAV file of 16-bit samples and any length with Whisper, with the times.
 
 optimum-cli export onnx --model openai/whisper-tiny whisper-tiny
 python transcribe.py whisper-tiny speech.wav
 """
 
 import argparse
+import itertools
 import wave
 
 import graphkiln
@@ -12,16 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import WhisperFeatureExtractor
 
-RATE = 16000
 
-
-def read_sound(path: str) -> NDArray[np.float64]:
+def read_sound(path: str, rate: int) -> NDArray[np.float64]:
     with wave.open(path) as file:
         if file.getsampwidth() != 2:
             raise SystemExit(f"{path}: its samples must have 16 bits")
         frames = np.frombuffer(file.readframes(file.getnframes()), np.int16)
         samples = frames.reshape(-1, file.getnchannels()).mean(1) / 32768
-        times = np.arange(0, len(samples), file.getframerate() / RATE)
+        times = np.arange(0, len(samples), file.getframerate() / rate)
     return np.asarray(np.interp(times, np.arange(len(samples)), samples))
 
 
@@ -31,17 +30,23 @@ def main() -> None:
     parser.add_argument("sound", help="a WAV file")
     options = parser.parse_args()
 
-    sound, spectrum_of = read_sound(options.sound), WhisperFeatureExtractor()
-    whisper = graphkiln.Generator(options.folder)
-    for start in range(0, len(sound), 30 * RATE):
-        features = spectrum_of(
-            sound[start : start + 30 * RATE], sampling_rate=RATE, return_tensors="np"
-        )
-        for token in graphkiln.generate(
-            whisper, inputs={"input_features": features.input_features}
-        ):
-            print(token.text, end="", flush=True)
-    print()
+    extractor = WhisperFeatureExtractor.from_pretrained(options.folder)
+    sound = read_sound(options.sound, extractor.sampling_rate)
+    # A short recording is padded with silence, and a long one is left whole.
+    features = extractor(
+        sound,
+        sampling_rate=extractor.sampling_rate,
+        truncation=False,
+        padding="longest" if len(sound) > extractor.n_samples else "max_length",
+        return_tensors="np",
+    )
+    tokens = graphkiln.generate(
+        options.folder, inputs={"input_features": features.input_features}, return_timestamps=True
+    )
+    for times, segment in itertools.groupby(tokens, lambda token: token.segment):
+        if times:
+            text = "".join(token.text or "" for token in segment)
+            print(f"[{times[0]:7.2f} {times[1]:7.2f}]{text}", flush=True)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ add_layer(program program graphkiln_tensorflow graphkiln_ref graphkiln_cpu graph
 add_layer(tools tools graphkiln_program)
 add_layer(quantise quantise graphkiln_tools)
 add_layer(generate generate graphkiln_program)
-add_layer(api api graphkiln_tools)
+add_layer(api api graphkiln_tools graphkiln_generate)
 add_layer(cli cli graphkiln_quantise graphkiln_generate graphkiln_cli11)
 embed_text(graphkiln_cli kiln::cli::perf_page cli/perf_report.h cli/perf_page.html)
 

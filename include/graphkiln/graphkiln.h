@@ -111,6 +111,46 @@ graphkiln_status graphkiln_warm_up(const graphkiln_program* program, const char*
                                    const int64_t* sizes, size_t count);
 graphkiln_status graphkiln_trim(const graphkiln_program* program);
 
+/* ---- Generation. The requests of any number of threads join one running batch. ---- */
+
+typedef struct graphkiln_generator graphkiln_generator;
+typedef struct graphkiln_generation graphkiln_generation;
+
+enum {
+  GRAPHKILN_GOES_ON = 0,
+  GRAPHKILN_ENDS_BY_STOP_TOKEN = 1,
+  GRAPHKILN_ENDS_BY_LENGTH = 2,
+  GRAPHKILN_ENDS_BY_CAPACITY = 3,
+};
+
+typedef struct {
+  int64_t id; /* -1 once there are no more. */
+  int64_t row;
+  int ending;
+  float logprob;     /* NaN without the setting "logprobs". */
+  double start, end; /* The seconds of its segment, with Whisper's timestamps. Otherwise NaN. */
+} graphkiln_token;
+
+/* `path` is an exported folder, or its decoder's file. */
+graphkiln_status graphkiln_generator_create(const char* path, const graphkiln_options* options,
+                                            graphkiln_generator** generator);
+/* Its generations may outlive it. */
+void graphkiln_generator_destroy(graphkiln_generator* generator);
+
+/* Continues one prompt. An encoder that takes inputs, which must be on the host, needs none.
+ * `settings` has names and values in turn and ends with NULL, as {"top_p", "0.9", "seed", "7",
+ * NULL} does. It may be NULL itself. */
+graphkiln_status graphkiln_generate(const graphkiln_generator* generator, const int64_t* prompt,
+                                    size_t length, const char* const* settings,
+                                    const char* const* input_names, graphkiln_tensor* const* inputs,
+                                    size_t input_count, graphkiln_generation** generation);
+/* Waits for the next token. */
+graphkiln_status graphkiln_generation_next(graphkiln_generation* generation,
+                                           graphkiln_token* token);
+/* Any thread may cancel it. Destroying it does that too. */
+void graphkiln_generation_cancel(const graphkiln_generation* generation);
+void graphkiln_generation_destroy(graphkiln_generation* generation);
+
 /* ---- What is known of inputs and outputs. It lives as long as its program. ---- */
 
 typedef struct graphkiln_info graphkiln_info;

@@ -219,6 +219,70 @@ Program compile_bytes(std::string_view model, const Options& options = {});
 /// Opens what Program::save() wrote.
 Program load(const std::string& path, const Options& options = {});
 
+/// Why a token is the last of its row, if it is.
+enum class Ending : std::uint8_t { None, StopToken, Length, Capacity };
+
+struct Token {
+  std::int64_t row = 0;  ///< The number of the prompt that it continues.
+  std::int64_t id = 0;
+  Ending ending = Ending::None;
+  /// With `logprobs`: the model's own, and the likeliest tokens at its place with theirs.
+  std::optional<float> logprob;
+  std::vector<std::pair<std::int64_t, float>> top_logprobs;
+  /// With Whisper's timestamps, the seconds at which its segment starts and ends.
+  std::optional<std::pair<double, double>> segment;
+};
+
+/// What is left open follows the settings in the model's folder.
+struct GenerationOptions {
+  std::optional<std::int64_t> max_new_tokens;
+  /// Tokens are drawn only if one of these three is given.
+  std::optional<double> temperature, top_p;
+  std::optional<std::int64_t> top_k;
+  /// The same one draws the same tokens.
+  std::optional<std::uint64_t> seed;
+  /// Gives each token its log-probability, and this many of the likeliest tokens.
+  std::optional<std::int64_t> logprobs;
+  /// Any of the above, "capacity", or a setting of generation_config.json. A value is JSON, or else
+  /// a bare string, as in {{"num_beams", "4"}, {"language", "de"}}.
+  std::map<std::string, std::string> settings;
+  /// On the host: the encoder's, such as Whisper's input_features. They are copied.
+  Tensors inputs;
+};
+
+/// The tokens of one request, which is cancelled when the last copy of this goes.
+class Generation {
+ public:
+  /// Waits for a token of any row, and gives nothing at the end. One thread at a time may call it.
+  std::optional<Token> next();
+  /// Any thread may call it.
+  void cancel() const;
+
+ private:
+  struct State;
+  friend class Generator;
+  explicit Generation(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+/// A decoder that is compiled to generate. Copies share it, and the requests of any number of
+/// threads join one running batch.
+class Generator {
+ public:
+  /// `path` is an exported folder, or its decoder's file.
+  explicit Generator(const std::string& path, const Options& options = {});
+
+  /// Each prompt is a row. An encoder that takes `inputs` needs none.
+  Generation generate(const std::vector<std::vector<std::int64_t>>& prompts,
+                      const GenerationOptions& options = {}) const;
+
+ private:
+  struct State;
+
+  std::shared_ptr<const State> state_;
+};
+
 using Attribute = std::variant<std::int64_t, float, std::string, Tensor, std::vector<std::int64_t>,
                                std::vector<float>, std::vector<std::string>>;
 using Attributes = std::map<std::string, Attribute>;

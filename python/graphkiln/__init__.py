@@ -17,10 +17,11 @@ from graphkiln._operators import register_operator
 from graphkiln._options import Options
 from graphkiln._program import Program, TensorInfo, compile, load
 from graphkiln._quantize import quantize
-from graphkiln._stream import Stream, Token, Usage
+from graphkiln._stream import Candidate, Stream, Token, Usage
 
 __all__ = [
     "Cancelled",
+    "Candidate",
     "DeviceLost",
     "Generator",
     "InputError",

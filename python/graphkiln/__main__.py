@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from graphkiln import _core, _text
+from graphkiln import _chat, _core, _text
 
 
 def main() -> int:
@@ -15,7 +15,7 @@ def main() -> int:
     # The driver never returns to Python, where these handlers would run.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    _core.set_tokenizer(_text.encode, _text.detokenizer)
+    _core.set_tokenizer(_text.encode, _chat.encode_message, _text.continuation)
     return _core.run_driver([os.fsencode(word) for word in sys.argv[1:]])
 
 

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
+from graphkiln import _text
 from graphkiln._core import InputError
 
 Message = Mapping[str, Any]
@@ -109,3 +110,9 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and can raise anything.
             raise InputError(f"the chat template fails: {error}") from None
+
+
+def encode_message(tokenizer: Path, text: str) -> list[int]:
+    """The tokens of a chat in which the user has said this."""
+    chat = ChatTemplate(tokenizer.parent).render([{"role": "user", "content": text}], {})
+    return _text.encode(tokenizer, chat, False)

@@ -38,6 +38,16 @@ class Generator:
         return self._compiled.target
 
     @property
+    def held_pages(self) -> int:
+        """The pages of the KV cache, of 64 tokens each, that running requests hold."""
+        return self._compiled.held_pages
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most memory that it has had, as `memory_limit` counts it."""
+        return self._compiled.peak_bytes
+
+    @property
     def has_chat_template(self) -> bool:
         """Whether it takes `messages`."""
         return self._compiled.tokenizer is not None and bool(self._chat_template)
@@ -67,19 +77,14 @@ class Generator:
         return [_text.encode(self._tokenizer, text, False) for text in texts]
 
     def _start(
-        self,
-        prompts: list[list[int]],
-        inputs: Mapping[str, Any],
-        settings: _core.Settings,
-        stops: list[str],
+        self, prompts: list[list[int]], inputs: Mapping[str, Any], settings: _core.Settings
     ) -> Stream:
-        if stops:
-            _text.encode(self._tokenizer, "", False)  # They are found in the text.
+        settings.finds_stop_strings = self._compiled.tokenizer is not None
         tensors = {name: _arrays.take_to_host(x, None) for name, x in inputs.items()}
         generation = self._compiled.start(prompts, tensors, settings)
         for message in generation.warnings:
             warnings.warn(message, stacklevel=3)
-        return Stream(generation, self._compiled.tokenizer, stops)
+        return Stream(generation, self._compiled.tokenizer, bool(settings.logprobs))
 
 
 def _as_tokens(values: Any, what: str) -> list[int]:
@@ -107,7 +112,7 @@ def _as_batch(prompt: Any) -> list[Prompt]:
 
 
 def _as_stops(stop: Any) -> list[str]:
-    stops = [] if stop is None else [stop] if isinstance(stop, str) else stop
+    stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or not all(isinstance(x, str) and x for x in stops):
         raise InputError(f"stop must be strings that are not empty, found {stop!r:.80}")
     return list(stops)
@@ -129,12 +134,14 @@ def generate(
     seed: int | None = None,
     stop_tokens: Sequence[int] | None = None,
     stop: str | Sequence[str] | None = None,
+    logprobs: int | None = None,
     **overrides: Any,
 ) -> Stream:
     """Continues a prompt, or several at once. The iterator may be dropped at any point.
 
-    Decoding is greedy, unless `temperature`, `top_k` or `top_p` is given. What the
-    caller leaves open follows the settings in the model's folder.
+    Calls from any thread join one running batch. Tokens are drawn only if `temperature`,
+    `top_k`, `top_p`, `min_p` or `do_sample` is given. What the caller leaves open follows
+    the settings in the model's folder.
 
     Args:
         model: A Generator, or the path from which to make one with default options.
@@ -152,14 +159,18 @@ def generate(
         seed: The same one draws the same tokens. Without one, each call draws others.
         stop_tokens: Instead of those in generation_config.json.
         stop: Strings at which the text ends. They are left out of it.
-        overrides: Other settings of generation_config.json, such as `min_length` or `language`.
-            None switches one off.
+        logprobs: Gives each token its log-probability, and this many of the likeliest tokens.
+        overrides: Other settings of generation_config.json, such as `num_beams`, `min_p`,
+            `language` or `return_timestamps`. None switches one off.
     """
     settings = _core.Settings()
     settings.max_new_tokens, settings.capacity = max_new_tokens, capacity
     settings.temperature, settings.top_k, settings.top_p = temperature, top_k, top_p
     settings.repetition_penalty = repetition_penalty
     settings.seed = None if seed is None else operator.index(seed) % 2**64
+    settings.logprobs = logprobs
+    if stop is not None:
+        overrides["stop_strings"] = _as_stops(stop)
     settings.overrides = {name: _as_json(name, value) for name, value in overrides.items()}
     settings.stop_tokens = None if stop_tokens is None else _as_tokens(stop_tokens, "stop_tokens")
     generator = model if isinstance(model, Generator) else Generator(model)
@@ -169,4 +180,4 @@ def generate(
         prompts = generator._tokens_of_chats(messages, template_variables or {})
     else:
         raise InputError("give a prompt or messages, and not both")
-    return generator._start(prompts, inputs or {}, settings, _as_stops(stop))
+    return generator._start(prompts, inputs or {}, settings)

@@ -8,7 +8,11 @@ from typing import Any
 
 from graphkiln._core import InputError
 
+# Of a prompt, on which the text of the next token can depend.
+_CONTEXT_TOKENS = 64
 
+
+@functools.cache
 def _is_installed() -> bool:
     return importlib.util.find_spec("tokenizers") is not None
 
@@ -58,6 +62,7 @@ class _Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
         self._decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
+        prompt = prompt[-_CONTEXT_TOKENS:]
         self._tokens = list(prompt)
         # The tokens before this one are only context for the next text.
         self._context = 0
@@ -78,21 +83,17 @@ class _Detokenizer:
         return added
 
 
-def detokenizer(path: Path, prompt: list[int]) -> Callable[[int], str] | None:
-    """Gives the text that each token adds. A character of several comes with the last."""
-    return _Detokenizer(_tokenizer(path), prompt) if _is_installed() else None
+class Continuation:
+    """The text of one row. It ends before a stop string, and holds back what may start one."""
 
-
-class StopStrings:
-    """Ends a text before the first stop string, and holds back what may be the start of one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, detokenize: _Detokenizer, stops: Sequence[str]) -> None:
+        self._detokenize = detokenize
         self._stops = stops
         self._held = ""
 
-    def __call__(self, piece: str, is_last: bool) -> tuple[str, bool]:
-        """What can be shown once `piece` has been added, and whether the text has met a stop."""
-        text = self._held + piece
+    def __call__(self, token: int, has_text: bool, is_last: bool) -> tuple[str, bool]:
+        """What can be shown after one more token, and whether the text has met a stop string."""
+        text = self._held + (self._detokenize(token) if has_text else "")
         if starts := [text.index(stop) for stop in self._stops if stop in text]:
             return text[: min(starts)], True
         doubtful = (
@@ -103,3 +104,20 @@ class StopStrings:
         shown = len(text) if is_last or not self._stops else next(doubtful, len(text))
         self._held = text[shown:]
         return text[:shown], False
+
+
+def continuation(path: Path, prompt: list[int], stops: Sequence[str]) -> Continuation | None:
+    """None if the library is not installed, and no stop string needs it."""
+    if not stops and not _is_installed():
+        return None
+    return Continuation(_Detokenizer(_tokenizer(path), prompt), stops)
+
+
+def speller(path: Path) -> Callable[[int], str] | None:
+    """Gives the text of a token by itself, with any space that it starts with."""
+    if not _is_installed():
+        return None
+    decode = functools.partial(_tokenizer(path).decode, skip_special_tokens=False)
+    # A decoder may strip a text's first space, so the token comes after another.
+    before = encode(path, "a", False)[-1:]
+    return lambda token: str(decode([*before, token])[len(decode(before)) :])

@@ -1,6 +1,7 @@
 // The C interface, in terms of the C++ one. No exception leaves it.
 
 #include <array>
+#include <cmath>
 #include <cstdio>
 
 #include "graphkiln/graphkiln.h"
@@ -11,6 +12,8 @@
 struct graphkiln_tensor : graphkiln::Tensor {};
 struct graphkiln_options : graphkiln::Options {};
 struct graphkiln_program : graphkiln::Program {};
+struct graphkiln_generator : graphkiln::Generator {};
+struct graphkiln_generation : graphkiln::Generation {};
 // NOLINTEND(readability-identifier-naming)
 
 namespace {
@@ -264,6 +267,57 @@ graphkiln_status graphkiln_warm_up(const graphkiln_program* program, const char*
 graphkiln_status graphkiln_trim(const graphkiln_program* program) {
   return guarded([&] { present(program, "program")->trim(); });
 }
+
+graphkiln_status graphkiln_generator_create(const char* path, const graphkiln_options* options,
+                                            graphkiln_generator** generator) {
+  return guarded([&] {
+    *present(generator, "generator") = nullptr;
+    *generator = new graphkiln_generator{graphkiln::Generator(
+        present(path, "path"), options ? graphkiln::Options(*options) : graphkiln::Options())};
+  });
+}
+
+void graphkiln_generator_destroy(graphkiln_generator* generator) { delete generator; }
+
+graphkiln_status graphkiln_generate(const graphkiln_generator* generator, const int64_t* prompt,
+                                    size_t length, const char* const* settings,
+                                    const char* const* input_names, graphkiln_tensor* const* inputs,
+                                    size_t input_count, graphkiln_generation** generation) {
+  return guarded([&] {
+    *present(generation, "generation") = nullptr;
+    std::vector<std::vector<int64_t>> prompts;
+    if (length > 0) prompts.emplace_back(present(prompt, "prompt"), prompt + length);
+    graphkiln::GenerationOptions options;
+    for (; settings && settings[0]; settings += 2) {
+      if (!settings[1]) kiln::reject("the setting '{}' has no value", settings[0]);
+      options.settings[settings[0]] = settings[1];
+    }
+    for (size_t i = 0; i < input_count; ++i) {
+      options.inputs[present(present(input_names, "input_names")[i], "input_names")] =
+          *present(present(inputs, "inputs")[i], "inputs");
+    }
+    *generation =
+        new graphkiln_generation{present(generator, "generator")->generate(prompts, options)};
+  });
+}
+
+graphkiln_status graphkiln_generation_next(graphkiln_generation* generation,
+                                           graphkiln_token* token) {
+  return guarded([&] {
+    *present(token, "token") = {-1, 0, GRAPHKILN_GOES_ON, NAN, NAN, NAN};
+    const auto next = present(generation, "generation")->next();
+    if (!next) return;
+    const auto [start, end] = next->segment.value_or(std::pair(NAN, NAN));
+    *token = {next->id, next->row, static_cast<int>(next->ending), next->logprob.value_or(NAN),
+              start,    end};
+  });
+}
+
+void graphkiln_generation_cancel(const graphkiln_generation* generation) {
+  if (generation) generation->cancel();
+}
+
+void graphkiln_generation_destroy(graphkiln_generation* generation) { delete generation; }
 
 size_t graphkiln_input_count(const graphkiln_program* program) {
   return program ? program->inputs().size() : 0;

@@ -2,6 +2,9 @@
 
 #include "graphkiln/graphkiln.hpp"
 
+#include <deque>
+
+#include "generate/generation.h"
 #include "program/compile.h"
 #include "program/custom_operators.h"
 #include "program/saved_file.h"
@@ -98,6 +101,17 @@ kiln::Request inward(const Options& options) {
   if (options.batch_invariant) set("batch_invariant", true);
   for (const auto& [name, value] : options.by_name) request.set(name, value);
   return request;
+}
+
+kiln::generate::Settings inward(const GenerationOptions& options) {
+  kiln::generate::Settings settings{.max_new_tokens = options.max_new_tokens,
+                                    .temperature = options.temperature,
+                                    .top_p = options.top_p,
+                                    .top_k = options.top_k,
+                                    .seed = options.seed,
+                                    .logprobs = options.logprobs};
+  for (const auto& [name, value] : options.settings) settings.set(name, value);
+  return settings;
 }
 
 }  // namespace
@@ -211,6 +225,53 @@ Program compile_bytes(std::string_view model, const Options& options) {
 Program load(const std::string& path, const Options& options) {
   return ProgramFactory::make([&](const auto& own) { return kiln::read_saved(path, own); },
                               options);
+}
+
+struct Generator::State {
+  std::shared_ptr<const kiln::generate::Generator> generator;
+};
+
+struct Generation::State {
+  std::unique_ptr<kiln::generate::Generation> generation;
+  std::deque<kiln::generate::Token> ready;
+  std::atomic<bool> is_cancelled = false;
+};
+
+Generator::Generator(const std::string& path, const Options& options) {
+  const kiln::Request request = inward(options);
+  const kiln::ProgressListener listener(options.progress);
+  const kiln::generate::Exported files(path);
+  state_ = std::make_shared<State>(std::make_shared<kiln::generate::Generator>(
+      files, kiln::read_source(files.decoder, request.options()), request));
+}
+
+Generation Generator::generate(const std::vector<std::vector<std::int64_t>>& prompts,
+                               const GenerationOptions& options) const {
+  kiln::NamedTensors inputs;
+  for (const auto& [name, tensor] : options.inputs) {
+    if (tensor.device() != kHost) reject("the input '{}' must be on the host", name);
+    inputs[name] = inward(tensor);
+  }
+  auto generation = std::make_unique<kiln::generate::Generation>(state_->generator, prompts, inputs,
+                                                                 inward(options));
+  for (const std::string& text : generation->warnings())
+    kiln::log_text(kiln::LogLevel::Warning, text);
+  return Generation(std::make_shared<Generation::State>(std::move(generation)));
+}
+
+std::optional<Token> Generation::next() {
+  auto& ready = state_->ready;
+  if (ready.empty()) std::ranges::move(state_->generation->next(), std::back_inserter(ready));
+  if (ready.empty() || state_->is_cancelled) return std::nullopt;
+  const kiln::generate::Token own = std::move(ready.front());
+  ready.pop_front();
+  return Token{own.row,     own.id,        static_cast<Ending>(own.ending),
+               own.logprob, own.likeliest, own.segment};
+}
+
+void Generation::cancel() const {
+  state_->is_cancelled = true;
+  state_->generation->cancel();
 }
 
 void register_operator(const std::string& domain, const std::string& name,

@@ -165,6 +165,9 @@ void add_verify_flags(CLI::App& command, Arguments& a) {
 void add_perf_flags(CLI::App& command, Arguments& a) {
   command.add_flag("-d,--detailed", a.detailed, "List every step, with its shapes and ONNX nodes");
   command.add_flag("--json", a.json, "Print one JSON object");
+  command.add_option("--decode", a.decoded_context, "Time a step of generation at this context")
+      ->type_name("TOKENS")
+      ->check(CLI::Range(1, 1 << 24).description(""));
   add_path(command, "--html", a.page, "FILE", "Write the report as a page, with plots");
   add_path(command, "--trace", a.trace, "FILE", "Write a trace for Perfetto");
   add_path(command, "--dump-kernels", a.kernel_folder, "DIR", "Write the GPU kernels' source");
@@ -214,6 +217,9 @@ void add_generate_flags(CLI::App& command, Arguments& a) {
   };
   add_prompts("--prompt", a.prompts, "TEXT", "Text to continue; several make a batch")
       ->excludes(add_prompts("--tokens", a.tokens, "N,N...", "The same as tokens"));
+  command.add_flag("--chat", a.is_chat, "Each prompt is a user's message, for the chat template")
+      ->needs("--prompt");
+  add_prompts("--stop", a.stop_strings, "TEXT", "End the text before this string; may be repeated");
   add_repeatable(command, "--input", a.input_files, "NAME=FILE",
                  "Another input, such as the encoder's, from .npy or .pb");
   command.add_option("-n,--max-new-tokens", a.max_new_tokens,
@@ -234,6 +240,8 @@ void add_generate_flags(CLI::App& command, Arguments& a) {
       ->type_name("N,N...");
   add_repeatable(command, "--set", a.settings, "NAME=VALUE",
                  "Override a setting of generation_config.json");
+  command.add_option("--logprobs", a.logprobs,
+                     "Add each token's log-probability to the JSON, with this many likeliest");
   command.add_flag("--json", a.json, "Print one JSON object, with the times");
   add_path(command, "--outputs", a.outputs, "DIR", "Write each step's logits here, as output_0.pb");
 }

@@ -33,9 +33,12 @@ struct Arguments {
   bool detailed = false, json = false, includes_copies = false, optimised = false;
   std::string page, trace, kernel_folder;
 
-  Words prompts, tokens, settings;
+  std::optional<int64_t> decoded_context;
+
+  Words prompts, tokens, settings, stop_strings;
+  bool is_chat = false;
   std::optional<std::string> stop_tokens;
-  std::optional<int64_t> max_new_tokens, capacity, top_k;
+  std::optional<int64_t> max_new_tokens, capacity, top_k, logprobs;
   std::optional<double> temperature, top_p, repetition_penalty;
 
   std::string format = "text";

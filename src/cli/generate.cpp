@@ -1,3 +1,5 @@
+#include "cli/generate.h"
+
 #include "cli/json.h"
 #include "cli/loading.h"
 #include "cli/tokenizer.h"
@@ -26,6 +28,10 @@ Extents parse_tokens(std::string_view flag, std::string list) {
   return tokens;
 }
 
+bool wants_text(const Arguments& arguments, const Exported& files) {
+  return arguments.tokens.empty() && tokenizer().detokenizer && !files.tokenizer.empty();
+}
+
 Settings settings_of(const Arguments& arguments) {
   Settings settings{arguments.max_new_tokens,
                     arguments.capacity,
@@ -41,6 +47,9 @@ Settings settings_of(const Arguments& arguments) {
     if (equals == std::string::npos) reject("--set takes NAME=VALUE, found '{}'", word);
     settings.overrides[word.substr(0, equals)] = word.substr(equals + 1);
   }
+  if (!arguments.stop_strings.empty())
+    settings.overrides["stop_strings"] = dump(Json(arguments.stop_strings), -1);
+  settings.logprobs = arguments.logprobs;
   settings.keeps_logits = !arguments.outputs.empty();
   settings.check();
   return settings;
@@ -63,23 +72,27 @@ std::vector<Extents> prompts_of(const Arguments& arguments, const Exported& file
 /// What has been generated. One row goes to standard output as it comes, and several at the end.
 class Transcript {
  public:
-  Transcript(const Arguments& arguments, const Exported& files, const Generation& generation)
-      : streams_(!arguments.json && generation.prompts().size() == 1) {
-    const bool wants_text =
-        arguments.tokens.empty() && tokenizer().detokenizer && !files.tokenizer.empty();
-    for (const Extents& prompt : generation.prompts())
-      rows_.push_back({wants_text ? tokenizer().detokenizer(files.tokenizer, prompt) : nullptr});
+  Transcript(const Arguments& arguments, const Exported& files, Generation& generation)
+      : generation_(generation), streams_(!arguments.json && generation.prompts().size() == 1) {
+    for (const Extents& prompt : generation.prompts()) {
+      rows_.push_back(
+          {wants_text(arguments, files)
+               ? tokenizer().detokenizer(files.tokenizer, prompt, generation.stop_strings())
+               : nullptr});
+    }
   }
 
   void add(const Token& token) {
     Continuation& row = rows_[token.row];
-    const std::string piece = !row.detokenize
-                                  ? fmt::format("{}{}", row.tokens.empty() ? "" : " ", token.id)
-                              : token.ending == Ending::StopToken ? ""
-                                                                  : row.detokenize(token.id);
-    row.tokens.push_back(token.id);
-    row.text += piece;
-    row.ending = token.ending;
+    if (row.ending != Ending::None) return;
+    const auto [piece, has_stopped] =
+        row.detokenize
+            ? row.detokenize(token.id, token.has_text(), token.ending != Ending::None)
+            : std::pair(fmt::format("{}{}", row.tokens.empty() ? "" : " ", token.id), false);
+    if (has_stopped) generation_.drop_row(token.row);
+    row.tokens.push_back(token);
+    row.pieces.push_back(piece);
+    row.ending = has_stopped ? Ending::StopToken : token.ending;
     if (!streams_) return;
     fmt::print("{}", piece);
     if (std::fflush(stdout) != 0) fail("cannot write to standard output");
@@ -94,26 +107,67 @@ class Transcript {
   }
 
   void print_rest() const {
-    for (const Continuation& row : rows_) fmt::print("{}\n", streams_ ? "" : row.text);
+    for (const Continuation& row : rows_) fmt::print("{}\n", streams_ ? "" : text_of(row));
     std::fflush(stdout);
   }
 
   Json as_json() const {
+    const auto of_tokens = [&](const auto& member) {
+      return mapped(rows_, [&](const Continuation& row) { return mapped(row.tokens, member); });
+    };
     Json json = {
-        {"tokens", mapped(rows_, std::mem_fn(&Continuation::tokens))},
+        {"tokens", of_tokens(std::mem_fn(&Token::id))},
         {"endings", mapped(rows_, [](const Continuation& row) { return name_of(row.ending); })}};
-    if (rows_[0].detokenize) json["text"] = mapped(rows_, std::mem_fn(&Continuation::text));
+    if (rows_[0].detokenize) json["text"] = mapped(rows_, text_of);
+    if (rows_[0].tokens[0].logprob) {
+      json["logprobs"] = of_tokens([](const Token& token) { return token.logprob.value(); });
+      json["top_logprobs"] = of_tokens(std::mem_fn(&Token::likeliest));
+    }
+    if (rows_[0].tokens[0].segment) json["segments"] = mapped(rows_, segments_of);
     return json;
+  }
+
+  /// [steps, rows, vocabulary], with zeros where a row has ended.
+  Tensor logits() const {
+    const auto vocabulary = std::ssize(*rows_[0].tokens[0].logits);
+    const Tensor all(DType::F32, {steps(), std::ssize(rows_), vocabulary});
+    auto* to = reinterpret_cast<float*>(all.writable_bytes());
+    std::fill_n(to, all.count(), 0.F);
+    for (size_t row = 0; row < rows_.size(); ++row) {
+      for (size_t step = 0; step < rows_[row].tokens.size(); ++step)
+        std::ranges::copy(*rows_[row].tokens[step].logits,
+                          to + (step * rows_.size() + row) * vocabulary);
+    }
+    return all;
   }
 
  private:
   struct Continuation {
     Tokenizer::Detokenizer detokenize;
-    Extents tokens;
-    std::string text;
+    std::vector<Token> tokens;
+    std::vector<std::string> pieces;  ///< What each token adds to the output.
     Ending ending = Ending::None;
   };
 
+  static std::string text_of(const Continuation& row) { return join(row.pieces, ""); }
+
+  static Json segments_of(const Continuation& row) {
+    Json segments = Json::array();
+    for (size_t i = 0; i < row.tokens.size() && row.tokens[i].segment;) {
+      const auto times = row.tokens[i].segment.value();
+      Extents ids;
+      std::string text;
+      for (; i < row.tokens.size() && row.tokens[i].segment == times; ++i) {
+        ids.push_back(row.tokens[i].id);
+        text += row.pieces[i];
+      }
+      segments.push_back({{"start", times.first}, {"end", times.second}, {"tokens", ids}});
+      if (row.detokenize) segments.back()["text"] = text;
+    }
+    return segments;
+  }
+
+  Generation& generation_;
   bool streams_;
   std::vector<Continuation> rows_;
 };
@@ -125,9 +179,17 @@ Tokenizer& tokenizer() {
   return provided;
 }
 
+std::shared_ptr<Generator> load_generator(const Arguments& arguments, const Exported& files) {
+  const ProgressMeter meter(arguments);
+  const Request request = request_of(arguments);
+  const Source decoder = read_source(files.decoder, request.options());
+  return std::make_shared<Generator>(files, quantised_source(arguments, decoder), request);
+}
+
 ExitStatus generate(const Arguments& arguments) {
-  const Settings settings = settings_of(arguments);
+  Settings settings = settings_of(arguments);
   const Exported files(arguments.model);
+  settings.finds_stop_strings = wants_text(arguments, files);
   FileGuard::protect(file_id(files.tokenizer), FileGuard::kInput);
   settings.over(files);  // A bad setting is refused before the model is compiled.
   std::vector<Extents> prompts = prompts_of(arguments, files);
@@ -138,15 +200,13 @@ ExitStatus generate(const Arguments& arguments) {
     reject("give --prompt or --tokens");
 
   const Stopwatch stopwatch;
-  const auto generator = [&] {
-    const ProgressMeter meter(arguments);
-    const Request request = request_of(arguments);
-    const Source decoder = read_source(files.decoder, request.options());
-    return std::make_shared<Generator>(files, quantised_source(arguments, decoder), request);
-  }();
+  const std::shared_ptr<Generator> generator = load_generator(arguments, files);
   const double compiled = stopwatch.milliseconds();
-  for (const std::string& text : arguments.prompts)
-    prompts.push_back(tokenizer().encode(files.tokenizer, text, generator->adds_special_tokens()));
+  for (const std::string& text : arguments.prompts) {
+    prompts.push_back(arguments.is_chat ? tokenizer().encode_chat(files.tokenizer, text)
+                                        : tokenizer().encode(files.tokenizer, text,
+                                                             generator->adds_special_tokens()));
+  }
 
   Generation generation(generator, prompts, inputs, settings);
   for (const std::string& warning : generation.warnings()) log_text(LogLevel::Warning, warning);
@@ -177,7 +237,7 @@ ExitStatus generate(const Arguments& arguments) {
         generation.capacity());
   if (settings.keeps_logits) {
     create_folder(arguments.outputs);
-    onnx::write_datum(Path(arguments.outputs) / "output_0.pb", {"logits"}, generation.logits());
+    onnx::write_datum(Path(arguments.outputs) / "output_0.pb", {"logits"}, transcript.logits());
   }
   return kSuccess;
 }

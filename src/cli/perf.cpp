@@ -1,9 +1,13 @@
+#include "cli/generate.h"
 #include "cli/loading.h"
 #include "cli/perf_report.h"
+#include "generate/rehearsal.h"
 #include "support/error.h"
 
 namespace kiln::cli {
 namespace {
+
+constexpr int kMostProfiledRuns = 20;
 
 int64_t batch_of(const Loaded& loaded) {
   const std::vector<onnx::ValueInfo>& declared = loaded.program->model().inputs;
@@ -12,9 +16,17 @@ int64_t batch_of(const Loaded& loaded) {
   return tensor && tensor->rank() > 0 ? tensor->shape()[0] : 1;
 }
 
-PerfReport measure(const Loaded& loaded, const Arguments& arguments) {
-  constexpr int kMostProfiledRuns = 20;
+void check_outputs(const Arguments& arguments, Target target) {
+  FileGuard::check(arguments.page);
+  FileGuard::check(arguments.trace);
+  if (!arguments.kernel_folder.empty() && target != Target::Gpu)
+    reject("--dump-kernels needs --gpu, since no other target generates source");
+}
+
+PerfReport measure_run(const Arguments& arguments) {
+  const Loaded loaded = load(arguments);
   const Program& program = *loaded.program;
+  check_outputs(arguments, program.options().target);
   const Stopwatch first_run;
   Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
@@ -31,30 +43,57 @@ PerfReport measure(const Loaded& loaded, const Arguments& arguments) {
           rehearsal.time_replays(),
           rehearsal.time_steps(std::min(timings.count(), kMostProfiledRuns)),
           program.backend().peak_bytes(),
-          program.unfused()};
+          program.unfused(),
+          program.sources()};
 }
 
-void dump_kernels(const Program& program, const Path& folder) {
+PerfReport measure_decoding(const Arguments& arguments) {
+  const Stopwatch compiling;
+  const auto generator = load_generator(arguments, kiln::generate::Exported(arguments.model));
+  const double compile_seconds = compiling.seconds();
+  check_outputs(arguments, generator->target());
+  const Stopwatch first_run;
+  const int64_t rows = arguments.batch.value_or(1);
+  kiln::generate::DecodingRehearsal step(*generator, rows, arguments.decoded_context.value());
+  const double first_run_seconds = first_run.seconds();
+  const auto execute = [&] {
+    step.enqueue();
+    step.session().finish();
+  };
+  const Timings timings = time_calls(arguments.iterations, execute);
+  return {arguments.model,
+          arguments.line,
+          name_of(generator->target()),
+          rows,
+          0,
+          compile_seconds,
+          first_run_seconds,
+          generator->kernels_compiled(),
+          timings,
+          time_queued(step.session(), [&] { step.enqueue(); }),
+          profile_steps(step.session(), std::min(timings.count(), kMostProfiledRuns), execute),
+          generator->peak_bytes(),
+          step.executable().unfused(),
+          step.executable().sources()};
+}
+
+void dump_kernels(const std::vector<std::string>& sources, const Path& folder) {
   create_folder(folder);
   int number = 0;
-  for (const std::string& source : program.sources())
+  for (const std::string& source : sources)
     write_file(folder / fmt::format("kernel_{}.cu", number++), {source});
 }
 
 }  // namespace
 
 ExitStatus perf(const Arguments& arguments) {
-  const Loaded loaded = load(arguments);
-  FileGuard::check(arguments.page);
-  FileGuard::check(arguments.trace);
-  if (!arguments.kernel_folder.empty() && loaded.program->options().target != Target::Gpu)
-    reject("--dump-kernels needs --gpu, since no other target generates source");
-  const PerfReport report = measure(loaded, arguments);
+  const PerfReport report =
+      arguments.decoded_context ? measure_decoding(arguments) : measure_run(arguments);
   arguments.json ? fmt::print("{}", report.as_json(arguments.detailed))
                  : report.print(arguments.detailed);
   if (!arguments.page.empty()) write_file(arguments.page, {report.as_page()});
   if (!arguments.trace.empty()) write_file(arguments.trace, {report.as_trace()});
-  if (!arguments.kernel_folder.empty()) dump_kernels(*loaded.program, arguments.kernel_folder);
+  if (!arguments.kernel_folder.empty()) dump_kernels(report.sources, arguments.kernel_folder);
   return kSuccess;
 }
 

@@ -4,10 +4,9 @@
 
 namespace kiln::generate {
 
-StepCompiler::StepCompiler(std::shared_ptr<const onnx::Model> decoder, bool is_stepwise,
+StepCompiler::StepCompiler(std::shared_ptr<const onnx::Model> decoder,
                            const CompileOptions& options, Backend& backend)
     : decoder_(std::move(decoder)),
-      is_stepwise_(is_stepwise),
       backend_(backend),
       wide_nodes_(decoder_->source, options.wide_nodes),
       options_(options),
@@ -15,9 +14,10 @@ StepCompiler::StepCompiler(std::shared_ptr<const onnx::Model> decoder, bool is_s
 
 std::shared_ptr<const CompiledStep> StepCompiler::compile(const CompileOptions& options,
                                                           bool measures) const {
-  const Decoder decoder(*decoder_, options, is_stepwise_);
-  const auto compiled = std::make_shared<CompiledStep>(DecoderStep(decoder, options.passes));
-  Graph& graph = compiled->step.graph;
+  const Decoder decoder(*decoder_, options);
+  const DecoderStep step(decoder, options);
+  const auto compiled = std::make_shared<CompiledStep>(CompiledStep{step});
+  const Graph& graph = step.graph;
   compiled->checks_overflow = decoder.checks_overflow;
   if (measures) {
     compiled->probe.emplace(graph, options.wide_nodes, backend_);
@@ -25,8 +25,9 @@ std::shared_ptr<const CompiledStep> StepCompiler::compile(const CompileOptions& 
     compiled->executable =
         decoder.checks_overflow ? backend_.compile_checked(graph) : backend_.compile(graph);
   }
-  graph.outputs.clear();
-  graph.remove_dead_nodes();
+  // Where attention has no kernel, its keys and values are gathered too.
+  compiled->step.gathers_cache |=
+      options.target == Target::Ref || (!measures && !compiled->executable->unfused().empty());
   return compiled;
 }
 

@@ -7,7 +7,7 @@ namespace kiln::generate {
 
 /// A DecoderStep on a target.
 struct CompiledStep {
-  DecoderStep step;  ///< Its graph has lost all but its inputs.
+  StepInterface step;
   std::shared_ptr<const Executable> executable;
   bool checks_overflow = false;
   std::optional<Probe> probe;  ///< In the place of the executable, after an overflow.
@@ -17,9 +17,8 @@ struct CompiledStep {
 /// share it.
 class StepCompiler {
  public:
-  /// With `is_stepwise`, the decoder reads one token at a time.
-  StepCompiler(std::shared_ptr<const onnx::Model> decoder, bool is_stepwise,
-               const CompileOptions& options, Backend& backend);
+  StepCompiler(std::shared_ptr<const onnx::Model> decoder, const CompileOptions& options,
+               Backend& backend);
 
   /// With all the nodes wide that are known to overflow.
   std::shared_ptr<const CompiledStep> latest() const;
@@ -31,7 +30,6 @@ class StepCompiler {
   std::shared_ptr<const CompiledStep> compile(const CompileOptions& options, bool measures) const;
 
   std::shared_ptr<const onnx::Model> decoder_;
-  bool is_stepwise_;
   Backend& backend_;
   mutable WideNodes wide_nodes_;
   mutable std::mutex mutex_;

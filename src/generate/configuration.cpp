@@ -15,15 +15,22 @@ void convert(const Json& json, SequenceBias& to) {
   to.bias = static_cast<float>(std::min(bias, 1e30));
 }
 
+void convert(const Json& json, EarlyStopping& to) {
+  if (!json.is_null() && !json.is_boolean() && json != "never")
+    reject("must be true, false or \"never\", found {:.80}", json.dump());
+  to = json == "never" ? EarlyStopping::Never
+       : json == true  ? EarlyStopping::AtOnce
+                       : EarlyStopping::Unlikely;
+}
+
 namespace {
 
 /// The max_length that transformers 4 wrote into a config.json whose author had chosen none.
 constexpr int64_t kUnchosenMaxLength = 20;
 
-/// The settings that are not followed, each with the value at which it changes nothing.
-const Json kOtherDecoding = {{"num_beams", 1},
+/// The settings that are not supported, each with the value at which it changes nothing.
+const Json kOtherDecoding = {{"num_beam_groups", 1},
                              {"num_return_sequences", 1},
-                             {"do_sample", false},
                              {"penalty_alpha", 0},
                              {"dola_layers", nullptr},
                              {"guidance_scale", 1},
@@ -31,18 +38,16 @@ const Json kOtherDecoding = {{"num_beams", 1},
                              {"constraints", nullptr},
                              {"encoder_repetition_penalty", 1},
                              {"exponential_decay_length_penalty", nullptr},
-                             {"remove_invalid_values", false},
                              {"token_healing", false},
                              {"watermarking_config", nullptr},
-                             {"stop_strings", nullptr},
                              {"max_time", nullptr},
-                             {"return_timestamps", false},
+                             {"condition_on_prev_tokens", false},
+                             {"return_token_timestamps", false},
                              {"no_speech_threshold", nullptr},
                              {"logprob_threshold", nullptr},
                              {"compression_ratio_threshold", nullptr}};
-const Json kOtherSampling = {{"temperature", 1},    {"top_k", 0},       {"top_p", 1},
-                             {"min_p", 0},          {"top_h", nullptr}, {"typical_p", 1},
-                             {"epsilon_cutoff", 0}, {"eta_cutoff", 0}};
+const Json kOtherSampling = {
+    {"top_h", nullptr}, {"typical_p", 1}, {"epsilon_cutoff", 0}, {"eta_cutoff", 0}};
 
 void read_unfollowed(JsonFields& fields, Configuration& to) {
   for (const Json* table : {&kOtherDecoding, &kOtherSampling}) {
@@ -100,6 +105,17 @@ void read_decoding(JsonFields& fields, Configuration& to) {
   fields.read("encoder_no_repeat_ngram_size", to.encoder_no_repeat_ngram_size);
   fields.read("bad_words_ids", to.bad_words);
   fields.read("sequence_bias", to.sequence_biases);
+  fields.read("temperature", to.temperature);
+  fields.read("top_k", to.top_k);
+  fields.read("top_p", to.top_p);
+  fields.read("min_p", to.min_p);
+  fields.read("num_beams", to.num_beams);
+  fields.read("length_penalty", to.length_penalty);
+  fields.read("early_stopping", to.early_stopping);
+  fields.read("prompt_lookup_num_tokens", to.prompt_lookup_tokens);
+  fields.read("stop_strings", to.stop_strings);
+  fields.read("return_timestamps", to.whisper.returns_timestamps);
+  fields.read("max_initial_timestamp_index", to.whisper.latest_first_timestamp);
   fields.read("lang_to_id", to.whisper.language_tokens);
   fields.read("task_to_id", to.whisper.task_tokens);
   fields.read("no_timestamps_token_id", to.whisper.no_timestamps_token);
@@ -146,6 +162,7 @@ void read_model_file(JsonFields& whole, bool has_decoding, Configuration& to) {
     if (has_decoding) read_decoding(fields, to);
     for (const char* key : {"n_positions", "max_position_embeddings", "max_target_positions"})
       read_positions(fields, key, to.positions);
+    read_positions(fields, "max_source_positions", to.whisper.encoder_positions);
     read_long_rope(fields, to);
   }
   if (to.max_length == kUnchosenMaxLength) to.max_length.reset();
@@ -199,17 +216,15 @@ void Configuration::override_with(const std::map<std::string, std::string>& sett
   JsonFields fields(object);
   read_special_tokens(fields, *this);
   read_decoding(fields, *this);
+  for (const char* key : {"temperature", "top_k", "top_p", "min_p"})
+    samples |= object.contains(key) && !object[key].is_null();
+  fields.read("do_sample", samples);
   for (const auto& [key, text] : settings) {
     if (!fields.was_asked_for(key)) reject("there is no setting '{}'", key);
-    if (key == "do_sample" || kOtherSampling.contains(key)) {
-      if (unfollowed.contains(key))
-        reject(
-            "'{}' cannot be set to {:.80}: tokens are drawn by the options for temperature, "
-            "top-k and top-p",
-            key, text);
-    }
     if (unfollowed.contains(key)) reject("'{}' is not supported with the value {:.80}", key, text);
-    if ((key == "language" || key == "task") && !object[key].is_null() && !whisper.is_configured())
+    const bool is_for_whisper = key == "language" || key == "task" || key == "return_timestamps";
+    if (is_for_whisper && !object[key].is_null() && object[key] != false &&
+        !whisper.is_configured())
       reject("'{}' needs Whisper's generation_config.json beside the model", key);
   }
 }

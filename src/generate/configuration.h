@@ -13,7 +13,14 @@ struct SequenceBias {
   float bias;
 };
 
-/// A setting that changes the text in transformers, and that is not followed here.
+/// When a beam search ends, once it has as many finished texts as beams.
+enum class EarlyStopping : uint8_t {
+  Unlikely,  ///< When the best beam would not beat them if it ended now. It is `false` in JSON.
+  AtOnce,    ///< `true`
+  Never,     ///< Only when no beam can beat them.
+};
+
+/// A setting that changes the text in transformers, and that is not supported here.
 struct Unfollowed {
   std::string value;
   bool is_for_sampling;
@@ -43,6 +50,16 @@ struct Configuration {
   std::optional<int64_t> no_repeat_ngram_size, encoder_no_repeat_ngram_size;
   std::vector<Extents> bad_words;
   std::vector<SequenceBias> sequence_biases;
+  /// Whether tokens are drawn. No file decides that.
+  bool samples = false;
+  std::optional<double> temperature, top_p, min_p;
+  std::optional<int64_t> top_k;  ///< Zero keeps all the tokens.
+  std::optional<int64_t> num_beams;
+  std::optional<double> length_penalty;
+  EarlyStopping early_stopping = EarlyStopping::Unlikely;
+  std::optional<int64_t> prompt_lookup_tokens;  ///< The longest draft. Zero switches it off.
+  std::vector<std::string> stop_strings;
+  Extents only_tokens;  ///< If there are any, all others are banned. No file has them.
   Whisper whisper;
   std::map<std::string, Unfollowed> unfollowed;
 

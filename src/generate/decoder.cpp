@@ -12,6 +12,22 @@ namespace {
 
 using onnx::ValueInfo;
 
+/// What an input of a decoder is for.
+enum class Role : uint8_t { Tokens, Mask, Positions, Slots, KvCache, Other };
+
+/// The decoder in its own sizes, with one new token in each row.
+struct Imported {
+  Imported(const onnx::Model& written, const CompileOptions& options);
+
+  Graph graph;
+  Value logits = nullptr;
+  Values caches;
+  std::vector<Check> checks;
+  std::map<std::string, Role> roles;
+  Shape meanings;  ///< Of its size symbols, in those of sizes.h.
+  bool checks_overflow = false;
+};
+
 const std::string& name_of_input(Value input) { return input->as<op::Input>()->name; }
 
 /// Only the KV cache shows in the graph's structure. For the rest, exporters agree on names.
@@ -49,7 +65,7 @@ Value input_beneath(Value x) {
   return x->is<op::Input>() ? x : nullptr;
 }
 
-void find_caches(Value output, Decoder& decoder) {
+void find_caches(Value output, Imported& decoder) {
   if (const auto* concat = output->as<op::Concat>()) {
     const Value past = input_beneath(output->inputs[0]);
     const Dim& length = output->inputs[0]->dim(concat->axis);
@@ -82,7 +98,7 @@ bool can_feed(Value output, Value input) {
 
 /// A recurrent or convolutional state is an input that must be given one of the `spare` outputs of
 /// the step before. Held constant like other inputs, it would spoil every token but the first.
-void refuse_states(const Decoder& decoder, const Values& spare) {
+void refuse_states(const Imported& decoder, const Values& spare) {
   const std::vector<bool> follows_tokens = decoder.graph.depends_on([&](Value node) {
     return node->is<op::Input>() && decoder.roles.contains(name_of_input(node)) &&
            decoder.roles.at(name_of_input(node)) == Role::Tokens;
@@ -107,20 +123,23 @@ void refuse_states(const Decoder& decoder, const Values& spare) {
         bracketed(states));
 }
 
-/// Its GroupQueryAttention nodes learn that a short row has its padding first.
-bool pad_on_the_left(onnx::Model& model) {
-  bool has_any = false;
+/// Its GroupQueryAttention nodes learn that no padding follows the past, so their present is a
+/// plain Concat.
+void pad_on_the_left(onnx::Model& model) {
   for (onnx::ModelNode& node : model.nodes) {
     if (node.domain != "com.microsoft" || node.op_type != "GroupQueryAttention") continue;
     node.attributes[std::string(kPaddedOnTheLeft)] = int64_t{1};
-    has_any = true;
   }
-  return has_any;
+}
+
+Dim in_step_symbols(const Dim& old, const Shape& meanings) {
+  return old.substitute([&](const AtomPtr& atom) {
+    return atom->kind == Atom::Size ? std::optional(meanings[atom->id]) : std::nullopt;
+  });
 }
 
 /// The graph need not know that all its batch sizes are one, or its lengths what they are.
-Shape meanings_of(const Decoder& decoder, const Signature& signature, const onnx::Axis& tokens) {
-  const Dim new_tokens = tokens.size ? Dim(*tokens.size) : symbol(kNewTokens);
+Shape meanings_of(const Imported& decoder, const Signature& signature) {
   const Shape cache_lengths = mapped(decoder.caches, [](Value cache) {
     return cache->inputs[0]->dim(cache->as<op::Concat>()->axis);
   });
@@ -136,16 +155,16 @@ Shape meanings_of(const Decoder& decoder, const Signature& signature, const onnx
       if (dim.is_constant()) {
         meanings.push_back(dim);
       } else if (role == Role::KvCache) {
-        meanings.push_back(symbol(contains(cache_lengths, dim) ? kCachedTokens : kBatch));
+        meanings.push_back(contains(cache_lengths, dim) ? symbol(kCachedTokens) : 1);
       } else if (axis == 0 && role != Role::Slots) {
-        meanings.push_back(symbol(kBatch));
+        meanings.emplace_back(1);
       } else if (role == Role::Other && dim != own) {
         dependent.emplace_back(meanings.size(), dim);
         meanings.emplace_back();
       } else {
         meanings.push_back(role == Role::Other  ? Dim::size(next_other++)
-                           : role == Role::Mask ? symbol(kCachedTokens) + new_tokens
-                                                : new_tokens);
+                           : role == Role::Mask ? symbol(kCachedTokens) + 1
+                                                : 1);
       }
     }
   }
@@ -153,12 +172,10 @@ Shape meanings_of(const Decoder& decoder, const Signature& signature, const onnx
   return meanings;
 }
 
-}  // namespace
-
-Decoder::Decoder(const onnx::Model& written, const CompileOptions& options, bool is_stepwise)
+Imported::Imported(const onnx::Model& written, const CompileOptions& options)
     : roles(roles_by_name(written)) {
   onnx::Model model = written;
-  const bool has_grouped_attention = pad_on_the_left(model);
+  pad_on_the_left(model);
   Signature signature = signature_of(model, options);
   const auto tokens = std::ranges::find(
       signature.inputs, Role::Tokens, [&](const ValueInfo& input) { return roles.at(input.name); });
@@ -166,22 +183,16 @@ Decoder::Decoder(const onnx::Model& written, const CompileOptions& options, bool
     reject("no input takes tokens: looked for input_ids, or any integers [batch, length], among {}",
            bracketed(names_of(model.inputs)));
 
-  const auto import = [&](bool has_one_token) -> std::optional<Graph> {
-    if (has_one_token && !(*tokens->shape)[1].size) (*tokens->shape)[1].size = 1;
-    auto first = import_model(model, signature);
-    auto* segment = std::get_if<Segment>(&first);
-    if (!segment || !segment->is_whole() || !segment->graph.symbols->counts.empty())
-      return std::nullopt;
-    Graph prepared = prepare_graph(segment->graph, options);
-    checks_overflow = needs_overflow_check(segment->graph, prepared, options);
-    return prepared;
-  };
-  // A branch on the number of new tokens is gone once that is fixed.
-  std::optional<Graph> whole = import(is_stepwise);
-  if (!whole) whole = import(true);
-  if (!whole)
+  std::optional<int64_t>& length = (*tokens->shape)[1].size;
+  if (length.value_or(1) != 1)
+    reject("it must take one token, or any number, and takes {}", *length);
+  length = 1;
+  auto first = import_model(model, signature);
+  const auto* segment = std::get_if<Segment>(&first);
+  if (!segment || !segment->is_whole() || !segment->graph.symbols->counts.empty())
     reject("it cannot generate: its branches or its shapes depend on the values of its inputs");
-  graph = std::move(*whole);
+  graph = prepare_graph(segment->graph, options);
+  checks_overflow = needs_overflow_check(segment->graph, graph, options);
 
   Values spare;
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
@@ -204,12 +215,63 @@ Decoder::Decoder(const onnx::Model& written, const CompileOptions& options, bool
   if (!logits || logits->rank() < 2 || logits->rank() > 3 || !is_fixed(logits->dim(-1), INT32_MAX))
     reject("its first output must be the logits, [batch, length, vocabulary], found {}",
            logits ? logits->type.to_string() : "only a cache");
-  meanings = meanings_of(*this, signature, (*tokens->shape)[1]);
-  takes_padding = has(Role::Mask) && (has(Role::Positions) || has_grouped_attention);
+  meanings = meanings_of(*this, signature);
 }
 
-bool Decoder::has(Role role) const {
-  return std::ranges::any_of(roles, [&](const auto& entry) { return entry.second == role; });
+/// What takes the place of an input, given its type for one token.
+Value specialised_input(Builder& b, Value old, const Type& type, const Imported& imported,
+                        Decoder& decoder) {
+  const std::string& name = name_of_input(old);
+  if (!imported.roles.contains(name))
+    reject("a decoder that draws random numbers is not supported");
+  const Role role = imported.roles.at(name);
+  if (role == Role::KvCache) return b.add(old->op, {}, type);
+  if (role == Role::Other) {
+    const bool is_per_row =
+        old->rank() > 0 && type.shape[0] == 1 && (old->dim(0) != 1 || imported.logits->dim(0) == 1);
+    return decoder.others.emplace_back(Decoder::Other{b.add(old->op, {}, type), is_per_row}).input;
+  }
+  // A model that fixes a batch of several rows reads the token in each.
+  const Value scalar = role == Role::Tokens ? decoder.token
+                       : role == Role::Mask ? b.size(1)
+                                            : b.size(symbol(kCachedTokens));
+  return b.broadcast(b.cast(scalar, type.dtype), type.shape);
+}
+
+}  // namespace
+
+Decoder::Decoder(const onnx::Model& model, const CompileOptions& options) {
+  const Imported imported(model, options);
+  const auto exact = [&](const Dim& dim) { return in_step_symbols(dim, imported.meanings); };
+  graph.origins = imported.graph.origins;
+  Builder b(graph);
+  token = b.add(op::Input{"token"}, {}, {DType::I64, {}});
+  Values copies;
+  for (const Value old : imported.graph.nodes()) {
+    b.origins = old->origins;
+    const Type type{old->dtype(), mapped(old->shape(), exact)};
+    Op op = old->op;
+    for_each_field(op, [&]<class Field>(std::string_view, Field& field) {
+      if constexpr (std::is_same_v<Field, Shape>) field = mapped(field, exact);
+    });
+    const Values operands = mapped(old->inputs, [&](Value x) { return copies[x->id]; });
+    copies.push_back(old->is<op::Input>() ? specialised_input(b, old, type, imported, *this)
+                                          : b.add(op, operands, type));
+  }
+  caches = mapped(imported.caches, [&](Value cache) { return copies[cache->id]; });
+  logits = copies[imported.logits->id];
+  const Dim batch = logits->dim(0);
+  if (batch != 1 && !others.empty())
+    reject("with the input '{}', its batch size must be open or 1, found {}",
+           name_of_input(others[0].input), batch);
+  if (logits->rank() == 3) logits = b.slice(logits, 1, logits->dim(1) - 1, 1);
+  logits = b.reshape(b.slice(logits, 0, 0, 1), {logits->dim(-1)});
+  for (Check check : joined(imported.graph.symbols->checks(), imported.checks)) {
+    check.left = exact(check.left);
+    check.right = exact(check.right);
+    if (check.left != check.right) checks.push_back(check);
+  }
+  checks_overflow = imported.checks_overflow;
 }
 
 std::optional<onnx::Model> with_branch(const onnx::Model& model, const std::string& condition,

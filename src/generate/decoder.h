@@ -5,25 +5,24 @@
 
 namespace kiln::generate {
 
-/// What an input of a decoder is for.
-enum class Role : uint8_t { Tokens, Mask, Positions, Slots, KvCache, Other };
-
-/// A decoder as one optimised graph, with the parts that generation treats specially.
+/// A decoder as one optimised graph that reads one token of one sequence. Its sizes are those of
+/// sizes.h, and its mask and positions have become expressions in those.
 struct Decoder {
-  /// Refuses a model in which no KV cache is recognised. With `is_stepwise`, it reads one token at
-  /// a time.
-  Decoder(const onnx::Model& model, const CompileOptions& options, bool is_stepwise);
+  /// Refuses a model in which no KV cache is recognised.
+  Decoder(const onnx::Model& model, const CompileOptions& options);
 
-  bool has(Role role) const;
+  /// An input that stays the same in every step.
+  struct Other {
+    Value input;
+    bool is_per_row;  ///< Whether its first axis was the batch.
+  };
 
   Graph graph;
-  Value logits = nullptr;
-  Values caches;              ///< Each appends the new keys or values to a KV cache input.
-  std::vector<Check> checks;  ///< What generation needs of the sizes, beside what the graph does.
-  std::map<std::string, Role> roles;
-  Shape meanings;  ///< Of its size symbols, in those of sizes.h.
-  /// Whether a row's positions can start after its padding.
-  bool takes_padding = false;
+  Value token = nullptr;   ///< An int64 scalar input.
+  Value logits = nullptr;  ///< [V]
+  Values caches;           ///< Each appends the new keys or values to a KV cache input.
+  std::vector<Other> others;
+  std::vector<Check> checks;     ///< What the model and generation need of the sizes.
   bool checks_overflow = false;  ///< Whether it was narrowed to float16, and must be checked.
 };
 

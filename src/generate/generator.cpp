@@ -28,14 +28,14 @@ Generator::Generator(Exported files, const Source& decoder, const Request& reque
   const onnx::Model& model = *decoder.model;
   const auto compile_step = [&] {
     const std::optional<onnx::Model> with_cache = with_branch(model, kUsesCache, true);
-    // Where another graph is meant for prompts, this one was traced on one token, perhaps with no
-    // causal mask.
-    const bool is_stepwise = with_cache || !files_.first_decoder.empty();
     return std::make_unique<StepCompiler>(
-        with_cache ? std::make_shared<onnx::Model>(*with_cache) : decoder.model, is_stepwise,
-        options_, *backend_);
+        with_cache ? std::make_shared<onnx::Model>(*with_cache) : decoder.model, options_,
+        *backend_);
   };
   steps_ = within(model.source, [&] { return while_unchanged(model.files(), compile_step); });
+  step_ = steps_->latest()->step;
+  engine_ = std::make_unique<Engine>(*steps_, *backend_,
+                                     options_.target == Target::Gpu ? options_.device : kHost);
   if (files_.encoder.empty()) return;
 
   const auto read_part = [&](const Path& path) { return read_source(path, options_).model; };
@@ -45,9 +45,8 @@ Generator::Generator(Exported files, const Source& decoder, const Request& reque
   own.shared_budget = backend_->budget;
   own.fixed_dims.clear();
   own.wide_nodes.clear();
-  encoder_.emplace(
-      read_part(files_.encoder), first ? &*first : nullptr,
-      mapped(steps_->latest()->step.others, [](const auto& input) { return input.first; }), own);
+  encoder_.emplace(read_part(files_.encoder), first ? &*first : nullptr,
+                   mapped(step_.others, [](const auto& input) { return input.first; }), own);
 }
 
 int Generator::kernels_compiled() const {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "generate/compiled_step.h"
 #include "generate/encoder.h"
+#include "generate/engine.h"
 #include "generate/exported.h"
 #include "program/compile.h"
 
@@ -21,16 +21,21 @@ class Generator {
 
   int kernels_compiled() const;
   int64_t peak_bytes() const;
+  /// The pages of the KV cache that requests hold.
+  int64_t held_pages() const { return engine_->held_pages(); }
 
  private:
   friend class Generation;
+  friend class DecodingRehearsal;
 
   Exported files_;
   CompileOptions options_;
   BlobStore kernels_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<StepCompiler> steps_;
+  StepInterface step_;  ///< As it was first compiled. Only the types of the caches change.
   std::optional<Encoder> encoder_;
+  std::unique_ptr<Engine> engine_;
 };
 
 }  // namespace kiln::generate

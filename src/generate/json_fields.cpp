@@ -28,6 +28,12 @@ std::string quote_non_finite(std::string_view text) {
   return result;
 }
 
+void convert(const Json& json, bool& to) {
+  if (!json.is_boolean() && !json.is_null())
+    reject("must be true or false, found {:.80}", json.dump());
+  to = json == true;
+}
+
 void convert(const Json& json, int64_t& to) {
   const double number = json.is_number() ? json.get<double>() : NAN;
   if (!(std::abs(number) < 0x1p62) || number != std::floor(number))

@@ -18,6 +18,7 @@ std::string quote_non_finite(std::string_view text);
 
 // Each of these refuses a value of another kind, with a message that follows the field's name.
 
+void convert(const Json& json, bool& to);
 void convert(const Json& json, int64_t& to);
 void convert(const Json& json, double& to);
 void convert(const Json& json, std::string& to);

@@ -11,7 +11,11 @@
 namespace kiln::generate {
 namespace {
 
-bool mentions_cache_length(const Dim& dim) { return dim.mentions(symbol(kCachedTokens)); }
+bool varies(const Dim& dim) { return dim.mentions(symbol(kCachedTokens)); }
+
+bool varies(const Shape& shape) {
+  return std::ranges::any_of(shape, [](const Dim& dim) { return varies(dim); });
+}
 
 Dim at_full_window(const Dim& dim) {
   return dim.substitute(symbol(kCachedTokens), symbol(kCacheWindow));
@@ -32,20 +36,10 @@ Value neutral_of(Builder& b, Reducer reducer, DType dtype) {
 
 }  // namespace
 
-Dim KvWindow::exact(const Dim& old) const { return in_step_symbols(old, meanings_); }
-
-Shape KvWindow::padded(const Shape& old) const {
-  return mapped(old, [&](const Dim& dim) { return at_full_window(exact(dim)); });
-}
-
-bool KvWindow::varies(const Dim& old) const { return mentions_cache_length(exact(old)); }
-
-bool KvWindow::varies(const Shape& old) const {
-  return std::ranges::any_of(old, [&](const Dim& dim) { return varies(dim); });
-}
+Shape KvWindow::padded(const Shape& old) { return mapped(old, at_full_window); }
 
 Formula KvWindow::computed(const Dim& dim, const Shape& shape) {
-  if (!mentions_cache_length(dim) && !mentions_variable(dim)) return {b_, b_.size(dim)};
+  if (!varies(dim) && !mentions_variable(dim)) return {b_, b_.size(dim)};
   const auto of_atom = [&](const AtomPtr& atom) -> Formula {
     if (atom->kind == Atom::Index) return {b_, b_.line(shape, atom->id)};
     if (atom->kind == Atom::Size)
@@ -69,7 +63,7 @@ Value KvWindow::masked(Value x, Value old, const Axes& axes, Value filler) {
   for (const int axis : axes) {
     if (!varies(old->dim(axis))) continue;
     const Formula place(b_, b_.line(padded(old->shape()), axis));
-    x = (place < computed(exact(old->dim(axis)))).choose(x, filler);
+    x = (place < computed(old->dim(axis))).choose(x, filler);
   }
   return x;
 }
@@ -87,12 +81,12 @@ Value KvWindow::looked_up(Value table, const Axes& sources, Values indices, cons
 
 Value KvWindow::copy_sizes(Value old) {
   const Values elements = mapped(old->as<op::Sizes>()->values, [&](const Dim& dim) -> Value {
-    return computed(exact(dim)).reshape({1});
+    return computed(dim).reshape({1});
   });
   return b_.cast(b_.reshape(b_.concat(elements, 0), old->shape()), old->dtype());
 }
 
-bool KvWindow::moves_elements(Value view) const {
+bool KvWindow::moves_elements(Value view) {
   if (const auto* slice = view->as<op::Slice>())
     return varies(slice->starts) || varies(slice->steps);
   // A reshape keeps its padding in place if it leaves those axes whole.
@@ -100,7 +94,7 @@ bool KvWindow::moves_elements(Value view) const {
     Shape found;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       if (varies(shape[axis]))
-        found = joined(found, {exact(product(sublist(shape, 0, axis))), exact(shape[axis])});
+        found = joined(found, {product(sublist(shape, 0, axis)), shape[axis]});
     }
     return found;
   };
@@ -109,17 +103,7 @@ bool KvWindow::moves_elements(Value view) const {
 }
 
 Value KvWindow::copy_view(Value old, Value operand) {
-  const auto exactly = [&](const Shape& shape) {
-    return mapped(shape, [&](const Dim& dim) { return exact(dim); });
-  };
-  const Coordinates at = variables_over(exactly(old->shape()));
-  Coordinates source;
-  if (const auto* slice = old->as<op::Slice>()) {
-    for (int axis = 0; axis < old->rank(); ++axis)
-      source.push_back(exact(slice->starts[axis]) + at[axis] * exact(slice->steps[axis]));
-  } else {
-    source = through_reshape(exactly(old->inputs[0]->shape()), exactly(old->shape()), at);
-  }
+  const Coordinates source = through_view(old, variables_over(old->shape()));
   const Shape shape = padded(old->shape());
   Axes sources;
   Values indices;
@@ -139,9 +123,9 @@ Value KvWindow::copy_concat(Value old, const Values& parts) {
   Formula index = place;
   Dim end = 0;
   for (size_t i = 0; i + 1 < parts.size(); ++i) {
-    const Dim extent = exact(old->inputs[i]->dim(axis));
+    const Dim extent = old->inputs[i]->dim(axis);
     end += extent;
-    if (mentions_cache_length(extent))
+    if (varies(extent))
       index =
           (place < computed(end)).choose(index, index + computed(at_full_window(extent) - extent));
   }
@@ -157,8 +141,8 @@ Value KvWindow::copy_gather(Value old, const Values& operands) {
   for (size_t axis = 0; axis < sources.size(); ++axis) {
     if (sources[axis] != op::Gather::kIndexed) continue;
     const Formula index(b_, operands[indices.size() + 1]);
-    indices.push_back((index < 0).choose(
-        index + computed(exact(old->inputs[0]->dim(static_cast<int>(axis)))), index));
+    indices.push_back(
+        (index < 0).choose(index + computed(old->inputs[0]->dim(static_cast<int>(axis))), index));
   }
   return looked_up(operands[0], sources, indices, padded(old->shape()));
 }
@@ -173,13 +157,12 @@ Value KvWindow::copy_scatter(Value old, const Values& operands) {
   return b_.slice(all, 0, 0, rows);
 }
 
-bool KvWindow::ignores(Value old, size_t operand) const {
+bool KvWindow::ignores(Value old, size_t operand) {
   return old->is<op::Scatter>() && operand == 3 && varies(old->inputs[3]->shape());
 }
 
 Value KvWindow::copy(Value old, Values operands) {
-  for (const Dim& old_dim : old->shape()) {
-    const Dim dim = exact(old_dim);
+  for (const Dim& dim : old->shape()) {
     if (!never_shrinks(dim) && std::ranges::count(checks, dim, &Check::left) == 0)
       checks.push_back(
           {Check::AtMost, dim, at_full_window(dim), "no size may shrink as the KV cache grows"});
@@ -208,7 +191,7 @@ Value KvWindow::copy(Value old, Values operands) {
     const DType wide = widened(old->dtype());
     const Shape scores = joined(sublist(operands[0]->shape(), 0, 3), {operands[1]->dim(2)});
     const Formula key(b_, b_.line(scores, 3));
-    const Formula is_used = key < computed(exact(in[1]->dim(2)));
+    const Formula is_used = key < computed(in[1]->dim(2));
     // A lone added term keeps the kernels on their fastest path, so the mask joins it if it can.
     if (is_additive(attention->score_mod)) {
       const Value bias = operands.size() > 3 ? operands[3] : b_.scalar(wide, 0);
@@ -219,8 +202,6 @@ Value KvWindow::copy(Value old, Values operands) {
       attention->score_mod.push_back({ScoreStep::Fill, -HUGE_VAL});
       operands.push_back(is_used.map(ScalarOp::Not).as(wide).broadcast(scores));
     }
-    // NaN at a row's padding would reach its other tokens through the cache.
-    attention->zero_hidden_rows = true;
   } else if (reads_padding && !old->is_view() &&
              !old->is<op::Elementwise, op::Reduce, op::Scan, op::Scatter, op::Attention>() &&
              !(old->is<op::Norm>() && !varies(select(old->shape(), old->as<op::Norm>()->axes)))) {

@@ -11,28 +11,22 @@ namespace kiln::generate {
 /// The true elements come first. The padding holds garbage, which is masked out of every reduction.
 class KvWindow {
  public:
-  /// `meanings` gives each symbol of the old graph in terms of those of sizes.h.
-  KvWindow(Builder& builder, Shape meanings, Value cache_length)
-      : b_(builder), meanings_(std::move(meanings)), cache_length_(cache_length) {}
+  KvWindow(Builder& builder, Value cache_length) : b_(builder), cache_length_(cache_length) {}
 
-  /// An old size in the new symbols, where it may mention kCachedTokens.
-  Dim exact(const Dim& old) const;
   /// The shape of the copy of a value.
-  Shape padded(const Shape& old) const;
+  static Shape padded(const Shape& old);
+  /// A size, with any index variables in it running along the axes of `shape`.
+  Formula computed(const Dim& dim, const Shape& shape = {});
 
   /// `operands` are the copies of the node's. Refuses what cannot be done on padded axes.
   Value copy(Value old, Values operands);
   /// Whether copy() can do without that operand.
-  bool ignores(Value old, size_t operand) const;
+  static bool ignores(Value old, size_t operand);
 
   /// What must hold of the sizes in every step.
   std::vector<Check> checks;
 
  private:
-  bool varies(const Dim& old) const;
-  bool varies(const Shape& old) const;
-  /// An exact size, with any index variables in it running along the axes of `shape`.
-  Formula computed(const Dim& dim, const Shape& shape = {});
   /// `x`, the copy of `old`, with `filler` beyond the true elements of these axes.
   Value masked(Value x, Value old, const Axes& axes, Value filler);
   Value looked_up(Value table, const Axes& sources, Values indices, const Shape& shape);
@@ -42,10 +36,9 @@ class KvWindow {
   Value copy_concat(Value old, const Values& parts);
   Value copy_gather(Value old, const Values& operands);
   Value copy_scatter(Value old, const Values& operands);
-  bool moves_elements(Value view) const;
+  static bool moves_elements(Value view);
 
   Builder& b_;
-  Shape meanings_;
   Value cache_length_;
 };
 

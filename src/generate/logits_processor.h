@@ -1,48 +1,47 @@
 #pragma once
 
-#include <span>
-
 #include "generate/configuration.h"
+#include "ir/sampling.h"
 
 namespace kiln::generate {
 
-/// What the sampler does to one row of logits, in sparse form. Sampler says what infinities mean.
-struct LogitsBias {
-  /// `dense` has an element for each token.
-  void write_to(std::span<float> dense) const;
-  bool operator==(const LogitsBias&) const = default;
-
-  float base = 0;  ///< Of the tokens with no entry.
-  /// In order: a finite one is added, and an infinite one replaces what came before.
-  std::vector<std::pair<int64_t, float>> entries;
+/// What the sampler does for one token.
+struct Choice {
+  SampledRow row;
+  std::vector<LogitEdit> edits;
 };
 
-/// Works out on the host what transformers' logits processors would do, all but the repetition
-/// penalty. Each row is treated as it would be alone, so padding counts for nothing.
+/// Works out on the host what transformers' logits processors would do to one row, as if it were
+/// alone.
 class LogitsProcessor {
  public:
   struct Row {
-    Extents history;  ///< The prompt, and the tokens that the host has seen since.
-    Extents source;   ///< What the encoder was given, or else the prompt.
-    int64_t prompt_length, max_new_tokens;
+    Extents prompt;  ///< The tokens with which the decoder starts.
+    Extents source;  ///< What the encoder was given, or else the prompt.
+    int64_t max_new_tokens;
+    uint64_t seed = 0;
   };
 
-  LogitsProcessor(Configuration configuration, std::vector<Row> rows, int64_t vocabulary);
+  /// The configuration must outlive it.
+  LogitsProcessor(const Configuration& configuration, int64_t vocabulary);
 
-  /// Whether a step's bias depends on the tokens before it, which append() must then be given.
+  /// Whether the host must have seen every token before it can prepare the next one's choice.
   bool reads_tokens() const { return reads_tokens_; }
-  /// Whether each row needs a bias of its own, which comes before the repetition penalty.
-  bool is_per_row() const { return is_per_row_; }
 
-  void append(int64_t row, int64_t token) { rows_[row].history.push_back(token); }
-  /// For the token that follows `generated` new ones.
-  LogitsBias bias_for(int64_t row, int64_t generated) const;
+  /// For the token after `history`, which begins with the prompt. With `has_unseen`, one more token
+  /// comes between them.
+  Choice choice_after(const Row& row, std::span<const int64_t> history, bool has_unseen) const;
 
  private:
-  Configuration configuration_;
-  std::vector<Row> rows_;
+  const Configuration& configuration_;
+  int64_t vocabulary_;
   std::vector<SequenceBias> sequences_;  ///< The bad words among them.
-  bool reads_tokens_, is_per_row_;
+  bool reads_tokens_;
 };
+
+/// The seed of one row of a call.
+uint64_t seed_of_row(uint64_t seed, int64_t row);
+/// Draw number `draw` of a seed, between 0 and 1.
+double uniform_of(uint64_t seed, uint64_t draw);
 
 }  // namespace kiln::generate

@@ -1,31 +1,29 @@
 #pragma once
 
-#include "ir/dim.h"
+#include "ir/ops.h"
 
 namespace kiln::generate {
 
+/// The tokens in a page of the KV cache.
+constexpr int64_t kPageTokens = op::PagedAttention::kPageUnit;
+/// The most tokens that one step samples.
+constexpr int64_t kMostSampled = 512;
+
 /// The size symbols of a step's graph.
 enum Size : uint8_t {
-  kBatch,
-  kNewTokens,  ///< Of each row, in this step: a chunk of the prompt in prefill, and 1 in decode.
-  /// The length of the KV cache before this step. No shape of the graph mentions it, as it is
-  /// counted on the device.
+  /// The length of the KV cache before one token. No shape of a step mentions it, as each of the
+  /// step's tokens has its own.
   kCachedTokens,
-  /// An upper bound on kCachedTokens. Attention visits this many entries, plus the new tokens.
-  kCacheWindow,
-  kCapacity,    ///< The entries that the KV cache holds: at least the window plus the new tokens.
-  kCandidates,  ///< The k of top-k sampling. Zero decodes greedily.
-  kPenalised,   ///< How many slots of the token buffer the repetition penalty reads.
-  kFirstOther,  ///< From here on, the open axes of the inputs that stay the same in every step.
+  kCacheWindow,  ///< An upper bound on kCachedTokens.
+  kTokens,       ///< Those that the step reads, of all its sequences.
+  kSampled,      ///< Those of them that get logits, and a next token.
+  kRuns,         ///< As in op::PagedAttention.
+  kPoolPages,
+  kWords,       ///< The room of the input that describes the step.
+  kRows,        ///< Of the decoder's other inputs, such as the encoder's results.
+  kFirstOther,  ///< From here on, the further open axes of those.
 };
 
 inline Dim symbol(Size size) { return Dim::size(size); }
-
-/// A size of the decoder's own graph in these symbols, given what each of its own means.
-inline Dim in_step_symbols(const Dim& old, const std::vector<Dim>& meanings) {
-  return old.substitute([&](const AtomPtr& atom) {
-    return atom->kind == Atom::Size ? std::optional(meanings[atom->id]) : std::nullopt;
-  });
-}
 
 }  // namespace kiln::generate

@@ -4,30 +4,58 @@
 
 namespace kiln::generate {
 
-/// The entries of the token buffer that are no tokens.
-constexpr int64_t kUnwritten = -1, kPadding = -2;
+/// The parts of the int32 input that describes a step, in their order. One copy sends it.
+enum class Field : uint8_t {
+  SampledRows,  ///< A SampledRow for each sampled token.
+  Sampled,      ///< The number of each among the step's tokens.
+  RingStart,    ///< Where in the ring the first one's result goes.
+  /// For each token. One that the host has not seen yet is the complement of its place in the ring.
+  Ids,
+  Lengths,  ///< For each token, its position plus one.
+  Slots,    ///< For each token, where in the pool its keys and values go.
+  RunOf,    ///< For each token, as in op::PagedAttention.
+  RowOf,    ///< For each token, its row of the other inputs.
+  Runs,     ///< For each run, its first token and their number.
+  RowOfRun,
+  Pages,  ///< For each run, its sequence's page table.
+  Edits,  ///< The LogitEdits of all the sampled tokens, as many as they are.
+};
 
-/// One graph for both prefill and decode. All that changes between steps is in the token buffer and
-/// the KV caches, which it updates in place, so one CUDA graph serves every decode step.
+/// In words.
+Dim start_of(Field field);
+/// The length of a page table.
+Dim pages_in_window();
+
+/// All that the engine must know of a step's graph.
 ///
-/// It counts the tokens in the buffer, runs the decoder on the last kNewTokens of them, writes
-/// their keys and values to the KV caches, and appends one sampled token to each row.
-struct DecoderStep {
-  /// The KV caches follow these, and `others` follow the caches.
-  enum Input : uint8_t { kTokenBuffer, kParameters, kBias, kRowBias, kSeed, kFirstCache };
-  /// The KV caches follow these. The logits are float32 [B, V], and the token buffer is
-  /// int64 [B, capacity + 1, 1].
-  enum Output : uint8_t { kLogits, kUpdatedTokenBuffer };
+/// Its inputs are the description, the ring, the caches and the others. Its outputs are the logits
+/// [kSampled, V], the ring and the caches. The ring holds the tokens that the last two steps have
+/// sampled, as int32 [2 * kMostSampled, 1].
+struct StepInterface {
+  /// A pool of pages, as [slots, width].
+  struct Cache {
+    DType dtype;
+    int64_t width;
+  };
 
-  DecoderStep(const Decoder& decoder, const PassSet& passes);
+  std::vector<Cache> caches;
+  std::vector<std::pair<std::string, Type>> others;  ///< Inputs that stay the same in every step.
+  int64_t vocabulary = 0;
+  DType logits_type = DType::F32;
+  int longest_run = 1;
+  /// Whether anything but a paged attention reads the KV cache, which takes a copy for each token.
+  bool gathers_cache = false;
+  std::vector<Check> checks;         ///< What the model needs of the sizes, kCachedTokens too.
+  std::vector<Check> window_checks;  ///< What it needs of kCacheWindow.
+};
+
+/// One graph for any mix of prefill and decode. It runs the decoder on packed tokens, each as if it
+/// were the one new token of its sequence, writes their keys and values to the pages of the KV
+/// cache, and samples a token after those that ask for one.
+struct DecoderStep : StepInterface {
+  DecoderStep(const Decoder& decoder, const CompileOptions& options);
 
   Graph graph;
-  int caches = 0;
-  std::vector<std::pair<std::string, Type>> others;  ///< Inputs that stay the same in every step.
-  Dim batch, new_tokens;                             ///< The model may fix them.
-  int64_t vocabulary = 0;
-  bool takes_padding = false;
-  std::vector<Check> checks;  ///< What the model needs of the sizes, kCachedTokens too.
 };
 
 }  // namespace kiln::generate

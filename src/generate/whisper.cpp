@@ -2,6 +2,7 @@
 
 #include <cctype>
 
+#include "generate/token.h"
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -64,9 +65,33 @@ Extents Whisper::tokens_after_start(int64_t row, int64_t rows) const {
     }
     tokens.push_back(task_tokens.at(name));
   }
-  if (no_timestamps_token && (tokens.empty() || tokens.back() != no_timestamps_token))
-    tokens.push_back(*no_timestamps_token);
+  if (!tokens.empty() && tokens.back() == no_timestamps_token) tokens.pop_back();
+  if (no_timestamps_token && !returns_timestamps) tokens.push_back(*no_timestamps_token);
   return tokens;
+}
+
+void Whisper::apply_timestamp_rules(std::span<float> scores, std::span<const int64_t> generated,
+                                    int64_t stop_token) const {
+  const int64_t end = std::ssize(scores), first = std::clamp<int64_t>(first_timestamp(), 1, end);
+  const auto ban = [&](int64_t from, int64_t to) {
+    for (int64_t token = std::max<int64_t>(from, 0); token < std::min(to, end); ++token)
+      scores[token] = -HUGE_VALF;
+  };
+  const auto is_timestamp = [&](int64_t token) { return token >= first; };
+  ban(first - 1, first);
+  if (generated.empty()) {
+    ban(0, first);
+    ban(first + std::min(latest_first_timestamp.value_or(end), end) + 1, end);
+  } else {
+    const bool follows_one = is_timestamp(generated.back());
+    const bool follows_an_end =
+        follows_one && generated.size() > 1 && !is_timestamp(generated.end()[-2]);
+    if (follows_one) follows_an_end ? ban(0, stop_token) : ban(first, end);
+    // A segment may start where the one before has ended, but may not end where it starts.
+    const auto latest = std::find_if(generated.rbegin(), generated.rend(), is_timestamp);
+    if (latest != generated.rend()) ban(first, *latest + (follows_an_end ? 0 : 1));
+  }
+  if (log_sum_exp(scores.subspan(first)) > std::ranges::max(scores.first(first))) ban(0, first);
 }
 
 }  // namespace kiln::generate

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/evaluate.h"
+#include "ir/formula.h"
 #include "support/algorithm.h"
 
 namespace kiln {
@@ -128,6 +129,38 @@ AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
   }
   const Value heads = b.matmul(b.cast(weights, q->dtype()), for_each_head(inputs[2]));
   return {scaled, capped, logits, weights, b.transpose(heads, {0, 2, 1, 3})};
+}
+
+Value decompose_paged_attention(Builder& b, Value node) {
+  using Paged = op::PagedAttention;
+  const Values& in = node->inputs;
+  const auto table = [&](Paged::Table which) {
+    return Formula(b, in[in.size() - Paged::kTableCount + which]).as(DType::I64);
+  };
+  Values terms = terms_of(node);
+  const Dim tokens = node->dim(0), page_length = in[1]->dim(2);
+  const Dim keys = terms.empty() ? in.back()->dim(1) * page_length : terms[0]->dim(3);
+  const Formula key(b, b.line({tokens, keys}, 1));
+  const Formula first = table(Paged::kFirst).unsqueeze({1}),
+                end = table(Paged::kEnd).unsqueeze({1});
+  // The other entries of a page may hold anything, so a hidden key reads a visible one's.
+  const Formula read = key.clamp(first, end - 1);
+  const Value page =
+      b.gather(table(Paged::kPages), {op::Gather::kIndexed, op::Gather::kIndexed},
+               {table(Paged::kRunOf).unsqueeze({1}), read / page_length}, {tokens, keys});
+  const auto gathered = [&](Value pool) {
+    return b.gather(pool, {op::Gather::kIndexed, 1, op::Gather::kIndexed, 3},
+                    {b.unsqueeze(page, {1, 3}), (read % page_length).unsqueeze({1, 3})},
+                    {tokens, pool->dim(1), keys, pool->dim(3)});
+  };
+  op::Attention attention = *node->attention();
+  attention.score_mod.push_back({ScoreStep::Fill, -HUGE_VAL});
+  terms.push_back((!key.equals(read))
+                      .as(widened(node->dtype()))
+                      .unsqueeze({1, 2})
+                      .broadcast({tokens, node->dim(2), 1, keys}));
+  return decompose_attention(b, attention, joined({in[0], gathered(in[1]), gathered(in[2])}, terms))
+      .result;
 }
 
 Value decompose_matmul(Builder& b, const Values& inputs) {

@@ -13,6 +13,9 @@ struct AttentionSteps {
 AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
                                    const Values& inputs);
 
+/// The same for an op::PagedAttention, with each token's keys and values gathered from their pages.
+Value decompose_paged_attention(Builder& b, Value node);
+
 /// A product as a sum of elementwise products, for types that no matrix unit takes.
 Value decompose_matmul(Builder& b, const Values& inputs);
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ir/sampling.h"
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -147,13 +148,29 @@ void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>
 }
 
 void evaluate_into(Tensor& out, const op::Update&, const std::vector<Tensor>& in) {
-  const int64_t width = out.shape()[2] * size_of(out.dtype()), start = in[2].values<int64_t>()[0],
-                length = in[1].shape()[1];
-  ensure(start >= 0 && start + length <= out.shape()[1], "an update does not fit its buffer");
+  const int64_t width = out.shape()[1] * size_of(out.dtype());
+  const Extents slots = in[2].values<int64_t>();
   in[0].bytes().copy(out.writable_bytes(), out.bytes().size());
-  for (int64_t row = 0; row < out.shape()[0]; ++row)
-    in[1].bytes().copy(out.writable_bytes() + (row * out.shape()[1] + start) * width,
-                       length * width, row * length * width);
+  for (int64_t row = 0; row < std::ssize(slots); ++row) {
+    ensure(slots[row] >= 0 && slots[row] < out.shape()[0], "an update does not fit its buffer");
+    in[1].bytes().copy(out.writable_bytes() + slots[row] * width, width, row * width);
+  }
+}
+
+void evaluate_into(Tensor& out, const op::Sample&, const std::vector<Tensor>& in) {
+  const int64_t vocabulary = in[0].shape()[1];
+  const auto words_of = [](const Tensor& x) {
+    return mapped(x.values<int64_t>(), [](int64_t word) { return static_cast<int32_t>(word); });
+  };
+  const std::vector<int32_t> words = words_of(in[1]), earlier = words_of(in[2]);
+  Extents tokens;
+  Vector logits(vocabulary);
+  for (int64_t row = 0; row < out.count(); ++row) {
+    in[0].read<double>(row * vocabulary, logits);
+    std::vector<float> scores(logits.begin(), logits.end());
+    tokens.push_back(sample_row(scores, row, words.data(), earlier.data()));
+  }
+  out.write<int64_t>(0, tokens);
 }
 
 void evaluate_into(Tensor& out, const op::Nms&, const std::vector<Tensor>& in) {

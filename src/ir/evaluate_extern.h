@@ -9,6 +9,7 @@ void evaluate_into(Tensor& out, const op::Scan& op, const std::vector<Tensor>& i
 void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Update& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Sample& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Nms& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tensor>& in);
 

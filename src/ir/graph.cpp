@@ -15,9 +15,14 @@ const op::Conv* Node::conv() const {
   return as<op::Conv>();
 }
 
+const op::Attention* Node::attention() const {
+  const auto* paged = as<op::PagedAttention>();
+  return paged ? &paged->attention : as<op::Attention>();
+}
+
 Values terms_of(Value node) {
   if (node->is<op::BlockMask>()) return node->inputs;
-  const auto* attention = node->as<op::Attention>();
+  const op::Attention* attention = node->attention();
   return attention ? sublist(node->inputs, 3, 3 + count_terms(attention->score_mod)) : Values();
 }
 

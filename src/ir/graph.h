@@ -38,7 +38,7 @@ struct Node {
 
   /// Whether it needs all of each operand in memory, and cannot be computed an element at a time.
   bool has_extern_kernel() const {
-    return is<op::Scan, op::Sort, op::Scatter, op::Update, op::Nms, op::Recurrent,
+    return is<op::Scan, op::Sort, op::Scatter, op::Update, op::Sample, op::Nms, op::Recurrent,
               op::Statistics>() ||
            (is<op::Concat>() && inputs.size() > op::Concat::kMostFusedParts);
   }
@@ -46,6 +46,8 @@ struct Node {
   bool is_matmul() const { return is<op::MatMul, op::QuantisedMatMul>(); }
   /// The windows and groups of any kind of convolution. Null for any other node.
   const op::Conv* conv() const;
+  /// What either kind of attention does to its scores. Null for any other node.
+  const op::Attention* attention() const;
   /// Whether it is any kind of matmul or convolution. ProductOperands then names its operands.
   bool is_product() const { return is_matmul() || conv(); }
   bool is_quantised() const { return is<op::QuantisedMatMul, op::QuantisedConv>(); }

@@ -171,14 +171,23 @@ struct Scatter {
   bool operator==(const Scatter&) const = default;
 };
 
-/// The in-place update of a KV cache, or of generation's token buffer.
+/// The in-place update of a KV cache, or of generation's sampled tokens.
 ///
-/// (buffer [rows, capacity, width], part [rows, S, width], int64 start []) does
-/// buffer[:, start : start + S] = part, which must fit the capacity. Only the part is written: the
+/// (buffer [slots, width], part [T, width], int64 slots [T]) does buffer[slots[t]] = part[t]. The
+/// slots must be in range, and rows that share one must be equal. Only those rows are written: the
 /// buffer must be an input, and the result an output that the caller gives the same memory.
 struct Update {
   static constexpr std::string_view kName = "update";
   bool operator==(const Update&) const = default;
+};
+
+/// Chooses a token from each row of logits, as ir/sampling.h describes.
+///
+/// (logits [R, V], int32 words [N], int32 earlier tokens [M]) gives int32 [R]. The words begin with
+/// a SampledRow for each row, and hold the LogitEdits that those point to.
+struct Sample {
+  static constexpr std::string_view kName = "sample";
+  bool operator==(const Sample&) const = default;
 };
 
 /// Non-maximum suppression.
@@ -407,6 +416,32 @@ struct Attention {
   bool operator==(const Attention&) const = default;
 };
 
+/// Attention for packed tokens, each with one query, whose keys and values lie in pages. It gives
+/// [T, 1, H, Dv].
+///
+/// The operands are q [T, H, 1, D], k [P, G, L, D], v [P, G, L, Dv], the score_mod's terms
+/// [T, H, 1, W], and then the int32 Tables. Token t attends to its keys from first[t] up to end[t],
+/// of which there is at least one, and key j is entry j % L of the page pages[run_of[t], j / L].
+/// L is a multiple of kPageUnit, unless each run has one page.
+///
+/// A run is up to `longest_run` neighbouring tokens of one sequence, which a kernel takes together
+/// so that it reads their keys once. `runs` holds the first token of each and their number, which
+/// may be zero. Along a run, `end` does not fall. Entries beyond a run's last end are never read.
+struct PagedAttention {
+  static constexpr std::string_view kName = "paged_attention";
+  static constexpr int kPageUnit = 64;
+  /// The last operands: run_of [T], first [T], end [T], runs [U, 2] and pages [U, N].
+  enum Table : uint8_t { kRunOf, kFirst, kEnd, kRuns, kPages, kTableCount };
+
+  Attention attention;
+  int longest_run = 1;
+  void fields(auto& visit) {
+    attention.fields(visit);
+    visit("longest_run", longest_run);
+  }
+  bool operator==(const PagedAttention&) const = default;
+};
+
 /// Summarises the terms [B, H, S, T] of a score_mod as a byte for each block of 64 by 64 scores, by
 /// the rule of passes/hidden_keys.h. Only targets make it.
 struct BlockMask {
@@ -433,12 +468,13 @@ struct BlockMask {
 
 namespace kiln {
 
-using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                        op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice,
-                        op::Concat, op::Fill, op::Gather, op::Scan, op::Sort, op::Scatter, op::Nms,
-                        op::Recurrent, op::MatMul, op::QuantisedMatMul, op::Conv, op::QuantisedConv,
-                        op::WinogradConv, op::Pool, op::Softmax, op::Norm, op::Statistics,
-                        op::Attention, op::BlockMask, op::Update, op::Unpack>;
+using Op =
+    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                 op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice, op::Concat,
+                 op::Fill, op::Gather, op::Scan, op::Sort, op::Scatter, op::Nms, op::Recurrent,
+                 op::MatMul, op::QuantisedMatMul, op::Conv, op::QuantisedConv, op::WinogradConv,
+                 op::Pool, op::Softmax, op::Norm, op::Statistics, op::Attention, op::BlockMask,
+                 op::Update, op::Unpack, op::PagedAttention, op::Sample>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -137,9 +137,15 @@ struct OperatorRules {
   }
 
   bool operator()(const op::Update&) const {
-    if (in.size() != 3 || node.rank() != 3 || in[1]->rank() != 3) return false;
-    return has_operands(
-        {node.type, {node.dtype(), {node.dim(0), in[1]->dim(1), node.dim(2)}}, {DType::I64, {}}});
+    if (in.size() != 3 || node.rank() != 2 || in[1]->rank() != 2) return false;
+    const Dim tokens = in[1]->dim(0);
+    return has_operands({node.type, {node.dtype(), {tokens, node.dim(1)}}, {DType::I64, {tokens}}});
+  }
+
+  bool operator()(const op::Sample&) const {
+    const auto is_list = [](Value x) { return x->dtype() == DType::I32 && x->rank() == 1; };
+    return in.size() == 3 && in[0]->rank() == 2 && is_float(in[0]->dtype()) && is_list(in[1]) &&
+           is_list(in[2]) && node.type == Type{DType::I32, {in[0]->dim(0)}};
   }
 
   bool operator()(const op::Unpack& unpack) const {
@@ -249,6 +255,24 @@ struct OperatorRules {
            in[1]->type == Type{dtype, {batch, groups, keys, depth}} &&
            in[2]->type == Type{dtype, {batch, groups, keys, node.dim(3)}} &&
            terms_are({widened(dtype), {batch, heads, queries, keys}});
+  }
+
+  bool operator()(const op::PagedAttention& paged) const {
+    const size_t first_table = 3 + count_terms(paged.attention.score_mod);
+    if (in.size() != first_table + op::PagedAttention::kTableCount || node.rank() != 4 ||
+        in[1]->rank() != 4 || in.back()->rank() != 2 || (first_table > 3 && in[3]->rank() != 4))
+      return false;
+    const DType dtype = node.dtype();
+    const Dim tokens = node.dim(0), heads = node.dim(2), runs = in.back()->dim(0);
+    const Type of_tokens{DType::I32, {tokens}};
+    const std::vector<Type> tables = {
+        of_tokens, of_tokens, of_tokens, {DType::I32, {runs, 2}}, {DType::I32, in.back()->shape()}};
+    return is_float(dtype) && node.dim(1) == 1 && paged.longest_run > 0 &&
+           in[0]->type == Type{dtype, {tokens, heads, 1, in[1]->dim(3)}} &&
+           in[1]->dtype() == dtype &&
+           in[2]->type == Type{dtype, joined(sublist(in[1]->shape(), 0, 3), {node.dim(3)})} &&
+           (first_table == 3 || terms_are({widened(dtype), {tokens, heads, 1, in[3]->dim(3)}})) &&
+           std::ranges::equal(sublist(in, first_table, in.size()), tables, {}, &Node::type);
   }
 
   bool terms_are(const Type& type) const {

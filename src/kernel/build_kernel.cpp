@@ -50,9 +50,10 @@ class KernelBuilder {
     if (const auto* fill = whole->as<op::Fill>()) {
       place.back() += fill->start;
     } else {
-      // The KV cache's update. The new tokens' position is loaded from device memory, so one CUDA
+      // The KV cache's update. Each new token's slot is loaded from device memory, so one CUDA
       // graph serves every decoding step. It is usually the epilogue of the projection of K and V.
-      place[1] += Dim::index(kFirstLookup + element(whole->inputs[2], {}, kNoGuard), whole->dim(1));
+      const int slot = element(whole->inputs[2], {place[0]}, kNoGuard);
+      place[0] = Dim::index(kFirstLookup + slot, whole->dim(0));
     }
     return place;
   }

@@ -71,7 +71,8 @@ class Grouping {
     if (node->is_product()) {
       for (const Use& use : uses) readers_of_later_sums_.insert(use.group);
     }
-    if (node->is_product() || node->is<op::Pool, op::Attention, op::BlockMask>() ||
+    if (node->is_product() ||
+        node->is<op::Pool, op::Attention, op::PagedAttention, op::BlockMask>() ||
         node->has_extern_kernel())
       return start_anchor(node, node);
     if (puts_heads_first(node)) return start_anchor(node->inputs[0], node);
@@ -221,7 +222,9 @@ class Grouping {
     groups_.back().results = {{fill, use.at}};
     is_stored_[storage_of(fill)->id] = true;
     need(source, use);
-    if (fill->is<op::Update>()) need(fill->inputs[2], {use.group, {}, 0});
+    if (!fill->is<op::Update>()) return;
+    const Dim token = through_reshape(fill->inputs[1]->shape(), source->shape(), use.at)[0];
+    need(fill->inputs[2], {use.group, {token}, 0});
   }
 
   StridedView view_for(Value anchor, int i) const {
@@ -233,7 +236,7 @@ class Grouping {
 
   void start_anchor(Value node, Value destination) {
     const Values terms = terms_of(node);
-    const int first_term = node->is<op::Attention>() ? 3 : 0;
+    const int first_term = node->attention() ? 3 : 0;
     const Use use = start_group(node, terms.empty() ? Shape() : terms[0]->shape());
     is_stored_[destination->id] = true;
     Group& group = groups_.back();

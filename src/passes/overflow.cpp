@@ -12,14 +12,14 @@ namespace {
 
 /// Whether a handwritten kernel reads this operand. Generated code reads attention's further ones.
 bool is_read_by_hand(Value reader, size_t operand) {
-  if (reader->is<op::Attention>()) return operand < 3;
+  if (reader->attention()) return operand < 3;
   if (reader->is<op::Update>()) return false;
   return reader->is_product() || reader->is<op::Pool>() || reader->has_extern_kernel();
 }
 
 bool passes_infinity_on(Value reader, size_t operand) {
   if (reader->dtype() != DType::F16) return false;
-  return reader->is_product() || (reader->is<op::Attention>() && operand == 2);
+  return reader->is_product() || (reader->attention() && operand == 2);
 }
 
 bool moves_nothing(Value node) { return node->is_view() || node->is<op::LaidOut>(); }

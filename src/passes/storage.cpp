@@ -116,7 +116,7 @@ class StoragePolicy {
     const Value first = node->inputs[0];
     // An outer product gains nothing, and is how rotary embeddings get their angles.
     if (node->is<op::MatMul>()) return first->dtype() == DType::F32 && first->dim(-1) != 1;
-    if (node->is<op::Conv, op::Attention>()) return true;
+    if (node->is<op::Conv>() || node->attention()) return true;
     if (node->is<op::Gather>() && is_static_[first->id] &&
         first->type.count().offset() >= kLargeTable)
       return true;
@@ -164,7 +164,7 @@ std::vector<Storage> choose_storage(const Graph& graph, DType narrow, const Node
 }
 
 bool follows_reader(Value reader, size_t operand) {
-  const bool is_for_scores = reader->is<op::Attention>() && operand >= 3;
+  const bool is_for_scores = reader->attention() && operand >= 3;
   return reader->inputs[operand]->dtype() == DType::F32 && !is_for_scores;
 }
 

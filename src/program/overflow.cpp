@@ -86,7 +86,8 @@ bool needs_overflow_check(const Graph& imported, const Graph& prepared,
   // A file that is float16 as written has at most its norms in float32.
   const std::vector<Storage> storage = choose_storage(imported, DType::F16, {});
   return std::ranges::any_of(imported.nodes(), [&](Value node) {
-    return storage[node->id].works_narrow && node->is<op::MatMul, op::Conv, op::Attention>();
+    return storage[node->id].works_narrow &&
+           node->is<op::MatMul, op::Conv, op::Attention, op::PagedAttention>();
   });
 }
 

@@ -49,6 +49,11 @@ void Budget::add_to(Charge& charge, int64_t bytes) const {
 
 void Budget::require_room(int64_t bytes) const { account_->require_room(bytes, account_->used); }
 
+std::optional<int64_t> Budget::room() const {
+  if (account_->limit == INT64_MAX) return std::nullopt;
+  return account_->limit - account_->used;
+}
+
 int64_t Budget::peak_bytes() const { return account_->peak; }
 
 }  // namespace kiln

@@ -40,6 +40,8 @@ class Budget {
   void add_to(Charge& charge, int64_t bytes) const;
   void require_room(int64_t bytes) const;
 
+  /// What may still be charged, if there is a limit.
+  std::optional<int64_t> room() const;
   int64_t peak_bytes() const;
 
  private:

@@ -20,6 +20,16 @@ std::optional<int64_t> read_number(const Path& path, int position = 0) {
   return number > 0 ? number : std::nullopt;
 }
 
+/// The bytes in a line such as "MemAvailable: 1024 kB".
+std::optional<int64_t> read_kilobytes(const Path& path, std::string_view label) {
+  std::ifstream file(path);
+  int64_t kilobytes = 0;
+  for (std::string word; file >> word;) {
+    if (word == label && file >> kilobytes) return kilobytes << 10;
+  }
+  return std::nullopt;
+}
+
 void tighten(GroupLimits& limits, const Path& group) {
   const auto share = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
     if (quota && period) limits.cores = std::min(limits.cores, ceil_div(*quota, *period));
@@ -63,6 +73,12 @@ int64_t usable_bytes() {
   if (sysinfo(&machine) != 0) return own_limits().bytes;
   return std::min<int64_t>(own_limits().bytes,
                            (machine.totalram + machine.totalswap) * machine.mem_unit);
+}
+
+int64_t available_bytes() {
+  const int64_t of_machine = read_kilobytes("/proc/meminfo", "MemAvailable:").value_or(INT64_MAX),
+                own = read_kilobytes("/proc/self/status", "RssAnon:").value_or(0);
+  return std::max<int64_t>(std::min(of_machine, usable_bytes() - own), 0);
 }
 
 }  // namespace kiln

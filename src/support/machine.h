@@ -18,5 +18,7 @@ GroupLimits read_group_limits(const Path& root);
 int usable_cores();
 /// By the machine's memory and swap, and the control groups.
 int64_t usable_bytes();
+/// What this process could still take without swapping, within the limit of its control groups.
+int64_t available_bytes();
 
 }  // namespace kiln

@@ -166,6 +166,9 @@ class Backend {
     return allocate_on_host(budget, dtype, shape);
   }
 
+  /// Of the device's memory, at this moment. Nothing, for a target that uses the host's.
+  virtual std::optional<int64_t> free_bytes() const { return std::nullopt; }
+
   /// From now on, a new session starts with as much memory as any has needed so far.
   virtual void keep_largest_size() {}
   /// Frees what no open session holds, and forgets that size.

@@ -65,30 +65,41 @@ void Rehearsal::finish() {
 }
 
 Timings Rehearsal::time_runs(const TimingOptions& options) {
-  constexpr double kMostSeconds = 3, kWarmUpSeconds = 0.05;
-  const auto run = [&] {
+  return time_calls(options.iterations, [&] {
     if (!options.includes_copies) return execute();
     program_.run(*session_, on_host_, {});
     finish();
-  };
+  });
+}
+
+std::optional<double> Rehearsal::time_replays() {
+  return time_queued(*session_, [&] { enqueue(); });
+}
+
+std::vector<StepTime> Rehearsal::time_steps(int repeats) {
+  return profile_steps(*session_, repeats, [&] { execute(); });
+}
+
+Timings time_calls(std::optional<int> iterations, const std::function<void()>& run) {
+  constexpr double kMostSeconds = 3, kWarmUpSeconds = 0.05;
   // The second run is the one that builds the graph, and clocks take a moment to rise.
   for (const Stopwatch warming; warming.seconds() < kWarmUpSeconds;) run();
   std::vector<double> samples;
-  for (const Stopwatch total; std::ssize(samples) < options.iterations.value_or(100);) {
+  for (const Stopwatch total; std::ssize(samples) < iterations.value_or(100);) {
     const Stopwatch stopwatch;
     run();
     samples.push_back(stopwatch.milliseconds());
-    if (!options.iterations && total.seconds() > kMostSeconds) break;
+    if (!iterations && total.seconds() > kMostSeconds) break;
   }
   return Timings(samples);
 }
 
-std::optional<double> Rehearsal::time_replays() {
+std::optional<double> time_queued(Session& session, const std::function<void()>& enqueue) {
   constexpr int kReplays = 10;
   constexpr double kSeconds = 0.5;
   std::vector<double> samples;
   for (const Stopwatch total; samples.empty() || total.seconds() < kSeconds;) {
-    const auto sample = session_->time([&] {
+    const auto sample = session.time([&] {
       for (int i = 0; i < kReplays; ++i) enqueue();
     });
     if (!sample) return std::nullopt;
@@ -97,16 +108,17 @@ std::optional<double> Rehearsal::time_replays() {
   return Timings(samples).percentile(0.5);
 }
 
-std::vector<StepTime> Rehearsal::time_steps(int repeats) {
+std::vector<StepTime> profile_steps(Session& session, int repeats,
+                                    const std::function<void()>& execute) {
   std::vector<StepTime> steps;
   std::map<const void*, size_t> positions;
   const Profile profile{repeats, [&](const void* step, const StepTime& time) {
                           const auto [position, is_new] = positions.try_emplace(step, steps.size());
                           is_new ? steps.push_back(time) : steps[position->second].add(time);
                         }};
-  session_->profile = &profile;
+  session.profile = &profile;
   execute();
-  session_->profile = nullptr;
+  session.profile = nullptr;
   return steps;
 }
 

@@ -53,6 +53,12 @@ class Rehearsal {
   RunSettings options_;
 };
 
+// The same three timings for any work.
+Timings time_calls(std::optional<int> iterations, const std::function<void()>& run);
+std::optional<double> time_queued(Session& session, const std::function<void()>& enqueue);
+std::vector<StepTime> profile_steps(Session& session, int repeats,
+                                    const std::function<void()>& execute);
+
 /// Adds up the steps that share a name, and puts the longest first.
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps);
 

@@ -16,6 +16,7 @@ class FakeDevice : public Device {
   const DeviceInfo& info() const override { return info_; }
   LoadedModules load(const Modules& sources, BlobStore& store) override;
   Allocation allocate(int64_t bytes) override;
+  int64_t free_bytes() const override { return int64_t{4} << 30; }
   Allocation allocate_on_host(int64_t bytes) override;
   std::unique_ptr<Stream> create_stream(Allocator for_workspaces) override;
 

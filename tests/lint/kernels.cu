@@ -32,6 +32,7 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
     cos(float), tanh(float), erf(float), floor(float), ceil(float), rint(float), fmod(float, float),
     expm1(float), log1p(float), tan(float), asin(float), acos(float), atan(float), sinh(float),
     cosh(float), asinh(float), acosh(float), atanh(float), pow(float, float), fmaxf(float, float), fmaf(float, float, float), fabsf(float);
+__device__ double ceil(double);
 // clang-format on
 #endif
 
@@ -39,6 +40,7 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 #include <attention/flash_decoding.cuh>
 #include <attention/flash_mma.cuh>
 #include <attention/flash_wgmma.cuh>
+#include <attention/paged_flash.cuh>
 #include <attention/score_bounds.cuh>
 #include <common/prelude.cuh>
 #include <conv/back_to_back.cuh>
@@ -46,11 +48,13 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 #include <conv/large_depthwise.cuh>
 #include <gemm/fp32_gemm.cuh>
 #include <gemm/gemv.cuh>
+#include <gemm/multistage.cuh>
 #include <ops/concat.cuh>
 #include <ops/group_norm.cuh>
 #include <ops/nms.cuh>
 #include <ops/recurrent_mma.cuh>
 #include <ops/recurrent_simt.cuh>
+#include <ops/sample.cuh>
 #include <ops/scan.cuh>
 #include <ops/scatter.cuh>
 #include <ops/sort.cuh>
@@ -85,10 +89,17 @@ struct AttentionConfig {
   static constexpr bool IS_ALIGNED = true, SPLITS_KV = false, HEADS_FIRST = false;
   static constexpr bool IS_RELATIVE = true, IS_SHORT = false;
   static constexpr bool HAS_UNCLASSIFIED_TERMS = true, HAS_HUGE_MASKS = true;
+  static constexpr int ALL_HEADS = 32, GROUP = 4, TILES = 1;
+  static constexpr bool SKIPS_FIRST_KEYS = true, TABLES_ARE_INPUTS = true;
+};
+
+struct PagedConfig : AttentionConfig {
+  static constexpr int STRIPS = 1;
 };
 
 template struct flash_mma::Kernel<AttentionConfig>;
 template struct flash_decoding::Kernel<AttentionConfig>;
+template struct paged_flash::Kernel<PagedConfig>;
 template struct score_bounds::Kernel<AttentionConfig>;
 template struct block_mask::Kernel<AttentionConfig>;
 auto* const flash_wgmma_kernel = &flash_wgmma::Kernel<AttentionConfig>::run<TensorMap>;
@@ -137,6 +148,12 @@ struct GemvConfig {
 
 auto* const gemv_kernel = &gemv::Kernel<GemvConfig>::run<Nothing, Nothing>;
 
+struct MultistageConfig : GemvConfig {
+  static constexpr int BLOCK_M = 32, TILES = 2, WARPS_N = 2, WARPS_K = 4, RUNS = 1;
+};
+
+auto* const multistage_kernel = &multistage::Kernel<MultistageConfig>::run<Nothing>;
+
 struct DepthwiseConfig : WindowConfig {
   static constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, N = 24, LANES = 3;
   static constexpr bool HAS_WEIGHTS = true, IS_MAXIMUM = false, HAS_SECOND_BIAS = true;
@@ -156,7 +173,8 @@ struct OperatorConfig {
   static constexpr int THREADS = 512, PART = 2048, IDENTITY = 0, RUN = 2048, SHARE = 128,
                        PARTS = 32;
   static constexpr int CHANNELS = 320, GROUPS = 32, V = 8, ITEMS = 8, ACROSS = 14;
-  static constexpr int GATES = 4, DIRECTIONS = 2, WIDTH = 650, BLOCK_M = 8;
+  static constexpr int GATES = 4, DIRECTIONS = 2, WIDTH = 650, BLOCK_M = 8, VOCABULARY = 32000;
+  static constexpr float FULL_WEIGHT = 0x1p40F, VANISHING_GAP = 28;
   static constexpr bool DESCENDING = true, IS_WIDE = true, REPLACES = false;
   static constexpr bool REVERSES = true, IS_VARIANT = false, QUANTISES_STATE = false;
   static constexpr float CLIP = 0, EPSILON = 1e-5F;
@@ -170,6 +188,7 @@ template struct group_norm::Kernel<OperatorConfig>;
 template struct nms::Kernel<OperatorConfig>;
 template struct recurrent_mma::Kernel<OperatorConfig>;
 template struct recurrent_simt::Kernel<OperatorConfig>;
+template struct sample::Kernel<OperatorConfig>;
 template struct scan::Kernel<OperatorConfig>;
 template struct scatter::Kernel<OperatorConfig>;
 template struct sort::Kernel<OperatorConfig>;

@@ -94,6 +94,7 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
   EXPECT_EQ(offsetof(KernelNodeParams, arguments), offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams));
   EXPECT_EQ(sizeof(Memcpy2D), sizeof(CUDA_MEMCPY2D));
   EXPECT_EQ(offsetof(Memcpy2D, to.device), offsetof(CUDA_MEMCPY2D, dstDevice));
+  EXPECT_SAME_CALL(cuMemGetInfo_v2);
   EXPECT_SAME_CALL(cuStreamIsCapturing);
   EXPECT_SAME_CALL(cuStreamGetCaptureInfo_v3);
   EXPECT_SAME_CALL(cuGraphExecKernelNodeSetParams_v2);

@@ -119,6 +119,59 @@ TEST(CppInterface, WhatProgressThrowsEndsTheWork) {
                Enough);
 }
 
+constexpr const char* kLlama = CASES_FOLDER "/models/llama_past_dynamo/model.onnx";
+
+Shape ids_of(Generation generation) {
+  Shape ids;
+  while (const auto token = generation.next()) ids.push_back(token->id);
+  return ids;
+}
+
+TEST(ThreadsThatGenerate, GetWhatTheyWouldAlone) {
+  const Generator llama(kLlama, {.target = "cpu", .batch_invariant = true});
+  const auto request = [&](int seed) {
+    return llama.generate({Shape(70 + seed, 5)}, {.max_new_tokens = 9, .top_k = 9, .seed = seed});
+  };
+  std::vector<Shape> together(4);
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(4);
+    for (int seed = 0; seed < 4; ++seed) {
+      threads.emplace_back([&, seed] {
+        request(seed + 4).cancel();
+        together[seed] = ids_of(request(seed));
+      });
+    }
+  }
+  for (int seed = 0; seed < 4; ++seed) EXPECT_EQ(ids_of(request(seed)), together[seed]);
+  EXPECT_THAT([&] { llama.generate({{128}}); }, throws_with<InputError>("vocabulary"));
+}
+
+TEST(CInterface, Generates) {
+  const Shape prompt = {5, 6};
+  const std::array<const char*, 7> settings = {"max_new_tokens", "3", "num_beams", "2",
+                                               "logprobs",       "0", nullptr};
+  graphkiln_generator* generator = nullptr;
+  graphkiln_generation* generation = nullptr;
+  ASSERT_EQ(graphkiln_generator_create(kLlama, nullptr, &generator), GRAPHKILN_OK);
+  EXPECT_EQ(graphkiln_generate(generator, nullptr, 0, nullptr, nullptr, nullptr, 0, &generation),
+            GRAPHKILN_INPUT_ERROR);
+  ASSERT_EQ(graphkiln_generate(generator, prompt.data(), 2, settings.data(), nullptr, nullptr, 0,
+                               &generation),
+            GRAPHKILN_OK);
+  graphkiln_generator_destroy(generator);
+  Shape ids;
+  graphkiln_token token{};
+  while (graphkiln_generation_next(generation, &token) == GRAPHKILN_OK && token.id >= 0) {
+    ids.push_back(token.id);
+    EXPECT_LT(token.logprob, 0);
+    EXPECT_EQ(token.ending, ids.size() == 3 ? GRAPHKILN_ENDS_BY_LENGTH : GRAPHKILN_GOES_ON);
+  }
+  graphkiln_generation_destroy(generation);
+  const GenerationOptions options{.max_new_tokens = 3, .settings = {{"num_beams", "2"}}};
+  EXPECT_EQ(ids, ids_of(Generator(kLlama).generate({prompt}, options)));
+}
+
 TEST(CInterface, DescribesInputsAndOutputs) {
   graphkiln_options* options = nullptr;
   graphkiln_program* program = nullptr;

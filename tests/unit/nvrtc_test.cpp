@@ -73,11 +73,11 @@ TEST_P(OnMainArchitectures, ChecksForOverflowCompile) {
 }
 
 TEST_P(OnMainArchitectures, AStepOfGenerationCompiles) {
+  const CompileOptions options{Target::Gpu, Precision::Fp16};
   const generate::Decoder decoder(
-      onnx::read_model(CASES_FOLDER "/models/llama_past_dynamo/model.onnx"),
-      {Target::Gpu, Precision::Fp16}, false);
+      onnx::read_model(CASES_FOLDER "/models/llama_past_dynamo/model.onnx"), options);
   const cuda::Blueprint lowered =
-      cuda::lower(generate::DecoderStep(decoder, {}).graph, {.capability = GetParam()}, {});
+      cuda::lower(generate::DecoderStep(decoder, options).graph, {.capability = GetParam()}, {});
   expect_clean(lowered.modules, GetParam());
 }
 

@@ -1,7 +1,8 @@
-// Scans, sorts, scatters, updates, suppression, and Concats of many parts.
+// Scans, sorts, scatters, updates, sampling, suppression, and Concats of many parts.
 
 #include <cstring>
 
+#include "ir/sampling.h"
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
 #include "targets/cpu/elements.h"
@@ -34,9 +35,14 @@ class Arrays {
   template <class T>
   T* read(int array, int64_t first, int64_t count, Scratch& room) const {
     T* values = room.room_for<T>(count);
-    converter(all_[array].type.dtype, dtype_of<T>())(data(array) + first * element_bytes(array), 1,
-                                                     values, 1, count);
+    read_into(array, first, std::span(values, count));
     return values;
+  }
+
+  template <class T>
+  void read_into(int array, int64_t first, std::span<T> values) const {
+    converter(all_[array].type.dtype, dtype_of<T>())(data(array) + first * element_bytes(array), 1,
+                                                     values.data(), 1, std::ssize(values));
   }
 
   template <class T>
@@ -49,6 +55,7 @@ class Arrays {
  private:
   template <class T>
   static DType dtype_of() {
+    if (std::is_same_v<T, float>) return DType::F32;
     return std::is_floating_point_v<T> ? DType::F64 : std::is_signed_v<T> ? DType::I64 : DType::U64;
   }
 
@@ -122,13 +129,25 @@ void run(const op::Scatter& scatter, const Arrays& arrays) {
 
 template <class>
 void run(const op::Update&, const Arrays& arrays) {
-  constexpr int kPart = 1, kStart = 2, kResult = 3;
-  const int64_t width = arrays.dim(0, 2) * arrays.element_bytes(0),
-                bytes = arrays.dim(kPart, 1) * width, start = *arrays.data<int64_t>(kStart),
-                capacity = arrays.dim(0, 1);
-  for (int64_t row = 0; row < arrays.dim(0, 0); ++row)
-    std::memcpy(arrays.data(kResult) + (row * capacity + start) * width,
-                arrays.data(kPart) + row * bytes, bytes);
+  constexpr int kPart = 1, kSlots = 2, kResult = 3;
+  const int64_t width = arrays.dim(0, 1) * arrays.element_bytes(0);
+  for (int64_t row = 0; row < arrays.dim(kPart, 0); ++row)
+    std::memcpy(arrays.data(kResult) + arrays.data<int64_t>(kSlots)[row] * width,
+                arrays.data(kPart) + row * width, width);
+}
+
+template <class>
+void run(const op::Sample&, const Arrays& arrays) {
+  constexpr int kWords = 1, kEarlier = 2, kResult = 3;
+  const int64_t vocabulary = arrays.dim(0, 1);
+  share_out(arrays.team, arrays.dim(0, 0), vocabulary, [&](Range rows) {
+    const std::span logits(first_room.room_for<float>(vocabulary), vocabulary);
+    for (int64_t row = rows.first; row < rows.last; ++row) {
+      arrays.read_into(0, row * vocabulary, logits);
+      arrays.data<int32_t>(kResult)[row] =
+          sample_row(logits, row, arrays.data<int32_t>(kWords), arrays.data<int32_t>(kEarlier));
+    }
+  });
 }
 
 struct Box {

@@ -146,11 +146,12 @@ Graph legalise_composites(const Graph& graph, const PassSet& passes,
     if (node->is_quantised()) return legal_quantised(b, node);
     if (node->has_windows())
       return legal_windows(b, node, may_transform && old->conv() && is_static[old->inputs[1]->id]);
-    const auto* attention = node->as<op::Attention>();
+    const op::Attention* attention = node->attention();
     if (!attention || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;
     unfused.push_back(
         fmt::format("{}: {}", graph.origin_of(old),
                     has_vectors(node) ? "the pass fuse_attention is off" : "its type is float64"));
+    if (node->is<op::PagedAttention>()) return decompose_paged_attention(b, node);
     return decompose_attention(b, *attention, node->inputs).result;
   });
 }
@@ -173,7 +174,7 @@ class CpuFusionRules final : public kernel::FusionRules {
   }
 
   bool can_read(Value anchor, int operand, const StridedView&) const override {
-    return anchor->is<op::Attention>() || (anchor->is_matmul() && operand < 2);
+    return anchor->attention() || (anchor->is_matmul() && operand < 2);
   }
 
   bool takes_epilogue(const Anchor& anchor, const kernel::FusedEpilogue& epilogue,
@@ -191,6 +192,7 @@ Task lower_op(TaskBuilder& b, const kernel::FusedOp& op, const PassSet& passes, 
   if (!op.anchor) return lower_generated(b, *op.kernels[0]);
   const Anchor& anchor = *op.anchor;
   if (anchor.node->has_extern_kernel()) return lower_extern(b, anchor);
+  if (anchor.node->is<op::PagedAttention>()) return lower_paged_attention(b, anchor, *op.terms);
   if (anchor.node->is<op::Attention>())
     return lower_attention(b, anchor, *op.terms, passes.has(Pass::SkipHiddenKeys), allows_bf16);
   const PlannedEpilogue epilogue =

@@ -89,6 +89,7 @@ Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& 
 /// `bias` stores one value, or none where there is no bias.
 Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel& bias,
                      bool skips_hidden_keys, bool allows_bf16);
+Task lower_paged_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel& terms);
 
 Task lower_extern(TaskBuilder& b, const Anchor& anchor);
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor);

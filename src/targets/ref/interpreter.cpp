@@ -135,6 +135,7 @@ class Reference final : public Backend {
             return b.constant(*static_cast<const Tensor*>(weight.get()));
           }
           const Value node = b.copy(old);
+          if (node->is<op::PagedAttention>()) return decompose_paged_attention(b, node);
           const auto* attention = node->as<op::Attention>();
           return attention ? decompose_attention(b, *attention, node->inputs).result
                            : decompose_windows(b, node);

@@ -4,8 +4,10 @@ usage: make_decoders.py FOLDER NAME [WAV]
 
 NAME is a published model, or one of SEEDED. The folder gets the export and expected.npz, with the
 prompts, the greedy tokens and the logits of each step. Whisper's input goes to features.npy.
+A published model also answers a request with the settings of its own folder.
 """
 
+import json
 import sys
 import wave
 from pathlib import Path
@@ -59,6 +61,13 @@ TEXTS = [
     "Translate to German: The kiln is hot, and the clay will be ready by tomorrow.",
     "Once upon a time",
 ]
+ARTICLE = (
+    "Summarize: The town's last pottery closed on Friday after ninety years. Its owner said that "
+    "the price of gas had tripled, and that firing the old kiln cost more than the plates could "
+    "fetch. Twelve people have lost their jobs. The council hopes to turn the building into a "
+    "museum, and has asked the government for money. Former workers plan to open a small studio "
+    "with an electric kiln next spring."
+)
 
 
 def features_of(name, path):
@@ -67,7 +76,8 @@ def features_of(name, path):
         times = np.arange(0, len(samples), file.getframerate() / 16000)
     sound = np.interp(times, np.arange(len(samples)), samples)
     extractor = tr.AutoFeatureExtractor.from_pretrained(name)
-    return extractor(sound, sampling_rate=16000, return_tensors="pt").input_features
+    options = {"truncation": False, "padding": "longest", "return_tensors": "pt"}
+    return extractor(sound, sampling_rate=16000, **options).input_features
 
 
 def without_cache(model, prompt, steps, features):
@@ -98,15 +108,36 @@ def record_seeded(model, folder):
     np.savez(folder / "expected.npz", prompts=prompts, tokens=tokens, logits=np.stack(logits, 1))
 
 
+def answer_of(model, tokenizer):
+    """The new tokens. T5's folder has no beams, so it is given some."""
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": ARTICLE}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        ids = tokenizer(ARTICLE, return_tensors="pt").input_ids
+    options = {"t5": {"num_beams": 4, "max_new_tokens": 64}, "bart": {}}.get(
+        model.config.model_type, {"max_new_tokens": 64}
+    )
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+    return tokens[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()
+
+
 def record_published(model, name, folder, sound):
     tokenizer = tr.AutoTokenizer.from_pretrained(name)
     tokenizer.save_pretrained(folder)
     if sound:
         np.save(folder / "features.npy", features := features_of(name, sound))
-        tokens = model.generate(features)
-        return np.savez(
-            folder / "expected.npz", text=tokenizer.batch_decode(tokens, skip_special_tokens=True)
-        )
+        tr.AutoFeatureExtractor.from_pretrained(name).save_pretrained(folder)
+        result = model.generate(features, return_timestamps=True, return_segments=True)
+        segments = [
+            {key: x[key].tolist() for key in ("start", "end", "tokens")}
+            for x in result["segments"][0]
+        ]
+        text = tokenizer.batch_decode(result["sequences"], skip_special_tokens=True)
+        return np.savez(folder / "expected.npz", text=text, segments=json.dumps(segments))
+    request = {"request": ARTICLE, "answer": answer_of(model, tokenizer)}
+    if model.config.model_type == "bart":
+        return np.savez(folder / "expected.npz", **request)
     # Without a stop token, so that there are 64.
     config = tr.GenerationConfig(
         max_new_tokens=64,
@@ -120,7 +151,7 @@ def record_published(model, name, folder, sound):
         ].tolist()
         for text in TEXTS
     ]
-    return np.savez(folder / "expected.npz", prompts=TEXTS, tokens=tokens)
+    return np.savez(folder / "expected.npz", prompts=TEXTS, tokens=tokens, **request)
 
 
 def main(folder, name, sound=None):
@@ -142,9 +173,9 @@ def main(folder, name, sound=None):
         record_seeded(model, folder) if name in SEEDED else record_published(
             model, name, folder, sound
         )
-    task = {"whisper": "automatic-speech-recognition", "t5": "text2text-generation"}.get(
-        model.config.model_type, "text-generation"
-    )
+    task = "text2text-generation" if model.config.is_encoder_decoder else "text-generation"
+    if model.config.model_type == "whisper":
+        task = "automatic-speech-recognition"
     onnx_export_from_model(model, folder, task=f"{task}-with-past", do_validation=False)
 
 

@@ -93,11 +93,12 @@ def masked_decoder(mask):
     )
 
 
-def grouped_decoder():
+def grouped_decoder(heads=2, groups=1, size=16, window=9):
     """As ONNX Runtime's model builder writes them."""
-    angles = np.arange(80)[:, None] * 0.5 ** np.arange(8)
+    angles = np.arange(160)[:, None] * 0.5 ** np.arange(size // 2)
+    past = PAST.replace("1, p, 16", f"{groups}, p, {size}")
     return model(
-        f"""({TEXT}, {PAST}) => (logits, present_k, present_v) {{
+        f"""({TEXT}, {past}) => (logits, present_k, present_v) {{
         count = ReduceSum <keepdims = 0> (attention_mask, c1)
         less = Sub(count, one)
         lengths = Cast <to = 6> (less)
@@ -109,28 +110,33 @@ def grouped_decoder():
         k = MatMul(x, wk)
         v = MatMul(x, wv)
         y, present_k, present_v = com.microsoft.GroupQueryAttention
-            <num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 9>
+            <num_heads = {heads}, kv_num_heads = {groups}, do_rotary = 1,
+             local_window_size = {window}>
             (q, k, v, past_k, past_v, lengths, total, cos, sin)
         logits = MatMul(y, wide_head) }}""",
-        **WEIGHTS,
-        wq=normal(16, 32) / 4,
-        wide_head=normal(32, VOCABULARY),
+        table=WEIGHTS["table"],
+        one=WEIGHTS["one"],
+        c1=WEIGHTS["c1"],
+        wq=normal(16, heads * size) / 4,
+        wk=normal(16, groups * size, seed=1) / 4,
+        wv=normal(16, groups * size, seed=2) / 4,
+        wide_head=normal(heads * size, VOCABULARY),
         cos=np.float32(np.cos(angles)),
         sin=np.float32(np.sin(angles)),
     )
 
 
-def stacked_decoder():
+def stacked_decoder(heads=2):
     """With keys and values in one tensor, as ONNX Runtime's optimiser leaves GPT-2."""
     return model(
-        """(int32[b, s] input_ids, int32[b, s] position_ids, int32[b, t] attention_mask,
-             float[2, b, 2, p, 8] past) => (logits, present) {
+        f"""(int32[b, s] input_ids, int32[b, s] position_ids, int32[b, t] attention_mask,
+             float[2, b, {heads}, p, {16 // heads}] past) => (logits, present) {{
         words = Gather(table, input_ids)
         where = Gather(places, position_ids)
         x = Add(words, where)
-        y, present = com.microsoft.Attention <num_heads = 2, unidirectional = 1>
+        y, present = com.microsoft.Attention <num_heads = {heads}, unidirectional = 1>
             (x, w, bias, attention_mask, past)
-        logits = MatMul(y, head) }""",
+        logits = MatMul(y, head) }}""",
         **WEIGHTS,
         w=normal(16, 48) / 4,
         bias=normal(48),

@@ -42,11 +42,12 @@ def check_steps(report, prompts, logits_for, error=2e-5):
 @pytest.mark.parametrize(
     "name", ["gpt2_past_dynamo", "gpt2_past_legacy", "llama_past_dynamo", "llama_past_opset23"]
 )
-def test_a_padded_batch_up_to_the_last_free_position(engine, name):
+def test_a_ragged_batch_up_to_the_last_free_position(engine, name):
     path = CASES / "models" / name / "model.onnx"
     report = generate(engine, path, RAGGED, "--capacity", 13)
     assert report["endings"] == ["capacity"] * 3
-    assert report["logits"].shape == (7, 3, 128)
+    assert [len(row) for row in report["tokens"]] == [7, 13, 11]
+    assert report["logits"].shape == (13, 3, 128)
     check_steps(report, RAGGED, decoders.without_cache(onnx.load(path)))
 
 
@@ -61,15 +62,34 @@ def test_the_caches_of_attention_operators(engine, form):
 )
 @pytest.mark.parametrize("mask", decoders.MASKS)
 def test_masks_that_follow_from_the_length_of_the_past(engine, mask, flags):
-    proto, prompts = decoders.masked_decoder(mask), [[4, 9, 2], [1, 1, 17]]
+    proto, prompts = decoders.masked_decoder(mask), [[4, 9, 2], [1, 17]]
     check_steps(
         generate(engine, proto, prompts, "-n", 5, *flags), prompts, decoders.without_cache(proto)
     )
 
 
+@pytest.mark.parametrize(
+    ("heads", "groups", "size", "window"),
+    [(6, 2, 64, -1), (2, 2, 128, 70), (4, 1, 256, -1), (72, 1, 16, 9)],
+)
+@pytest.mark.slow("ref")
+@pytest.mark.parametrize(("flags", "error"), [([], 1e-4), (["--fp16"], 0.01)], ids=["fp32", "fp16"])
+def test_attention_across_pages(engine, heads, groups, size, window, flags, error):
+    proto = decoders.grouped_decoder(heads, groups, size, window)
+    for lengths in ([130], [62, 3, 127]):
+        prompts = [np.random.default_rng(n).integers(24, size=n).tolist() for n in lengths]
+        report = generate(engine, proto, prompts, "-n", 4, *flags)
+        check_steps(report, prompts, decoders.without_cache(proto), error)
+
+
+def test_heads_of_less_than_16_bytes(engine):
+    proto, prompts = decoders.stacked_decoder(heads=8), [[*range(23)] * 3, [4]]
+    check_steps(generate(engine, proto, prompts, "-n", 3), prompts, decoders.without_cache(proto))
+
+
 @pytest.mark.targets("cpu", "gpu")
 def test_a_long_prompt_goes_in_chunks(engine):
-    prompts = [np.random.default_rng(n).integers(128, size=n).tolist() for n in (1025, 400)]
+    prompts = [np.random.default_rng(n).integers(128, size=n).tolist() for n in (2100, 400)]
     check_steps(
         generate(engine, LLAMA, prompts, "-n", 3),
         prompts,
@@ -171,6 +191,80 @@ def test_the_frequencies_of_drawn_tokens(engine, temperature, top_k, top_p):
         assert ((counts - expected) ** 2 / expected).sum() < limit
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--temperature", 1],
+        ["--temperature", 3, "--top-k", 700],
+        ["--top-k", 40, "--top-p", 0.8, "--repetition-penalty", 1.5],
+        ["--set", "min_p=0.05"],
+    ],
+)
+def test_a_large_vocabulary_with_ties_is_sampled_as_on_ref(engine, ref, flags):
+    logits = np.round(4 * normal(1, 4200)) / 2
+    logits[0, ::7] = -np.inf
+    proto = model(
+        """(int64[b, s] input_ids, float[b, p, 1] past) => (logits, present) {
+        x = Gather(table, input_ids)
+        present = Concat <axis = 1> (past, x)
+        logits = Add(x, row) }""",
+        table=np.zeros((4200, 1), np.float32),
+        row=logits,
+    )
+    got, want = (tokens_of(x, proto, [[1]], "-n", 12, "--seed", 3, *flags) for x in (engine, ref))
+    assert got == want
+    assert len(set(got[0])) > 3
+    assert np.isfinite(logits[0, got[0]]).all()
+
+
+def test_min_p(engine):
+    proto = decoders.chain_decoder([np.log([0.5, 0.3, 0.14, 0.06])] * 4)
+    assert set(tokens_of(engine, proto, [[0]], "-n", 99, "--set", "min_p=0.25")[0]) == {0, 1, 2}
+
+
+def test_log_probabilities_are_the_models_own(engine):
+    shares = np.float32([0.1, 0.6, 0.05, 0.25])
+    proto = decoders.chain_decoder([np.log(shares) + 3] * 4)
+    report = generate(engine, proto, [[0]], "-n", 2, "--logprobs", 2, "--set", "suppress_tokens=1")
+    assert report["tokens"] == [[3, 3]]
+    np.testing.assert_allclose(report["logprobs"], np.log([[0.25] * 2]), 1e-5)
+    np.testing.assert_allclose(report["top_logprobs"][0][1], [[1, -0.5108], [3, -1.3863]], 1e-4)
+
+
+def test_beams_that_share_pages_find_what_a_search_without_a_cache_does(engine):
+    logits_for, prompt = decoders.without_cache(onnx.load(LLAMA)), list(range(2, 63))
+    beams = [(0, [])]
+    for _ in range(6):
+        longer = []
+        for score, tokens in beams:
+            logits = logits_for(prompt + tokens)
+            scores = score + logits - np.logaddexp.reduce(logits)
+            longer += [(x, [*tokens, token]) for token, x in enumerate(scores)]
+        beams = sorted(longer, reverse=True)[:3]
+    assert (
+        tokens_of(engine, LLAMA, [prompt, [7]], "-n", 6, "--set", "num_beams=3")[0] == beams[0][1]
+    )
+
+
+@pytest.mark.parametrize("flags", [[], ["--top-k", 2, "--temperature", 0.01, "--seed", 1]])
+def test_prompt_lookup_changes_no_token(engine, flags):
+    """The text is a loop of the model's own, with a change that makes some drafts fail."""
+    (own,) = tokens_of(engine, LLAMA, [[5]], "-n", 30)
+    prompts = [[5, *own[:20], 9, *own[20:], 5, *own[:6]], own * 2]
+    words = [LLAMA, prompts, "-n", 30, "--repetition-penalty", 1.001, *flags]
+    plain = tokens_of(engine, *words, "--set", "prompt_lookup_num_tokens=0")
+    assert tokens_of(engine, *words) == plain
+    counted = tokens_of(engine, COUNTING, [[*range(8), 0, 1, 2, 3, 7, 0, 1, 2]], "-n", 70)
+    assert counted == [[token % 8 for token in range(3, 73)]]
+
+
+def test_perf_of_a_step(engine):
+    words = ["perf", LLAMA, "--decode", 100, "--batch", 3, "-n", 1, "--json"]
+    names = [kernel["name"] for kernel in json.loads(engine(*words).stdout)["kernels"]]
+    assert "sample" in names
+    assert engine.target == "ref" or "attention" in names
+
+
 def test_a_seed_draws_the_same_tokens_on_every_target(engine, ref):
     proto = decoders.chain_decoder(normal(8, 8))
     drawn = [
@@ -238,6 +332,8 @@ def test_a_state_that_is_no_cache_is_refused_by_name(ref, state):
         (["--tokens", 1, "--top-p", 1.5], "at most 1"),
         (["--tokens", 1, "--top-k", 0], "at least 1"),
         (["--tokens", 1, "--repetition-penalty", 0], "positive"),
+        (["--tokens", 1, "--logprobs", -1], "at least 0"),
+        (["--tokens", 1, "--stop", "x"], "'stop_strings' needs text"),
     ],
 )
 def test_a_bad_request(ref, words, cause):
@@ -253,7 +349,6 @@ def test_a_model_that_cannot_generate(ref, tmp_path):
     )
     assert "looked for input_ids" in refusal(model("(float[n] x) => (y) { y = Relu(x) }"))
     assert "holds none of" in refusal(tmp_path)
-    assert "prompts must have one length" in refusal(decoders.masked_decoder("joined"), [1], [2, 3])
     path = ref.save(COUNTING)
     path.with_name("config.json").write_text('{"eos_token_id": "</s>"}')
     assert "config.json: 'eos_token_id' must hold whole numbers" in refusal(path)
@@ -279,11 +374,10 @@ def test_compute_sanitizer_is_clean(engine):
     )
 
 
-def test_the_memory_limit_counts_the_cache(engine):
-    """Both generations take the same one step, and only their caches differ."""
-    rows = ["--tokens", 1] * 50
-    stops = ["--stop-tokens", tokens_of(engine, LLAMA, [[1]], "-n", 1)[0][0]]
-    words = ["generate", LLAMA, *rows, *stops, "--json", "--capacity"]
-    limit = json.loads(engine(*words, 8).stdout)["peak_bytes"]
-    result = engine(*words, 64, "--memory-limit", limit, status=3)
-    assert f"its limit is {limit}" in result.stderr
+def test_the_cache_grows_as_it_is_needed_and_keeps_to_the_memory_limit(engine):
+    proto = decoders.chain_decoder(np.roll(np.eye(128), 1, 1))
+    words = ["generate", engine.save(proto), "--tokens", 0, "--json", "-n"]
+    peak = json.loads(engine(*words, 10**5, "--stop-tokens", 3).stdout)["peak_bytes"]
+    assert peak < 10**6
+    refusal = engine(*words, 10**5, "--memory-limit", 10**6, status=2).stderr
+    assert "a KV cache of 100000 tokens, which takes 51249152 bytes" in refusal

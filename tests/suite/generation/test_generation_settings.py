@@ -149,17 +149,60 @@ def test_json_as_python_writes_it(ref):
     assert tokens_of(ref, folder_with(ref, config=config), [[0]]) == [[2, 3]]
 
 
-def test_what_is_not_followed_is_named(ref):
-    settings = {"num_beams": 4, "do_sample": True, "top_p": 0.9, "min_p": 0.1, "typical_p": 1.0}
-    folder = folder_with(ref, generation_config=settings)
+def test_what_is_not_supported_is_refused_by_name(ref):
+    settings = {"penalty_alpha": 0.6, "do_sample": True, "typical_p": 0.5, "eta_cutoff": 0.0}
+    words = ["generate", folder_with(ref, generation_config=settings), "--tokens", 0]
+    assert "supported: penalty_alpha=0.6; set" in ref(*words, status=2).stderr
+    words += ["--set", "penalty_alpha=null"]
+    assert "supported: typical_p=0.5; set" in ref(*words, "--top-p", 0.5, status=2).stderr
+    assert "no token stops the text" in ref(*words).stderr
 
-    def warnings(*flags):
-        return ref("generate", folder, "--tokens", 0, "--log-level", "warning", *flags).stderr
 
-    assert "transformers: do_sample=true, num_beams=4\n" in warnings("-n", 1)
-    assert "transformers: min_p=0.1, num_beams=4\n" in warnings("-n", 1, "--top-p", 0.5)
-    assert warnings("-n", 1, "--temperature", 0, "--set", "num_beams=1") == ""
-    assert "no token stops the text" in warnings()
+def test_the_folder_supplies_the_sampling_that_the_caller_leaves_out(ref):
+    settings = {"do_sample": True, "temperature": 50.0, "top_k": 2}
+    folder = folder_with(ref, logits=[[9, 8, 7, 6]] * 4, generation_config=settings)
+
+    def drawn(*flags):
+        return set(tokens_of(ref, folder, [[0]], "-n", 80, "--seed", 1, *flags)[0])
+
+    assert drawn() == drawn("--temperature", 0) == {0}
+    assert drawn("--set", "do_sample=true") == drawn("--top-p", 1) == {0, 1}
+    assert drawn("--top-k", 3) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "want"),
+    [
+        ({}, [1, 0, 1, 0]),
+        ({"num_beams": 2}, [2, 3]),
+        ({"num_beams": 2, "length_penalty": 4.0, "early_stopping": "never"}, [1, 0, 2, 3]),
+    ],
+)
+def test_the_folders_beams(engine, settings, want):
+    shares = [[0, 0.5, 0.45, 0.05], [0.6, 0.2, 0.1, 0.1], [0, 0, 0.01, 0.99], [0.25] * 4]
+    folder = folder_with(
+        engine,
+        logits=np.log(np.maximum(shares, 1e-9)),
+        generation_config=settings | {"eos_token_id": 3},
+    )
+    assert tokens_of(engine, folder, [[0]], "-n", 4) == [want]
+
+
+def test_whisper_starts_each_window_where_speech_was_cut_off(engine):
+    """Tokens 5 to 9 are timestamps. Each window says <0> word <2><2> word, and is then cut off."""
+    logits = np.full((10, 10), -20.0)
+    for token, following in [(0, 5), (5, 1), (1, 7), (7, 2), (2, 2)]:
+        logits[token, following] = 0
+    logits[7, 7] = -5
+    settings = {"decoder_start_token_id": 0, "no_timestamps_token_id": 4, "eos_token_id": 3}
+    folder = folder_with(
+        engine, "sound", logits, generation_config=settings, config={"max_source_positions": 4}
+    )
+    np.save(folder / "sound.npy", np.zeros((1, 3, 10), np.float32))
+    words = ["generate", folder, "--input", f"input_features={folder}/sound.npy", "-n", 6, "--json"]
+    assert json.loads(engine(*words).stdout)["segments"] == [
+        [{"start": x / 100, "end": (x + 4) / 100, "tokens": [5, 1, 7, 7]} for x in (0, 4, 8)]
+    ]
 
 
 def test_long_rope_ends_where_its_factors_change(ref):
@@ -179,8 +222,11 @@ def test_long_rope_ends_where_its_factors_change(ref):
         ("min_length", "--set takes NAME=VALUE"),
         ("min_lenght=3", "there is no setting 'min_lenght'"),
         ("min_length=few", "'min_length' must hold whole numbers, found \"few\""),
-        ("num_beams=2", "'num_beams' is not supported with the value 2"),
-        ("do_sample=true", "tokens are drawn by the options"),
+        ("guidance_scale=2", "'guidance_scale' is not supported with the value 2"),
+        ("num_beams=0", "'num_beams' must be at least 1"),
+        ("early_stopping=soon", "must be true, false or"),
+        ("min_p=2", "'min_p' must be from 0 to 1"),
+        ("return_timestamps=true", "needs Whisper's generation_config.json"),
         ("forced_eos_token_id=8", "the forced token 8 is outside the vocabulary"),
         ("repetition_penalty=NaN", "must be positive"),
         ("max_length=2", "the prompt has 3 tokens, and max_length is 2"),

@@ -99,12 +99,21 @@ def test_the_command_takes_and_prints_text(speaker, target):
         execute(*command, "--prompt", "a caf", "--prompt", "here a", "-n", 3) == "é here\n café\n"
     )
     assert execute(*command, "--tokens", 1) == "2 3 4 5 6\n"
+    (speaker / "chat_template.jinja").write_text("here {{ messages[0].content }}")
+    assert execute(*command, "--prompt", "a", "--chat", "--stop", " h") == " café\n"
+
+
+def test_log_probabilities_come_with_their_text(speaker):
+    token = next(graphkiln.generate(graphkiln.Generator(speaker, target="ref"), "a", logprobs=1))
+    assert token.logprob == pytest.approx(1 - np.log(np.e + 6))
+    assert token.top_logprobs == (graphkiln.Candidate(2, " caf", token.logprob),)
 
 
 def test_the_manuals_snippet(speaker):
     (speaker / "smollm").symlink_to(speaker)
     # It samples, so without a seed its first token may be the one that ends the text.
-    (script,) = snippets("docs/generation.md", "python")
+    (speaker / "chat_template.jinja").write_text("a")
+    script = "\n".join(snippets("docs/generation.md", "python"))
     seeded = script.replace("top_p=0.9", "top_p=0.9, seed=0")
     assert execute(sys.executable, "-c", seeded, cwd=speaker)
 
@@ -141,12 +150,11 @@ def test_iterators_are_independent_and_can_be_dropped(target):
 
 def test_keywords_override_the_folder(tmp_path, target):
     decoders.write_chain(tmp_path, [[0, 1, 2, 3]] * 4)
-    config = {"eos_token_id": 0, "no_repeat_ngram_size": 1, "num_beams": 3}
+    config = {"eos_token_id": 0, "no_repeat_ngram_size": 1}
     (tmp_path / "generation_config.json").write_text(json.dumps(config))
     generator = graphkiln.Generator(tmp_path, target=target)
-    with pytest.warns(UserWarning, match="not followed.*num_beams=3"):
-        assert ids(generator, [2]) == [3, 1, 0]
-    own = {"num_beams": 1, "no_repeat_ngram_size": None, "bad_words_ids": np.int64([[3, 3]])}
+    assert ids(generator, [2]) == [3, 1, 0]
+    own = {"no_repeat_ngram_size": None, "bad_words_ids": np.int64([[3, 3]])}
     assert ids(generator, [0, 2], max_new_tokens=4, **own) == [3, 2, 3, 2]
     with pytest.raises(graphkiln.InputError, match="no setting 'top_q'"):
         ids(generator, [2], top_q=0.5)

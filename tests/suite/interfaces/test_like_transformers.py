@@ -62,6 +62,11 @@ def draw_settings(random, encoder):
         "forced_eos_token_id": tokens(2),
         "suppress_tokens": tokens(2),
         "begin_suppress_tokens": tokens(4),
+        "num_beams": int(random.integers(2, 5)),
+    }
+    beams = {
+        "length_penalty": random.choice([-1.0, 0.0, 1.0, 2.0]),
+        "early_stopping": [False, True, "never"][random.integers(3)],
     }
     # A forced token must not be suppressed too.
     forced = [options["forced_bos_token_id"], *options["forced_eos_token_id"]]
@@ -79,7 +84,8 @@ def draw_settings(random, encoder):
         }
     else:
         options["encoder_no_repeat_ngram_size"] = int(random.integers(1, 4))
-    return always | {key: value for key, value in options.items() if random.random() < 0.35}
+    chosen = {key: value for key, value in options.items() if random.random() < 0.35}
+    return always | chosen | (beams if "num_beams" in chosen else {})
 
 
 @pytest.mark.parametrize("encoder", [None, "text", "sound"])

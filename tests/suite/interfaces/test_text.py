@@ -80,4 +80,5 @@ def test_a_prompt_is_whole_and_gets_no_second_bos(path, text, adds_special_token
     ],
 )
 def test_each_token_adds_only_its_own_text(path, prompt, tokens, texts):
-    assert list(map(_text.detokenizer(path, prompt), tokens)) == texts
+    continuation = _text.continuation(path, prompt, [])
+    assert [continuation(token, True, False)[0] for token in tokens] == texts

@@ -95,6 +95,13 @@ def test_few_rows(engine, target, element):
     engine.check_all(cases, "--use", "matmul=rows", rtol=STEPS[element], atol=1e-4)
 
 
+@pytest.mark.slow("emulated")
+def test_tens_of_rows_against_large_weights(engine, target):
+    sizes = [(1032, 4099)] + [(11008, 4096), (4096, 12288), (2048, 32000)] * (target == "gpu")
+    cases = {f"{k}_{n}": linear("float16", k, n, [9, 27]) for k, n in sizes}
+    engine.check_all(cases, rtol=STEPS["float16"], atol=1e-4)
+
+
 @pytest.mark.parametrize("norm", ["RMSNormalization", "LayerNormalization"])
 def test_few_rows_are_normalised_on_their_way(engine, norm):
     scale, w = normal(2400, dtype=HALF), weights(2400, 40)

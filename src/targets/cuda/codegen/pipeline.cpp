@@ -70,10 +70,11 @@ MaybeGraph lay_out_matmuls(const Graph& graph, const Gpu& gpu) {
 MaybeGraph decompose_attentions(const Graph& graph, const Gpu& gpu,
                                 std::vector<std::string>& unfused) {
   const auto has_no_kernel = [&](Value node) {
-    return node->is<op::Attention>() && !why_no_family(node, gpu).empty();
+    return node->attention() && !why_no_family(node, gpu).empty();
   };
   return replace_each(graph, gpu, has_no_kernel, [&](Rewriter& b, Value node, Value old) {
     unfused.push_back(fmt::format("{}: {}", graph.origin_of(old), why_no_family(old, gpu)));
+    if (node->is<op::PagedAttention>()) return decompose_paged_attention(b, node);
     return decompose_attention(b, *node->as<op::Attention>(), node->inputs).result;
   });
 }

@@ -145,6 +145,14 @@ class DriverDevice final : public Device {
             })};
   }
 
+  int64_t free_bytes() const override {
+    require_usable({});
+    const Current current(context_);
+    size_t free = 0, total = 0;
+    check(api().cuMemGetInfo_v2(&free, &total), "measure the GPU's free memory");
+    return static_cast<int64_t>(free);
+  }
+
   Allocation allocate_on_host(int64_t bytes) override {
     const Current current(context_);
     void* memory = nullptr;

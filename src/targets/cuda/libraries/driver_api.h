@@ -87,6 +87,7 @@ struct DriverApi {
 
   LIBRARY_FUNCTION(cuMemAlloc_v2, Result(Pointer*, size_t));
   LIBRARY_FUNCTION(cuMemFree_v2, Result(Pointer));
+  LIBRARY_FUNCTION(cuMemGetInfo_v2, Result(size_t*, size_t*));
   LIBRARY_FUNCTION(cuMemHostAlloc, Result(void**, size_t, unsigned));
   LIBRARY_FUNCTION(cuMemFreeHost, Result(void*));
   LIBRARY_FUNCTION(cuPointerGetAttributes, Result(unsigned, int*, void**, Pointer));

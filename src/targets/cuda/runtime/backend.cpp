@@ -32,6 +32,8 @@ class GpuBackend final : public Backend {
                      dtype, shape);
   }
 
+  std::optional<int64_t> free_bytes() const override { return device_->free_bytes(); }
+
   void keep_largest_size() override {
     const std::scoped_lock lock(mutex_);
     first_arena_ = largest_arena_;

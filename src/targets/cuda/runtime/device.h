@@ -123,6 +123,7 @@ class Device {
   /// Takes what it can from `store`, and adds the rest to it.
   virtual LoadedModules load(const Modules& sources, BlobStore& store) = 0;
   virtual Allocation allocate(int64_t bytes) = 0;
+  virtual int64_t free_bytes() const = 0;
   /// Zeros on the host that kernels can write.
   virtual Allocation allocate_on_host(int64_t bytes) = 0;
   virtual std::unique_ptr<Stream> create_stream(Allocator for_workspaces) = 0;

@@ -8,6 +8,14 @@ inline void cp_async(void* to, const void* from, bool exists) {
   *static_cast<Chunk*>(to) = load(static_cast<const Chunk*>(from), 0, exists);
 }
 
+inline void cp_async_streamed(void* to, const void* from, bool exists) {
+  cp_async(to, from, exists);
+}
+inline void cp_async_word(u32* to, const u32* from, bool exists) { *to = load(from, 0, exists); }
+
+inline void cp_async_commit() {}
+template <int PENDING>
+void cp_async_wait() {}
 inline void cp_async_wait_all() {}
 
 inline void ldmatrix(u32 (&to)[4], const void* row) {

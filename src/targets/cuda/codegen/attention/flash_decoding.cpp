@@ -1,6 +1,7 @@
 // Attention for the one query of a decoding step, on kernels/attention/flash_decoding.cuh.
 
-#include "targets/cuda/codegen/attention/problem.h"
+#include "targets/cuda/codegen/attention/flash_decoding.h"
+
 #include "targets/cuda/kernels/attention/flash_decoding_layout.h"
 
 namespace kiln::cuda {
@@ -9,22 +10,10 @@ namespace {
 struct FlashDecoding final : AttentionFamily {
   Role role(Value, const Gpu&) const override { return Role::Specialist; }
 
-  /// The most that divide a GQA group.
-  static int heads_per_cluster(const AttentionSizes& sizes) {
-    const int64_t group = floor_div(sizes.heads, sizes.kv_heads).constant().value_or(1);
-    int heads = 8;
-    while (group % heads != 0) --heads;
-    return heads;
-  }
-
-  static Dim clusters_of(const AttentionSizes& sizes) {
-    return sizes.batch * sizes.queries * floor_div(sizes.heads, heads_per_cluster(sizes));
-  }
-
   static Guards guards_of(const AttentionSizes& sizes) {
     constexpr int kMostClusters = 1024;
     return {{sizes.queries, 1, "the number of queries"},
-            {clusters_of(sizes), kMostClusters, "the number of clusters"}};
+            {DecodingLaunch(sizes).clusters, kMostClusters, "the number of clusters"}};
   }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
@@ -36,26 +25,14 @@ struct FlashDecoding final : AttentionFamily {
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
-    constexpr int kWarps = 4, kSplits = 8;
     const AttentionProblem problem(b, op);
-    const int heads = heads_per_cluster(problem);
-    KernelConfig config = problem.config.for_kernel("attention/flash_decoding");
-    config.set_int("HEADS", heads)
-        .set_int("WARPS", kWarps)
-        .set_int("SPLITS", kSplits)
-        .set_bool("HEADS_FIRST", problem.puts_heads_first());
+    const DecodingLaunch launch(problem);
+    const KernelConfig config = launch.configured(problem.config, problem.puts_heads_first());
     Parameters parameters = problem.parameters;
     const std::string matrices = problem.connect_matrices(parameters);
-    const shared_layout::FlashDecoding layout{heads, kWarps, kSplits,
-                                              static_cast<int>(problem.value_size)};
-    const Entry entry{
-        .name = "flash_decoding_kernel",
-        .body = fmt::format("  Kernel::run({}, out, {});\n", matrices, problem.arguments),
-        .blocks = clusters_of(problem) * kSplits,
-        .threads = 32 * kWarps,
-        .shared_bytes = layout.bytes,
-        .blocks_per_sm = heads > 1 && problem.largest_head() > 64 ? 2 : 3,
-        .cluster = kSplits};
+    const Entry entry =
+        launch.entry("flash_decoding_kernel",
+                     fmt::format("  Kernel::run({}, out, {});\n", matrices, problem.arguments));
     return {problem.complete({"decoding",
                               guards_of(problem),
                               problem.least_time() + b.gpu().costs.dram_latency,
@@ -64,6 +41,33 @@ struct FlashDecoding final : AttentionFamily {
 };
 
 }  // namespace
+
+DecodingLaunch::DecodingLaunch(const AttentionSizes& sizes, int split_count)
+    : splits(split_count), value_size(static_cast<int>(sizes.value_size)) {
+  const int64_t group = floor_div(sizes.heads, sizes.kv_heads).constant().value_or(1);
+  while (group % heads != 0) --heads;
+  blocks_per_sm = heads > 1 && sizes.largest_head() > 64 ? 2 : 3;
+  clusters = sizes.batch * sizes.queries * floor_div(sizes.heads, heads);
+}
+
+KernelConfig DecodingLaunch::configured(const KernelConfig& of_attention,
+                                        bool puts_heads_first) const {
+  return of_attention.for_kernel("attention/flash_decoding")
+      .set_int("HEADS", heads)
+      .set_int("WARPS", kWarps)
+      .set_int("SPLITS", splits)
+      .set_bool("HEADS_FIRST", puts_heads_first);
+}
+
+Entry DecodingLaunch::entry(const std::string& name, const std::string& body) const {
+  return {.name = name,
+          .body = body,
+          .blocks = clusters * splits,
+          .threads = 32 * kWarps,
+          .shared_bytes = shared_layout::FlashDecoding{heads, kWarps, splits, value_size}.bytes,
+          .blocks_per_sm = blocks_per_sm,
+          .cluster = splits};
+}
 
 const KernelFamily& flash_decoding_family() { return instance_of<FlashDecoding>(); }
 

@@ -22,7 +22,7 @@ bool is_widened_float16(Value term) {
 
 /// Whether the score_mod may give a finite logit so low that its exponent would overflow.
 bool has_huge_masks(Value attention) {
-  const ScoreMod& mod = attention->as<op::Attention>()->score_mod;
+  const ScoreMod& mod = attention->attention()->score_mod;
   const Values terms = terms_of(attention);
   auto next_term = terms.begin();
   for (const ScoreStep& step : mod) {
@@ -59,7 +59,7 @@ Refusal AttentionFamily::why_not(Value node, const Gpu& gpu) const {
       return fmt::format("the head size is {}, and the kernels take from 1 to {}", size,
                          kLargestHead);
   }
-  const op::Attention& attention = *node->as<op::Attention>();
+  const op::Attention& attention = *node->attention();
   const auto is_ordinary = [](double x) { return x > 1e-30 && x < 1e30; };
   const double gain = gain_of(attention.score_mod);
   if (!is_ordinary(attention.scale) || !is_ordinary(gain) || !is_ordinary(attention.scale * gain) ||
@@ -142,17 +142,23 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op,
 }
 
 void AttentionProblem::configure(Value block_mask) {
+  config = logits_config(anchor_.node, score_mod, b_.gpu());
+  config.set_bool("HAS_BLOCK_MASK", block_mask != nullptr)
+      .set_bool("HAS_UNCLASSIFIED_TERMS", block_mask ? omits_terms(anchor_.node, block_mask)
+                                                     : !terms_of(anchor_.node).empty())
+      .set_bool("HAS_BOUNDS", bounded_heads_ != 0);
+}
+
+KernelConfig logits_config(Value node, const ScoreModCode& score_mod, const Gpu& gpu) {
   // Below this, a score that is rounded to float32 is off by much less than one.
   constexpr double kHugeScore = 1e6;
-  const op::Attention& attention = *anchor_.node->as<op::Attention>();
+  const op::Attention& attention = *node->attention();
   const ScoreMod& mod = attention.score_mod;
-  config.set_type("Element", dtype)
-      .set_int("KEY_SIZE", key_size)
-      .set_int("VALUE_SIZE", value_size)
-      .set_bool("HAS_BLOCK_MASK", block_mask != nullptr)
-      .set_bool("HAS_UNCLASSIFIED_TERMS",
-                block_mask ? omits_terms(anchor_.node, block_mask) : count_terms(mod) > 0)
-      .set_bool("HAS_BOUNDS", bounded_heads_ != 0)
+  const AttentionSizes sizes(node);
+  return KernelConfig()
+      .set_type("Element", sizes.dtype)
+      .set_int("KEY_SIZE", sizes.key_size)
+      .set_int("VALUE_SIZE", sizes.value_size)
       .set_real("SCALE", attention.scale)
       .set_real("SOFTCAP", attention.softcap)
       .set_real("MASKED", op::Attention::kMasked)
@@ -163,8 +169,8 @@ void AttentionProblem::configure(Value block_mask) {
       .set_bool("CLAMPS", clamps(mod))
       .set_real("GAIN", gain_of(mod))
       .set_bool("HAS_HUGE_SCORES", attention.score_range > kHugeScore)
-      .set_bool("HAS_HUGE_MASKS", has_huge_masks(anchor_.node))
-      .set_bool("IS_3XTF32", needs_3xtf32(dtype, b_.gpu()))
+      .set_bool("HAS_HUGE_MASKS", has_huge_masks(node))
+      .set_bool("IS_3XTF32", needs_3xtf32(sizes.dtype, gpu))
       .add_member(score_mod.definition);
 }
 

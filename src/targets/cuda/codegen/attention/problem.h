@@ -35,6 +35,9 @@ std::optional<FragmentTerms> unroll_terms(const FusedOp& attention, int block_n)
 
 bool needs_3xtf32(DType dtype, const Gpu& gpu);
 
+/// The types and sizes of either kind of attention, and what kernels/attention/logits.cuh needs.
+KernelConfig logits_config(Value node, const ScoreModCode& score_mod, const Gpu& gpu);
+
 /// An attention as kernels/attention/problem.cuh takes it.
 class AttentionProblem : public AttentionSizes {
  public:

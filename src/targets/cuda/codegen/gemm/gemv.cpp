@@ -1,11 +1,11 @@
-// A matmul with few rows, which takes as long as its weights take to read. One kernel template,
-// kernels/gemm/gemv.cuh, makes two families: the GEMV keeps its rows in shared memory, and can
-// compute a norm into it, while the skinny GEMM reads more rows from L2.
+// A matmul with few rows, which takes as long as its weights take to read. The kernel template
+// kernels/gemm/gemv.cuh makes two families: the GEMV keeps its rows in shared memory, and can
+// compute a norm into it, while the skinny GEMM reads more rows from L2. The multistage GEMM takes
+// still more.
 
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
-#include "targets/cuda/codegen/epilogue.h"
-#include "targets/cuda/codegen/gemm/packed_weights.h"
+#include "targets/cuda/codegen/gemm/multistage.h"
 #include "targets/cuda/codegen/gemm/problem.h"
 #include "targets/cuda/codegen/generated.h"
 #include "targets/cuda/codegen/spelling.h"
@@ -135,24 +135,18 @@ struct FewRows : KernelFamily {
     return {a, fmt::format("Kernel::CopyRow{{{}}}", a)};
   }
 
-  static Variant variant_for(StepBuilder& b, const FusedOp& op, const WeightColumns& weights,
-                             const Epilogue& epilogue, const GemvTiling& tiling) {
-    constexpr int kMostPrefetchedBytes = 8 << 20;
+  virtual Variant variant_for(StepBuilder& b, const FusedOp& op, const WeightColumns& weights,
+                              const Epilogue& epilogue, const GemvTiling& tiling) const {
     const Gpu& gpu = b.gpu();
     const GemmCall& call = weights.call;
     const GemvLayout layout = gemv_layout(weights, tiling, gpu);
-    const int64_t pair_distance = epilogue.pair_distance().value();
     const int threads = 32 * (layout.warps + 2);
-    KernelConfig config = weights.config("gemm/gemv");
-    config.set_type("Result", call.result_type)
-        .set_bool("HAS_BIAS", call.bias.has_value())
-        .set_bool("B_IS_WEIGHT", weights_of(*op.anchor) != nullptr)
-        .set_int("BLOCK_M", tiling.block_m)
+    KernelConfig config = few_rows_config("gemm/gemv", *op.anchor, weights, epilogue);
+    config.set_int("BLOCK_M", tiling.block_m)
         .set_int("WARPS", layout.warps)
         .set_int("STAGES", layout.stages)
         .set_int("SCALE_WORDS", layout.scale_words)
-        .set_bool("A_IS_IN_SHARED", tiling.keeps_a_in_shared)
-        .set_int("PAIR_DISTANCE", pair_distance);
+        .set_bool("A_IS_IN_SHARED", tiling.keeps_a_in_shared);
 
     Parameters parameters;
     const std::string finish = epilogue.lambda(parameters, 1);
@@ -170,15 +164,16 @@ struct FewRows : KernelFamily {
     const auto [a, prologue] = connect_a(b, op, call, threads, parameters);
 
     const std::string name = fmt::format("gemv{}", tiling.block_m);
-    const int64_t tiles_n = ceil_div(call.n.offset(), 2 * pair_distance) * (pair_distance / 8);
-    const Dim tiles_m = ceil_div(call.m, tiling.block_m);
-    const Entry entry{fmt::format("{}_{}", b.step.name, name),
-                      fmt::format("  Kernel::run({}, {{values, scales, {}}}, {}, rows, {}, {});\n",
-                                  a, next, bias, prologue, finish),
-                      std::min<int64_t>(tiles_n, gpu.sms) * tiles_m, threads, layout.bytes};
+    const Entry entry{
+        fmt::format("{}_{}", b.step.name, name),
+        fmt::format("  Kernel::run({}, {{values, scales, {}}}, {}, rows, {}, {});\n", a, next, bias,
+                    prologue, finish),
+        std::min<int64_t>(paired_tiles_of(weights, epilogue), gpu.sms) * minimum(call.m, 1),
+        threads, layout.bytes};
     // As for the other GEMMs, the weights count at the rate of L2: DRAM slows them all alike.
-    const Dim time = gpu.costs.launch + (tiling.keeps_a_in_shared ? 0 : gpu.costs.dram_latency) +
-                     tiles_m * ceil_div(call.n * weights.pitch, gpu.costs.l2_bytes);
+    const Dim time =
+        gpu.costs.launch + (tiling.keeps_a_in_shared ? 0 : gpu.costs.dram_latency) +
+        ceil_div(call.m, tiling.block_m) * ceil_div(call.n * weights.pitch, gpu.costs.l2_bytes);
     return {name, guards_of(op.anchor->node, tiling), time, {b.launch(config, parameters, entry)}};
   }
 };
@@ -212,15 +207,41 @@ struct Gemv final : FewRows {
 
 struct SkinnyGemm final : FewRows {
   std::vector<GemvTiling> all_tilings_for(Value node) const override {
-    // Reading packed weights up to four times is still faster than writing them out.
-    constexpr int kBlockM = 16, kMostPackedRows = 4 * kBlockM;
-    return {{kBlockM, false, node->inputs[1]->is<op::Unpack>() ? kMostPackedRows : kBlockM}};
+    constexpr int kBlockM = 16;
+    if (node->inputs[1]->is<op::Unpack>()) return {};
+    return {{kBlockM, false}};
+  }
+};
+
+struct MultistageGemm final : FewRows {
+  /// A tiling's `block_m` is the number of rows at which its CTAs fill the device.
+  std::vector<GemvTiling> all_tilings_for(Value node) const override {
+    // From there on, writing packed weights out for the wgmma GEMM is as fast.
+    constexpr int kMostPackedRows = 192;
+    // Smaller weights are read in about the time of a launch, whatever the kernel.
+    constexpr int64_t kLeastBytes = 8 << 20;
+    const Value weights = node->inputs[1];
+    if (weights->is<op::Unpack>()) return {{16, false}, {32, false}, {64, false, kMostPackedRows}};
+    if (!is_nonnegative(weights->type.bytes() - kLeastBytes)) return {};
+    return {{16, false}, {32, false}};
+  }
+
+  Variant variant_for(StepBuilder& b, const FusedOp& op, const WeightColumns& weights,
+                      const Epilogue& epilogue, const GemvTiling& tiling) const override {
+    // Up to there, the skinny GEMM reads at most half as many activations as weights.
+    constexpr int kMostSkinnyRows = 8;
+    Variant variant = multistage_variant(b, *op.anchor, weights, epilogue, tiling.block_m);
+    variant.guards = guards_of(op.anchor->node, tiling);
+    if (!weights.is_packed())
+      variant.guards.push_back({kMostSkinnyRows + 1, weights.call.m, "the least number of rows"});
+    return variant;
   }
 };
 
 }  // namespace
 
 const KernelFamily& gemv_family() { return instance_of<Gemv>(); }
+const KernelFamily& multistage_gemm_family() { return instance_of<MultistageGemm>(); }
 const KernelFamily& skinny_gemm_family() { return instance_of<SkinnyGemm>(); }
 
 }  // namespace kiln::cuda

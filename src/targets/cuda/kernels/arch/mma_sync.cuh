@@ -10,6 +10,29 @@ DEVICE void cp_async(void* to, const void* from, bool exists) {
                : "memory");
 }
 
+// The same for memory that is read in order. L2 fetches the whole 256 bytes around the source.
+DEVICE void cp_async_streamed(void* to, const void* from, bool exists) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// The same for 4 bytes.
+DEVICE void cp_async_word(u32* to, const u32* from, bool exists) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
+               "l"(from), "r"(exists ? 4 : 0)
+               : "memory");
+}
+
+// Makes a group of this thread's copies since the last group. It may be empty.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until no more than this thread's latest PENDING groups are on their way.
+template <int PENDING>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 name the rows of matrix i, and

@@ -10,7 +10,9 @@
 //   cluster barrier
 //   the last CTA    merges the CTAs' Partials, normalises, and stores
 //
-// The Config has what attention/problem.cuh lists, and:
+// With one split there is no cluster, and each CTA stores its own result.
+//
+// The Config has what attention/problem.cuh lists, or for run_paged() attention/pages.cuh, and:
 //   HEADS           Of a cluster.
 //   WARPS, SPLITS   The warps of a CTA, and the CTAs of a cluster.
 //   HEADS_FIRST     Whether the result is [B, H, S, D] and not [B, S, H, D].
@@ -22,6 +24,7 @@
 #include <arch/mma_sync.cuh>
 #include <arch/packed_math.cuh>
 #include <attention/logits.cuh>
+#include <attention/pages.cuh>
 
 namespace flash_decoding {
 
@@ -163,6 +166,14 @@ struct Kernel {
       }
     }
 
+    DEVICE void load_query(const Strided& q) {
+      const Element* row = q.base + at.batch * q.batch + at.head * q.head + at.row * q.row;
+      EACH(i, KEY_RUNS) {
+        const int column = 32 * i + 8 * lane;
+        query[i] = eight_at(row, column, column < C::KEY_SIZE);
+      }
+    }
+
     DEVICE void reset() {
       max = LOWEST;
       total = 0;
@@ -211,6 +222,35 @@ struct Kernel {
     }
   }
 
+  // Merges what the warps have found, and stores each head in the row that `row_of(head)` gives.
+  template <class RowOf>
+  DEVICE static void finish(const Warp& warp, u32 split, Element* out, const RowOf& row_of) {
+    const auto store_column = [&](const Merged& merged, int head, int column) {
+      store(out, row_of(head) * C::VALUE_SIZE + column,
+            Logits::normalised(merged.sum, merged.total), true);
+    };
+    warp.write_partial();
+    block_barrier();
+    if constexpr (C::SPLITS == 1) {
+      for_each_column(
+          [&](int head, int column) { store_column({of_warps(head), column}, head, column); });
+    } else {
+      for_each_column([&](int head, int column) {
+        const Merged merged(of_warps(head), column);
+        Partial& sent = in_cta(C::SPLITS - 1, of_ctas(head)[split]);
+        sent.sums[column] = merged.sum;
+        if (column == 0) {
+          sent.max = merged.max;
+          sent.total = merged.total;
+        }
+      });
+      cluster_sync();
+      if (split != C::SPLITS - 1) return;
+      for_each_column(
+          [&](int head, int column) { store_column({of_ctas(head), column}, head, column); });
+    }
+  }
+
   DEVICE static void run(const Strided& q, const Strided& k, const Strided& v, Element* out,
                          const Problem& problem, const typename C::ScoreMod& mod) {
     const u32 split = block_index() % C::SPLITS;
@@ -238,12 +278,7 @@ struct Kernel {
     }
     cluster_sync();  // A CTA's shared memory may be written only once that CTA has started.
     await_previous_kernel();
-    const Element* query =
-        q.base + first.batch * q.batch + warp.at.head * q.head + first.row * q.row;
-    EACH(i, KEY_RUNS) {
-      const int column = 32 * i + 8 * warp.lane;
-      warp.query[i] = eight_at(query, column, column < C::KEY_SIZE);
-    }
+    warp.load_query(q);
     // The first keys are loaded without waiting for their code, and forgotten if they are hidden.
     bool is_seen = warp.sees(start);
     NO_UNROLL for (int key = start; key < problem.keys; key += KEYS_PER_ROUND) {
@@ -252,26 +287,53 @@ struct Kernel {
       if (key == start && !is_seen) warp.reset();
       is_seen = is_next_seen;
     }
+    finish(warp, split, out, [&](int head) {
+      return problem.row_of_result(C::HEADS_FIRST, {first.batch, first.head + head}, first.row);
+    });
+  }
 
-    warp.write_partial();
-    block_barrier();
-    for_each_column([&](int head, int column) {
-      const Merged merged(of_warps(head), column);
-      Partial& sent = in_cta(C::SPLITS - 1, of_ctas(head)[split]);
-      sent.sums[column] = merged.sum;
-      if (column == 0) {
-        sent.max = merged.max;
-        sent.total = merged.total;
-      }
-    });
-    cluster_sync();
-    if (split != C::SPLITS - 1) return;
-    for_each_column([&](int head, int column) {
-      const Merged merged(of_ctas(head), column);
-      const i64 row =
-          problem.row_of_result(C::HEADS_FIRST, {first.batch, first.head + head}, first.row);
-      store(out, row * C::VALUE_SIZE + column, Logits::normalised(merged.sum, merged.total), true);
-    });
+  // The same for packed tokens whose keys lie in pages. A warp's 16 keys are in one page.
+  DEVICE static void run_paged(const Strided& q, const Strided& k, const Strided& v, Element* out,
+                               const attention::Pages<C>& pages, const typename C::ScoreMod& mod) {
+    constexpr u32 CLUSTERS_PER_TOKEN = C::ALL_HEADS / C::HEADS;
+    const u32 split = block_index() % C::SPLITS;
+    const int token = block_index() / C::SPLITS / CLUSTERS_PER_TOKEN;
+    const int first_head = block_index() / C::SPLITS % CLUSTERS_PER_TOKEN * C::HEADS;
+    const int quad = thread_index() % 32 / 4;
+    if (!C::TABLES_ARE_INPUTS) await_previous_kernel();
+    const Problem problem = {1, C::ALL_HEADS, C::GROUP, 1, pages.end.at(token)};
+    const int own_run = pages.run_of.at(token);
+    Warp warp = {problem, {token, first_head + quad % C::HEADS, 0},
+                 nullptr, nullptr,
+                 k.row,   v.row,
+                 quad,    int(thread_index() % 4)};
+    const int start =
+        pages.first_key(token) / 16 * 16 + 16 * int(thread_index() / 32 * C::SPLITS + split);
+    const auto page_of = [&](int key) {
+      return key < problem.keys ? pages.page_of(own_run, key) : 0;
+    };
+    // The warp counts keys from the start of their sequence, so its pointers lie that far back.
+    const auto turn_to = [&](int page, int key) {
+      warp.keys = pages.entry(k, page, first_head / C::GROUP, key) - key * k.row;
+      warp.values = pages.entry(v, page, first_head / C::GROUP, key) - key * v.row;
+    };
+
+    int page = page_of(start);
+    EACH(i, 2) {
+      const int key = start + i * KEYS_PER_ROUND;
+      turn_to(i == 0 ? page : page_of(key), key);
+      warp.prefetch(key);
+    }
+    if constexpr (C::SPLITS > 1) cluster_sync();
+    if (C::TABLES_ARE_INPUTS) await_previous_kernel();
+    warp.load_query(q);
+    NO_UNROLL for (int key = start; key < problem.keys; key += KEYS_PER_ROUND) {
+      turn_to(page, key);
+      page = page_of(key + KEYS_PER_ROUND);
+      warp.attend(key, mod);
+    }
+    finish(warp, split, out,
+           [&](int head) { return i64(token) * C::ALL_HEADS + first_head + head; });
   }
 };
 

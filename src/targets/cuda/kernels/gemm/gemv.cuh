@@ -22,17 +22,17 @@
 // The Config has what gemm/packed_weights.cuh lists, and:
 //   Result, HAS_BIAS
 //   B_IS_WEIGHT      Whether no kernel writes B, so that it can be loaded early.
-//   BLOCK_M          The rows of a CTA.
+//   BLOCK_M          The most rows.
 //   WARPS, STAGES
 //   SCALE_WORDS      How many of a column's scales are loaded with each K tile.
 //   A_IS_IN_SHARED   Whether each CTA first copies or computes all of A into shared memory.
-//   PAIR_DISTANCE    A tile is eight columns and the eight that lie so much further on, so that an
-//                    epilogue such as SwiGLU or rotary finds both columns of a pair in it.
+//   PAIR_DISTANCE    See gemm/paired_columns.cuh.
 #pragma once
 
 #include <arch/tma.cuh>
 #include <gemm/gemv_mma.cuh>
 #include <gemm/next_weights.cuh>
+#include <gemm/paired_columns.cuh>
 
 namespace gemv {
 
@@ -47,9 +47,8 @@ struct Kernel {
   using Element = typename C::Element;
   using Result = typename C::Result;
   static constexpr int PRODUCER_WARP = C::WARPS, THREADS = 32 * (C::WARPS + 2);
-  static constexpr int PAIR = C::PAIR_DISTANCE;
-  static_assert(PAIR % 8 == 0);
-  static constexpr u32 TILES = (C::N + 2 * PAIR - 1) / (2 * PAIR) * (PAIR / 8);
+  using Column = PairedColumn<C::N, C::PAIR_DISTANCE>;
+  static constexpr u32 TILES = Column::TILES;
 
   using Sums = float[C::WARPS][C::BLOCK_M][16];
   using WeightRing = Ring<C::STAGES>;
@@ -69,21 +68,10 @@ struct Kernel {
   }
   DEVICE static SumRing& sum_ring() { return *dynamic_shared<SumRing>(C::LAYOUT.sum_ring); }
 
-  // The GEMM's column for one of a tile's sixteen.
-  DEVICE static u32 column_of(u32 tile, u32 own) {
-    return tile / (PAIR / 8) * 2 * PAIR + tile % (PAIR / 8) * 8 + own % 8 + own / 8 * PAIR;
-  }
-
-  // What a CTA does: every `stride`th tile, on up to BLOCK_M rows.
+  // What a CTA does: every `stride`th tile, on all the rows.
   struct Work {
-    u32 first_tile, stride, first_row, rows;
+    u32 first_tile, stride, rows;
 
-    DEVICE static Work of(u32 all_rows) {
-      const u32 tiles_m = C::A_IS_IN_SHARED ? 1 : (all_rows + C::BLOCK_M - 1) / C::BLOCK_M;
-      const u32 top = block_index() % tiles_m * C::BLOCK_M;
-      return {block_index() / tiles_m, block_count() / tiles_m, top,
-              op::min<u32>(all_rows - top, C::BLOCK_M)};
-    }
     DEVICE u32 tile(u32 m) const { return first_tile + m * stride; }
   };
 
@@ -95,7 +83,7 @@ struct Kernel {
       weight_ring().acquire(n);
       if (elect_one()) {
         EACH(i, 2) {
-          const u32 column = column_of(work.tile(n / C::K_TILES), 8 * i);
+          const u32 column = Column::column_of(work.tile(n / C::K_TILES), 8 * i);
           tma_load_evict_first(to.values[i], full, b.values, n % C::K_TILES * C::COLUMN_WORDS,
                                column);
           if (C::IS_PACKED) {
@@ -129,48 +117,37 @@ struct Kernel {
   }
 
   // See common/epilogue.cuh. A lane has one column of the tile, in every second row.
-  struct Fragment {
+  struct Fragment : Column {
     static constexpr int ITEMS = (C::BLOCK_M + 1) / 2, V = 1;
 
     const Work& work;
-    u32 m, tile, own;
-    float biases[2];  // Of its column, and of the other one of its pair.
+    u32 m;
 
     DEVICE void wait() const { sum_ring().wait(m); }
     DEVICE static u32 tile_row(int k) { return thread_index() % 32 / 16 + 2 * k; }
-    DEVICE i64 row(int k) const { return work.first_row + tile_row(k); }
+    DEVICE i64 row(int k) const { return tile_row(k); }
 
     template <class T>
     DEVICE void read(T (&to)[V], int k, int distance) const {
-      float sum = biases[distance != 0];
+      const u32 column = distance == 0 ? this->own : this->own ^ 8;
+      float sum = this->biases[distance != 0];
       if (tile_row(k) < work.rows) {
-        EACH(warp, C::WARPS) sum += sums(m)[warp][tile_row(k)][distance == 0 ? own : own ^ 8];
+        EACH(warp, C::WARPS) sum += sums(m)[warp][tile_row(k)][column];
       }
       to[0] = op::cast<Result>(sum);
     }
 
     template <u32 FIRST, u32 COUNT>
-    DEVICE bool overlaps() const {
-      return column_of(tile, 15) + 1 > FIRST && column_of(tile, 0) < FIRST + COUNT;
-    }
-    template <u32 FIRST>
-    DEVICE i64 position(int /*k*/) const {
-      return column_of(tile, own) - FIRST;
-    }
-    template <u32 FIRST, u32 COUNT>
     DEVICE bool exists(int k) const {
-      return tile_row(k) < work.rows && position<FIRST>(k) < COUNT;
+      return tile_row(k) < work.rows && this->template position<FIRST>(k) < COUNT;
     }
   };
 
   template <class Epilogue>
   DEVICE static void run_epilogue(const Work& work, const Result* bias, const Epilogue& epilogue) {
     NO_UNROLL for (u32 m = 0; work.tile(m) < TILES; ++m) {
-      Fragment fragment{work, m, work.tile(m), thread_index() % 16, {}};
-      EACH(i, C::HAS_BIAS ? 2 : 0) {
-        const u32 column = column_of(fragment.tile, fragment.own ^ 8 * i);
-        fragment.biases[i] = load(bias, column, column < C::N);
-      }
+      Fragment fragment{{work.tile(m), thread_index() % 16}, work, m};
+      if (C::HAS_BIAS) fragment.load_biases(bias);
       epilogue(fragment);
       fragment.wait();
       sum_ring().release(m);
@@ -201,7 +178,7 @@ struct Kernel {
   template <class Prologue, class Epilogue>
   DEVICE static void run(const Element* a, i64 pitch, const Weights& b, const Result* bias,
                          u32 rows, const Prologue& prologue, const Epilogue& epilogue) {
-    const Work work = Work::of(rows);
+    const Work work = {block_index(), block_count(), rows};
     const u32 warp = thread_index() / 32;
     if (thread_index() == 0) {
       weight_ring().init(1, C::WARPS);
@@ -224,7 +201,7 @@ struct Kernel {
     if constexpr (C::A_IS_IN_SHARED) {
       consume(work, shared_a(), C::K / 8);
     } else {
-      consume(work, reinterpret_cast<const Bytes16*>(a + work.first_row * pitch), pitch / 8);
+      consume(work, reinterpret_cast<const Bytes16*>(a), pitch / 8);
     }
   }
 };
