@@ -226,7 +226,8 @@ void Engine::wait_for_memory() {
     return std::this_thread::sleep_for(kNap);
   }
   // A pool that cannot grow beside itself may still be made anew.
-  if (runner_->cache().pages() > 0 && !std::exchange(has_remade_pool_, true)) return runner_.reset();
+  if (runner_->cache().pages() > 0 && !std::exchange(has_remade_pool_, true))
+    return runner_.reset();
   const SystemError error(
       fmt::format("out of memory: a KV cache of {} tokens needs {} bytes, and {} are left for it",
                   stuck->length(), bytes, allowance_.held()));

@@ -65,7 +65,7 @@ class Engine {
   std::vector<Batch>
       in_flight_;  ///< The oldest first. It outlives the runner, which may still use it.
   std::optional<StepRunner> runner_;
-  bool has_remade_pool_ = false;  ///< Since the last step.
+  bool has_remade_pool_ = false;     ///< Since the last step.
   int64_t most_tokens_ = INT64_MAX;  ///< Of a step, once a larger one has run out of memory.
 };
 

@@ -24,6 +24,9 @@ Generation::Generation(std::shared_ptr<const Generator> generator, std::vector<E
     inputs = std::move(others);
     if (encodes_prompts || prompts.empty()) start_as_configured(inputs, rows);
     if (prompts_.size() == 1) prompts_.resize(rows, Extents(prompts_[0]));
+  } else {
+    // The caller may change or free its own tensors while the engine reads them.
+    for (auto& [name, tensor] : inputs) tensor = tensor.cloned();
   }
   for (const Extents& prompt : encodes_prompts ? prompts : prompts_)
     prompt_tokens_ += std::ssize(prompt);
@@ -35,6 +38,9 @@ Generation::Generation(std::shared_ptr<const Generator> generator, std::vector<E
 
 std::pair<NamedTensors, int64_t> Generation::encode(const std::vector<Extents>& prompts,
                                                     NamedTensors inputs) const {
+  // The decoder reads the mask too, and the caller may change its own meanwhile.
+  if (inputs.contains("attention_mask"))
+    inputs["attention_mask"] = inputs["attention_mask"].cloned();
   NamedTensors results = generator_->encoder_->run(prompts, std::move(inputs));
   const int64_t rows = results.at("encoder_hidden_states").shape()[0];
   std::erase_if(results, [&](const auto& result) {

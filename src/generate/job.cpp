@@ -84,9 +84,11 @@ void Job::admit_others(const StepInterface& step, Backend& backend, NamedTensors
   RunValues admitted{{given.begin(), given.end()}, *session};
   admit_inputs(signature, admitted);
   for (const auto& [name, type] : step.others) {
-    // The caller may change or free its own tensors meanwhile.
     const Tensor& tensor = admitted.tensor(name);
-    others.push_back(session->filled(backend.allocate(tensor.dtype(), tensor.shape()), tensor));
+    const bool is_there = tensor.device() == session->device();
+    others.push_back(
+        is_there ? tensor
+                 : session->filled(backend.allocate(tensor.dtype(), tensor.shape()), tensor));
     for (size_t axis = 0; axis < type.shape.size(); ++axis) {
       const Atom* size = type.shape[axis].atom();
       if (!size || size->id < kFirstOther) continue;

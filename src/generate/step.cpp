@@ -97,7 +97,9 @@ class DecoderStepBuilder {
         ring_(input("ring", {DType::I32, {2 * kMostSampled, 1}})),
         packer_(b_, field(Field::RowOf), field(Field::Sampled)),
         window_(one_, leaf({DType::I64, {}}, field(Field::Lengths).as(DType::I64) - 1)),
-        copies_(decoder.graph.size()) {}
+        copies_(decoder.graph.size()) {
+    for_one_token_.origins = decoder.graph.origins;
+  }
 
   void run() {
     add_inputs();

@@ -15,7 +15,10 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers as tr
-from optimum.exporters.onnx import onnx_export_from_model
+
+# Optimum would import the main environment's diffusers, which needs a later huggingface_hub.
+sys.modules["diffusers"] = None
+from optimum.exporters.onnx import onnx_export_from_model  # noqa: E402
 
 CAPACITY = 48
 SMALL = {

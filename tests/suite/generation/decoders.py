@@ -153,13 +153,21 @@ def chain_decoder(logits):
     )
 
 
-def write_chain(folder, logits, encoder=None):
-    """A chain_decoder that takes padded batches, after an encoder of "text" or "sound" if any."""
+def write_chain(folder, logits, encoder=None, places=None):
+    """A chain_decoder after an encoder of "text" or "sound" if any, plus any row of `places`."""
     folder.mkdir(exist_ok=True)
     decoder = chain_decoder(logits)
     for name in ("attention_mask", "position_ids"):
         declared = onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, ["b", None])
         decoder.graph.input.append(declared)
+    if places is not None:
+        first, last = decoder.graph.node
+        first.output[0] = last.input[1] = "words"
+        decoder.graph.initializer.append(onnx.numpy_helper.from_array(places, "places"))
+        decoder.graph.node.append(
+            onnx.helper.make_node("Gather", ["places", "position_ids"], ["p"])
+        )
+        decoder.graph.node.append(onnx.helper.make_node("Add", ["words", "p"], ["logits"]))
     onnx.save(decoder, folder / ("decoder_with_past_model.onnx" if encoder else "model.onnx"))
     encoders = {
         "text": f"({TEXT}) => (states) {{ states = Gather(table, input_ids) }}",

@@ -72,7 +72,7 @@ def test_masks_that_follow_from_the_length_of_the_past(engine, mask, flags):
     ("heads", "groups", "size", "window"),
     [(6, 2, 64, -1), (2, 2, 128, 70), (4, 1, 256, -1), (72, 1, 16, 9)],
 )
-@pytest.mark.slow("ref")
+@pytest.mark.slow("ref", "emulated")
 @pytest.mark.parametrize(("flags", "error"), [([], 1e-4), (["--fp16"], 0.01)], ids=["fp32", "fp16"])
 def test_attention_across_pages(engine, heads, groups, size, window, flags, error):
     proto = decoders.grouped_decoder(heads, groups, size, window)

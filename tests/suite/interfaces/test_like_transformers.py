@@ -1,6 +1,7 @@
 """Seeded settings give the tokens that transformers generates from the same folder.
 
-On both sides the logits are a row of one table, by the last token, so only the settings are tested.
+On both sides the logits are looked up by the last token and its position, so only the settings are
+tested. Without the position, beams with the same tokens in another order would tie.
 """
 
 import json
@@ -30,7 +31,7 @@ SIZES = {
 }
 
 
-def peer_of(encoder, table):
+def peer_of(encoder, table, places):
     torch, tr = pytest.importorskip("torch"), pytest.importorskip("transformers")
     if encoder == "sound":
         config = tr.WhisperConfig(**SIZES, num_mel_bins=2, max_source_positions=2)
@@ -41,6 +42,8 @@ def peer_of(encoder, table):
 
     def look_up(_module, _arguments, keywords, output):
         output.logits = torch.tensor(table)[keywords[f"{'decoder_' if encoder else ''}input_ids"]]
+        cache = output.past_key_values  # There is none while Whisper detects the language.
+        output.logits += torch.tensor(places[0 if cache is None else cache.get_seq_length() - 1])
 
     peer.register_forward_hook(look_up, with_kwargs=True)
     return peer.eval()
@@ -85,6 +88,10 @@ def draw_settings(random, encoder):
     else:
         options["encoder_no_repeat_ngram_size"] = int(random.integers(1, 4))
     chosen = {key: value for key, value in options.items() if random.random() < 0.35}
+    if "num_beams" in chosen and "forced_eos_token_id" in chosen:
+        del chosen["forced_eos_token_id"][1:]  # They would tie.
+    if "num_beams" in chosen and chosen.get("no_repeat_ngram_size") == 1:
+        del chosen["no_repeat_ngram_size"]  # Soon every token would be banned.
     return always | chosen | (beams if "num_beams" in chosen else {})
 
 
@@ -93,7 +100,9 @@ def test_seeded_settings(tmp_path, target, encoder):
     torch, tr = pytest.importorskip("torch"), pytest.importorskip("transformers")
     random = np.random.default_rng(0)
     table = np.float32(random.normal(size=(VOCABULARY, VOCABULARY)))
-    peer, folder = peer_of(encoder, table), decoders.write_chain(tmp_path, table, encoder)
+    places = np.float32(random.normal(size=(32, VOCABULARY))) / 4
+    peer = peer_of(encoder, table, places)
+    folder = decoders.write_chain(tmp_path, table, encoder, places)
     for _ in range(60):
         settings = draw_settings(random, encoder)
         (folder / "generation_config.json").write_text(json.dumps(settings))

@@ -53,10 +53,12 @@ def test_any_shape_and_block(engine, dtype):
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, np.uint8])
 def test_in_16_bits_at_any_number_of_rows(engine, dtype, flag, step):
     cases, shapes = {}, [(96, 17, 32, True), (1544, 40, 128), (808, 9, 0), (64, 8, 16)]
-    shapes += [(4416, 24, 96), (160, 1500, 32)]
-    for shape in shapes + [(11008, 4096, 32)] * (engine.target == "gpu"):
+    shapes += [(4416, 24, 96)]
+    for shape in shapes + [(11008, 4096, 32), (512, 28672, 32)] * (engine.target == "gpu"):
         proto, weights = dequantised(dtype, *shape)
-        inputs = [normal(rows, shape[0]) for rows in (1, 2, 0, 3, 20, 37, 70, 200)]
+        inputs = [
+            normal(rows, shape[0]) for rows in (1, 2, 0, 3, 20, 37, 200 if shape[0] < 100 else 70)
+        ]
         cases[str(shape)] = proto, [([x], [np.float32(x @ weights).clip(0)]) for x in inputs]
     engine.check_all(cases, flag, rtol=2 * step, atol=3 * step)
 

@@ -13,7 +13,7 @@ using MultistageLayout = shared_layout::Multistage;
 /// The CTAs are as wide as one wave of them must be, or else they make equal waves.
 MultistageLayout multistage_layout(const WeightColumns& weights, int64_t tiles_n, int rows,
                                    int block_m, const Gpu& gpu) {
-  constexpr int kMostWarpsN = 6, kMostWarps = 12;
+  constexpr int kMostWarpsN = 7, kMostWarps = 14;
   constexpr int kFewestStages = 3, kMostStages = 8, kUsualStages = 6;
   const int64_t per_cta =
       ceil_div(tiles_n, std::max<int64_t>(gpu.sms / ceil_div(rows, block_m), 1));
