@@ -19,6 +19,7 @@ COMMANDS = {
     "zoo": "check and time a model of each family",
     "precision": "time int8 and FP8 beside float16",
     "sizes": "time one compiled BERT at many input sizes",
+    "padding": "time text encoders on padded batches, and what batch_invariant costs",
     "first-runs": "time the first run at each new input size",
     "calls": "time a call from Python, and the loading of a saved program",
     "integrations": "time the ONNX Runtime provider and the torch.compile back end",

@@ -12,6 +12,18 @@ int64_t batch_of(const Loaded& loaded) {
   return tensor && tensor->rank() > 0 ? tensor->shape()[0] : 1;
 }
 
+/// A run that is too small to gain keeps its padding, and so has no step that packs.
+std::vector<std::string> describe_padding(const Program& program,
+                                          const std::vector<StepTime>& steps) {
+  const bool has_packed = std::ranges::count(steps, op::SegmentIds::kName, &StepTime::name) > 0;
+  std::vector<std::string> lines = program.padding();
+  for (std::string& line : lines) {
+    if (line == CompiledGraph::kRemoved && !has_packed)
+      line = "removed in larger runs; this one is too small to gain";
+  }
+  return lines;
+}
+
 PerfReport measure(const Loaded& loaded, const Arguments& arguments) {
   constexpr int kMostProfiledRuns = 20;
   const Program& program = *loaded.program;
@@ -19,19 +31,21 @@ PerfReport measure(const Loaded& loaded, const Arguments& arguments) {
   Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
   const Timings timings = rehearsal.time_runs({arguments.iterations, arguments.includes_copies});
-  return {arguments.model,
-          arguments.line,
-          name_of(program.options().target),
-          batch_of(loaded),
-          loaded.startup_seconds,
-          loaded.compile_seconds,
-          first_run_seconds,
-          program.backend().kernels_compiled(),
-          timings,
-          rehearsal.time_replays(),
-          rehearsal.time_steps(std::min(timings.count(), kMostProfiledRuns)),
-          program.backend().peak_bytes(),
-          program.unfused()};
+  PerfReport report{arguments.model,
+                    arguments.line,
+                    name_of(program.options().target),
+                    batch_of(loaded),
+                    loaded.startup_seconds,
+                    loaded.compile_seconds,
+                    first_run_seconds,
+                    program.backend().kernels_compiled(),
+                    timings,
+                    rehearsal.time_replays(),
+                    rehearsal.time_steps(std::min(timings.count(), kMostProfiledRuns)),
+                    program.backend().peak_bytes(),
+                    program.unfused()};
+  report.padding = describe_padding(program, report.steps);
+  return report;
 }
 
 void dump_kernels(const Program& program, const Path& folder) {

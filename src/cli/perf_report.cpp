@@ -104,6 +104,7 @@ void PerfReport::print(bool lists_steps) const {
   for (const std::string& line : describe_slow(kernels)) fmt::print("Slow kernel: {}\n", line);
   for (const std::string& line : remarks_of(steps)) fmt::print("General kernel: {}\n", line);
   for (const std::string& line : unfused) fmt::print("Attention not fused: {}\n", line);
+  for (const std::string& line : padding) fmt::print("Padding: {}\n", line);
   fmt::print("{}: {}\n", describe_version(), command);
 }
 
@@ -124,6 +125,7 @@ std::string PerfReport::as_json(bool lists_steps) const {
                {"slow", describe_slow(kernels)},
                {"general", remarks_of(steps)},
                {"unfused", unfused},
+               {"padding", padding},
                {"version", describe_version()},
                {"command", command}};
   if (replay_ms) json["replay_ms"] = *replay_ms;

@@ -16,6 +16,7 @@ struct PerfReport {
   std::vector<StepTime> steps;
   int64_t peak_bytes;
   std::vector<std::string> unfused;
+  std::vector<std::string> padding;  ///< For each padding mask, what became of its padding.
 
   void print(bool lists_steps) const;
   std::string as_json(bool lists_steps) const;

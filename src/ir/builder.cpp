@@ -244,6 +244,20 @@ Value Builder::gather(Value table, const Axes& sources, const Values& indices, c
   return add(op::Gather{sources, std::string(rule)}, inputs, {table->dtype(), shape});
 }
 
+Value Builder::gather_in_range(Value table, const Axes& sources, const Values& indices,
+                               const Shape& shape) {
+  const Values spread = mapped(indices, [&](Value index) { return broadcast(index, shape); });
+  return add(op::Gather{.sources = sources, .is_in_range = true}, joined({table}, spread),
+             {table->dtype(), shape});
+}
+
+Value Builder::take_rows(Value table, Value indices) {
+  const Shape shape = joined(indices->shape(), sublist(table->shape(), 1, table->rank()));
+  const Axes row = sequence(indices->rank(), static_cast<int>(shape.size()));
+  return gather_in_range(table, joined({op::Gather::kIndexed}, row), {unsqueeze(indices, row)},
+                         shape);
+}
+
 Value Builder::take(Value table, int axis, Value indices, std::string_view rule) {
   const int after = axis + indices->rank(), rank = table->rank() + indices->rank() - 1;
   const Shape shape = joined(joined(sublist(table->shape(), 0, axis), indices->shape()),

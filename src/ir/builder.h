@@ -64,8 +64,13 @@ class Builder {
   Value concat(Values parts, int axis);
   Value gather(Value table, const Axes& sources, const Values& indices, const Shape& shape,
                std::string_view rule = {});
+  /// The same, for indices that are known to be in range.
+  Value gather_in_range(Value table, const Axes& sources, const Values& indices,
+                        const Shape& shape);
   /// ONNX's Gather.
   Value take(Value table, int axis, Value indices, std::string_view rule = {});
+  /// Whole rows of `table`, by indices of any shape that are known to be in range.
+  Value take_rows(Value table, Value indices);
   /// Integers as int64, which a run refuses by `rule` unless they lie from 0 to `most`.
   Value bounded(Value x, const Dim& most, std::string_view rule);
   /// `x`, with `filler` after it on one axis, up to `length`.

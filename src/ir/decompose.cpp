@@ -13,20 +13,6 @@ using enum ScalarOp;
 Shape positions_of(Value node) { return sublist(node->shape(), 1, node->rank() - 1); }
 Axes tap_axes_of(Value node) { return sequence(node->rank() - 1, 2 * node->rank() - 3); }
 
-Value apply_score_mod(Builder& b, const ScoreMod& mod, Value score, Values::const_iterator term) {
-  for (const auto& [kind, number] : mod) {
-    if (kind == ScoreStep::Add) {
-      score = b.apply(Add, {score, *term++});
-    } else if (kind == ScoreStep::Fill) {
-      score = b.apply(Select, {b.apply(Equal, {*term++, 0.0}), score, number});
-    } else {
-      const ScalarOp function = kind == ScoreStep::Max ? Max : kind == ScoreStep::Min ? Min : Mul;
-      score = b.apply(function, {score, number});
-    }
-  }
-  return score;
-}
-
 Value decompose_conv(Builder& b, Value node, const op::Conv& conv) {
   const Value weights = node->inputs[1],
               bias = node->inputs.size() == 3 ? node->inputs[2] : nullptr;
@@ -96,6 +82,20 @@ Value decompose_windows(Builder& b, Value node) {
   return b.reshape(b.reduce(patches, pool->reducer, tap_axes_of(node)), node->shape());
 }
 
+Value apply_score_mod(Builder& b, const ScoreMod& mod, Value score, Values::const_iterator term) {
+  for (const auto& [kind, number] : mod) {
+    if (kind == ScoreStep::Add) {
+      score = b.apply(Add, {score, *term++});
+    } else if (kind == ScoreStep::Fill) {
+      score = b.apply(Select, {b.apply(Equal, {*term++, 0.0}), score, number});
+    } else {
+      const ScalarOp function = kind == ScoreStep::Max ? Max : kind == ScoreStep::Min ? Min : Mul;
+      score = b.apply(function, {score, number});
+    }
+  }
+  return score;
+}
+
 AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
                                    const Values& inputs) {
   const Value q = inputs[0];
@@ -128,6 +128,35 @@ AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
   }
   const Value heads = b.matmul(b.cast(weights, q->dtype()), for_each_head(inputs[2]));
   return {scaled, capped, logits, weights, b.transpose(heads, {0, 2, 1, 3})};
+}
+
+Value decompose_any_attention(Builder& b, Value node) {
+  op::Attention attention = *node->as<op::Attention>();
+  const Value offsets = offsets_of(node);
+  if (!offsets) return decompose_attention(b, attention, node->inputs).result;
+
+  // Each sequence is padded with its last token, and the padding is hidden.
+  const Values terms = terms_of(node);
+  const Dim batch = terms[0]->dim(0), tokens = node->dim(0);
+  const auto offsets_from = [&](int first) {
+    return b.unsqueeze(b.slice(offsets, 0, first, batch), {1});
+  };
+  const Value wanted = b.apply(Add, {offsets_from(0), b.line({1, terms[0]->dim(2)}, 1)});
+  const Value slots = b.apply(Min, {wanted, b.apply(Sub, {offsets_from(1), 1.0})});
+  const Values padded = mapped(sublist(node->inputs, 0, 3), [&](Value x) {
+    return b.transpose(b.take_rows(x, slots), {0, 2, 1, 3});
+  });
+  const Value is_padding = b.cast(b.apply(Less, {slots, wanted}), terms[0]->dtype());
+  const Value hidden = b.broadcast(b.unsqueeze(is_padding, {1, 2}), terms[0]->shape());
+  attention.score_mod.push_back({ScoreStep::Fill, -HUGE_VAL});
+  const Value result =
+      decompose_attention(b, attention, joined(joined(padded, terms), {hidden})).result;
+
+  const Value ids = b.add(op::SegmentIds{}, {offsets}, {DType::I64, {tokens}});
+  const Value positions = b.apply(Sub, {b.line({tokens}, 0), b.take_rows(offsets, ids)});
+  return b.gather_in_range(result, {op::Gather::kIndexed, op::Gather::kIndexed, 1, 2},
+                           {b.unsqueeze(ids, {1, 2}), b.unsqueeze(positions, {1, 2})},
+                           node->shape());
 }
 
 Value decompose_matmul(Builder& b, const Values& inputs) {

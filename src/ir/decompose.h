@@ -13,6 +13,12 @@ struct AttentionSteps {
 AttentionSteps decompose_attention(Builder& b, const op::Attention& attention,
                                    const Values& inputs);
 
+/// The result alone, for a node that may also be a packed attention.
+Value decompose_any_attention(Builder& b, Value node);
+
+/// The logits that a score_mod makes of `score`. Its terms start at `term`.
+Value apply_score_mod(Builder& b, const ScoreMod& mod, Value score, Values::const_iterator term);
+
 /// A product as a sum of elementwise products, for types that no matrix unit takes.
 Value decompose_matmul(Builder& b, const Values& inputs);
 

@@ -155,6 +155,10 @@ Dim Dim::size(int id) { return make_atom({Atom::Size, id}); }
 
 Dim Dim::signed_size(int id) { return make_atom({Atom::Size, id, 0, 0, false}); }
 
+Dim Dim::device_size(int id, const Dim& bound) {
+  return make_atom({.kind = Atom::Size, .id = id, .left = bound, .has_device_size = true});
+}
+
 Dim Dim::index(int id, const Dim& extent) {
   return extent == 1 ? Dim(0) : make_atom({Atom::Index, id, extent});
 }
@@ -197,6 +201,8 @@ int64_t Dim::evaluate(SizeValues sizes) const {
   const auto value_of = [&](const Atom& atom) {
     if (atom.is_interned()) return evaluate_interned(atom, sizes);
     if (!atom.is_symbol()) return evaluate_operation(atom, sizes);
+    if (atom.is_device_size() && (atom.id >= std::ssize(sizes) || sizes[atom.id] < 0))
+      return atom.left.evaluate(sizes);
     ensure(atom.kind == Atom::Size && atom.id < std::ssize(sizes), "a symbol has no value");
     return sizes[atom.id];
   };
@@ -240,6 +246,7 @@ std::string Dim::to_string(std::span<const std::string> labels) const {
   return format([&](const AtomPtr& factor) {
     const Atom& atom = *factor;
     static constexpr std::array kNames = {"s", "i", "div", "mod", "min", "max"};
+    if (atom.is_device_size()) return fmt::format("d{}({})", atom.id, atom.left.to_string(labels));
     if (atom.kind == Atom::Size && !labels.empty()) return labels[atom.id];
     if (atom.is_symbol()) return fmt::format("{}{}", kNames[atom.kind], atom.id);
     if (atom.is_interned()) return fmt::format("{}#{:08x}", kNames[atom.kind], atom.hash >> 32);
@@ -321,6 +328,18 @@ std::strong_ordering compare(const Atom& a, const Atom& b) {
 
 Dim with_operands(const AtomPtr& atom, const Dim& left, const Dim& right) {
   return left == atom->left && right == atom->right ? Dim(atom) : combine(atom->kind, left, right);
+}
+
+bool is_on_device(const Dim& dim) {
+  return std::ranges::any_of(dim.terms(), [](const Dim::Term& term) {
+    return std::ranges::any_of(term.factors, &Atom::has_device_size);
+  });
+}
+
+void set_device_size(std::vector<int64_t>& sizes, const Dim& size, int64_t value) {
+  const int id = size.atom()->id;
+  if (id >= std::ssize(sizes)) sizes.resize(id + 1, -1);
+  sizes[id] = value;
 }
 
 bool is_modest(const Dim& dim) {

@@ -36,6 +36,11 @@ class Dim {
   static Dim size(int id);
   /// A number that is bound like a size, and may be negative.
   static Dim signed_size(int id);
+  /// A size that a run computes on the device, and that is at most `bound`. See op::SegmentIds.
+  ///
+  /// It evaluates to its bound until the sizes have a value for `id` that is not negative. So the
+  /// host lays out buffers and grids without waiting for it.
+  static Dim device_size(int id, const Dim& bound);
   /// A kernel's variable in [0, extent).
   static Dim index(int id, const Dim& extent);
 
@@ -97,17 +102,18 @@ struct Atom {
 
   Kind kind;
   int id = 0;
-  Dim left, right;  ///< An index keeps its extent in `left`.
+  Dim left, right;  ///< An index keeps its extent in `left`, and a device size its bound.
   bool nonnegative = true;
 
   // make_atom() fills these in.
   uint64_t hash = 0;
   int weight = 1;  ///< How many atoms spell it, with each interned one counted as one.
   int height = 1;  ///< How deep they are nested.
-  bool has_index = false;
+  bool has_index = false, has_device_size = false;
   int64_t serial = 0;  ///< Only an interned atom has one, and no other ever has the same.
 
   bool is_symbol() const { return kind == Size || kind == Index; }
+  bool is_device_size() const { return kind == Size && has_device_size; }
   bool is_interned() const { return serial != 0; }
 };
 
@@ -152,6 +158,11 @@ inline bool is_unequal(const Dim& a, const Dim& b) { return is_less(a, b) || is_
 inline bool is_fixed(const Dim& dim, int64_t most) {
   return dim.is_constant() && dim.offset() > 0 && dim.offset() <= most;
 }
+
+/// Whether only the device knows its value.
+bool is_on_device(const Dim& dim);
+/// Gives a device size its value.
+void set_device_size(std::vector<int64_t>& sizes, const Dim& size, int64_t value);
 
 /// Whether no coefficient exceeds 32 bits, so that one more operation cannot overflow.
 bool is_modest(const Dim& dim);

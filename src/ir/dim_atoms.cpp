@@ -67,6 +67,7 @@ void add_operand(Atom& atom, const Dim& operand) {
       atom.weight = std::min(atom.weight + factor->weight, kHeaviestAtom + 1);
       atom.height = std::max(atom.height, factor->height + 1);
       atom.has_index |= factor->has_index;
+      atom.has_device_size |= factor->has_device_size;
     }
   }
 }
@@ -80,7 +81,8 @@ Dim make_atom(Atom atom) {
   add_operand(atom, atom.right);
   if (atom.height > limits::kSizeNesting)
     reject("a size is computed from others in more than {} steps", limits::kSizeNesting);
-  if (atom.has_index || atom.weight <= kHeaviestAtom)
+  // The host evaluates an interned atom, so it can hold nothing that only a kernel knows.
+  if (atom.has_index || atom.has_device_size || atom.weight <= kHeaviestAtom)
     return Dim(std::make_shared<Atom>(std::move(atom)));
   return Dim(InternTable::instance().intern(std::move(atom)));
 }

@@ -111,6 +111,28 @@ void evaluate_into(Tensor& out, const op::Scan& op, const std::vector<Tensor>& i
   });
 }
 
+void evaluate_into(Tensor& out, const op::SegmentIds&, const std::vector<Tensor>& in) {
+  const Extents offsets = in[0].values<int64_t>();
+  Extents ids;
+  for (int64_t id = 0; id + 1 < std::ssize(offsets); ++id) ids.resize(offsets[id + 1], id);
+  ensure(std::ssize(ids) == out.count(), "a device size has the wrong value");
+  out.write<int64_t>(0, ids);
+}
+
+void evaluate_into(Tensor& out, const op::TileList& op, const std::vector<Tensor>& in) {
+  const Extents offsets = in[0].values<int64_t>();
+  Extents list(op::TileList::kColumns);
+  for (int64_t id = 0; id + 1 < std::ssize(offsets); ++id) {
+    const int64_t length = offsets[id + 1] - offsets[id];
+    for (int64_t row = 0; row < length; row += op.rows) {
+      list.insert(list.end(), {id, row, offsets[id], length});
+      ++list[0];
+    }
+  }
+  list.resize(out.count());
+  out.write<int64_t>(0, list);
+}
+
 void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& in) {
   const int64_t length = in[0].shape()[1], width = in[0].shape()[2];
   with_number_type(in[0].dtype(), [&]<class T>(T) {

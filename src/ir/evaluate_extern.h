@@ -6,6 +6,8 @@
 namespace kiln {
 
 void evaluate_into(Tensor& out, const op::Scan& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::SegmentIds& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::TileList& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Sort& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Update& op, const std::vector<Tensor>& in);

@@ -112,7 +112,7 @@ std::optional<Op> fold(const Node& node) {
   }
   if (node.inputs.empty() || node.has_windows() ||
       node.is<op::Broadcast, op::LaidOut, op::Fill, op::Statistics, op::Attention, op::BlockMask,
-              op::Unpack>() ||
+              op::TileList, op::Unpack>() ||
       !is_small(node)) {
     return std::nullopt;
   }

@@ -16,9 +16,16 @@ const op::Conv* Node::conv() const {
 }
 
 Values terms_of(Value node) {
-  if (node->is<op::BlockMask>()) return node->inputs;
+  if (const auto* mask = node->as<op::BlockMask>())
+    return sublist(node->inputs, 0, count_terms(mask->score_mod));
   const auto* attention = node->as<op::Attention>();
   return attention ? sublist(node->inputs, 3, 3 + count_terms(attention->score_mod)) : Values();
+}
+
+Value offsets_of(Value node) {
+  if (node->is_packed_attention()) return node->inputs[3 + terms_of(node).size()];
+  const bool has_offsets = node->is<op::BlockMask>() && node->inputs.back()->dtype() == DType::I64;
+  return has_offsets ? node->inputs.back() : nullptr;
 }
 
 void add_origins(Origins& origins, const Origins& more) {

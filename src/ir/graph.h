@@ -38,11 +38,12 @@ struct Node {
 
   /// Whether it needs all of each operand in memory, and cannot be computed an element at a time.
   bool has_extern_kernel() const {
-    return is<op::Scan, op::Sort, op::Scatter, op::Update, op::Nms, op::Recurrent,
-              op::Statistics>() ||
+    return is<op::Scan, op::SegmentIds, op::TileList, op::Sort, op::Scatter, op::Update, op::Nms,
+              op::Recurrent, op::Statistics>() ||
            (is<op::Concat>() && inputs.size() > op::Concat::kMostFusedParts);
   }
 
+  bool is_packed_attention() const { return is<op::Attention>() && rank() == 3; }
   bool is_matmul() const { return is<op::MatMul, op::QuantisedMatMul>(); }
   /// The windows and groups of any kind of convolution. Null for any other node.
   const op::Conv* conv() const;
@@ -62,6 +63,8 @@ struct Node {
 
 /// The operands that the score_mod of an attention or a block mask reads. Other nodes have none.
 Values terms_of(Value node);
+/// Those of a packed attention, or of its block mask. Null for any other node.
+Value offsets_of(Value node);
 
 void add_origins(Origins& origins, const Origins& more);
 

@@ -118,7 +118,7 @@ struct Concat {
 
 /// (part, optional earlier Fill) is a Concat's result on its way: `part` lies from `start` on along
 /// the last axis, and the rest is as in the earlier one, whose memory it takes. What no Fill has
-/// written is unspecified. Only targets make it.
+/// written is unspecified. Only targets make it, and the pass remove_padding.
 struct Fill {
   static constexpr std::string_view kName = "fill";
   Dim start;
@@ -134,9 +134,12 @@ struct Gather {
   static constexpr int kIndexed = -1;
   Axes sources;
   std::string rule;  ///< What a bad index has broken, for the message.
+  /// Set where a pass has made indices that cannot be bad, so that no run waits to hear of one.
+  std::optional<bool> is_in_range = {};
   void fields(auto& visit) {
     visit("sources", sources);
     visit("rule", rule);
+    visit("is_in_range", is_in_range);
   }
   bool operator==(const Gather&) const = default;
 };
@@ -147,6 +150,27 @@ struct Scan {
   Reducer reducer = Reducer::Sum;
   void fields(auto& visit) { visit("by", reducer); }
   bool operator==(const Scan&) const = default;
+};
+
+/// For int64 offsets [B + 1] that rise from 0, the int64 b with offsets[b] <= i < offsets[b + 1],
+/// for each i below offsets[B].
+///
+/// The result's length is a Dim::device_size(), and this gives it its value. Any tensor with that
+/// size has it as its first axis, and has room for its bound.
+struct SegmentIds {
+  static constexpr std::string_view kName = "segment_ids";
+  bool operator==(const SegmentIds&) const = default;
+};
+
+/// For such offsets, the tiles of at most `rows` rows that cover each segment, as int32 [1 + most,
+/// 4]. Row 0 starts with their number. Each further row has a tile's segment, its first row within
+/// that, and the segment's offset and length. Only targets make it.
+struct TileList {
+  static constexpr std::string_view kName = "tile_list";
+  static constexpr int kColumns = 4;
+  int rows = 1;
+  void fields(auto& visit) { visit("rows", rows); }
+  bool operator==(const TileList&) const = default;
 };
 
 /// For keys [rows, N, W], the positions [rows, N] of each row's keys in their order. A key is W
@@ -379,6 +403,12 @@ struct Statistics {
 /// softmax(score_mod(cap(scale * q k^T))) v, as [B, S, H, Dv], for (q [B, H, S, D], k [B, G, T, D],
 /// v [B, G, T, Dv], the score_mod's terms [B, H, S, T] in widened precision). G divides H. A target
 /// may add the BlockMask of the terms as a last operand, which changes nothing.
+///
+/// Packed attention has the tokens of B sequences one after another. It gives [N, H, Dv] for (q [N,
+/// H, D], k [N, G, D], v [N, G, Dv], at least one term [B, H, S, S], int64 offsets [B + 1]). The
+/// offsets say where each sequence starts, as FlashAttention's cu_seqlens do. A sequence has from 1
+/// to S tokens, attends to itself alone, and takes its terms from their top left corner. A target
+/// may add the TileList of the offsets, before any BlockMask.
 struct Attention {
   static constexpr std::string_view kName = "attention";
   /// A logit below this is taken to hold a mask.
@@ -408,7 +438,8 @@ struct Attention {
 };
 
 /// Summarises the terms [B, H, S, T] of a score_mod as a byte for each block of 64 by 64 scores, by
-/// the rule of passes/hidden_keys.h. Only targets make it.
+/// the rule of passes/hidden_keys.h. Those of a packed attention are followed by its offsets, and
+/// only the blocks within each sequence are then specified. Only targets make it.
 struct BlockMask {
   static constexpr std::string_view kName = "block_mask";
   static constexpr int kBlock = 64;
@@ -433,12 +464,13 @@ struct BlockMask {
 
 namespace kiln {
 
-using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                        op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice,
-                        op::Concat, op::Fill, op::Gather, op::Scan, op::Sort, op::Scatter, op::Nms,
-                        op::Recurrent, op::MatMul, op::QuantisedMatMul, op::Conv, op::QuantisedConv,
-                        op::WinogradConv, op::Pool, op::Softmax, op::Norm, op::Statistics,
-                        op::Attention, op::BlockMask, op::Update, op::Unpack>;
+using Op =
+    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                 op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice, op::Concat,
+                 op::Fill, op::Gather, op::Scan, op::SegmentIds, op::TileList, op::Sort,
+                 op::Scatter, op::Nms, op::Recurrent, op::MatMul, op::QuantisedMatMul, op::Conv,
+                 op::QuantisedConv, op::WinogradConv, op::Pool, op::Softmax, op::Norm,
+                 op::Statistics, op::Attention, op::BlockMask, op::Update, op::Unpack>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -132,16 +132,20 @@ class Parser {
         {"div", floor_div}, {"mod", remainder}, {"min", minimum}, {"max", maximum}};
     const std::string_view name = word();
     if (name.starts_with('s')) return Dim::size(number<int>(name.substr(1)));
-    if (!functions.contains(name)) return number<int64_t>(name);
+    const bool is_device_size = name.starts_with('d') && !functions.contains(name);
+    if (!is_device_size && !functions.contains(name)) return number<int64_t>(name);
     if (++depth_ > kDeepestSize) expected("a size that is less deeply nested");
     Dim left, right;
     expect("(");
     read(left);
-    expect(",");
-    read(right);
+    if (!is_device_size) {
+      expect(",");
+      read(right);
+    }
     expect(")");
     --depth_;
-    return functions.at(name)(left, right);
+    return is_device_size ? Dim::device_size(number<int>(name.substr(1)), left)
+                          : functions.at(name)(left, right);
   }
 
   Tensor tensor_of(const Type& type) {

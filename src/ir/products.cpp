@@ -42,4 +42,12 @@ Op matmul_for(Value convolution) {
   return convolution->is_quantised() ? Op(op::QuantisedMatMul{}) : Op(op::MatMul{});
 }
 
+Dim attention_flops(Value attention) {
+  const Value q = attention->inputs[0];
+  const Value offsets = offsets_of(attention);
+  const Dim keys = offsets ? floor_div(q->dim(0), maximum(offsets->dim(0) - 1, 1))
+                           : attention->inputs[1]->dim(2);
+  return 2 * keys * (q->type.count() + attention->type.count());
+}
+
 }  // namespace kiln

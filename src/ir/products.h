@@ -25,4 +25,7 @@ Dim terms_per_sum(Value product);
 /// The matmul that does the same as a convolution whose windows are single pixels.
 Op matmul_for(Value convolution);
 
+/// Of its two products. For a packed attention, as if its sequences were equally long.
+Dim attention_flops(Value attention);
+
 }  // namespace kiln

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/graph.h"
+#include "ir/builder.h"
 
 namespace kiln {
 
@@ -9,5 +9,7 @@ namespace kiln {
 inline bool is_stored_copy(Value node) {
   return node->is<op::Fill>() && node->inputs.size() == 1 && node->inputs[0]->type == node->type;
 }
+
+inline Value stored_copy(Builder& b, Value x) { return b.add(op::Fill{0}, {x}, x->type); }
 
 }  // namespace kiln

@@ -125,6 +125,20 @@ struct OperatorRules {
            (scan.reducer == Reducer::Sum || scan.reducer == Reducer::Product);
   }
 
+  bool reads_offsets() const {
+    return in.size() == 1 && in[0]->dtype() == DType::I64 && in[0]->rank() == 1;
+  }
+
+  bool operator()(const op::SegmentIds&) const {
+    const Atom* length = node.rank() == 1 ? node.dim(0).atom() : nullptr;
+    return reads_offsets() && node.dtype() == DType::I64 && length && length->is_device_size();
+  }
+
+  bool operator()(const op::TileList& list) const {
+    return reads_offsets() && list.rows > 0 && node.dtype() == DType::I32 && node.rank() == 2 &&
+           node.dim(1) == op::TileList::kColumns;
+  }
+
   bool operator()(const op::Sort&) const {
     return in.size() == 1 && in[0]->rank() == 3 &&
            node.type == Type{DType::I64, {in[0]->dim(0), in[0]->dim(1)}};
@@ -230,7 +244,9 @@ struct OperatorRules {
   }
 
   bool operator()(const op::BlockMask& mask) const {
-    if (in.empty() || in.size() != count_terms(mask.score_mod) || in[0]->rank() != 4 ||
+    if (in.empty() || in[0]->rank() != 4) return false;
+    const bool has_offsets = in.back()->type == Type{DType::I64, {in[0]->dim(0) + 1}};
+    if (in.size() != count_terms(mask.score_mod) + has_offsets ||
         !terms_are({DType::F32, in[0]->shape()}))
       return false;
     const auto blocks = [&](int axis) { return ceil_div(in[0]->dim(axis), op::BlockMask::kBlock); };
@@ -239,6 +255,8 @@ struct OperatorRules {
 
   bool operator()(const op::Attention& attention) const {
     const bool has_mask = !in.empty() && in.back()->is<op::BlockMask>();
+    if (node.is_packed_attention())
+      return attends_packed(count_terms(attention.score_mod), in.size() - has_mask);
     if (in.size() != 3 + count_terms(attention.score_mod) + has_mask || node.rank() != 4 ||
         in[1]->rank() != 4)
       return false;
@@ -249,6 +267,21 @@ struct OperatorRules {
            in[1]->type == Type{dtype, {batch, groups, keys, depth}} &&
            in[2]->type == Type{dtype, {batch, groups, keys, node.dim(3)}} &&
            terms_are({widened(dtype), {batch, heads, queries, keys}});
+  }
+
+  /// `operands` leaves out any block mask.
+  bool attends_packed(int terms, size_t operands) const {
+    const bool has_tiles = operands > 0 && in[operands - 1]->is<op::TileList>();
+    if (terms == 0 || operands != 4 + terms + has_tiles || in[1]->rank() != 3 || in[3]->rank() != 4)
+      return false;
+    const DType dtype = node.dtype();
+    const Dim tokens = node.dim(0), heads = node.dim(1), groups = in[1]->dim(1);
+    const Dim depth = in[1]->dim(2), batch = in[3]->dim(0), length = in[3]->dim(2);
+    return is_float(dtype) && in[0]->type == Type{dtype, {tokens, heads, depth}} &&
+           in[1]->type == Type{dtype, {tokens, groups, depth}} &&
+           in[2]->type == Type{dtype, {tokens, groups, node.dim(2)}} &&
+           terms_are({widened(dtype), {batch, heads, length, length}}) &&
+           offsets_of(&node)->type == Type{DType::I64, {batch + 1}};
   }
 
   bool terms_are(const Type& type) const {

@@ -69,7 +69,7 @@ std::optional<EpilogueMap> with_neighbours(EpilogueMap map, const Kernel& kernel
 }  // namespace
 
 Dim columns_of(Value result) {
-  return result->is<op::Attention>() ? result->dim(2) * result->dim(3) : result->dim(-1);
+  return result->is<op::Attention>() ? result->dim(-2) * result->dim(-1) : result->dim(-1);
 }
 
 int vector_width_of(Value result) {

@@ -101,6 +101,10 @@ StridedView dense_view(Value value) {
   return view;
 }
 
+Shape strides_by_heads(const Shape& strides) {
+  return strides.size() == 3 ? select(strides, {0, 1, 0, 2}) : strides;
+}
+
 std::optional<StridedView> strided_view(Value value) {
   constexpr int kMostViews = 8;
   if (value->is<op::LaidOut>()) return dense_view(value);

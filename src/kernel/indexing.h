@@ -51,4 +51,8 @@ StridedView dense_view(Value value);
 /// `value` as it lies in the first node beneath its views, if strides can express it.
 std::optional<StridedView> strided_view(Value value);
 
+/// The strides of an attention's Q, K or V, as those of [batch, heads, length, size]. Packed ones
+/// are [tokens, heads, size], and their batch is then stepped through by a sequence's offset.
+Shape strides_by_heads(const Shape& strides);
+
 }  // namespace kiln

@@ -87,6 +87,7 @@ std::string name_of(const Group& group) {
     if (!group.root->is_quantised()) return kind + (operands.bias ? "_bias" : "");
     return kind + (is_float(operands.input->dtype()) ? "_fp8" : "_int8");
   }
+  if (group.root->is_packed_attention()) return "packed_attention";
   if (group.root->is<op::Attention>())
     return group.results.empty() ? "attention" : "attention_bias";
   if (group.anchor) return std::string(group.root->name());

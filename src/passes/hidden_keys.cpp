@@ -60,23 +60,41 @@ Values magnitudes_in(Value node) {
   return passes_them_on ? node->inputs : Values();
 }
 
+/// The nodes whose magnitudes can reach a term.
+Values magnitudes_behind(Value term) {
+  Values cone;
+  const auto visit = [&](Value node) {
+    if (node->dtype() != DType::Bool) find_or_append(cone, node);
+  };
+  visit(term);
+  for (size_t i = 0; i < cone.size(); ++i) std::ranges::for_each(magnitudes_in(cone[i]), visit);
+  return cone;
+}
+
+bool is_huge(double x) { return std::fabs(x) >= kSmallestHidingGap / 2; }
+
 }  // namespace
 
 bool is_all_zeros(Value term) { return is_always(term, false, kDeepestProof); }
 
 bool may_hide_keys(Value term) {
-  const auto is_huge = [](double x) { return std::fabs(x) >= kSmallestHidingGap / 2; };
-  Values cone = {term};
-  for (size_t i = 0; i < cone.size(); ++i) {
-    const Value node = cone[i];
-    if (node->dtype() == DType::Bool) continue;
+  return std::ranges::any_of(magnitudes_behind(term), [](Value node) {
     const auto* constant = node->as<op::Constant>();
-    if (node->is<op::Input>() || node->applies(ScalarOp::Log) ||
-        (constant && has_element(constant->value, is_huge)))
-      return true;
-    for (const Value operand : magnitudes_in(node)) find_or_append(cone, operand);
+    return node->is<op::Input>() || node->applies(ScalarOp::Log) ||
+           (constant && has_element(constant->value, is_huge));
+  });
+}
+
+double smallest_penalty(Value term) {
+  double smallest = HUGE_VAL;
+  for (const Value node : magnitudes_behind(term)) {
+    if (!node->is<op::Constant>()) continue;
+    has_element(node->as<op::Constant>()->value, [&](double x) {
+      if (is_huge(x)) smallest = std::min(smallest, std::fabs(x));
+      return false;
+    });
   }
-  return false;
+  return smallest;
 }
 
 double small_score(const op::Attention& attention) {

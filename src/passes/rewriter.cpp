@@ -36,12 +36,14 @@ Rewriter::Rewriter(const Graph& old, Graph& fresh, Options options, const Transl
       old_uses_(old.use_counts()),
       translated_(old.size()) {}
 
-Graph Rewriter::rebuild(const Graph& graph, Options options, const Translate& translate) {
+Graph Rewriter::rebuild(const Graph& graph, Options options, const Translate& translate,
+                        const Finish& finish) {
   report_progress("Optimising");
   Graph result = graph.empty_like();
   Rewriter rewriter(graph, result, options, translate);
   for (const Value node : joined(graph.inputs, graph.nodes())) rewriter[node];
   result.outputs = mapped(graph.outputs, [&](Value output) { return rewriter[output]; });
+  if (finish) finish(rewriter, result.outputs);
   result.remove_dead_nodes();
   return result;
 }

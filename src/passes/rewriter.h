@@ -12,7 +12,11 @@ class Rewriter : public Builder {
   /// Gives the new value of an old node, all of whose operands have theirs.
   using Translate = std::function<Value(Rewriter&, Value old)>;
 
-  static Graph rebuild(const Graph& graph, Options options, const Translate& translate);
+  /// May change the list of outputs, once every node has been translated.
+  using Finish = std::function<void(Rewriter&, Values& outputs)>;
+
+  static Graph rebuild(const Graph& graph, Options options, const Translate& translate,
+                       const Finish& finish = {});
 
   /// The new value of an old one, which is translated now if it has not been.
   Value operator[](Value old);

@@ -59,6 +59,8 @@ void place_temporaries(const Plan& plan, const Branches* branches, Binding& bind
     }
   }
   Arena arena;
+  if (const int64_t margin = plan.arena_margin.evaluate(binding.sizes); margin > 0)
+    arena.take(margin);
   std::vector<bool> holds_space(plan.buffers.size());
   for (int i = 0; i < std::ssize(plan.steps); ++i) {
     std::erase_if(spent, [&](int buffer) {

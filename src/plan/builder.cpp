@@ -96,6 +96,11 @@ Address PlanBuilder::read(Value stored, const Dim& offset) {
   return {buffer_of_[stored->id], offset * size_of(stored->dtype())};
 }
 
+Address PlanBuilder::read_device_size(Value segment_ids) {
+  const Value offsets = segment_ids->inputs[0];
+  return read(storage_of(offsets), offsets->dim(0) - 1);
+}
+
 Address PlanBuilder::write(Value stored) {
   const int number = find_or_append(step.writes, buffer_of_[stored->id]);
   step.aliases.resize(step.writes.size());

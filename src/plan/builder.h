@@ -20,6 +20,8 @@ class PlanBuilder {
   /// `offset` counts elements.
   Address read(Value stored, const Dim& offset = 0);
   Address write(Value stored);
+  /// Where the value lies of the device size that an op::SegmentIds defines. It is an int64.
+  Address read_device_size(Value segment_ids);
   /// For what the step does not count as reading or writing.
   Address address_of(Value stored) const { return {buffer_of_[stored->id], 0}; }
   /// Takes a value out of what the step reads and writes, as no other step sees it. Returns its

@@ -50,6 +50,8 @@ struct Plan {
   std::vector<Step> steps;  ///< Each runs after the one before. The copies come last.
   std::vector<Type> outputs;
   std::vector<FaultSite> faults;
+  /// Bytes at the start of the arena that no buffer takes, as an address may lie before its buffer.
+  Dim arena_margin;
   bool checks_overflow = false;  ///< Whether any kernel looks for float16 overflow.
   bool reuses_buffers = true;
   bool may_branch = false;  ///< Whether independent steps may run side by side instead.

@@ -66,6 +66,22 @@ Value finite_peak(Builder& b, Value x) {
   return b.reshape(b.reduce(finite, Reducer::Max, sequence(0, x->rank())), {});
 }
 
+const NodePeak* first_overflow(const std::vector<NodePeak>& peaks, const NodeNames& wide_nodes) {
+  const auto first = std::ranges::find_if(peaks, [&](const NodePeak& peak) {
+    return peak.magnitude >= kOverflowingPeak && !wide_nodes.contains(peak.node);
+  });
+  return first == peaks.end() ? nullptr : &*first;
+}
+
+void refuse_overflow(const std::vector<NodePeak>& peaks, const NodeNames& wide_nodes) {
+  const NodePeak* first = first_overflow(peaks, wide_nodes);
+  if (!first) return;
+  reject(
+      "{} overflows float16, with a value of {:.3g}, and batch_invariant cannot widen it now; use "
+      "bf16, or calibrate on such inputs",
+      first->node, first->magnitude);
+}
+
 }  // namespace
 
 bool overflows_in(Session& session, const std::function<void()>& work) {
@@ -108,10 +124,8 @@ void WideNodes::add_large(const std::vector<NodePeak>& peaks) {
 
 void WideNodes::add_if_overflowing(const std::vector<NodePeak>& peaks) {
   std::unique_lock lock(mutex_);
-  const auto first = std::ranges::find_if(peaks, [&](const NodePeak& peak) {
-    return peak.magnitude >= kOverflowingPeak && !names_.contains(peak.node);
-  });
-  if (first == peaks.end()) return;
+  const NodePeak* first = first_overflow(peaks, names_);
+  if (!first) return;
   const size_t before = names_.size();
   insert_large(peaks);
   const size_t others = names_.size() - before - 1;
@@ -166,10 +180,11 @@ GuardedGraph::GuardedGraph(Graph imported, const Graph& prepared, const CompileO
       wide_nodes_(wide_nodes),
       compile_(std::move(compile)),
       calibrates_(options.calibrates),
+      batch_invariant_(options.batch_invariant),
       options_(options),
       executable_(calibrates_ ? nullptr : compile_(prepared)) {}
 
-std::shared_ptr<const Executable> GuardedGraph::executable() const {
+std::shared_ptr<const CompiledGraph> GuardedGraph::executable() const {
   const std::scoped_lock lock(mutex_);
   return executable_;
 }
@@ -185,7 +200,7 @@ std::shared_ptr<const Probe> GuardedGraph::probe() const {
          });
 }
 
-bool GuardedGraph::widen(const Executable& tried) const {
+bool GuardedGraph::widen(const CompiledGraph& tried) const {
   const std::scoped_lock lock(mutex_);
   CompileOptions wider = options_;
   wider.wide_nodes = wide_nodes_.names();
@@ -203,12 +218,18 @@ void GuardedGraph::run(Session& session, SizeValues sizes, const std::vector<Ten
   if (calibrates_) return wide_nodes_.add_large(probe()->run(session, sizes, inputs, outputs));
   // Each attempt has more wide nodes than the last, so this ends.
   for (;;) {
-    const std::shared_ptr<const Executable> narrow = executable();
+    const std::shared_ptr<const CompiledGraph> narrow = executable();
     const auto run_narrow = [&] {
-      session.run(narrow, sizes, inputs, outputs);
+      narrow->run(session, sizes, inputs, outputs);
       session.wait();
     };
     if (!overflows_in(session, run_narrow)) return;
+    if (batch_invariant_) {
+      refuse_overflow(probe()->run(session, sizes, inputs, outputs), wide_nodes_.names());
+      // No value is to blame, as with an infinite input. The other rows must keep their bits.
+      overflows_in(session, run_narrow);
+      return;
+    }
     if (widen(*narrow)) continue;
     log(LogLevel::Debug, "a float16 value is not finite, so the run is repeated in float32");
     wide_nodes_.add_if_overflowing(probe()->run(session, sizes, inputs, outputs));

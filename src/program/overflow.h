@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "model/model.h"
-#include "program/options.h"
+#include "program/compiled_graph.h"
 #include "support/algorithm.h"
 #include "targets/backend.h"
 
@@ -71,11 +71,12 @@ class Probe {
 /// A graph that runs in float16 as far as its values allow. Threads may share it.
 ///
 /// Its kernels raise a flag on any overflow. The run is then repeated in float32, which shows every
-/// value that is too large at once, and the graph is compiled again with those kept wide.
+/// value that is too large at once, and the graph is compiled again with those kept wide. That
+/// would change the bits of later runs, so under batch_invariant an overflow is an error instead.
 class GuardedGraph {
  public:
   /// Compiles a prepared graph with checks.
-  using Compile = std::function<std::shared_ptr<const Executable>(const Graph&)>;
+  using Compile = std::function<std::shared_ptr<const CompiledGraph>(const Graph&)>;
 
   /// `prepared` is what `options` make of `imported`.
   GuardedGraph(Graph imported, const Graph& prepared, const CompileOptions& options,
@@ -86,20 +87,20 @@ class GuardedGraph {
            const std::vector<Tensor>& outputs) const;
 
  private:
-  std::shared_ptr<const Executable> executable() const;
+  std::shared_ptr<const CompiledGraph> executable() const;
   std::shared_ptr<const Probe> probe() const;
   /// Whether there is a wider executable than `tried`, once all the wide nodes are heeded.
-  bool widen(const Executable& tried) const;
+  bool widen(const CompiledGraph& tried) const;
 
   Graph imported_;
   const onnx::Model& model_;
   Backend& backend_;
   WideNodes& wide_nodes_;
   Compile compile_;
-  const bool calibrates_;
+  const bool calibrates_, batch_invariant_;
   mutable std::mutex mutex_;
   mutable CompileOptions options_;  ///< With the wide nodes of the executable.
-  mutable std::shared_ptr<const Executable> executable_;
+  mutable std::shared_ptr<const CompiledGraph> executable_;
   mutable std::shared_ptr<const Probe> probe_;
 };
 

@@ -19,7 +19,8 @@ std::unique_ptr<Backend> backend_for(const CompileOptions& options, BlobStore& k
   if (options.target == Target::Ref) return ref::make_backend(budget);
   if (options.target == Target::Cpu)
     return cpu::make_backend(options.passes, options.threads, budget,
-                             options.precision == Precision::Bf16);
+                             {.allows_bf16 = options.precision == Precision::Bf16,
+                              .batch_invariant = options.batch_invariant});
   return cuda::make_backend(cuda::open_device(options.device),
                             {.passes = options.passes,
                              .allows_tf32 = options.precision == Precision::Tf32,

@@ -40,6 +40,7 @@ class Program {
   const BlobStore& kernels() const { return kernels_; }
   const InputRanges& input_ranges() const { return input_ranges_; }
   std::vector<std::string> unfused() const { return toolchain_.unfused(); }
+  std::vector<std::string> padding() const { return toolchain_.padding(); }
   std::vector<std::string> sources() const { return toolchain_.sources(); }
   /// Those of its options, and those that have overflowed float16 since.
   NodeNames wide_nodes() const { return wide_nodes_.names(); }

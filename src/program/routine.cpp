@@ -4,6 +4,8 @@
 
 #include "ir/evaluate.h"
 #include "ir/fold.h"
+#include "padding/batch_invariance.h"
+#include "padding/zeros.h"
 #include "passes/fences.h"
 #include "passes/precision.h"
 #include "passes/rewriter.h"
@@ -59,6 +61,13 @@ std::string describe_shapes(const Signature& signature, const RunValues& values)
   }));
 }
 
+/// Whether a result of `segment` goes to the caller, and to no later node.
+bool is_final(const std::string& name, const Segment& segment, const onnx::Model& model) {
+  const auto reads_it = [&](const onnx::ModelNode* node) { return contains(node->reads(), name); };
+  return contains(names_of(model.outputs), name) &&
+         std::ranges::none_of(joined(segment.host_nodes, segment.rest.nodes), reads_it);
+}
+
 /// For graphs that are compiled long after the file was opened: compares the weights of `segment`,
 /// and of all that follows it, with their checksums.
 void require_original_weights(const Segment* segment, const Routine* rest) {
@@ -102,7 +111,17 @@ Toolchain::Toolchain(const onnx::Model& model, const CompileOptions& options, Ba
 
 Toolchain::~Toolchain() = default;
 
-std::shared_ptr<const Executable> Toolchain::compile(const Graph& graph, bool checks_overflow) {
+std::shared_ptr<const CompiledGraph> Toolchain::compile(const Graph& prepared,
+                                                        bool checks_overflow) {
+  auto compiled = std::make_shared<CompiledGraph>(
+      prepared, options_, backend_.packing_rule(),
+      [&](const Graph& graph) { return build(graph, checks_overflow); });
+  const std::scoped_lock lock(mutex_);
+  for (const std::string& line : compiled->remarks()) find_or_append(padding_, line);
+  return compiled;
+}
+
+std::shared_ptr<const Executable> Toolchain::build(const Graph& graph, bool checks_overflow) {
   std::shared_ptr<const Executable> executable =
       checks_overflow ? backend_.compile_checked(graph) : backend_.compile(graph);
   const std::scoped_lock lock(mutex_);
@@ -122,6 +141,11 @@ Tensor Toolchain::next_draw() {
 std::vector<std::string> Toolchain::unfused() const {
   const std::scoped_lock lock(mutex_);
   return unfused_;
+}
+
+std::vector<std::string> Toolchain::padding() const {
+  const std::scoped_lock lock(mutex_);
+  return padding_;
 }
 
 std::vector<std::string> Toolchain::sources() const {
@@ -183,7 +207,7 @@ struct Routine::Compiled {
   const Segment& segment = std::get<Segment>(*import);
   std::vector<SegmentOutput> on_target;
   std::vector<SegmentOutput> on_host;  ///< Inputs under another name, and small functions of sizes.
-  std::shared_ptr<const Executable> executable;
+  std::shared_ptr<const CompiledGraph> executable;
   std::optional<GuardedGraph> guarded;  ///< In its place, where float16 may overflow.
   std::unique_ptr<Routine> rest;
 };
@@ -220,10 +244,18 @@ std::shared_ptr<const Routine::Compiled> Routine::compile(
   }
   if (!wanted.outputs.empty()) {
     const int before = toolchain_.backend_.kernels_compiled();
+    if (toolchain_.options_.padded_outputs == PaddedOutputs::Zeros) {
+      std::vector<int> finals = sequence(0, static_cast<int>(wanted.outputs.size()));
+      std::erase_if(finals, [&](int i) {
+        return !is_final(compiled->on_target[i].name, segment, toolchain_.model_);
+      });
+      if (auto zeroed = padding::zero_padded_outputs(wanted, finals)) wanted = std::move(*zeroed);
+    }
     if (!is_whole_model) wanted = fence_arithmetic(wanted, /*has_later_readers=*/true);
     CompileOptions options = toolchain_.options_;
     options.wide_nodes = toolchain_.wide_nodes_.names();
     Graph graph = prepare_graph(wanted, options);
+    if (options.batch_invariant && !signature_.is_inner) padding::require_independent_rows(graph);
     if (!is_whole_model) restore_output_types(graph, wanted);
     for (size_t i = 0; i < graph.outputs.size(); ++i)
       compiled->on_target[i].dtype = graph.outputs[i]->dtype();
@@ -315,7 +347,7 @@ void Routine::run_graph(const Compiled& compiled, const Extents& sizes, RunValue
   if (compiled.guarded) {
     compiled.guarded->run(values.session, sizes, inputs, outputs);
   } else {
-    values.session.run(compiled.executable, sizes, inputs, outputs);
+    compiled.executable->run(values.session, sizes, inputs, outputs);
   }
   for (size_t i = 0; i < outputs.size(); ++i)
     values.data[compiled.on_target[i].name] = std::move(outputs[i]);

@@ -35,11 +35,14 @@ class Toolchain {
   /// Of all the graphs compiled so far: see Executable.
   std::vector<std::string> unfused() const;
   std::vector<std::string> sources() const;
+  /// The same for CompiledGraph::remarks().
+  std::vector<std::string> padding() const;
 
  private:
   friend class Routine;
 
-  std::shared_ptr<const Executable> compile(const Graph& graph, bool checks_overflow);
+  std::shared_ptr<const CompiledGraph> compile(const Graph& prepared, bool checks_overflow);
+  std::shared_ptr<const Executable> build(const Graph& graph, bool checks_overflow);
   /// The next value of kDrawInput: a uint64 for the nodes with a seed, and one for the others.
   Tensor next_draw();
   RunValues inputs_of(const onnx::ModelNode& owner, const onnx::ModelGraph& body,
@@ -53,7 +56,7 @@ class Toolchain {
   Translator translator_;
   std::atomic<uint64_t> draws_ = 0;
   mutable std::mutex mutex_;
-  std::vector<std::string> unfused_;
+  std::vector<std::string> unfused_, padding_;
   std::vector<std::weak_ptr<const Executable>> executables_;
   std::map<const onnx::ModelGraph*, std::unique_ptr<Routine>> subgraphs_;
 };

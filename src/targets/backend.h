@@ -148,6 +148,13 @@ class Session {
   std::vector<Watcher> watchers;
 };
 
+/// When a target gains from a graph whose padding is removed.
+struct PackingRule {
+  std::string refusal;  ///< Why it never does, or empty.
+  /// Below so many flops in the average GEMM, the launches that pack cost more than they can save.
+  double least_flops = 0;
+};
+
 /// One program's hold on a target. Threads may share it; it must outlive its sessions.
 class Backend {
  public:
@@ -165,6 +172,8 @@ class Backend {
   virtual Tensor allocate(DType dtype, const Extents& shape) {
     return allocate_on_host(budget, dtype, shape);
   }
+
+  virtual PackingRule packing_rule() const { return {}; }
 
   /// From now on, a new session starts with as much memory as any has needed so far.
   virtual void keep_largest_size() {}

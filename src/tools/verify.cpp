@@ -22,6 +22,9 @@ Standard Standard::of(const Program& program, const VerifyOptions& options) {
 Standard Standard::for_parts() const {
   Standard standard = *this;
   standard.compiled.fixed_dims.clear();
+  // A part's outputs feed other parts, and its inputs need not have the batch first.
+  standard.compiled.padded_outputs = PaddedOutputs::Exact;
+  standard.compiled.batch_invariant = false;
   return standard;
 }
 
@@ -32,8 +35,9 @@ std::optional<Verdict> first_failure(const Verdicts& verdicts) {
 
 const std::vector<Datum>& Judge::expected(Precision precision) {
   if (!expected_.contains(precision)) {
-    const Program reference(excerpt_.model,
-                            {.precision = precision, .fixed_dims = standard_.compiled.fixed_dims});
+    const Program reference(excerpt_.model, {.precision = precision,
+                                             .fixed_dims = standard_.compiled.fixed_dims,
+                                             .padded_outputs = standard_.compiled.padded_outputs});
     expected_[precision] = reference.run(excerpt_.inputs);
   }
   return expected_[precision];

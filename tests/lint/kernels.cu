@@ -53,6 +53,7 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 #include <ops/recurrent_simt.cuh>
 #include <ops/scan.cuh>
 #include <ops/scatter.cuh>
+#include <ops/segments.cuh>
 #include <ops/sort.cuh>
 
 // Each kernel is instantiated with a Config that reaches as much of its code as one can.
@@ -85,6 +86,7 @@ struct AttentionConfig {
   static constexpr bool IS_ALIGNED = true, SPLITS_KV = false, HEADS_FIRST = false;
   static constexpr bool IS_RELATIVE = true, IS_SHORT = false;
   static constexpr bool HAS_UNCLASSIFIED_TERMS = true, HAS_HUGE_MASKS = true;
+  static constexpr bool IS_PACKED = true, BATCH_INVARIANT = false;
 };
 
 template struct flash_mma::Kernel<AttentionConfig>;
@@ -165,6 +167,11 @@ struct OperatorConfig {
   DEVICE static Number activate(int /*number*/, Number x) { return x; }
 };
 
+struct SegmentsConfig {
+  using Element = int;
+  static constexpr int THREADS = 32, TILE_ROWS = 128;
+};
+
 template struct concat::Kernel<OperatorConfig>;
 template struct group_norm::Kernel<OperatorConfig>;
 template struct nms::Kernel<OperatorConfig>;
@@ -172,4 +179,5 @@ template struct recurrent_mma::Kernel<OperatorConfig>;
 template struct recurrent_simt::Kernel<OperatorConfig>;
 template struct scan::Kernel<OperatorConfig>;
 template struct scatter::Kernel<OperatorConfig>;
+template struct segments::Kernel<SegmentsConfig>;
 template struct sort::Kernel<OperatorConfig>;

@@ -26,6 +26,7 @@ class RecordingBackend final : public Backend {
         folder_(std::move(folder)) {}
 
   std::unique_ptr<Session> open(std::optional<void*>) override { fail("a replay runs nothing"); }
+  PackingRule packing_rule() const override { return cuda::packing_rule(device_, options_); }
 
  private:
   std::shared_ptr<const Executable> build(const Graph& graph, bool checks_overflow) override {

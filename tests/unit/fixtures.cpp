@@ -1,6 +1,8 @@
 #include "unit/fixtures.h"
 
 #include "model/onnx_reader.h"
+#include "padding/remove_padding.h"
+#include "padding/zeros.h"
 #include "program/signature.h"
 #include "support/algorithm.h"
 #include "targets/ref/interpreter.h"
@@ -27,6 +29,13 @@ std::vector<std::string> transformer_cases() {
 Graph import_case(const std::string& name) {
   const onnx::Model model = onnx::read_model(folder_of_case(name) / "model.onnx");
   return std::get<Segment>(import_model(model, signature_of(model, {}))).graph;
+}
+
+Graph pack_case(const std::string& name, std::optional<DType> narrow) {
+  const Graph imported = import_case(name);
+  const std::vector<int> outputs = sequence(0, static_cast<int>(imported.outputs.size()));
+  const Graph zeroed = padding::zero_padded_outputs(imported, outputs).value();
+  return padding::remove_padding(optimise(zeroed, {}, narrow), {}, false).graph.value();
 }
 
 Extents sizes_of_case(const std::string& name) {

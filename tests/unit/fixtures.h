@@ -20,6 +20,9 @@ std::vector<std::string> transformer_cases();
 /// As imported, with every open size symbolic.
 Graph import_case(const std::string& name);
 
+/// Optimised, with zeros at the padded positions of every output, and then packed.
+Graph pack_case(const std::string& name, std::optional<DType> narrow = {});
+
 /// Sizes that the case's first data set has.
 Extents sizes_of_case(const std::string& name);
 

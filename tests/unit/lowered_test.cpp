@@ -4,6 +4,7 @@
 
 #include "ir/text_form.h"
 #include "model/onnx_reader.h"
+#include "padding/zeros.h"
 #include "support/algorithm.h"
 #include "targets/cpu/lower.h"
 #include "targets/cuda/codegen/pipeline.h"
@@ -58,6 +59,15 @@ TEST(Graphs, AGroupNormIsItsStatisticsAndPointwiseWork) {
   const Tensor x = Tensor::of(DType::F32, {2, 5, 4, 8},
                               mapped(sequence(0, 320), [](int i) { return 3 + std::sin(i * i); }));
   EXPECT_LT(relative_distance(run_on_ref(lowered, {5}, {x}), run_on_ref(graph, {5}, {x})), 1e-5);
+}
+
+TEST(Graphs, PackedTokensMeanWhatPaddedOnesDid) {
+  const std::string name = "bert_dynamo";
+  const Graph zeroed = padding::zero_padded_outputs(import_case(name), {0, 1}).value();
+  const cuda::Gpu gpu({}, {});
+  std::vector<std::string> unfused;
+  const Graph lowered = run_pipeline(cuda::gpu_pipeline(gpu, unfused), pack_case(name), {});
+  EXPECT_LT(relative_distance(run_on_ref(lowered, name), run_on_ref(zeroed, name)), 1e-5);
 }
 
 struct LoweredCase {

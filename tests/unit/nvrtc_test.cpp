@@ -72,6 +72,18 @@ TEST_P(OnMainArchitectures, ChecksForOverflowCompile) {
   expect_clean(modules, GetParam());
 }
 
+TEST(Nvrtc, PackedAndBatchInvariantKernelsCompile) {
+  cuda::Modules modules;
+  for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
+    for (const bool is_invariant : {false, true}) {
+      const cuda::Blueprint blueprint =
+          cuda::lower(pack_case("bert_dynamo", narrow), {}, {.batch_invariant = is_invariant});
+      for (const std::string& source : blueprint.modules) find_or_append(modules, source);
+    }
+  }
+  expect_clean(modules, 90);
+}
+
 TEST_P(OnMainArchitectures, AStepOfGenerationCompiles) {
   const generate::Decoder decoder(
       onnx::read_model(CASES_FOLDER "/models/llama_past_dynamo/model.onnx"),

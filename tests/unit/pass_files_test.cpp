@@ -6,6 +6,7 @@
 //   the result
 
 #include "ir/text_form.h"
+#include "padding/remove_padding.h"
 #include "support/algorithm.h"
 #include "support/text.h"
 #include "targets/cpu/lower.h"
@@ -56,7 +57,13 @@ std::string through(std::string_view pipeline, const Graph& graph, std::string_v
   PassSet passes;
   if (contains(pass_names(), omitted)) passes.disable(omitted);
   if (pipeline == "plan") return plan_as_text(graph, passes);
-  const cuda::Gpu gpu(h100(), {.passes = passes, .checks_overflow = pipeline == "checked"});
+  if (pipeline == "padding") {
+    const auto packed = padding::remove_padding(graph, passes, false).graph;
+    return to_text(packed ? *packed : graph);
+  }
+  const cuda::Gpu gpu(h100(), {.passes = passes,
+                               .checks_overflow = pipeline == "checked",
+                               .batch_invariant = pipeline == "invariant"});
   const auto narrow = pipeline == "narrowing" ? std::optional(DType::F16) : std::nullopt;
   const NodeNames wide_nodes;
   std::vector<std::string> unfused;

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "ir/products.h"
 #include "passes/hidden_keys.h"
 #include "support/algorithm.h"
 #include "targets/cpu/elements.h"
@@ -18,7 +19,7 @@ namespace {
 constexpr int64_t kKeyBlock = 66, kQueryBlock = 64, kMostPanels = 8;
 enum Variable : uint8_t { Batch, Head, Query, Key };
 
-/// Of [batch, heads, length, size].
+/// Of [batch, heads, length, size]. Where sequences are packed, an item is a sequence's offset.
 struct Heads {
   plan::Address address;
   DType dtype;
@@ -38,31 +39,40 @@ struct PlannedAttention {
   std::optional<TileProgram> bias;  ///< What computes the terms.
   std::vector<Register> terms;
   std::array<bool, 3> bias_varies{};
-  bool skips_hidden_keys, allows_bf16;
+  std::optional<plan::Address> offsets;  ///< Of a packed attention.
+  bool skips_hidden_keys;
+  Arithmetic arithmetic;
   float certain_gap = static_cast<float>(kiln::certain_gap(op));
   /// A lone term that is added is its own mask, and is added within the softmax.
   bool is_additive = kiln::is_additive(op.score_mod);
 };
 
-/// The sizes of one run.
+/// The sizes of one run or, where sequences are packed, of one of those.
 struct Problem {
-  Problem(const PlannedAttention& planned, const TaskFrame& run)
+  Problem(const PlannedAttention& planned, const TaskFrame& run, int64_t item = 0)
       : p(planned),
         frame(run),
+        offsets(p.offsets ? frame.at<int64_t>(*p.offsets) : nullptr),
         heads(frame(p.scores[Head])),
-        queries(frame(p.scores[Query])),
-        keys(frame(p.scores[Key])),
+        queries(offsets ? offsets[item + 1] - offsets[item] : frame(p.scores[Query])),
+        keys(offsets ? queries : frame(p.scores[Key])),
         key_size(frame(p.key_size)),
         value_size(frame(p.value_size)) {}
 
   const PlannedAttention& p;
   const TaskFrame& frame;
   const VectorKernels& kernels = vector_kernels();
+  const int64_t* offsets;
   int64_t heads, queries, keys, key_size, value_size;
+
+  int64_t tasks_of_item() const { return heads * ceil_div(queries, kQueryBlock); }
+  Matrix matrix_of(const Heads& x, int64_t item, int64_t head) const {
+    return x.of(frame, offsets ? offsets[item] : item, head);
+  }
 
   /// Whether the GEMMs of this many queries multiply in bfloat16.
   bool has_pairs(int64_t count) const {
-    return p.allows_bf16 && count > 1 && is_in_pairs(DType::BF16, key_size);
+    return p.arithmetic.allows_bf16 && count > 1 && is_in_pairs(DType::BF16, key_size);
   }
 };
 
@@ -86,9 +96,11 @@ class Panel : Problem {
 
   void start(int64_t item, int64_t head, Range own) {
     own_ = own;
-    width_ = own.size() == 1 ? 1 : round_up(own.size(), kernels.lanes);
+    // A lone query has kernels of its own, which sum in another order.
+    width_ =
+        own.size() == 1 && !p.arithmetic.batch_invariant ? 1 : round_up(own.size(), kernels.lanes);
     if (p.bias) prepare_bias(item, head);
-    Matrix q = p.q.of(frame, item, head);
+    Matrix q = matrix_of(p.q, item, head);
     std::swap(q.row_stride, q.column_stride);
     if (width_ > own.size()) std::fill_n(q_, key_size * width_, 0.F);
     copy_rows(q, {0, key_size}, own, q_, width_);
@@ -111,6 +123,8 @@ class Panel : Problem {
     };
     while (block.size() > 0 && is_hidden(block.first)) ++block.first;
     while (block.size() > 0 && is_hidden(block.last - 1)) --block.last;
+    // In bfloat16, keys are added in pairs, which must not depend on the other queries.
+    if (p.arithmetic.batch_invariant && block.size() > 0) block.first -= block.first % 2;
     return block;
   }
 
@@ -241,19 +255,19 @@ class Worker : Problem {
     for (int64_t i = 0, query = first; i < std::ssize(panels); ++i, query += kernels.panel)
       panels[i]->start(item, head, {query, std::min(query + kernels.panel, queries)});
     const int64_t group = head / (heads / frame(p.groups));
-    const Matrix k = p.k.of(frame, item, group), v = p.v.of(frame, item, group);
+    const Matrix k = matrix_of(p.k, item, group), v = matrix_of(p.v, item, group);
     std::optional<bool> is_small;
     const auto has_small_scores = [&] {
       if (!is_small) {
         const float bound =
-            length_bound(p.q.of(frame, item, head), own) * length_bound(k, {0, keys});
+            length_bound(matrix_of(p.q, item, head), own) * length_bound(k, {0, keys});
         is_small = std::fabs(p.op.scale) * bound <= small_score(p.op);
       }
       return *is_small;
     };
     for (int64_t key = 0; key < keys; key += kKeyBlock)
       attend(panels, k, v, {key, std::min(key + kKeyBlock, keys)}, has_small_scores);
-    for (std::optional<Panel>& panel : panels) panel->finish(p.result.of(frame, item, head), v_);
+    for (std::optional<Panel>& panel : panels) panel->finish(matrix_of(p.result, item, head), v_);
   }
 
  private:
@@ -307,29 +321,68 @@ class Worker : Problem {
   float *scores_, *k_, *v_, *peaks_, *pairs_;
 };
 
+int64_t cost_of_task(const PlannedAttention& planned, const TaskFrame& frame) {
+  return (frame(planned.scores[Key]) + 1) * frame(planned.value_size) * 4;
+}
+
+void attend_padded(const PlannedAttention& planned, const TaskFrame& frame) {
+  const Problem problem(planned, frame);
+  const int64_t tasks = frame(planned.scores[Batch]) * problem.tasks_of_item();
+  share_out(frame.team, tasks, cost_of_task(planned, frame), [&](Range own) {
+    Worker worker(problem);
+    for (int64_t task = own.first; task < own.last; ++task) worker.run(task);
+  });
+}
+
+/// A task takes as long as its sequence is, so threads share out the keys that all tasks visit.
+void attend_packed(const PlannedAttention& planned, const TaskFrame& frame) {
+  const int64_t batch = frame(planned.scores[Batch]);
+  const auto visits_of = [](const Problem& x) { return x.tasks_of_item() * x.keys; };
+  int64_t visits = 0;
+  for (int64_t item = 0; item < batch; ++item) visits += visits_of({planned, frame, item});
+  share_out(frame.team, visits, kQueryBlock * frame(planned.value_size), [&](Range own) {
+    for (int64_t item = 0, first = 0; item < batch && first < own.last; ++item) {
+      const Problem sequence(planned, frame, item);
+      const int64_t count = sequence.tasks_of_item();
+      const auto tasks_before = [&](int64_t visit) {
+        return std::min(ceil_div(std::max<int64_t>(visit - first, 0), sequence.keys), count);
+      };
+      const Range tasks{tasks_before(own.first), tasks_before(own.last)};
+      first += visits_of(sequence);
+      if (tasks.size() == 0) continue;
+      Worker worker(sequence);
+      for (int64_t task = tasks.first; task < tasks.last; ++task) worker.run(item * count + task);
+    }
+  });
+}
+
 }  // namespace
 
 Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel& bias,
-                     bool skips_hidden_keys, bool allows_bf16) {
+                     bool skips_hidden_keys) {
   const Value node = anchor.node, q = node->inputs[0], k = node->inputs[1];
+  const bool is_packed = node->is_packed_attention();
   const auto heads = [&](const StridedView& layout) {
-    return Heads{b.read(layout.base, layout.offset), node->dtype(), layout.strides};
+    return Heads{b.read(layout.base, layout.offset), node->dtype(),
+                 strides_by_heads(layout.strides)};
   };
-  const Shape strides = strides_of(anchor.destination->shape());
+  const Shape strides = strides_by_heads(strides_of(anchor.destination->shape()));
+  const bool has_heads_first = is_packed || anchor.destination != node;
   const op::Attention& attention = *node->as<op::Attention>();
-  const auto planned = std::make_shared<PlannedAttention>(
-      PlannedAttention{attention,
-                       heads(anchor.operands[0]),
-                       heads(anchor.operands[1]),
-                       heads(anchor.operands[2]),
-                       {b.write(anchor.destination), node->dtype(),
-                        anchor.destination == node ? select(strides, {0, 2, 1, 3}) : strides},
-                       {q->dim(0), q->dim(1), q->dim(2), k->dim(2)},
-                       k->dim(1),
-                       k->dim(3),
-                       node->dim(3)});
+  const auto planned = std::make_shared<PlannedAttention>(PlannedAttention{
+      attention,
+      heads(anchor.operands[0]),
+      heads(anchor.operands[1]),
+      heads(anchor.operands[2]),
+      {b.write(anchor.destination), node->dtype(),
+       has_heads_first ? strides : select(strides, {0, 2, 1, 3})},
+      is_packed ? terms_of(node)[0]->shape() : Shape{q->dim(0), q->dim(1), q->dim(2), k->dim(2)},
+      k->dim(1),
+      k->dim(-1),
+      node->dim(-1)});
+  if (is_packed) planned->offsets = b.read(anchor.operands[3].base, anchor.operands[3].offset);
   planned->skips_hidden_keys = skips_hidden_keys;
-  planned->allows_bf16 = allows_bf16;
+  planned->arithmetic = b.arithmetic;
   if (!bias.stores.empty()) {
     Coordinates variables = variables_over(planned->scores);
     for (const int i : {Batch, Head, Query, Key}) {
@@ -339,16 +392,9 @@ Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel&
     planned->bias =
         compile_values(bias, b.wire(bias, false), {variables, 4, Key, Query}, planned->terms);
   }
-  b.step.flops = 2 * product(planned->scores) * (planned->key_size + planned->value_size);
+  b.step.flops = attention_flops(node);
   return [planned](const TaskFrame& frame) {
-    const Shape& scores = planned->scores;
-    const int64_t tasks =
-        frame(scores[Batch]) * frame(scores[Head]) * ceil_div(frame(scores[Query]), kQueryBlock);
-    share_out(frame.team, tasks, (frame(scores[Key]) + 1) * frame(planned->value_size) * 4,
-              [&](Range own) {
-                Worker worker({*planned, frame});
-                for (int64_t task = own.first; task < own.last; ++task) worker.run(task);
-              });
+    (planned->offsets ? attend_packed : attend_padded)(*planned, frame);
   };
 }
 

@@ -22,11 +22,11 @@ struct CpuContext {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(PassSet passes, int threads, const Budget& of_program, bool allows_bf16)
+  CpuBackend(PassSet passes, int threads, const Budget& of_program, Arithmetic arithmetic)
       : Backend(of_program),
         passes_(std::move(passes)),
         threads_(threads),
-        allows_bf16_(allows_bf16) {}
+        arithmetic_(arithmetic) {}
 
   std::unique_ptr<Session> open(std::optional<void*>) override {
     return std::make_unique<CpuSession>(*this);
@@ -46,8 +46,9 @@ class CpuBackend final : public Backend {
  private:
   std::shared_ptr<const Executable> build(const Graph& graph, bool checks_overflow) override {
     Team team(threads_);
-    return std::make_shared<CpuExecutable>(
-        graph, passes_, Arithmetic{checks_overflow, allows_bf16_}, budget, weights, team);
+    Arithmetic arithmetic = arithmetic_;
+    arithmetic.checks_overflow = checks_overflow;
+    return std::make_shared<CpuExecutable>(graph, passes_, arithmetic, budget, weights, team);
   }
 
   class CpuSession final : public Session {
@@ -105,7 +106,7 @@ class CpuBackend final : public Backend {
 
   PassSet passes_;
   int threads_;
-  bool allows_bf16_;
+  Arithmetic arithmetic_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<CpuContext>> idle_;
   int64_t first_arena_ = 0, largest_arena_ = 0;
@@ -114,10 +115,10 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, const Budget& budget,
-                                      bool allows_bf16) {
+                                      Arithmetic arithmetic) {
   vector_kernels();  // A bad choice of them is reported now.
   return std::make_unique<CpuBackend>(passes, threads > 0 ? threads : usable_cores(), budget,
-                                      allows_bf16);
+                                      arithmetic);
 }
 
 std::string describe_processor() {

@@ -2,13 +2,13 @@
 
 #include "passes/pipeline.h"
 #include "targets/backend.h"
+#include "targets/cpu/arithmetic.h"
 
 namespace kiln::cpu {
 
 /// With zero `threads`, there is one for each usable core.
-/// `allows_bf16` lets attention round the operands of its GEMMs to that type.
 std::unique_ptr<Backend> make_backend(const PassSet& passes, int threads, const Budget& budget,
-                                      bool allows_bf16 = false);
+                                      Arithmetic arithmetic = {});
 
 /// Such as "8 usable cores, avx2".
 std::string describe_processor();

@@ -131,13 +131,18 @@ void Workspace::place(const plan::Plan& plan, const plan::Binding& binding,
 
 void Workspace::run(const TaskPlan& lowered, const plan::Binding& binding,
                     const std::vector<Tensor>& outputs, Team& team, Session* session) {
-  const TaskFrame frame{buffers, binding.sizes, team, overflowed};
+  TaskFrame frame{buffers, binding.sizes, team, overflowed};
+  if (!lowered.device_sizes.empty()) sizes_ = binding.sizes;
   const Profile* profile = session ? session->profile : nullptr;
   const bool is_observed = profile || (session && !session->watchers.empty());
   const Extents live = profile ? plan::live_bytes(lowered.plan, binding.sizes) : Extents();
   for (size_t i = 0; i < lowered.plan.steps.size(); ++i) {
     if (!binding.steps[i]) continue;
     check_deadline();
+    if (const auto found = lowered.device_sizes.find(i); found != lowered.device_sizes.end()) {
+      set_device_size(sizes_, found->second.size, *frame.at<int64_t>(found->second.value));
+      frame.sizes = sizes_;
+    }
     const plan::Step& step = lowered.plan.steps[i];
     const auto run_step = [&] {
       if (!step.is_copy) return lowered.tasks[i](frame);
@@ -154,11 +159,10 @@ void Workspace::run(const TaskPlan& lowered, const plan::Binding& binding,
     if (profile) {
       profile->note(&step, {step.name, step.origins, 1, stopwatch.milliseconds(), frame(step.flops),
                             frame(step.bytes), 0,
-                            plan::describe_shapes(lowered.plan, step, binding.sizes), live[i]});
+                            plan::describe_shapes(lowered.plan, step, frame.sizes), live[i]});
     }
     for (const Watcher& watch : session->watchers)
-      watch(*session,
-            {lowered.plan, step, binding.sizes, kHost, [&](int b) { return buffers[b]; }});
+      watch(*session, {lowered.plan, step, frame.sizes, kHost, [&](int b) { return buffers[b]; }});
   }
   for (size_t i = 0; i < buffers.size(); ++i) {
     const Buffer& buffer = lowered.plan.buffers[i];

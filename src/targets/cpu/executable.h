@@ -29,6 +29,7 @@ class Workspace {
   const Budget& budget_;
   std::shared_ptr<char> arena_;
   int64_t bytes_ = 0;
+  Extents sizes_;  // Those of a binding, and the device sizes that the run has computed so far.
 };
 
 struct CpuExecutable final : Executable {

@@ -1,4 +1,4 @@
-// Scans, sorts, scatters, updates, suppression, and Concats of many parts.
+// Scans, segment ids, sorts, scatters, updates, suppression, and Concats of many parts.
 
 #include <cstring>
 
@@ -70,6 +70,14 @@ void run(const op::Scan& scan, const Arrays& arrays) {
       arrays.write(row * length, values, length);
     }
   });
+}
+
+template <class>
+void run(const op::SegmentIds&, const Arrays& arrays) {
+  const auto* offsets = arrays.data<int64_t>(0);
+  auto* ids = arrays.data<int64_t>(1);
+  for (int64_t id = 0; id + 1 < arrays.dim(0, 0); ++id)
+    std::fill(ids + offsets[id], ids + offsets[id + 1], id);
 }
 
 template <class T>

@@ -109,6 +109,7 @@ struct Products : ProductShape {
   DType left_type = DType::F32;
   std::optional<Fields> fields;  ///< If the right matrix is the words of an op::Unpack.
   bool quantises_left = false;   ///< To int8, in the blocks of those fields.
+  bool batch_invariant = false;  ///< Whether few rows must be summed as many are.
   /// The depth has this many equal parts, in each of which some rows may be all padding.
   int64_t segments = 1;
 

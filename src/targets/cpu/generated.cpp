@@ -67,10 +67,11 @@ bool wants_many_rows(const Kernel& kernel, const TileLayout& tiling) {
 
 class Generated {
  public:
-  Generated(const Kernel& kernel, const Wiring& wiring, TileLayout tiling)
+  Generated(const Kernel& kernel, const Wiring& wiring, TileLayout tiling, bool batch_invariant)
       : tiling_(std::move(tiling)),
         extents_(extents_of(tiling_.variables)),
         most_lanes_(wants_many_rows(kernel, tiling_) ? kShortRow : kTileElements),
+        keeps_its_tiles_(batch_invariant && kernel.reduces),
         program_(compile_tiles(kernel, wiring, tiling_)) {}
 
   int64_t rows(const TaskFrame& frame) const { return frame(extents_[tiling_.row]); }
@@ -83,9 +84,9 @@ class Generated {
       return position == TileLayout::kNone ? 1 : std::max<int64_t>(extents[position], 1);
     };
     Extent size{};
-    size.lanes = std::min(
-        length(tiling_.lane),
-        std::max(most_lanes_, kTileElements / length(tiling_.row) / kShortRow * kShortRow));
+    const int64_t room_for_lanes = kTileElements / length(tiling_.row) / kShortRow * kShortRow;
+    size.lanes = std::min(length(tiling_.lane),
+                          keeps_its_tiles_ ? most_lanes_ : std::max(most_lanes_, room_for_lanes));
     size.rows = std::min({length(tiling_.row), kTileElements / size.lanes, kMostTileRows});
     const Loops outer{*this, extents, {0, tiling_.outer}, size},
         inner{*this, extents, {tiling_.outer, std::ssize(extents_)}, size};
@@ -148,15 +149,16 @@ class Generated {
   TileLayout tiling_;
   Shape extents_;
   int64_t most_lanes_;
+  bool keeps_its_tiles_;  // Whether a row is summed in the same pieces however many rows there are.
   TileProgram program_;
 };
 
 /// Where a tile's rows are tokens, a step of decoding has just one. That gets a tiling of its own.
-Task tiled(const Kernel& kernel, const Wiring& wiring) {
+Task tiled(const Kernel& kernel, const Wiring& wiring, bool batch_invariant) {
   const TileLayout usual = choose_tiling(kernel, false), other = choose_tiling(kernel, true);
-  Generated first(kernel, wiring, usual);
-  if (kernel.reduces || usual.row == other.row) return first;
-  return [first, second = Generated(kernel, wiring, other)](const TaskFrame& frame) {
+  Generated first(kernel, wiring, usual, batch_invariant);
+  if (kernel.reduces || batch_invariant || usual.row == other.row) return first;
+  return [first, second = Generated(kernel, wiring, other, false)](const TaskFrame& frame) {
     (first.rows(frame) < kFewLanes && first.rows(frame) < second.rows(frame) ? second
                                                                              : first)(frame);
   };
@@ -177,8 +179,9 @@ Task lower_generated(TaskBuilder& b, const Kernel& kernel) {
   if (kernel.stores.size() == 1 || std::ranges::all_of(pieces, computes_all))
     b.allow_overwriting(kernel);
   const Wiring wiring = b.wire(kernel);
-  return [all = mapped(pieces, [&](const Kernel& x) { return tiled(x, wiring); })](
-             const TaskFrame& frame) {
+  return [all = mapped(pieces, [&](const Kernel& x) {
+            return tiled(x, wiring, b.arithmetic.batch_invariant);
+          })](const TaskFrame& frame) {
     for (const Task& piece : all) piece(frame);
   };
 }

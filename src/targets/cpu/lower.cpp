@@ -146,12 +146,12 @@ Graph legalise_composites(const Graph& graph, const PassSet& passes,
     if (node->is_quantised()) return legal_quantised(b, node);
     if (node->has_windows())
       return legal_windows(b, node, may_transform && old->conv() && is_static[old->inputs[1]->id]);
-    const auto* attention = node->as<op::Attention>();
-    if (!attention || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;
+    if (!node->is<op::Attention>() || (has_vectors(node) && passes.has(Pass::FuseAttention)))
+      return node;
     unfused.push_back(
         fmt::format("{}: {}", graph.origin_of(old),
                     has_vectors(node) ? "the pass fuse_attention is off" : "its type is float64"));
-    return decompose_attention(b, *attention, node->inputs).result;
+    return decompose_any_attention(b, node);
   });
 }
 
@@ -173,7 +173,7 @@ class CpuFusionRules final : public kernel::FusionRules {
   }
 
   bool can_read(Value anchor, int operand, const StridedView&) const override {
-    return anchor->is<op::Attention>() || (anchor->is_matmul() && operand < 2);
+    return (anchor->is<op::Attention>() && operand < 3) || (anchor->is_matmul() && operand < 2);
   }
 
   bool takes_epilogue(const Anchor& anchor, const kernel::FusedEpilogue& epilogue,
@@ -187,12 +187,12 @@ class CpuFusionRules final : public kernel::FusionRules {
   bool fuses_epilogues_;
 };
 
-Task lower_op(TaskBuilder& b, const kernel::FusedOp& op, const PassSet& passes, bool allows_bf16) {
+Task lower_op(TaskBuilder& b, const kernel::FusedOp& op, const PassSet& passes) {
   if (!op.anchor) return lower_generated(b, *op.kernels[0]);
   const Anchor& anchor = *op.anchor;
   if (anchor.node->has_extern_kernel()) return lower_extern(b, anchor);
   if (anchor.node->is<op::Attention>())
-    return lower_attention(b, anchor, *op.terms, passes.has(Pass::SkipHiddenKeys), allows_bf16);
+    return lower_attention(b, anchor, *op.terms, passes.has(Pass::SkipHiddenKeys));
   const PlannedEpilogue epilogue =
       lower_epilogue(b, anchor, op.epilogues.empty() ? nullptr : op.epilogues[0].kernel);
   return (anchor.node->is_matmul() ? lower_matmul : lower_windows)(b, anchor, epilogue);
@@ -226,16 +226,20 @@ Pipeline cpu_pipeline(const PassSet& passes, bool checks_overflow,
 
 TaskPlan lower(const Graph& graph, const PassSet& passes, int first_weight, Arithmetic arithmetic) {
   const kernel::FusedGraph fused(graph, CpuFusionRules(passes, arithmetic.checks_overflow));
-  TaskBuilder b(graph, fused.is_stored(), passes.has(Pass::ReuseBuffers), first_weight);
+  TaskBuilder b(graph, fused.is_stored(), passes.has(Pass::ReuseBuffers), first_weight, arithmetic);
   std::vector<Task> tasks;
+  std::map<size_t, TaskPlan::DeviceSize> device_sizes;
   for (const kernel::FusedOp& op : fused.ops()) {
     report_progress("Planning");
     b.begin_step(op.name, op.members);
-    tasks.push_back(lower_op(b, op, passes, arithmetic.allows_bf16));
+    if (const Value node = op.anchor ? op.anchor->node : nullptr;
+        node && node->is<op::SegmentIds>())
+      device_sizes[tasks.size()] = {node->dim(0), b.read_device_size(node)};
+    tasks.push_back(lower_op(b, op, passes));
     b.end_step();
   }
   auto packings = std::move(b.packings);
-  return {std::move(b).finish(), std::move(tasks), std::move(packings)};
+  return {std::move(b).finish(), std::move(tasks), std::move(packings), std::move(device_sizes)};
 }
 
 }  // namespace kiln::cpu

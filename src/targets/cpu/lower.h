@@ -10,6 +10,13 @@ struct TaskPlan {
   plan::Plan plan;
   std::vector<Task> tasks;
   std::vector<std::pair<Packing, int>> packings;
+
+  /// A size that a run computes, and where its value lies.
+  struct DeviceSize {
+    Dim size;
+    plan::Address value;
+  };
+  std::map<size_t, DeviceSize> device_sizes;  ///< By the first step that needs each.
 };
 
 /// The CPU's rewrites. They decompose what has no kernel here, give products of 16-bit floats a
@@ -17,11 +24,6 @@ struct TaskPlan {
 /// refer to these arguments.
 Pipeline cpu_pipeline(const PassSet& passes, bool checks_overflow,
                       std::vector<std::string>& unfused);
-
-struct Arithmetic {
-  bool checks_overflow = false;  ///< Of float16.
-  bool allows_bf16 = false;      ///< Whether attention may round the operands of its GEMMs to that.
-};
 
 /// For a legal graph without constants. Its inputs from `first_weight` on are weights.
 TaskPlan lower(const Graph& graph, const PassSet& passes, int first_weight,

@@ -10,7 +10,7 @@ struct PlannedMatMul {
   Dim rows, columns, depth;
   PlannedFactors left, right;
   std::optional<Fields> fields;
-  bool quantises_left;
+  bool quantises_left, batch_invariant;
 };
 
 struct Bound final : Products {
@@ -25,6 +25,7 @@ struct Bound final : Products {
     left_type = planned.left.dtype;
     fields = planned.fields;
     quantises_left = planned.quantises_left;
+    batch_invariant = planned.batch_invariant;
   }
 
   Matrix find(const PlannedFactors& factors, const Shape& strides, int64_t item) const {
@@ -116,11 +117,17 @@ Task lower_matmul(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& e
       read_right(b, matrices, batch, fields ? fields->rows() : depth, node->dim(-1));
   const bool quantises_left =
       fields && fields->bits == 4 && node->as<op::MatMul>()->input_bits == 8;
-  const PlannedMatMul planned{batch,         sublist(left.strides, 0, first_row),
-                              right_strides, rows,
-                              node->dim(-1), depth,
-                              first,         second,
-                              fields,        quantises_left};
+  const PlannedMatMul planned{batch,
+                              sublist(left.strides, 0, first_row),
+                              right_strides,
+                              rows,
+                              node->dim(-1),
+                              depth,
+                              first,
+                              second,
+                              fields,
+                              quantises_left,
+                              b.arithmetic.batch_invariant};
   b.step.flops = 2 * node->type.count() * depth;
   return [planned, epilogue](const TaskFrame& frame) {
     multiply(Bound(planned, frame), epilogue.bind(frame), frame);

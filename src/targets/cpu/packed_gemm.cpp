@@ -6,7 +6,8 @@
 namespace kiln::cpu {
 
 bool stays_packed(const Products& p) {
-  return p.fields && (p.quantises_left || p.rows <= VectorKernels::kTileRows);
+  const bool has_few_rows = p.rows <= VectorKernels::kTileRows && !p.batch_invariant;
+  return p.fields && (p.quantises_left || has_few_rows);
 }
 
 void multiply_packed_block(const Products& p, int64_t item, Range rows, Range panels,

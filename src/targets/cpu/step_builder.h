@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plan/builder.h"
+#include "targets/cpu/arithmetic.h"
 #include "targets/cpu/gemm.h"
 #include "targets/cpu/tile_compiler.h"
 
@@ -48,9 +49,12 @@ class TaskBuilder : public plan::PlanBuilder {
  public:
   /// The inputs from `first_weight` on are weights.
   TaskBuilder(const Graph& graph, const std::vector<bool>& is_stored, bool reuses_buffers,
-              int first_weight)
-      : PlanBuilder(graph, is_stored, reuses_buffers), first_weight_(first_weight) {}
+              int first_weight, Arithmetic wanted)
+      : PlanBuilder(graph, is_stored, reuses_buffers),
+        arithmetic(wanted),
+        first_weight_(first_weight) {}
 
+  const Arithmetic arithmetic;
   /// Each with its buffer.
   std::vector<std::pair<Packing, int>> packings;
 
@@ -88,7 +92,7 @@ Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& 
 
 /// `bias` stores one value, or none where there is no bias.
 Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel& bias,
-                     bool skips_hidden_keys, bool allows_bf16);
+                     bool skips_hidden_keys);
 
 Task lower_extern(TaskBuilder& b, const Anchor& anchor);
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor);

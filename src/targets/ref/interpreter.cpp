@@ -55,8 +55,9 @@ class Interpreter final : public Session {
  public:
   using Session::Session;
 
-  void run(const std::shared_ptr<const Executable>& executable, SizeValues sizes,
+  void run(const std::shared_ptr<const Executable>& executable, SizeValues bound_sizes,
            const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) override {
+    Extents sizes(bound_sizes.begin(), bound_sizes.end());
     const auto& own = dynamic_cast<const Interpreted&>(*executable);
     const Graph& graph = own.graph;
     const auto bytes_of = [&](Value value) { return value->type.bytes().evaluate(sizes); };
@@ -73,6 +74,8 @@ class Interpreter final : public Session {
       report_progress("Running");
       const auto operands =
           mapped(node->inputs, [&](Value operand) { return values[operand->id]; });
+      if (node->is<op::SegmentIds>())
+        set_device_size(sizes, node->dim(0), operands[0].values<int64_t>().back());
       if (!node->is<op::Constant>()) charges[node->id] = budget.charge(bytes_of(node));
       values[node->id] =
           within(graph.origin_of(node), [&] { return evaluate(*node, operands, sizes); });
@@ -135,9 +138,8 @@ class Reference final : public Backend {
             return b.constant(*static_cast<const Tensor*>(weight.get()));
           }
           const Value node = b.copy(old);
-          const auto* attention = node->as<op::Attention>();
-          return attention ? decompose_attention(b, *attention, node->inputs).result
-                           : decompose_windows(b, node);
+          return node->is<op::Attention>() ? decompose_any_attention(b, node)
+                                           : decompose_windows(b, node);
         });
     weights.add(made);
     return result;

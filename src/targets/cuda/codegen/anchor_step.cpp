@@ -62,7 +62,8 @@ class AnchorStep {
       }
     };
     add_with(fuses_epilogues);
-    if (fuses_epilogues && !op_.epilogues.empty() && family.may_gain_without_epilogues(b_, op_))
+    if (fuses_epilogues && !op_.epilogues.empty() && !b_.gpu().options.batch_invariant &&
+        family.may_gain_without_epilogues(b_, op_))
       add_with(false);
   }
 

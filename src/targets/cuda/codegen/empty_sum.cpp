@@ -14,7 +14,8 @@ struct EmptySum final : KernelFamily {
 
   Role role(Value, const Gpu&) const override { return Role::Specialist; }
   bool serves(Value node) const override {
-    return node->is<op::MatMul, op::Attention>() && may_hold(guards_of(node));
+    return node->is<op::MatMul, op::Attention>() && !node->is_packed_attention() &&
+           may_hold(guards_of(node));
   }
   bool can_read(Value, int, const StridedView&) const override { return true; }
 

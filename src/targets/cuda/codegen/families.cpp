@@ -19,6 +19,12 @@ bool runs_at_any_size(const KernelFamily& family, Value node, const Gpu& gpu) {
   return family.role(node, gpu) != KernelFamily::Role::Specialist;
 }
 
+/// Whether operands may be laid out for this family alone. A library picks its kernel by the sizes.
+bool may_lead(const KernelFamily& family, Value node, const Gpu& gpu) {
+  return runs_at_any_size(family, node, gpu) &&
+         !(gpu.options.batch_invariant && family.is_library());
+}
+
 }  // namespace
 
 Families families_for(Value node, const Gpu& gpu) {
@@ -41,12 +47,23 @@ Families families_for(const Anchor& anchor, const Gpu& gpu) {
   };
   Families found = families_for(node, gpu);
   std::erase_if(found, std::not_fn(can_run));
-  return found;
+  if (has_device_size(node) && !node->has_extern_kernel()) {
+    // A library computes all the rows up to the bound, which is harmless but saves nothing.
+    const bool can_skip = std::ranges::any_of(found, &KernelFamily::takes_device_sizes);
+    std::erase_if(found, [&](const KernelFamily* family) {
+      return !(can_skip ? family->takes_device_sizes() : family->is_library());
+    });
+  }
+  if (!gpu.options.batch_invariant) return found;
+  // Each family sums in an order of its own, so one must serve every size.
+  const auto first = std::ranges::find_if(
+      found, [&](const KernelFamily* family) { return may_lead(*family, node, gpu); });
+  return first == found.end() ? Families() : Families{*first};
 }
 
 Value lay_out(Builder& b, Value node, const Gpu& gpu) {
   for (const KernelFamily* family : families_for(node, gpu)) {
-    if (!runs_at_any_size(*family, node, gpu)) continue;
+    if (!may_lead(*family, node, gpu)) continue;
     if (const Value laid_out = family->lay_out(b, node)) return laid_out;
   }
   return nullptr;
@@ -92,7 +109,7 @@ GpuFusionRules::GpuFusionRules(const Gpu& gpu) : gpu_(gpu) {
 
 bool GpuFusionRules::can_read(Value anchor, int operand, const StridedView& view) const {
   return std::ranges::any_of(families_for(anchor, gpu_), [&](const KernelFamily* family) {
-    return runs_at_any_size(*family, anchor, gpu_) && family->is_laid_out(anchor) &&
+    return may_lead(*family, anchor, gpu_) && family->is_laid_out(anchor) &&
            family->can_read(anchor, operand, view);
   });
 }
@@ -113,6 +130,9 @@ bool GpuFusionRules::takes_epilogue(const Anchor& anchor, const FusedEpilogue& e
 }
 
 bool GpuFusionRules::takes_prologue(const Anchor& anchor, const kernel::Kernel& prologue) const {
+  // A prologue sees whole tiles, whose rows beyond a device size hold anything.
+  if (has_device_size(anchor.node) && (prologue.checks_overflow() || !prologue.faults.empty()))
+    return false;
   return fuses(Pass::FusePrologues) &&
          std::ranges::any_of(families_for(anchor, gpu_), [&](const KernelFamily* family) {
            return family->takes_prologue(anchor, prologue, gpu_);
@@ -121,7 +141,7 @@ bool GpuFusionRules::takes_prologue(const Anchor& anchor, const kernel::Kernel& 
 
 bool GpuFusionRules::can_pair(const FusedOp& producer, const FusedOp& consumer) const {
   return fuses(Pass::FuseEpilogues) && gpu_.has(Pass::PairConvolutions) &&
-         family_for_pair(producer, consumer, gpu_);
+         !gpu_.options.batch_invariant && family_for_pair(producer, consumer, gpu_);
 }
 
 }  // namespace kiln::cuda

@@ -26,6 +26,8 @@ class KernelFamily {
   virtual ~KernelFamily() = default;
   virtual Role role(Value /*node*/, const Gpu&) const { return Role::General; }
   virtual bool is_library() const { return false; }
+  /// Whether its kernels read a device size, and do no work beyond it.
+  virtual bool takes_device_sizes() const { return false; }
 
   // About a node's operator, types and sizes.
 

@@ -205,14 +205,30 @@ Entry entry_for(const Schedule& schedule, std::string name, std::string body, co
           .blocks_per_sm = schedule.kind == Schedule::Pointwise ? 1 : 0};
 }
 
+/// Where only the device knows how many blocks there are, a few waves of CTAs share them in a
+/// grid-stride loop. A grid for the bound would spend longer on idle CTAs than on the work. The
+/// body finds its block's number in `block`.
+Entry with_grid_stride(Entry entry, const std::string& backwards, const Gpu& gpu,
+                       Parameters& parameters) {
+  constexpr int kMostThreadsPerSm = 4096;
+  entry.body =
+      fmt::format("  for_each_block([&] {{ return {}; }}, {}, [&](u32 block) {{\n{}  }});\n",
+                  parameters.spell(entry.blocks), backwards, entry.body);
+  entry.blocks = minimum(entry.blocks, kMostThreadsPerSm / entry.threads * gpu.sms);
+  return entry;
+}
+
 Entry single_entry(StepBuilder& b, const Kernel& kernel, const Schedule& schedule,
                    Parameters& parameters) {
   const bool is_pointwise = schedule.kind == Schedule::Pointwise;
-  const std::string place = fmt::format("in_block({}serpentine_block_index({}))",
-                                        is_pointwise ? "0, " : "", b.add_direction(parameters));
-  return entry_for(schedule, b.step.name + "_kernel",
-                   all_phases(kernel, schedule, parameters, place),
-                   is_pointwise ? schedule.chunks() : schedule.blocks_per_part());
+  const Dim blocks = is_pointwise ? schedule.chunks() : schedule.blocks_per_part();
+  const std::string backwards = b.add_direction(parameters);
+  const std::string block =
+      is_on_device(blocks) ? "block" : fmt::format("serpentine_block_index({})", backwards);
+  const std::string place = fmt::format("in_block({}{})", is_pointwise ? "0, " : "", block);
+  const Entry entry = entry_for(schedule, b.step.name + "_kernel",
+                                all_phases(kernel, schedule, parameters, place), blocks);
+  return is_on_device(blocks) ? with_grid_stride(entry, backwards, b.gpu(), parameters) : entry;
 }
 
 std::vector<Entry> split_entries(StepBuilder& b, const Kernel& kernel, const Schedule& schedule,
@@ -269,17 +285,22 @@ Call launch_together(StepBuilder& b, const std::vector<Connected>& parts) {
   std::vector<std::string> branches;
   Dim blocks;
   Schedule schedule{};
+  const bool has_loop = std::ranges::any_of(parts, [](const Connected& part) {
+    return is_on_device(product(extents_of(part.kernel->columns)));
+  });
+  const std::string_view block = has_loop ? "block" : "block_index()";
   for (const auto& [kernel, own] : parts) {
     schedule = schedules_for(*kernel, b.gpu()).back();
     KernelBody body(*kernel, schedule, parameters,
-                    fmt::format("in_block(0, block_index() - ({}))", parameters.spell(blocks)));
+                    fmt::format("in_block(0, {} - ({}))", block, parameters.spell(blocks)));
     body.store();
     blocks += schedule.chunks();
     const std::string end = parameters.spell(blocks);
     branches.push_back(
-        fmt::format("if (block_index() < {}) {}", end, parameters.adopt(own, body.code())));
+        fmt::format("if ({} < {}) {}", block, end, parameters.adopt(own, body.code())));
   }
-  const Entry entry = entry_for(schedule, b.step.name + "_kernel", join(branches, "else "), blocks);
+  Entry entry = entry_for(schedule, b.step.name + "_kernel", join(branches, "else "), blocks);
+  if (has_loop) entry = with_grid_stride(entry, "false", b.gpu(), parameters);
   return b.launch_all("", parameters, {entry})[0];
 }
 

@@ -3,6 +3,7 @@
 #include "passes/attention_pattern.h"
 #include "passes/weights.h"
 #include "support/algorithm.h"
+#include "support/error.h"
 #include "support/progress.h"
 #include "targets/cuda/codegen/anchor_step.h"
 #include "targets/cuda/codegen/families.h"
@@ -40,6 +41,8 @@ void remark_on_decomposed_windows(LaunchPlan& plan, const Graph& optimised, cons
   }
 }
 
+bool has_own_gemms(const Gpu& gpu) { return gpu.features.wgmma && gpu.forced != Forced::Library; }
+
 LaunchPlan plan_for(const Graph& graph, const Gpu& gpu, Modules& modules) {
   const kernel::FusedGraph fused(graph, GpuFusionRules(gpu));
   const Values next_weights = find_next_weights(fused.ops());
@@ -60,6 +63,10 @@ LaunchPlan plan_for(const Graph& graph, const Gpu& gpu, Modules& modules) {
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   const Gpu gpu(device, options);
+  if (options.batch_invariant && !has_own_gemms(gpu))
+    reject(
+        "batch_invariant needs the wgmma GEMM: an sm_90 GPU, the pass use_wgmma, and no "
+        "matmul=library");
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
   const Graph legal = run_pipeline(gpu_pipeline(gpu, blueprint.unfused), optimised, options.passes);
   const auto [graph, weights] =
@@ -76,6 +83,16 @@ Blueprint lower(const Graph& optimised, const DeviceInfo& device, const Lowering
         {plan_for(weights[i].recipe, gpu, blueprint.modules), weights[i].sources, keys[i]});
   }
   return blueprint;
+}
+
+PackingRule packing_rule(const DeviceInfo& device, const LoweringOptions& options) {
+  // A GEMM that is shorter than so many launches mostly waits, however few rows it has.
+  constexpr double kLaunches = 2;
+  const Gpu gpu(device, options);
+  if (!has_own_gemms(gpu)) return {"its GEMMs would go to cuBLASLt, which cannot skip rows"};
+  if (gpu.forces_ours()) return {};
+  const double flops_per_second = device.clock_hertz * gpu.sms * gpu.features.flops_per_clock;
+  return {.least_flops = kLaunches * 1e-9 * gpu.costs.launch * flops_per_second};
 }
 
 }  // namespace kiln::cuda

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "targets/backend.h"
 #include "targets/cuda/codegen/options.h"
 #include "targets/cuda/plan/device_info.h"
 #include "targets/cuda/plan/launch_plan.h"
@@ -21,5 +22,7 @@ struct Blueprint {
 };
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options);
+
+PackingRule packing_rule(const DeviceInfo& device, const LoweringOptions& options);
 
 }  // namespace kiln::cuda

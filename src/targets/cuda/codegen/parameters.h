@@ -19,12 +19,17 @@ class Parameters {
   /// An index expression as code. Each size that it mentions becomes a parameter. `name_of` gives
   /// the name of the variable with each number.
   std::string spell(const Dim& dim, const std::function<std::string(int)>& name_of = {});
+  /// A size, for the whole of a warp to evaluate before it awaits the previous kernel.
+  std::string spell_early(const Dim& size);
   /// A list of sizes, each as an int.
   std::string spell_ints(const Shape& sizes);
 
   /// Adds those of one of the kernels that share a launch. Returns `code`, which uses them, as a
   /// block.
   std::string adopt(const Parameters& part, const std::string& code);
+
+  /// Whether the argument at this position is a device size, whose address is yet to be passed.
+  bool is_device_size(size_t position) const;
 
   std::vector<std::string> declarations, names;
   std::vector<Argument> arguments;

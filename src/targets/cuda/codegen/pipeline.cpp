@@ -7,6 +7,7 @@
 #include "passes/rules.h"
 #include "targets/cuda/codegen/attention/bias_layout.h"
 #include "targets/cuda/codegen/attention/block_mask.h"
+#include "targets/cuda/codegen/attention/packed.h"
 #include "targets/cuda/codegen/conv/channel_padding.h"
 #include "targets/cuda/codegen/conv/shaping.h"
 #include "targets/cuda/codegen/families.h"
@@ -74,7 +75,26 @@ MaybeGraph decompose_attentions(const Graph& graph, const Gpu& gpu,
   };
   return replace_each(graph, gpu, has_no_kernel, [&](Rewriter& b, Value node, Value old) {
     unfused.push_back(fmt::format("{}: {}", graph.origin_of(old), why_no_family(old, gpu)));
-    return decompose_attention(b, *node->as<op::Attention>(), node->inputs).result;
+    return decompose_any_attention(b, node);
+  });
+}
+
+/// A library picks its kernel by the sizes, so batch invariance needs every matmul to be our own.
+/// Those that our GEMMs do not take become generated reductions.
+MaybeGraph avoid_libraries(const Graph& graph, const Gpu& gpu) {
+  constexpr int kColumnsOfARow = 8;  // TMA needs rows of a multiple of 16 bytes.
+  if (!gpu.options.batch_invariant) return std::nullopt;
+  return replace_each(graph, gpu, &Node::is<op::MatMul>, [&](Rewriter& b, Value node, Value) {
+    Values operands = node->inputs;
+    if (!lay_out(b, node, gpu)) {
+      for (Value& x : operands) x = b.cast(x, widened(x->dtype()));
+      return b.cast(decompose_matmul(b, operands), node->dtype());
+    }
+    Type type = node->type;
+    type.shape.back() = kColumnsOfARow * ceil_div(node->dim(-1), kColumnsOfARow);
+    for (size_t i = 1; i < operands.size(); ++i)
+      operands[i] = b.pad(operands[i], operands[i]->rank() - 1, type.shape.back(), 0);
+    return b.slice(b.add(node->op, operands, type), node->rank() - 1, 0, node->dim(-1));
   });
 }
 
@@ -117,7 +137,9 @@ Pipeline gpu_pipeline(const Gpu& gpu, std::vector<std::string>& unfused) {
       {"lay_out_matmuls", {}, on_gpu(lay_out_matmuls)},
       {"fold_batches_into_rows", {SinkBroadcasts}, on_gpu(fold_batches_into_rows)},
       {"decompose_attentions", {}, decompose},
+      {"avoid_libraries", {}, on_gpu(avoid_libraries)},
       {"lay_out_biases", {FuseKernels}, on_gpu(lay_out_biases)},
+      {"add_tile_lists", {}, on_gpu(add_tile_lists)},
       {"add_block_masks", {SkipHiddenKeys}, on_gpu(add_block_masks)},
       {"split_group_norms", {}, on_gpu(split_group_norms)},
       {"simplify", {}, tidy},

@@ -29,7 +29,8 @@ class Scheduler {
       : gpu_(gpu),
         order_(Traversal::of(kernel)),
         vectors_(order_.column_count()),
-        most_items_(std::clamp(tile_elements(kernel) / order_.width, 1, kMostItems)) {}
+        most_items_(std::clamp(tile_elements(kernel) / order_.width, 1, kMostItems)),
+        keeps_one_order_(gpu.options.batch_invariant) {}
 
   bool spans_rows() const { return order_.spans_rows; }
 
@@ -52,7 +53,7 @@ class Scheduler {
           ceil_div(*length, std::min(kPreferredElements / order_.width, most_items_));
       const int64_t items = ceil_div(*length, std::clamp<int64_t>(wanted, kWarp, kLargeBlock));
       if (items <= most_items_) return for_resident_rows(holding(*length, items));
-    } else {
+    } else if (!keeps_one_order_) {
       menu = {make(Resident, kWarp, 4), make(Resident, kSmallBlock, kMostItems)};
       for (Schedule& resident : menu)
         resident.guards = {{vectors_, resident.group_size * resident.items, "the length of a row"}};
@@ -103,7 +104,7 @@ class Scheduler {
     constexpr int kFewestLanes = 8, kThreadsPerSm = 1024;
     const int64_t length = vectors_.offset();
     Schedule large_tiles = holding(length, std::min<int64_t>(most_items_, length / kFewestLanes));
-    if (large_tiles.group_size >= small_tiles.group_size) return {small_tiles};
+    if (large_tiles.group_size >= small_tiles.group_size || keeps_one_order_) return {small_tiles};
     large_tiles.guards = {{kThreadsPerSm * gpu_.sms, large_tiles.rows * small_tiles.group_size,
                            "the least number of threads"}};
     return with_fallback(large_tiles, small_tiles);
@@ -112,6 +113,7 @@ class Scheduler {
   /// Further launches pay only where rows are long, and too few to fill the device.
   std::vector<Schedule> for_long_rows(const Schedule& streamed) const {
     constexpr int kFewestChunks = 8, kMostBlocksPerSm = 4, kMostParts = 256;
+    if (keeps_one_order_ || is_on_device(streamed.rows)) return {streamed};
     const int blocks = kMostBlocksPerSm * gpu_.sms;
     Schedule split = streamed;
     split.kind = Split;
@@ -135,6 +137,7 @@ class Scheduler {
   Traversal order_;
   Dim vectors_;
   int most_items_;
+  bool keeps_one_order_;  // Of a row's sums, at every size.
 };
 
 }  // namespace

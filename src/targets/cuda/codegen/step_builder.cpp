@@ -20,15 +20,11 @@ std::string spell_entry(const Entry& entry, const Parameters& parameters) {
   return fmt::format("\n{}, {}) {{\n{}}}\n", heading, join(parameters.declarations), entry.body);
 }
 
-Call call_of(int module, const Entry& entry, const Parameters& parameters) {
-  return KernelCall{module,        entry.name,         entry.blocks,
-                    entry.threads, entry.shared_bytes, parameters.arguments,
-                    entry.rounds};
-}
-
 constexpr std::string_view kPrelude = "#include <common/prelude.cuh>\n";
 
 }  // namespace
+
+bool has_device_size(Value node) { return node->rank() > 0 && is_on_device(node->dim(0)); }
 
 bool is_gemm(Value node) {
   const op::Conv* conv = node->conv();
@@ -72,7 +68,9 @@ Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel, Value except) {
     parameters.add("u32*", "overflow_flag", OverflowFlag{});
     plan_.checks_overflow = true;
   }
-  step.finds_faults |= !kernel.faults.empty();
+  step.finds_faults |= std::ranges::any_of(kernel.faults, [](const kernel::Fault& fault) {
+    return !fault.gather->as<op::Gather>()->is_in_range;
+  });
   if (!kernel.faults.empty())
     parameters.add("Fault*", "faults", FaultRecords{static_cast<int>(plan_.faults.size())});
   for (const kernel::Fault& fault : kernel.faults)
@@ -104,6 +102,29 @@ std::string StepBuilder::add_direction(Parameters& parameters) {
 }
 
 void StepBuilder::turn_around() { went_backwards_ = std::exchange(goes_backwards_, false); }
+
+Address StepBuilder::locate(const Dim& device_size) {
+  const Value ids = *std::ranges::find_if(graph_.nodes(), [&](Value node) {
+    return node->is<op::SegmentIds>() && node->dim(0) == device_size;
+  });
+  // This puts a whole launch between the size's writer and its reader, as get_early() needs.
+  read(ids);
+  return read_device_size(ids);
+}
+
+Call StepBuilder::call_of(int module, const Entry& entry, const Parameters& parameters) {
+  std::vector<Argument> arguments = parameters.arguments;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (parameters.is_device_size(i)) arguments[i] = locate(std::get<Dim>(arguments[i]));
+  }
+  return KernelCall{module,        entry.name,         entry.blocks,
+                    entry.threads, entry.shared_bytes, std::move(arguments),
+                    entry.rounds};
+}
+
+void StepBuilder::require_margin(const Dim& bytes) {
+  plan_.arena_margin = maximum(plan_.arena_margin, bytes);
+}
 
 std::vector<Call> StepBuilder::launch_all(const std::string& declarations,
                                           const Parameters& parameters,

@@ -32,6 +32,9 @@ struct Instantiation {
   Entry entry;
 };
 
+/// Whether only the device knows how much of a node there is to compute.
+bool has_device_size(Value node);
+
 /// Whether a node is a matmul, or a convolution that mixes channels.
 bool is_gemm(Value node);
 /// The second operand of an anchor that is a GEMM, if that is a weight. Otherwise null.
@@ -76,10 +79,16 @@ class StepBuilder : public plan::PlanBuilder {
   /// For instances of one template, whose entries have different names. A few may share a module.
   std::vector<Call> launch_each(const std::vector<Instantiation>& instances);
 
+  /// Lets an address of this step lie so many bytes before its buffer.
+  void require_margin(const Dim& bytes);
+
   void end_step_with(Variants variants);
   LaunchPlan finish_launches() &&;
 
  private:
+  Call call_of(int module, const Entry& entry, const Parameters& parameters);
+  Address locate(const Dim& device_size);
+
   const Gpu& gpu_;
   Modules& modules_;
   size_t instances_per_module_ = 1;

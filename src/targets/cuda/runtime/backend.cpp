@@ -32,6 +32,10 @@ class GpuBackend final : public Backend {
                      dtype, shape);
   }
 
+  PackingRule packing_rule() const override {
+    return cuda::packing_rule(device_->info(), options_);
+  }
+
   void keep_largest_size() override {
     const std::scoped_lock lock(mutex_);
     first_arena_ = largest_arena_;

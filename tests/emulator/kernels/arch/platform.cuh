@@ -68,6 +68,7 @@ inline unsigned with_low_byte(unsigned word, unsigned bytes, int number) {
 inline unsigned max_of_pairs(unsigned a, unsigned b) {
   return ((a > b ? a : b) & 0xffff0000) | ((a << 16 > b << 16 ? a : b) & 0xffff);
 }
+inline int warp_uniform(int value) { return value; }
 inline bool any_in_block(bool own) {
   static bool any;
   any |= own;

@@ -3,6 +3,7 @@
 #include <map>
 #include <utility>
 
+#include "ir/stored_copy.h"
 #include "kernel/recomputing.h"
 #include "passes/match.h"
 #include "passes/rewriter.h"
@@ -23,8 +24,7 @@ Value stored_in_fragment_order(Builder& b, Value x, int axis) {
     const Shape split = joined(sublist(rows->shape(), 0, last), {runs, kPairs, kLanes, 2});
     return b.reshape(b.move_axis(b.reshape(rows, split), last + 1, last + 2), rows->shape());
   };
-  const Value reordered = swap_pairs_and_lanes(padded);
-  const Value copy = b.add(op::Fill{0}, {reordered}, reordered->type);
+  const Value copy = stored_copy(b, swap_pairs_and_lanes(padded));
   return b.move_axis(b.slice(swap_pairs_and_lanes(copy), last, 0, x->dim(axis)), last, axis);
 }
 
@@ -188,6 +188,7 @@ std::optional<Graph> lay_out_biases(const Graph& graph, const Gpu& gpu) {
         BiasLayout layout(b, provenance, terms);
         Values operands = mapped(sublist(old->inputs, 0, 3), [&](Value x) { return b[x]; });
         for (const Value term : terms) operands.push_back(layout.rebuild(term));
+        if (const Value offsets = offsets_of(old)) operands.push_back(b[offsets]);
         return b.add(old->op, operands, old->type);
       });
 }

@@ -51,12 +51,14 @@ class BlockMaskMaker {
     const std::vector<bool> varies = variation_.of(old, steps.terms);
     if (varies[kQueryAxis] && has_own_dense_term(steps, masks, varies[kHeadAxis])) return nullptr;
 
+    const Value offsets = offsets_of(old);
     Values terms = mapped(steps.terms, [&](Value term) { return b[term]; });
     for (const int axis : {kBatchAxis, kHeadAxis, kQueryAxis}) {
-      if (varies[axis]) continue;
+      if (varies[axis] || (axis == kBatchAxis && offsets)) continue;
       for (Value& term : terms) term = b.slice(term, axis, 0, minimum(term->dim(axis), 1));
     }
     const Shape& shape = terms[0]->shape();
+    if (offsets) terms.push_back(b[offsets]);
     const auto blocks = [&](int axis) { return ceil_div(shape[axis], op::BlockMask::kBlock); };
     return b.add(op::BlockMask{steps.mod, steps.is_absolute() ? HUGE_VAL : certain_gap(attention)},
                  terms, {DType::U8, {shape[0], shape[1], blocks(2), blocks(3)}});
@@ -100,8 +102,11 @@ struct BlockMaskFamily final : KernelFamily {
     const Dim shares = is_relative ? 1 : ceil_div(node->dim(3), kBlocksPerShare);
     Parameters parameters = score_mod.captures;
     parameters.add("u8*", "codes", b.write(node));
+    const std::string offsets = parameters.add_optional(
+        "const i64*", "offsets",
+        offsets_of(node) ? std::optional(b.read(op.anchor->operands[0].base)) : std::nullopt);
     const std::string body =
-        fmt::format("  Kernel::run(codes, {}, {}, {});\n",
+        fmt::format("  Kernel::run(codes, {}, {}, {}, {});\n", offsets,
                     parameters.spell_ints({shape[1], shape[2], shape[3], shares}),
                     spell_number(DType::F32, mask.certain_gap), score_mod.instance);
     const Entry entry{"make_block_mask", body, product(sublist(node->shape(), 0, 3)) * shares,

@@ -1,6 +1,7 @@
 // Attention in 16 bits, on kernels/attention/flash_wgmma.cuh.
 
 #include "support/algorithm.h"
+#include "targets/cuda/codegen/attention/packed.h"
 #include "targets/cuda/codegen/attention/problem.h"
 #include "targets/cuda/codegen/epilogue.h"
 
@@ -33,9 +34,13 @@ struct FlashWgmma final : AttentionFamily {
 
   /// A score_mod for each score needs registers that more consumers do not leave.
   static std::vector<FlashTiling> tilings_for(const AttentionSizes& sizes,
-                                              const std::optional<FragmentTerms>& fragment) {
+                                              const std::optional<FragmentTerms>& fragment,
+                                              const Gpu& gpu) {
     const FlashTiling smallest = {2, fragment ? fragment->block_n : 128, kTimeOfTwoConsumers};
-    if (fragment || sizes.largest_head() > 64) return {smallest};
+    static_assert(kPackedTileRows == 2 * 64);
+    if (fragment || sizes.largest_head() > 64 || sizes.is_packed) return {smallest};
+    // Blocks of another number of keys would sum in another order.
+    if (gpu.options.batch_invariant) return {smallest, {3, 128, 1552}};
     return {smallest, {3, 128, 1552}, {4, 64, 2048}};
   }
 
@@ -66,12 +71,27 @@ struct FlashWgmma final : AttentionFamily {
             {64, box_rows}};
   }
 
+  /// For packed rows [tokens, heads, size]. See Problem::packed_box() for its axes.
+  static TensorMap packed_map_of(StepBuilder& b, Address address, Value rows, const Shape& strides,
+                                 int box_rows) {
+    constexpr int kWindow = 64;
+    const Dim margin = kWindow * strides[0] * size_of(rows->dtype());
+    address.offset += -margin;
+    // No byte before the buffer is touched, but the map's base should lie in mapped memory too.
+    b.require_margin(margin);
+    return map_of(address, rows->dtype(), {rows->dim(0) + 1, rows->dim(1), kWindow, rows->dim(2)},
+                  strides_by_heads(strides), box_rows);
+  }
+
   /// Spells where the result goes: through a tensor map, or to the epilogue.
   static std::string connect_result(StepBuilder& b, const FusedOp& op,
                                     const AttentionProblem& problem, Parameters& parameters) {
     if (!op.epilogues.empty()) return Epilogue(b, op).lambda(parameters, 8);
     const Value destination = op.anchor->destination;
     const Shape strides = strides_of(destination->shape());
+    if (problem.is_packed)
+      return parameters.add("out",
+                            packed_map_of(b, b.write(destination), destination, strides, 16));
     return parameters.add(
         "out", map_of(b.write(destination), problem.dtype,
                       {problem.batch, problem.heads, problem.queries, problem.value_size},
@@ -93,9 +113,9 @@ struct FlashWgmma final : AttentionFamily {
       return apply && kiln::is_costly(apply->function);
     };
     return is_only_reader && epilogue.map && epilogue.map->reads_only_its_own() &&
-           anchor.destination == anchor.node && is_fixed(anchor.node->dim(2), 1 << 16) &&
-           kernel.inputs.size() == 1 && kernel.faults.empty() &&
-           kernel.instructions.size() <= kMostInstructions &&
+           !anchor.node->is_packed_attention() && anchor.destination == anchor.node &&
+           is_fixed(anchor.node->dim(2), 1 << 16) && kernel.inputs.size() == 1 &&
+           kernel.faults.empty() && kernel.instructions.size() <= kMostInstructions &&
            std::ranges::none_of(kernel.instructions, is_costly);
   }
 
@@ -106,13 +126,17 @@ struct FlashWgmma final : AttentionFamily {
     Parameters parameters = problem.parameters;
     for (const int i : {0, 1, 2}) {
       const StridedView& view = op.anchor->operands[i];
-      parameters.add({"qkv"[i]}, map_of(b.read(view.base, view.offset), problem.dtype,
-                                        op.anchor->node->inputs[i]->shape(), view.strides, 64));
+      const Value operand = op.anchor->node->inputs[i];
+      const Address address = b.read(view.base, view.offset);
+      parameters.add({"qkv"[i]},
+                     problem.is_packed
+                         ? packed_map_of(b, address, operand, view.strides, 64)
+                         : map_of(address, problem.dtype, operand->shape(), view.strides, 64));
     }
     const std::string body =
         fmt::format("  Kernel::run(q, k, v, {}, {});\n", connect_result(b, op, problem, parameters),
                     problem.arguments);
-    return mapped(tilings_for(problem, fragment), [&](const FlashTiling& tiling) {
+    return mapped(tilings_for(problem, fragment, gpu), [&](const FlashTiling& tiling) {
       const int shared_bytes =
           shared_bytes_for(problem, tiling, fragment && !fragment->loads.empty(), gpu);
       KernelConfig config = problem.config.for_kernel("attention/flash_wgmma");

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ir/products.h"
 #include "passes/hidden_keys.h"
 #include "support/algorithm.h"
 #include "support/text.h"
@@ -40,20 +41,21 @@ bool has_huge_masks(Value attention) {
 
 AttentionSizes::AttentionSizes(Value attention)
     : dtype(attention->dtype()),
-      batch(attention->dim(0)),
-      queries(attention->dim(1)),
-      heads(attention->dim(2)),
+      is_packed(attention->is_packed_attention()),
+      batch(is_packed ? terms_of(attention)[0]->dim(0) : attention->dim(0)),
+      queries(is_packed ? terms_of(attention)[0]->dim(2) : attention->dim(1)),
+      heads(attention->dim(-2)),
       kv_heads(attention->inputs[1]->dim(1)),
-      keys(attention->inputs[1]->dim(2)),
-      key_size(attention->inputs[0]->dim(3).offset()),
-      value_size(attention->dim(3).offset()) {}
+      keys(is_packed ? queries : attention->inputs[1]->dim(2)),
+      key_size(attention->inputs[0]->dim(-1).offset()),
+      value_size(attention->dim(-1).offset()) {}
 
 Refusal AttentionFamily::why_not(Value node, const Gpu& gpu) const {
   constexpr int kLargestHead = 256;
   if (!gpu.has(Pass::FuseAttention)) return "the pass fuse_attention is off";
   if (!gpu.features.mma_sync) return "the kernels need sm_80 or later";
   if (node->dtype() == DType::F64) return "there is no kernel for float64";
-  for (const Dim& size : {node->inputs[0]->dim(3), node->dim(3)}) {
+  for (const Dim& size : {node->inputs[0]->dim(-1), node->dim(-1)}) {
     if (!size.is_constant()) return "the head size is not fixed; --fix-dim can fix it";
     if (size.offset() < 1 || size.offset() > kLargestHead)
       return fmt::format("the head size is {}, and the kernels take from 1 to {}", size,
@@ -80,20 +82,20 @@ Refusal AttentionFamily::why_not_small_heads(Value node, const Gpu& gpu) const {
 
 bool AttentionFamily::can_read(Value node, int operand, const StridedView& view) const {
   if (KernelFamily::can_read(node, operand, view)) return true;
-  if (operand > 2) return false;  // A block mask is dense.
+  if (operand > 2) return false;  // Offsets and block masks are dense.
   const AttentionSizes sizes(node);
   const int unit = sizes.has_whole_chunks() ? sizes.chunk() : 1;
-  for (int axis = 0; axis < 3; ++axis) {
+  for (int axis = 0; axis < node->rank() - 1; ++axis) {
     const Dim& stride = view.strides[axis];
     if (node->inputs[operand]->dim(axis) == 1) continue;
     if (stride == 0 || !is_nonnegative(stride) || !exact_div(stride, unit)) return false;
   }
-  return view.strides[3] == 1 && exact_div(view.offset, unit);
+  return view.strides.back() == 1 && exact_div(view.offset, unit);
 }
 
 std::optional<FragmentTerms> unroll_terms(const FusedOp& attention, int block_n) {
   const Value node = attention.anchor->node;
-  if (!varies_by_query(*attention.terms, node->dim(1))) return std::nullopt;
+  if (!varies_by_query(*attention.terms, AttentionSizes(node).queries)) return std::nullopt;
   return FragmentTerms(*attention.terms, terms_of(node)[0]->shape(), block_n);
 }
 
@@ -116,7 +118,7 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op,
   const op::Attention& attention = *node->as<op::Attention>();
   const Value mask = node->inputs.back()->is<op::BlockMask>() ? node->inputs.back() : nullptr;
   const double gap = certain_gap(attention);
-  if (mask && !omits_terms(node, mask) && gap > kSmallestHidingGap &&
+  if (mask && !is_packed && !omits_terms(node, mask) && gap > kSmallestHidingGap &&
       !masks_are_zero_or_below(attention.score_mod, terms_of(node), -gap))
     bounded_heads_ = batch * heads * indicate_less(kShortestBounded - 1, minimum(queries, keys));
   configure(mask);
@@ -127,7 +129,7 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op,
       parameters.spell_ints({batch, heads, floor_div(heads, kv_heads), queries, keys}), backwards);
   if (mask) {
     problem_ += ", block_mask, " + parameters.spell_ints(sublist(mask->shape(), 0, 3));
-    parameters.add("const u8*", "block_mask", b.read(anchor_.operands[3].base));
+    parameters.add("const u8*", "block_mask", b.read(anchor_.operands.back().base));
     // The block mask's kernel has looked at its terms already.
     if (!omits_terms(node, mask)) b.step.finds_faults = false;
   }
@@ -136,8 +138,17 @@ AttentionProblem::AttentionProblem(StepBuilder& b, const FusedOp& op,
     parameters.add("u8*", "is_small", b.temporary(bounded_heads_));
     parameters.add("i64", "bounded_heads", bounded_heads_);
   }
-  arguments = fmt::format("{{{}}}, {}", problem_, score_mod.instance);
-  b.step.flops = 2 * batch * heads * queries * keys * (key_size + value_size);
+  std::string problem = fmt::format("{{{}}}", problem_);
+  if (is_packed) {
+    parameters.add("const i64*", "offsets", b.read(anchor_.operands[3].base));
+    const auto list = std::ranges::find_if(node->inputs, &Node::is<op::TileList>);
+    const std::string tiles = parameters.add_optional(
+        "const attention::PackedTile*", "tiles",
+        list == node->inputs.end() ? std::nullopt : std::optional(b.read(*list)));
+    problem = fmt::format("attention::Problem<Config>{}.packed(offsets, {})", problem, tiles);
+  }
+  arguments = fmt::format("{}, {}", problem, score_mod.instance);
+  b.step.flops = attention_flops(node);
   b.step.flop_cost = is_narrow_float(dtype) ? 1 : needs_3xtf32(dtype, b.gpu()) ? 6 : 2;
 }
 
@@ -149,6 +160,8 @@ void AttentionProblem::configure(Value block_mask) {
   config.set_type("Element", dtype)
       .set_int("KEY_SIZE", key_size)
       .set_int("VALUE_SIZE", value_size)
+      .set_bool("IS_PACKED", is_packed)
+      .set_bool("BATCH_INVARIANT", b_.gpu().options.batch_invariant)
       .set_bool("HAS_BLOCK_MASK", block_mask != nullptr)
       .set_bool("HAS_UNCLASSIFIED_TERMS",
                 block_mask ? omits_terms(anchor_.node, block_mask) : count_terms(mod) > 0)
@@ -172,7 +185,8 @@ std::string AttentionProblem::connect_matrix(Parameters& own, int operand) const
   const StridedView& view = anchor_.operands[operand];
   std::string members =
       own.add(pointer_to_const(dtype), {"qkv"[operand]}, b_.read(view.base, view.offset));
-  for (const int axis : {0, 1, 2}) members += ", " + own.spell(view.strides[axis]);
+  const Shape strides = strides_by_heads(view.strides);
+  for (const int axis : {0, 1, 2}) members += ", " + own.spell(strides[axis]);
   return "{" + members + "}";
 }
 

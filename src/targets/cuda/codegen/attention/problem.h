@@ -15,12 +15,14 @@ struct AttentionSizes {
   bool has_whole_chunks() const { return key_size % chunk() == 0 && value_size % chunk() == 0; }
 
   DType dtype;
+  bool is_packed;  ///< If so, the queries and the keys are the most that a sequence can have.
   Dim batch, queries, heads, kv_heads, keys;
   int64_t key_size, value_size;  ///< Of a head, if they are fixed.
 };
 
 /// The answers that every attention kernel gives.
 struct AttentionFamily : KernelFamily {
+  bool takes_device_sizes() const override { return true; }
   bool serves(Value node) const override { return node->is<op::Attention>(); }
   Refusal why_not(Value node, const Gpu& gpu) const override;
   bool can_read(Value node, int operand, const StridedView& view) const override;

@@ -6,6 +6,7 @@ namespace kiln::cuda {
 namespace {
 
 struct Fp32Gemm final : KernelFamily {
+  bool takes_device_sizes() const override { return true; }
   bool serves(Value node) const override { return node->is<op::MatMul>(); }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {

@@ -40,9 +40,9 @@ Variant fp32_variant(StepBuilder& b, const GemmCall& call, OperandMaps maps) {
   parameters.add("b", maps.b);
   const std::string bias = parameters.add_optional("const float*", "bias", call.bias);
   parameters.add("float*", "result", call.result);
-  parameters.add("i64", "rows", call.m);
-  const std::string body = fmt::format("  Kernel::run(a, b, {}, result, int(rows), {{{}}});\n",
-                                       bias, parameters.spell_ints(maps.im2col));
+  const std::string rows = parameters.spell_ints({call.m});
+  const std::string body = fmt::format("  Kernel::run(a, b, {}, result, {}, {{{}}});\n", bias, rows,
+                                       parameters.spell_ints(maps.im2col));
 
   b.step.flop_cost = 4;
   const Dim tiles = ceil_div(call.m, kFp32Block) * ceil_div(call.n, kFp32Block);

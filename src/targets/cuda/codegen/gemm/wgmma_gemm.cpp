@@ -10,6 +10,7 @@ namespace kiln::cuda {
 namespace {
 
 struct WgmmaGemm final : KernelFamily {
+  bool takes_device_sizes() const override { return true; }
   bool serves(Value node) const override { return node->is_matmul(); }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {

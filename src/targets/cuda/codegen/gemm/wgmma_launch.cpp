@@ -86,9 +86,13 @@ class WgmmaLaunch {
     const std::string first = op.producer ? connect_pair() : connect_prologue(prologue);
     const std::string backwards = b.add_direction(parameters_);
     const std::string sizes = parameters_.spell_ints({call_.batch, call_.m});
-    body_ =
-        fmt::format("  Kernel::run(a, b, {{{}}}, {{{}, int({})}}, {{{}}}, {{{}}},\n  {}, {});\n",
-                    columns, sizes, backwards, connect_im2col(), residual, first, finish);
+    body_ = fmt::format("  const wgmma_gemm::TileScheduler<Kernel::C> tiles = {{{}, int({})}};\n",
+                        sizes, backwards);
+    // The grid follows the bound of a device size, so a whole cluster may have no tile.
+    if (is_on_device(call_.m))
+      body_ += "  if (tiles.first() >= tiles.count()) return await_previous_kernel();\n";
+    body_ += fmt::format("  Kernel::run(a, b, {{{}}}, tiles, {{{}}}, {{{}}},\n  {}, {});\n",
+                         columns, connect_im2col(), residual, first, finish);
   }
 
   Variant variant_for(const Tiling& tiling, const Call& call) const {
@@ -254,7 +258,7 @@ Variants wgmma_variants(StepBuilder& b, const FusedOp& op, GemmProblem problem,
   const Epilogue epilogue(b, op);
   problem.parts = epilogue.parts();
   problem.block = epilogue.block();
-  problem.can_split_k = !epilogue.stores_unaligned_rows();
+  problem.can_split_k = !epilogue.stores_unaligned_rows() && !b.gpu().options.batch_invariant;
   problem.effort = epilogue.effort();
   problem.has_prologue = prologue.has_value();
   const WgmmaLaunch launch(b, op, problem, maps, epilogue, prologue);

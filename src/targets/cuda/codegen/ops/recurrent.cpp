@@ -110,6 +110,7 @@ struct RecurrentFamily final : KernelFamily {
     const RecurrentLayer layer(b, *op.anchor);
     b.step.flops = 2 * node->inputs[0]->type.count() * node->dim(3);
     b.step.flop_cost = layer.can_use_mma() ? 1 : 16;
+    if (b.gpu().options.batch_invariant) return {layer.for_many_sequences()};
     return {layer.for_few_sequences(), layer.for_many_sequences()};
   }
 };

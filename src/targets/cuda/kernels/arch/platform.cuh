@@ -30,6 +30,9 @@ DEVICE unsigned shuffle_xor(unsigned lanes, unsigned word, int distance) {
   return __shfl_xor_sync(lanes, word, distance);
 }
 
+// A value that all the lanes of a warp have. Only so does ptxas know that no branch on it diverges.
+DEVICE int warp_uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
 // A barrier that also tells whether any thread of the block has passed it true.
 DEVICE bool any_in_block(bool own) { return __syncthreads_or(own); }
 

@@ -2,7 +2,8 @@
 // 64 scores. attention/score_mod.cuh has the codes, and passes/hidden_keys.h the rule.
 //
 // A CTA takes 64 queries, and a share of their keys. It first finds each query's best logit for a
-// score of zero, and then compares each key with that.
+// score of zero, and then compares each key with that. With the `offsets` of packed sequences, it
+// looks only at the queries and keys that a sequence has.
 //
 // The Config has:
 //   ScoreMod, THREADS, SMALLEST_HIDING_GAP
@@ -25,8 +26,8 @@ struct Kernel {
 
   // Each group of LANES threads takes ROWS queries.
   template <int LANES, int ROWS>
-  DEVICE static void classify(u8* codes, int heads, int queries, int keys, u32 shares,
-                              float certain_gap, const ScoreMod& mod) {
+  DEVICE static void classify(u8* codes, const i64* offsets, int heads, int queries, int keys,
+                              u32 shares, float certain_gap, const ScoreMod& mod) {
     const u32 line = block_index() / shares;
     const u32 mask_rows = u32(queries + MASK_BLOCK - 1) / MASK_BLOCK;
     const u32 mask_columns = u32(keys + MASK_BLOCK - 1) / MASK_BLOCK;
@@ -38,6 +39,10 @@ struct Kernel {
       return mod.terms(batch, head, op::min<u32>(query, queries - 1), key);
     };
     await_previous_kernel();
+    if (offsets) {
+      keys = int(offsets[batch + 1] - offsets[batch]);
+      queries = op::min(queries, keys);
+    }
 
     Fold<float, op::max<float>> best[ROWS];
     EACH(r, ROWS) best[r].value = -infinity();
@@ -77,13 +82,13 @@ struct Kernel {
     }
   }
 
-  DEVICE static void run(u8* codes, int heads, int queries, int keys, u32 shares, float certain_gap,
-                         const ScoreMod& mod) {
+  DEVICE static void run(u8* codes, const i64* offsets, int heads, int queries, int keys,
+                         u32 shares, float certain_gap, const ScoreMod& mod) {
     if (ScoreMod::VARIES_BY_QUERY && queries > 1) {
-      classify<32, MASK_BLOCK / (THREADS / 32)>(codes, heads, queries, keys, shares, certain_gap,
-                                                mod);
+      classify<32, MASK_BLOCK / (THREADS / 32)>(codes, offsets, heads, queries, keys, shares,
+                                                certain_gap, mod);
     } else {
-      classify<THREADS, 1>(codes, heads, queries, keys, shares, certain_gap, mod);
+      classify<THREADS, 1>(codes, offsets, heads, queries, keys, shares, certain_gap, mod);
     }
   }
 };

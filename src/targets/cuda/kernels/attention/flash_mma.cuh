@@ -291,30 +291,33 @@ struct Kernel {
     const int group = u32(at.head) / problem.heads_per_group;
     const int first_column = slice * C::VALUE_SLICE;
     const u32 blocks = problem.mask_columns();
-    const int end = op::min<int>(blocks * (split + 1) / splits * MASK_BLOCK, problem.keys);
-    const Element* keys = k.base + at.batch * k.batch + group * k.head;
-    const Element* values = v.base + at.batch * v.batch + group * v.head + first_column;
 
     Warp<GUARDS_INFINITIES> warp = {int(thread_index() / 32 * 16 * STRIPS),
                                     int(thread_index() % 32)};
     await_previous_kernel();
-    at = problem.with_bound(at);
+    at = problem.in_sequence(problem.with_bound(at));
+    // The grid is for the longest sequence that there can be.
+    if (C::IS_PACKED && at.row >= at.length) return;
+    const int queries = problem.queries_of(at);
+    const int end = op::min<int>(blocks * (split + 1) / splits * MASK_BLOCK, problem.keys_of(at));
+    const Element* keys = k.matrix(at, group);
+    const Element* values = v.matrix(at, group) + first_column;
     const int first = next_visible(problem, at, blocks * split / splits * MASK_BLOCK, end);
     const auto load_values = [&](int key) {
       load_tile(v_tile(), values + key * v.row, v.row, end - key, C::VALUE_SIZE - first_column);
     };
     if (first < end) {
-      load_tile(q_tile(), q.base + at.batch * q.batch + at.head * q.head + at.row * q.row, q.row,
-                problem.queries - at.row, C::KEY_SIZE);
+      load_tile(q_tile(), q.matrix(at, at.head) + at.row * q.row, q.row, queries - at.row,
+                C::KEY_SIZE);
       load_tile(k_tile(), keys + first * k.row, k.row, end - first, C::KEY_SIZE);
       if (C::IS_SHORT) load_values(first);
     }
     const int row = at.row + warp.first_row;
     FragmentScoreMod score_mod = {mod, problem, u32(warp.lane % 4)};
-    score_mod.start_tile({at.batch, at.head, row + warp.lane / 4});
+    score_mod.start_tile(at, row + warp.lane / 4);
     NO_UNROLL for (int key = first; key < end;) {
       const int next = next_visible(problem, at, key + BLOCK_N, end);
-      const u32 code = row < problem.queries ? problem.code(at, row, key) : 0;
+      const u32 code = row < queries ? problem.code(at, row, key) : 0;
       typename FragmentScoreMod::BlockLoads loads = {};
       if (code & VISIBLE && code & BIASED) score_mod.prefetch(loads, key);
       cp_async_wait_all();
@@ -351,7 +354,7 @@ struct Kernel {
       const int query = at.row + warp.first_row + 8 * i + warp.lane / 4;
       warp.strips[i / 2].write(i % 2, out,
                                problem.row_of_result(C::HEADS_FIRST, at, query) * splits + split,
-                               query < problem.queries, first_column + warp.lane % 4 * 2);
+                               query < queries, first_column + warp.lane % 4 * 2);
     }
   }
 

@@ -22,6 +22,8 @@
 // The turns are the ping-pong: while one warpgroup does its softmax, another has the tensor cores.
 // Consumers learn which block has come, and where a tile ends, only from the labels.
 //
+// Packed sequences have a list of their tiles, so that the work follows their own lengths.
+//
 // The Config has what attention/problem.cuh lists, and:
 //   CONSUMERS        The consumer warpgroups: 2, 3 or 4.
 //   BLOCK_N          The keys in a block: 64 or 128.
@@ -50,9 +52,11 @@ struct Traits : Config {
   static constexpr bool VARIES_BY_QUERY = Config::ScoreMod::VARIES_BY_QUERY;
 
   // Where a mask varies by query, a block may start wherever one of the block mask's does. A
-  // sliding window then takes as few blocks as can cover it.
+  // sliding window then takes as few blocks as can cover it. But a query's blocks then depend on
+  // its tile's other queries.
   static constexpr int KEY_STRIDE =
-      VARIES_BY_QUERY && Config::HAS_BLOCK_MASK ? MASK_BLOCK : Config::BLOCK_N;
+      VARIES_BY_QUERY && Config::HAS_BLOCK_MASK && !Config::BATCH_INVARIANT ? MASK_BLOCK
+                                                                            : Config::BLOCK_N;
 
   static constexpr int THREADS = 128 * (Config::CONSUMERS + 1), BLOCK_M = 64 * Config::CONSUMERS;
   static constexpr int KEY_PANELS = (Config::KEY_SIZE + 63) / 64;
@@ -92,16 +96,31 @@ struct Traits : Config {
 template <class C>
 struct TileScheduler {
   const typename C::Problem& problem;
+  // A list's first row starts with its length. The previous kernel must have ended.
+  const u32 listed = C::IS_PACKED ? warp_uniform(problem.tiles[0].batch) : 0;
 
   DEVICE u32 per_head() const { return u32(problem.queries + C::BLOCK_M - 1) / C::BLOCK_M; }
-  DEVICE u32 count() const { return problem.batch * problem.heads * per_head(); }
-  DEVICE bool are_paired() const { return C::VARIES_BY_QUERY && count() >= 2 * gridDim.x; }
+  DEVICE u32 count() const {
+    return problem.heads * (C::IS_PACKED ? listed : problem.batch * per_head());
+  }
+  DEVICE bool are_paired() const {
+    return C::VARIES_BY_QUERY && !C::IS_PACKED && count() >= 2 * gridDim.x;
+  }
   DEVICE u32 first() const { return are_paired() ? 2 * blockIdx.x : blockIdx.x; }
   DEVICE u32 after(u32 t) const {
     return !are_paired() ? t + gridDim.x : t % 2 ? t + 2 * gridDim.x - 1 : t + 1;
   }
 
+  // The heads of a listed tile come one after another, so a long sequence spreads over many SMs.
+  DEVICE const attention::PackedTile* listed_at(u32 t) const {
+    return problem.tiles + (problem.backwards ? listed - t / problem.heads : 1 + t / problem.heads);
+  }
+
   DEVICE Queries operator[](u32 t) const {
+    if constexpr (C::IS_PACKED) {
+      const attention::PackedTile tile = *listed_at(t);
+      return {tile.batch, int(t % problem.heads), tile.row, false, tile.offset, tile.length};
+    }
     const u32 turn = t / per_head();
     const u32 i = t % per_head();
     const u32 head = problem.backwards ? problem.batch * problem.heads - 1 - turn : turn;
@@ -140,18 +159,34 @@ struct Producers {
     const Queries at = problem.with_bound(tile);
     u32 continues = 0;
     constexpr int STRIDES = C::BLOCK_N / C::KEY_STRIDE;  // In a block.
-    NO_UNROLL for (int first = 0; first < problem.keys;) {
+    const int keys = C::IS_PACKED ? warp_uniform(at.length) : problem.keys;
+    NO_UNROLL for (int first = 0; first < keys;) {
       const int key = first + threadIdx.x % 32 * C::KEY_STRIDE;
       const u32 label = key | flags_of(problem, at, key);
       u32 wanted = __ballot_sync(ALL_LANES, label & WANTED);
       first += 32 * C::KEY_STRIDE;
-      if (!wanted && !continues && first >= problem.keys) wanted = 1;
+      if (!wanted && !continues && first >= keys) wanted = 1;
       NO_UNROLL while (wanted) {
         const int lane = __ffs(wanted) - 1;
         visit(__shfl_sync(ALL_LANES, label, lane) | continues);
         continues = CONTINUES;
         wanted &= STRIDES == 1 ? wanted - 1 : ~(3U << lane);
         if (STRIDES == 2 && lane == 31) first += C::KEY_STRIDE;
+      }
+    }
+  }
+
+  // Loads a tile of Q, K or V from `row` on. Rows past the end of the sequence arrive as zeros.
+  template <int ROWS, int PANELS>
+  DEVICE static void load_rows(Swizzled<ROWS, PANELS>& to, Mbarrier& full, const TensorMap& map,
+                               const Queries& at, int row, int head) {
+    if constexpr (!C::IS_PACKED) {
+      load_tile<Element>(to, full, map, 0, row, head, at.batch);
+    } else if (elect_one()) {
+      full.expect_bytes(sizeof(to));
+      EACH(i, ROWS / 64) {
+        const auto box = Problem::packed_box(at, row + 64 * i);
+        EACH(p, PANELS) tma_load(to.panel[p][64 * i], full, map, {64 * p, box.row, head, box.end});
       }
     }
   }
@@ -165,18 +200,18 @@ struct Producers {
     for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
       const Queries at = tiles[t];
       const int group = u32(at.head) / problem.heads_per_group;
+      if (C::IS_PACKED && tiles.after(t) < tiles.count())
+        prefetch_l1(tiles.listed_at(tiles.after(t)));
       shared.q_ring.acquire(m);
-      load_tile<Element>(shared.q[m % C::Q_STAGES], shared.q_ring.full[m % C::Q_STAGES], q, 0,
-                         at.row, at.head, at.batch);
+      load_rows(shared.q[m % C::Q_STAGES], shared.q_ring.full[m % C::Q_STAGES], q, at, at.row,
+                at.head);
       shared.q_ring.submit(m);
       for_each_block(problem, at, [&](u32 label) {
         const int key = label & ~LABEL_FLAGS;
-        load_tile<Element>(shared.k[n % C::STAGES], ring.full[n % C::STAGES], k, 0, key, group,
-                           at.batch);
+        load_rows(shared.k[n % C::STAGES], ring.full[n % C::STAGES], k, at, key, group);
         ring.submit(n);
         ring.acquire(++n);
-        load_tile<Element>(shared.v[n % C::STAGES], ring.full[n % C::STAGES], v, 0, key, group,
-                           at.batch);
+        load_rows(shared.v[n % C::STAGES], ring.full[n % C::STAGES], v, at, key, group);
       });
       ++m;
     }
@@ -293,8 +328,8 @@ struct Consumer {
   DEVICE bool is_biased() const { return C::HAS_UNCLASSIFIED_TERMS || label >> warp / 4 & 1; }
 
   DEVICE void start_tile(const Queries& tile) {
-    if (C::VARIES_BY_QUERY)
-      score_mod.start_tile({tile.batch, tile.head, tile.row + 16 * warp + lane / 4});
+    if (C::VARIES_BY_QUERY || C::IS_PACKED)
+      score_mod.start_tile(tile, tile.row + 16 * warp + lane / 4);
   }
 
   // Starts the loads for the terms of item n. They arrive while the tensor cores work.
@@ -328,7 +363,8 @@ struct Consumer {
     struct alignas(8) Pair {
       typename Logits::Terms of_key[2];
     };
-    const int keys_left = problem.keys - int(label & ~LABEL_FLAGS) - lane % 4 * 2;
+    // This block may be the next tile's first, whose sequence only the score_mod knows yet.
+    const int keys_left = problem.keys_of(score_mod.at) - int(label & ~LABEL_FLAGS) - lane % 4 * 2;
     EACH(i, SCORES / 4) {
       const Pair pair = reinterpret_cast<Pair*>(C::shared().terms[n % C::STAGES])[4 * i + lane % 4];
       EACH(j, 4) {
@@ -399,14 +435,15 @@ struct Consumer {
   // The online softmax (see attention/flash_mma.cuh), with lazy rescaling. Any reference point
   // gives the same softmax, so a row keeps its old maximum until a block's sum of P nears the limit
   // of float16. That maximum is a logit that the row really had, so its largest P is at least 1.
+  // The rows of a warp rescale together, so batch invariance has to rescale at every block.
   DEVICE void online_softmax(Scores& s, const BlockLoads& loads) {
     constexpr int LARGEST_SAFE_SUM = 32768, ALWAYS_RESCALE = -1;
     finish_scores(s, loads);
-    float part[2];
-    exponentiate(s, part);
+    float part[2] = {};
+    if (!C::BATCH_INVARIANT) exponentiate(s, part);
     const float limit = C::ROUNDS_MASKS && is_max_far() ? ALWAYS_RESCALE : LARGEST_SAFE_SUM;
-    if (in_any_lane(!(part[0] + part[1] <= limit))) {
-      if (DEFERS_ROUNDING) round_scores(s);
+    if (C::BATCH_INVARIANT || in_any_lane(!(part[0] + part[1] <= limit))) {
+      if (DEFERS_ROUNDING && (!C::BATCH_INVARIANT || in_any_lane(is_max_far()))) round_scores(s);
       raise_max<false>(s);
       exponentiate(s, part);
     }
@@ -431,7 +468,10 @@ struct Consumer {
       write_fragment(C::shared().out[warp], step, fragment);
     }
     if (C::ZERO_NAN_ROWS && in_any_lane(Logits::is_erased(total[0] + total[1]))) erase_rows(total);
-    if constexpr (is_same<Out, TensorMap>) {
+    if constexpr (C::IS_PACKED) {
+      const auto box = C::Problem::packed_box(at, at.row + 16 * warp);
+      store_tile(C::shared().out[warp], out, box.row, at.head, box.end);
+    } else if constexpr (is_same<Out, TensorMap>) {
       store_tile(C::shared().out[warp], out, at.row + 16 * warp, at.head, at.batch);
     } else {
       run_epilogue();
@@ -506,8 +546,8 @@ struct Kernel {
   using Fragment = attention::OutputFragment<typename C::Element>;
   static constexpr int THREADS = C::THREADS;
 
-  // The maps have the axes (element, row, head, batch). `out` is such a map, or an epilogue. The
-  // grid has at most one CTA for each tile.
+  // The maps have the axes (element, row, head, batch), or those of Problem::packed_box(). `out` is
+  // such a map, or an epilogue. The grid has at most one CTA for each tile that there can be.
   template <class Out>
   DEVICE static void run(const TensorMap& q, const TensorMap& k, const TensorMap& v, const Out& out,
                          const Problem<Config>& problem, const typename C::ScoreMod& mod) {
@@ -528,6 +568,7 @@ struct Kernel {
     fence_async_proxy();
     __syncthreads();
     await_previous_kernel();
+    if (C::IS_PACKED && blockIdx.x >= TileScheduler<C>{problem}.count()) return;
     if (warp >= CONSUMER_WARPS) {
       give_up_registers<C::PRODUCER_REGISTERS>();
       if (warp == CONSUMER_WARPS) Producers<C>::load_matrices(q, k, v, problem);

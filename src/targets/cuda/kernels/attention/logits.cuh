@@ -47,8 +47,9 @@ struct Logits {
 
   // Exponents of 2 save a multiplication for each score, but round a large logit a second time.
   static constexpr float UNIT = C::IS_3XTF32 ? 1 : LOG2E;
-  // Whether, where all terms are zero, an exponent is just its product times SLOPE.
-  static constexpr bool IS_LINEAR = C::SOFTCAP == 0 && !C::CLAMPS;
+  // Whether, where all terms are zero, an exponent is just its product times SLOPE. That rounds
+  // otherwise than the score_mod does, and other queries decide which of the two a block takes.
+  static constexpr bool IS_LINEAR = C::SOFTCAP == 0 && !C::CLAMPS && !C::BATCH_INVARIANT;
   static constexpr float SLOPE = C::SCALE * C::GAIN * UNIT;
 
   // The lowest floats would overflow, so they are shifted instead, which keeps them finite and in
@@ -72,9 +73,10 @@ struct Logits {
   // The converted terms of one score. A lone term that is added also hides a key past the end.
   DEVICE static Terms terms_at(const ScoreMod& mod, const Problem<C>& problem, const Queries& at,
                                int query, int key) {
-    Terms terms = converted(mod.terms(at.batch, at.head, op::min<u32>(query, problem.queries - 1),
-                                      op::min<u32>(key, problem.keys - 1)));
-    if (C::IS_ADDITIVE) terms.at[0] = key < problem.keys ? terms.at[0] : -infinity();
+    Terms terms =
+        converted(mod.terms(at.batch, at.head, op::min<u32>(query, problem.queries_of(at) - 1),
+                            op::min<u32>(key, problem.keys_of(at) - 1)));
+    if (C::IS_ADDITIVE) terms.at[0] = key < problem.keys_of(at) ? terms.at[0] : -infinity();
     return terms;
   }
 

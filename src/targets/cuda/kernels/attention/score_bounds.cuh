@@ -58,8 +58,8 @@ struct Kernel {
     await_previous_kernel();
     float bound = infinity();
     if (can_gain(problem, at)) {
-      const Element* queries = q.base + at.batch * q.batch + at.head * q.head;
-      const Element* keys = k.base + at.batch * k.batch + group * k.head;
+      const Element* queries = q.matrix(at, at.head);
+      const Element* keys = k.matrix(at, group);
       bound = op::sqrt(largest_squared_length(queries, q.row, problem.queries));
       bound *= op::sqrt(largest_squared_length(keys, k.row, problem.keys));
     }

@@ -34,15 +34,16 @@ struct FragmentScoreMod {
     return first_key + 2 * lane + score / 4 * 8 + score % 2;
   }
 
-  DEVICE u32 query(int r) const { return op::min<u32>(at.row + 8 * r, problem.queries - 1); }
+  DEVICE u32 query(int r) const { return op::min<u32>(at.row + 8 * r, problem.queries_of(at) - 1); }
 
   DEVICE ScoreFragment fragment(int first_key) const {
     return {at.batch, at.head, {query(0), query(1)}, u32(first_key) / ALIGNMENT, lane};
   }
 
-  // `upper` has the first of this thread's two rows.
-  DEVICE void start_tile(const Queries& upper) {
-    at = upper;
+  // `upper_row` is the first of this thread's two rows.
+  DEVICE void start_tile(const Queries& queries, int upper_row) {
+    at = queries;
+    at.row = upper_row;
     if constexpr (ScoreMod::VARIES_BY_QUERY) mod.load_for_tile(fragment(0), tile);
   }
 
@@ -56,13 +57,13 @@ struct FragmentScoreMod {
       mod.for_each_score(fragment(first_key), tile, block, [&](int i, const Terms& terms) {
         s[i] = Logits::unrounded_exponent(s[i], Logits::converted(terms), true);
       });
-      if (first_key + C::BLOCK_N <= problem.keys) return;
-      EACH(i, SCORES) s[i] = key_of(first_key, i) < problem.keys ? s[i] : -infinity();
+      if (first_key + C::BLOCK_N <= problem.keys_of(at)) return;
+      EACH(i, SCORES) s[i] = key_of(first_key, i) < problem.keys_of(at) ? s[i] : -infinity();
     } else {
       EACH(i, SCORES) {
         const int key = key_of(first_key, i);
         const Terms terms = Logits::terms_at(mod, problem, at, 0, key);
-        s[i] = Logits::unrounded_exponent(s[i], terms, key < problem.keys);
+        s[i] = Logits::unrounded_exponent(s[i], terms, key < problem.keys_of(at));
       }
     }
   }

@@ -4,6 +4,7 @@
 // value is an array [ITEMS][V], or a smaller one where it does not vary within the tile.
 #pragma once
 
+#include <common/device_size.cuh>
 #include <common/epilogue.cuh>
 #include <common/memory.cuh>
 #include <common/overflow.cuh>
