@@ -63,6 +63,9 @@ Axes sources_of(Value node, int operand) {
 
 /// A reshape keeps the distance between neighbours, in elements.
 std::optional<AxisPart> reshaped(const AxisPart& part, const Shape& from, const Shape& to) {
+  // The sizes within may be spelled differently, where they are only assumed to be equal.
+  const size_t outer = part.axis + 1;
+  if (to.size() >= outer && sublist(from, 0, outer) == sublist(to, 0, outer)) return part;
   const Dim distance = part.inner * strides_of(from)[part.axis];
   const Shape strides = strides_of(to);
   for (int axis = 0; axis < std::ssize(to); ++axis) {

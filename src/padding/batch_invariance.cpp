@@ -76,7 +76,15 @@ class RowTracker {
     const auto* slice = node->as<op::Slice>();
     if (slice && slice->steps[rows.axis] == 1 && is_batch(node->dim(rows.axis)))
       return AxisPart{rows.axis, node->dim(rows.axis)};
-    return part_in_result(node, operand, rows);
+    const auto found = part_in_result(node, operand, rows);
+    if (found || !node->is<op::Reshape>() || rows.axis != 0 || node->rank() == 0) return found;
+    // So may it be reshaped.
+    for (const Dim& size : batch_sizes_) {
+      const auto inner = exact_div(node->dim(0), size);
+      if (inner && rows.extent * rows.inner == node->inputs[0]->dim(0))
+        return AxisPart{0, size, *inner};
+    }
+    return std::nullopt;
   }
 
   Shape batch_sizes_;

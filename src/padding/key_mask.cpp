@@ -54,8 +54,11 @@ std::optional<KeyMask> KeyMask::of(Value attention) {
     if (step.kind == ScoreStep::Add) {
       mask.sort_addends(*next_term++, addends, 0);
       if (addends.empty()) continue;
-      for (const Value x : addends) penalty = std::min(penalty, smallest_penalty(x));
-      hiding = joined(hiding, addends);
+      for (const Value x : addends) {
+        const std::optional<double> own = smallest_penalty(x);
+        penalty = std::min(penalty, own.value_or(HUGE_VAL));
+        if (own) hiding.push_back(x);
+      }
     } else if (step.kind == ScoreStep::Fill) {
       addends = {without<op::Broadcast>(*next_term++)};
       if (step.number <= -kSmallestHidingGap) {

@@ -85,14 +85,16 @@ bool may_hide_keys(Value term) {
   });
 }
 
-double smallest_penalty(Value term) {
-  double smallest = HUGE_VAL;
+std::optional<double> smallest_penalty(Value term) {
+  std::optional<double> smallest;
+  const auto note = [&](double x) {
+    if (is_huge(x)) smallest = std::min(smallest.value_or(HUGE_VAL), std::fabs(x));
+    return false;
+  };
   for (const Value node : magnitudes_behind(term)) {
-    if (!node->is<op::Constant>()) continue;
-    has_element(node->as<op::Constant>()->value, [&](double x) {
-      if (is_huge(x)) smallest = std::min(smallest, std::fabs(x));
-      return false;
-    });
+    if (const auto* constant = node->as<op::Constant>()) has_element(constant->value, note);
+    if (node->applies(ScalarOp::Log) || (node->is<op::Input>() && is_float(node->dtype())))
+      note(HUGE_VAL);
   }
   return smallest;
 }

@@ -23,8 +23,9 @@ bool is_all_zeros(Value term);
 /// model goes into its value. Any other is a bias, and is not searched for hidden keys.
 bool may_hide_keys(Value term);
 
-/// The magnitude of the smallest huge number that goes into a term's value, or else infinity.
-double smallest_penalty(Value term);
+/// The magnitude of the smallest huge constant that goes into a term's value. Without one, a
+/// logarithm or an input of floats counts as infinite. Nothing, if the term has none of these.
+std::optional<double> smallest_penalty(Value term);
 
 /// Whether the graph shows that each element of `term` is either zero or at most `limit`.
 bool is_zero_or_below(Value term, double limit);

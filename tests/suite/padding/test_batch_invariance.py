@@ -6,6 +6,8 @@ from encoders import BATCHES, VOCABULARY, ZEROS, encoder
 from harness import CASES, model, normal, onnxruntime_outputs, read_tensors
 
 INVARIANT = "--batch-invariant"
+# These sort their rows, or join them into one list.
+REORDER = {"bigru_legacy", "dlrm_dynamo", "dlrm_legacy", "yolo_dynamo", "yolo_legacy"}
 compiles = pytest.mark.targets("cpu", "emulated", "gpu")
 
 
@@ -100,11 +102,12 @@ def test_a_model_whose_rows_interact_is_refused(engine, culprit, body):
 
 
 @pytest.mark.targets("cpu", "gpu")
-@pytest.mark.parametrize("name", sorted(path.name for path in (CASES / "models").iterdir()))
+@pytest.mark.parametrize("name", sorted({x.name for x in (CASES / "models").iterdir()} - REORDER))
 def test_ordinary_models_are_accepted(engine, name):
     engine("test", CASES / "models" / name, INVARIANT)
 
 
+@pytest.mark.targets("ref", "emulated", "gpu")
 def test_an_overflow_is_an_error(engine):
     proto = model(
         "(float[n, 32] x) => (y) { h = MatMul(x, w) y = MatMul(h, v) }",

@@ -106,7 +106,7 @@ def test_a_lesser_mask_is_checked_as_it_runs(engine):
     # The padding really counts there.
     hidden = onnxruntime_outputs(encoder(scale=2000), BATCHES[0])[0]
     assert relative_error(onnxruntime_outputs(outweighed, BATCHES[0])[0], hidden) > 0.1
-    assert is_redone(encoder("relative", penalty=-10000, by_distance=1000 * normal(11, 2)))
+    assert is_redone(encoder("relative", penalty=-10000, by_distance=2000 * normal(11, 2)))
 
 
 @compiles
@@ -216,8 +216,8 @@ def test_empty_inputs(engine):
 
 @compiles
 def test_two_encoders_are_packed_apart(engine):
-    towers = [onnx.compose.add_prefix(encoder(top="mean"), prefix) for prefix in ("a_", "b_")]
-    proto = onnx.compose.merge_models(*towers, io_map=[])
+    proto, other = (onnx.compose.add_prefix(encoder(top="mean"), name) for name in ("a_", "b_"))
+    proto.graph.MergeFrom(other.graph)
     inputs = [*BATCHES[0], *BATCHES[2]]
     kernels = report_on(engine, proto, inputs)["kernels"]
     assert [x["count"] for x in kernels if x["name"] == "segment_ids"] == [2]

@@ -38,7 +38,8 @@ Families families_for(Value node, const Gpu& gpu) {
 Families families_for(const Anchor& anchor, const Gpu& gpu) {
   const Value node = anchor.node;
   // The operands of a score_mod are computed in the kernel, so only those before them have views.
-  const int views = node->is<op::Attention>() ? 3 : static_cast<int>(anchor.operands.size());
+  int views = node->is<op::BlockMask>() ? 0 : static_cast<int>(anchor.operands.size());
+  if (node->is<op::Attention>()) views = 3;
   const auto can_run = [&](const KernelFamily* family) {
     return family->is_laid_out(node) && std::ranges::all_of(sequence(0, views), [&](int i) {
              return node->inputs[i]->is<op::Unpack>() ||
