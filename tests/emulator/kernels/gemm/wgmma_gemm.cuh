@@ -104,7 +104,7 @@ struct Kernel {
                   const Prologue& prologue, const Epilogue& epilogue) {
     static Staging<C> staging;
     if (block_count() % C::CLUSTER != 0 || tiles.first() >= tiles.count()) __builtin_trap();
-    if (C::SPLIT_K > 1 && tiles.after(0) != tiles.count()) __builtin_trap();
+    if (C::SPLIT_K > 1 && tiles.after(0) < tiles.count()) __builtin_trap();
     if (thread_index() == 0) next_weights.prefetch_in_bulk();
     await_previous_kernel();
     for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
