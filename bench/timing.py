@@ -61,6 +61,14 @@ def device_ms(call: Callable[[], object], seconds: float) -> float:
     return queued_ms(call, seconds, partial(torch.cuda._sleep, HEAD_START_CYCLES))
 
 
+def waits_for_gpu(call: Callable[[], object]) -> bool:
+    """Whether the call returns only once what was queued before it has run."""
+    torch.cuda._sleep(10 * HEAD_START_CYCLES)
+    before = torch.cuda.current_stream().record_event()
+    call()
+    return bool(before.query())
+
+
 def waited_ms(call: Callable[[], object]) -> float:
     """One call that is waited for, by the host's clock."""
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None

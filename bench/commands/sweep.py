@@ -2,7 +2,7 @@
 
 The peer is eager PyTorch on the GPU, and the faster of ONNX Runtime and OpenVINO on the CPU. Exits
 with 1 if a case is wrong, or takes over 20 microseconds and over 1.25 times its peer's time. It
-needs the Python package.
+needs the driver and the Python package.
 """
 
 import math
@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-from bench.arguments import UsageError, add_jobs, add_json, at_least
+from bench.arguments import UsageError, add_driver, add_jobs, add_json, at_least
 from bench.cpu_engines import PEERS
 from bench.devices import TORCH_DEVICES, require_gpu
 from bench.results import Row, save_results, summary_of, unfinished
@@ -102,13 +102,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this")
     parser.add_argument("--show", type=at_least(1), default=40, help="how many lines a list has")
     parser.add_argument("--exports", type=Path, help="only write the ONNX files, to this folder")
+    add_driver(parser)
     add_json(parser, "sweep.json")
     add_jobs(parser, cores_each=1)
 
 
 def main(arguments: Namespace) -> int:
     cases, deadline = chosen_cases(arguments), time.monotonic() + arguments.seconds
-    options = arguments.target, arguments.seed, arguments.threads
+    options = arguments.target, arguments.seed, arguments.threads, arguments.driver
     if arguments.exports:
         arguments.exports.mkdir(parents=True, exist_ok=True)
         for case in cases:

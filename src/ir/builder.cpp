@@ -255,6 +255,18 @@ Value Builder::take(Value table, int axis, Value indices, std::string_view rule)
                 rule);
 }
 
+Value Builder::in_range(Value gather) {
+  if (!gather->is<op::Gather>()) return gather;  // It has been folded.
+  op::Gather op = *gather->as<op::Gather>();
+  op.is_in_range = true;
+  for (int axis = 0; axis < std::ssize(op.sources); ++axis) {
+    if (op.sources[axis] != op::Gather::kIndexed) continue;
+    require(Check::AtMost, minimum(gather->type.count(), 1), gather->inputs[0]->dim(axis),
+            "an empty axis has no elements to take");
+  }
+  return add(op, gather->inputs, gather->type);
+}
+
 Value Builder::bounded(Value x, const Dim& most, std::string_view rule) {
   return take(iota({most + 1}, 0), 0, x, rule);
 }

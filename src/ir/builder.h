@@ -66,6 +66,9 @@ class Builder {
                std::string_view rule = {});
   /// ONNX's Gather.
   Value take(Value table, int axis, Value indices, std::string_view rule = {});
+  /// The same gather, for indices that were clamped or wrapped to their axes. As it cannot fail,
+  /// the host need not wait for a GPU to hear of that.
+  Value in_range(Value gather);
   /// Integers as int64, which a run refuses by `rule` unless they lie from 0 to `most`.
   Value bounded(Value x, const Dim& most, std::string_view rule);
   /// `x`, with `filler` after it on one axis, up to `length`.

@@ -133,10 +133,12 @@ struct Gather {
   static constexpr std::string_view kName = "gather";
   static constexpr int kIndexed = -1;
   Axes sources;
-  std::string rule;  ///< What a bad index has broken, for the message.
+  std::string rule;          ///< What a bad index has broken, for the message.
+  bool is_in_range = false;  ///< Whether no index can be bad or negative, so that none is checked.
   void fields(auto& visit) {
     visit("sources", sources);
     visit("rule", rule);
+    visit("is_in_range", is_in_range);
   }
   bool operator==(const Gather&) const = default;
 };

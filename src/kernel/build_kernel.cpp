@@ -146,10 +146,11 @@ class KernelBuilder {
 
   int gather(Value node, const Coordinates& at, int guard) {
     const Value table = node->inputs[0];
+    const op::Gather& op = *node->as<op::Gather>();
     auto next_index = node->inputs.begin() + 1;
     Coordinates source;
     int is_valid = guard;
-    for (const int axis : node->as<op::Gather>()->sources) {
+    for (const int axis : op.sources) {
       if (axis != op::Gather::kIndexed) {
         source.push_back(at[axis]);
         continue;
@@ -160,14 +161,15 @@ class KernelBuilder {
         source.push_back(*dim);
         continue;
       }
-      const int lookup = add({Lookup{extent, node->as<op::Gather>()->rule.empty(),
-                                     static_cast<int>(kernel_.faults.size())},
+      const int fault = op.is_in_range ? kNoFault : static_cast<int>(kernel_.faults.size());
+      const int lookup = add({Lookup{extent, op.rule.empty(), fault},
                               DType::I64,
                               {given},
-                              guard});
-      kernel_.faults.push_back({node, extent});
+                              op.is_in_range ? kNoGuard : guard});
       // Over an extent of 1 the variable would be just 0, and the check would be lost with it.
       source.push_back(Dim::index(kFirstLookup + lookup, extent == 1 ? 2 : extent));
+      if (op.is_in_range) continue;
+      kernel_.faults.push_back({node, extent});
       is_valid = both(is_valid, apply(LessEqual, {index(0), lookup}, DType::Bool));
     }
     return element(table, source, is_valid);

@@ -36,12 +36,14 @@ struct Apply {
   bool operator==(const Apply&) const = default;
 };
 
+constexpr int kNoFault = -1;
+
 /// Its operand as a coordinate in [0, extent), which later instructions can use as a variable. One
 /// out of range gives -1 and, where the guard is true, raises a fault.
 struct Lookup {
   Dim extent;
   bool wraps;  ///< Whether a negative index counts from the end.
-  int fault;
+  int fault;   ///< Or kNoFault, if the operand is known to be in range.
   bool operator==(const Lookup&) const = default;
 };
 

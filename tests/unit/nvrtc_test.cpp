@@ -213,6 +213,22 @@ TEST(Nvrtc, EveryConvolutionTilingCompiles) {
   expect_clean(blueprint.modules, 90);
 }
 
+TEST(Nvrtc, OnlyNarrowTilesOfLongLinesShareTaps) {
+  const auto modules_of = [](int side, const char* tiling) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : float16[s0, {0}, {0}, 256]
+        %w = constant value=... : float16[3, 3, 256, 256]
+        %y = conv %x, %w before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 pads_weights=false : float16[s0, {0}, {0}, 256]
+        return %y)",
+                                                side));
+    return cuda::lower(graph, {}, {.matmul = tiling}).modules;
+  };
+  const auto shares = testing::Contains(HasSubstr("SHARED_TAPS = 3"));
+  EXPECT_THAT(modules_of(56, "128x64"), shares);
+  EXPECT_THAT(modules_of(2, "128x64"), Not(shares));
+  EXPECT_THAT(modules_of(56, "128x256s"), Not(shares));
+}
+
 TEST(Nvrtc, TheSlowPathForZeroPaddingCompilesInEveryTiling) {
   const Graph graph = parse_graph(R"(
       %x = input name="x" : float16[s0, s1, s2, 3]

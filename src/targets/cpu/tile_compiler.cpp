@@ -195,6 +195,7 @@ class TileCompiler : public TileBuilder {
   }
 
   Register compile(const Lookup& op, const Instruction& in, int) {
+    if (op.fault == kNoFault) return value(in.operands[0]);
     const auto refuse = [origin = wiring_.origins[op.fault],
                          rule = kernel_.faults[op.fault].gather->as<op::Gather>()->rule](
                             int64_t index, int64_t extent) {

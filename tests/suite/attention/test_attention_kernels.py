@@ -74,6 +74,8 @@ LARGE_FORMS = [
     ("float16", 80, 40, 0),
     ("bfloat16", 128, 128, 0),
     ("float16", 256, 200, 0),
+    ("bfloat16", 160, 160, 0),
+    ("float16", 192, 128, 5),
     ("float", 64, 64, 5),
     ("float", 256, 256, 0),
 ]
@@ -142,6 +144,15 @@ def test_the_result_is_quantised_on_its_way_out(engine, size):
             engine.run(proto, [q, k])[0], want, rtol=4e-3, atol=0.5 + 32 * 4e-3
         )
     assert sum(engine.launches(proto, "--dim-param", "@s", 70, "@t", 70).values()) == 1
+
+
+@pytest.mark.targets("emulated", "gpu")
+def test_one_query_in_more_heads_than_fill_the_card(engine):
+    q, k = (normal(210, 2, length, 8, dtype=np.float16, seed=length) for length in (1, 150))
+    mask = padding(210, 150)[:, None, None]
+    want = attention(q, k, k, np.where(mask, 0, -np.inf)).astype(np.float16)
+    proto = masked_model("float16", 8, 8, "is_causal = 0", groups=2)
+    engine.check(proto, [([q, k, k, mask], [want])], atol=TOLERANCES["float16"])
 
 
 @pytest.mark.targets("emulated", "gpu")

@@ -71,6 +71,31 @@ def launches_at(engine, proto, size):
     return engine.launches(proto, *sizes, "--disable-pass", "use_cudnn")
 
 
+def with_shared_taps(target):
+    """Lines that end within a tile, at its edge and beyond it."""
+    images = [(2, 3, 126), (3, 5, 9), (1, 1, 1)] + [(9, 70, 131)] * (target == "gpu")
+    lines = [(3, 70), (1, 1)] + [(5, 20011)] * (target == "gpu")
+    volumes = [(2, 2, 3, 11)] + [(3, 20, 21, 37)] * (target == "gpu")
+    residual = "y = Add(c, x)"
+    return {
+        "resident": convolution("float16", 8, 8, [3, 3], images, residual, **same(3, 3)),
+        "streamed": convolution("float16", 136, 40, [5, 5], images[1:], **same(5, 5)),
+        "dilated": convolution("float16", 8, 16, [7], lines, dilations=[5], pads=[30, 0]),
+        "long": convolution("float16", 48, 48, [32], lines, group=2, **same(32)),
+        "strided_lines": convolution("float16", 8, 8, [3, 2], images, strides=[2, 1], **same(3, 3)),
+        "volume": convolution("float16", 8, 8, [3, 3, 3], volumes, **same(3, 3, 3)),
+    }
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    ["128x32e"]
+    + [pytest.param(x, marks=pytest.mark.slow("emulated")) for x in ("128x64", "128x128e")],
+)
+def test_taps_that_share_a_tile(engine, target, tiling):
+    check(engine, "float16", with_shared_taps(target), "--use", f"matmul={tiling}")
+
+
 def test_the_commonest_kinds(engine):
     check(engine, "float16", {name: of_kind("float16", name) for name in EVERYDAY})
 

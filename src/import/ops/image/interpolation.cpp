@@ -46,15 +46,22 @@ InterpolationTaps inside_only(InterpolationTaps taps, const Dim& extent) {
 
 Formula sample(Builder& b, Value table, const Axes& sources, const Values& indices,
                const std::vector<InterpolationTaps>& taps, const Shape& shape, ScalarOp join) {
-  if (taps.empty()) return Formula(b, b.gather(table, sources, indices, shape)).wide();
-  const auto term = [&](const InterpolationTap& tap) {
-    return tap.weigh(sample(b, table, joined(sources, {op::Gather::kIndexed}),
-                            joined(indices, {tap.index}), sublist(taps, 1, taps.size()), shape,
-                            join));
+  const Axes all_sources = joined(sources, Axes(taps.size(), op::Gather::kIndexed));
+  // Takes the index of a tap for each axis so far, and goes through those of the next axis.
+  const std::function<Formula(const Values&)> sum_from = [&](const Values& chosen) {
+    if (chosen.size() == taps.size()) {
+      const Value element = b.gather(table, all_sources, joined(indices, chosen), shape);
+      return Formula(b, indices.empty() ? b.in_range(element) : element).wide();
+    }
+    const InterpolationTaps& own = taps[chosen.size()];
+    const auto term = [&](const InterpolationTap& tap) {
+      return tap.weigh(sum_from(joined(chosen, {tap.index})));
+    };
+    Formula result = term(own[0]);
+    for (size_t i = 1; i < own.size(); ++i) result = result.zip(join, term(own[i]));
+    return result;
   };
-  Formula result = term(taps[0][0]);
-  for (size_t i = 1; i < taps[0].size(); ++i) result = result.zip(join, term(taps[0][i]));
-  return result;
+  return sum_from({});
 }
 
 }  // namespace kiln

@@ -33,8 +33,8 @@ InterpolationTaps clamped(InterpolationTaps taps, const Dim& extent);
 InterpolationTaps inside_only(InterpolationTaps taps, const Dim& extent);
 
 /// The weighted elements of `table` at every combination of taps, joined by `join`, in widened
-/// precision. The taps are for its last axes; `sources` and `indices` are as in a gather of the
-/// others.
+/// precision. The taps are for its last axes, and must lie within them; `sources` and `indices` are
+/// as in a gather of the others.
 Formula sample(Builder& b, Value table, const Axes& sources, const Values& indices,
                const std::vector<InterpolationTaps>& taps, const Shape& shape,
                ScalarOp join = ScalarOp::Add);

@@ -127,10 +127,14 @@ struct Resizer {
             mode == "cubic" ? cubic_weight(distance, coefficient) : (1 - distance.map(Abs)).max(0)};
   }
 
+  Formula take(Formula x, int axis, Formula clamped_indices) const {
+    return n(n.in_range(n.take(x, axis, clamped_indices)));
+  }
+
   Formula resize(Formula x, const Scaling& scaling, const Position& at) const {
     const int axis = scaling.axis, rank = x->rank();
     const Dim length = x->dim(axis);
-    if (mode == "nearest") return n(n.take(x, axis, nearest(at, scaling).clamp(0, length - 1)));
+    if (mode == "nearest") return take(x, axis, nearest(at, scaling).clamp(0, length - 1));
     const auto bounded = [&](const InterpolationTaps& given) {
       if (!excludes_outside) return clamped(given, length);
       return mapped(inside_only(given, length), [](const InterpolationTap& tap) {
@@ -141,12 +145,12 @@ struct Resizer {
       const InterpolationTap tap = bounded({wide_taps(at, scaling)})[0];
       const Formula weight =
           (tap.weight / tap.weight.reduce(Reducer::Sum, {1})).placed(axis, rank + 1);
-      return weight.equals(0).choose(0, n(n.take(x, axis, tap.index)) * weight).sum({axis + 1});
+      return weight.equals(0).choose(0, take(x, axis, tap.index) * weight).sum({axis + 1});
     }
     const InterpolationTaps taps = bounded(
         without_zero_weights(mode == "cubic" ? cubic_taps(at, coefficient) : linear_taps(at), at));
     const auto term = [&](const InterpolationTap& tap) {
-      return n(n.take(x, axis, tap.index)) * tap.weight.placed(axis, rank);
+      return take(x, axis, tap.index) * tap.weight.placed(axis, rank);
     };
     Formula sum = term(taps[0]), total = taps[0].weight;
     for (size_t i = 1; i < taps.size(); ++i) {
@@ -163,7 +167,7 @@ struct Resizer {
     if (mode == "nearest" && transform != "tf_half_pixel_for_nn") return resized;
     const Dim length = x->dim(scaling.axis);
     const Formula is_unchanged = n(n.size(scaling.more)).equals(scaling.less);
-    return is_unchanged.choose(n.take(x, scaling.axis, n.along({scaling.size}, 0).min(length - 1)),
+    return is_unchanged.choose(take(x, scaling.axis, n.along({scaling.size}, 0).min(length - 1)),
                                resized);
   }
 

@@ -18,10 +18,11 @@ Value pad_axis(NodeContext& n, Formula x, int axis, const Dim& before, const Dim
   n.require(Check::AtMost, minimum(added + maximum(after, 0), 1), length,
             "only a constant can pad an empty axis");
   const Formula place = n.along({condensed(added + length + maximum(after, 0))}, 0) - added;
-  if (mode == "edge") return n.take(x, axis, place.clamp(0, length - 1));
-  if (mode == "wrap") return n.take(x, axis, place % length);
   const Dim period = maximum(2 * length - 2, 1);
-  return n.take(x, axis, (place % period).min(period - place % period));
+  const Formula source = mode == "edge"   ? place.clamp(0, length - 1)
+                         : mode == "wrap" ? place % length
+                                          : (place % period).min(period - place % period);
+  return n.in_range(n.take(x, axis, source));
 }
 
 Value pad(NodeContext& n) {

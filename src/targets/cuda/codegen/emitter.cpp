@@ -205,6 +205,7 @@ std::string Emitter::expression(const Instruction& instruction, Variation variat
                                traits_of(apply.function).name, target, join(operands));
           },
           [&](const Lookup& lookup) {
+            if (lookup.fault == kNoFault) return operands[0];
             return fmt::format("lookup<{}>({}, {}, faults[{}], {})", lookup.wraps, operands[0],
                                parameters_.spell(lookup.extent), lookup.fault,
                                guard(instruction, variation));

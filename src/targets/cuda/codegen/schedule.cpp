@@ -29,7 +29,8 @@ class Scheduler {
       : gpu_(gpu),
         order_(Traversal::of(kernel)),
         vectors_(order_.column_count()),
-        most_items_(std::clamp(tile_elements(kernel) / order_.width, 1, kMostItems)) {}
+        tile_elements_(tile_elements(kernel)),
+        most_items_(std::clamp(tile_elements_ / order_.width, 1, kMostItems)) {}
 
   bool spans_rows() const { return order_.spans_rows; }
 
@@ -58,7 +59,10 @@ class Scheduler {
         resident.guards = {{vectors_, resident.group_size * resident.items, "the length of a row"}};
       std::erase_if(menu, [](const Schedule& schedule) { return !may_hold(schedule.guards); });
     }
-    return joined(menu, for_long_rows(make(Streamed, kLargeBlock, 4)));
+    // Rows of an odd length have no wide vectors, and need more loads for as many bytes in flight.
+    Schedule streamed = make(Streamed, kLargeBlock, 4);
+    streamed.items = std::max(streamed.items, tile_elements_ / order_.width);
+    return joined(menu, for_long_rows(streamed));
   }
 
   /// Neighbouring threads take neighbouring rows, up to a cache line of 16-bit values.
@@ -120,7 +124,8 @@ class Scheduler {
     if (split.interleaved > 1)
       split.parts = minimum(split.parts, ceil_div(blocks, maximum(split.blocks_per_part(), 1)));
     split.guards = {{kFewestChunks, split.chunks(), "the least length of a row"},
-                    {split.blocks_per_part(), blocks, "the number of blocks"}};
+                    {split.blocks_per_part(), split.interleaved > 1 ? blocks : blocks / 2,
+                     "the number of blocks"}};
     return with_fallback(split, streamed);
   }
 
@@ -134,7 +139,7 @@ class Scheduler {
   const Gpu& gpu_;
   Traversal order_;
   Dim vectors_;
-  int most_items_;
+  int tile_elements_, most_items_;
 };
 
 }  // namespace

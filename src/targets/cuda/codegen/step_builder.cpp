@@ -41,18 +41,16 @@ Value weights_of(const Anchor& anchor) {
   return base->is<op::Input>() ? base : nullptr;
 }
 
-// Instances that share a module parse its headers once, which saves a sixth of NVRTC's work. But a
-// model with few kinds of layer has cores to spare, and would wait for its largest module.
 StepBuilder::StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, const Gpu& gpu,
                          Modules& modules)
     : PlanBuilder(graph, is_stored, gpu.has(Pass::ReuseBuffers)), gpu_(gpu), modules_(modules) {
-  constexpr size_t kFewKinds = 12, kInstancesIfMany = 4;
+  constexpr size_t kMostCounted = 50;
   std::vector<Shape> kinds;
   for (const Value node : graph.nodes()) {
     if (node->is_product()) find_or_append(kinds, node->inputs[1]->shape());
-    if (kinds.size() > kFewKinds) break;
+    if (kinds.size() == kMostCounted) break;
   }
-  instances_per_module_ = kinds.size() > kFewKinds ? kInstancesIfMany : 1;
+  kinds_of_layer_ = static_cast<int>(kinds.size());
 }
 
 Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel, Value except) {
@@ -114,11 +112,14 @@ std::vector<Call> StepBuilder::launch_all(const std::string& declarations,
   return mapped(entries, [&](const Entry& entry) { return call_of(module, entry, parameters); });
 }
 
+// Instances that share a module parse its headers once, which saves a sixth of NVRTC's work. But a
+// model with few kinds of layer has cores to spare, and would wait for its largest module.
 std::vector<Call> StepBuilder::launch_each(const std::vector<Instantiation>& instances) {
+  constexpr int kFewKinds = 12, kInstancesIfMany = 4;
+  const size_t per_module = kinds_of_layer_ > kFewKinds ? kInstancesIfMany : 1;
   std::vector<Call> calls;
-  for (size_t first = 0; first < instances.size(); first += instances_per_module_) {
-    const auto members =
-        sublist(instances, first, std::min(first + instances_per_module_, instances.size()));
+  for (size_t first = 0; first < instances.size(); first += per_module) {
+    const auto members = sublist(instances, first, std::min(first + per_module, instances.size()));
     std::string source = std::string(kPrelude) + members[0].config.include();
     for (const auto& [config, parameters, entry] : members) {
       source += fmt::format("\nnamespace for_{} {{{}{}}}\n", entry.name,

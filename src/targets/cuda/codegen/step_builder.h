@@ -44,6 +44,8 @@ class StepBuilder : public plan::PlanBuilder {
               Modules& modules);
 
   const Gpu& gpu() const { return gpu_; }
+  /// How many shapes of weights the graph's products have, up to 50. Each has its own kernels.
+  int kinds_of_layer() const { return kinds_of_layer_; }
 
   /// Those of the next GEMM after the launch in hand, which that may prefetch. Or null.
   Value next_weights = nullptr;
@@ -82,7 +84,7 @@ class StepBuilder : public plan::PlanBuilder {
  private:
   const Gpu& gpu_;
   Modules& modules_;
-  size_t instances_per_module_ = 1;
+  int kinds_of_layer_;
   std::vector<Variants> variants_;
   std::vector<int> temporaries_;  // Of the step in hand.
   bool goes_backwards_ = false, went_backwards_ = true;

@@ -62,6 +62,14 @@ class Axis {
     return !step || std::abs(*step) > 1;
   }
 
+  /// Whether each visit has an index of its own.
+  bool is_gathered(const Dim& offset) const {
+    const auto is_varying_lookup = [&](const Atom& atom) {
+      return atom.kind == Atom::Index && atom.id >= kFirstLookup && varies_[atom.id - kFirstLookup];
+    };
+    return offset.mentions(is_varying_lookup, Dim::Interned::Skip);
+  }
+
   int strided_bytes(const std::vector<Access>& accesses) const {
     int bytes = 0;
     for (const Access& access : accesses) bytes += is_strided(access) ? access.bytes : 0;
@@ -74,10 +82,7 @@ class Axis {
   /// How far an offset moves from one visit to the next, if that is fixed. It looks within a pair
   /// of visits, as a reshape may have cut the axis into short runs.
   std::optional<int64_t> step_of(const Dim& offset) const {
-    const auto is_varying_lookup = [&](const Atom& atom) {
-      return atom.kind == Atom::Index && atom.id >= kFirstLookup && varies_[atom.id - kFirstLookup];
-    };
-    if (offset.mentions(is_varying_lookup, Dim::Interned::Skip)) return std::nullopt;
+    if (is_gathered(offset)) return std::nullopt;
     if (!offset.mentions(variable_)) return 0;
     const auto pairs = exact_div(extent_of(variable_).value(), 2);
     if (!pairs) return (offset.substitute(variable_, variable_ + 1) - offset).constant();
@@ -192,6 +197,10 @@ Traversal Traversal::of(const Kernel& kernel) {
   }
   if (order.spans_rows || order.strip > 0 || order.columns != kernel.columns)
     order.width = vector_width(kernel, length);
+  // Gathered elements are loaded one by one. The closer a warp's lanes, the fewer lines they touch.
+  const int kWidestGathered = getenv("X_GW") ? atoi(getenv("X_GW")) : 2;
+  if (std::ranges::any_of(accesses, [&](const Access& x) { return along.is_gathered(x.offset); }))
+    order.width = std::min(order.width, kWidestGathered);
   return order;
 }
 

@@ -50,7 +50,7 @@ struct Kernel {
     tiles.for_each_row([&](int top) {
       const int own = int(thread_index());
       const int row = top + own;
-      const bool has_row = own < C::BLOCK_M && row < tiles.rows;
+      const bool has_row = own < C::BLOCK_M && row < tiles.results;
       float middle[C::MIDDLE];
       if (has_row) read_window<C>(window, a, im2col.window_of(top, 0), own);
       for (int i = 0; has_row && i < C::MIDDLE; ++i) {

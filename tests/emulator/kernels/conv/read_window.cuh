@@ -11,32 +11,37 @@ template <class C>
 using Factors = float[GEMM_K<C>];
 
 // The windows after the first follow from the map alone, as they do for TMA.
+template <class C, class Element>
+void read_tap(float* to, const TensorMap& a, WindowOrigin first, int later, TapOffset offset) {
+  const i64 firsts[3] = {first.x, first.y, first.z};
+  const u16 offsets[3] = {offset.x, offset.y, offset.z};
+  bool is_inside = first.channel < a.extents[0];
+  i64 carry = later;
+  u64 pixel = 0;
+  EACH(axis, C::AXES) {
+    if (offsets[axis] >> 16 / C::AXES != 0) __builtin_trap();
+    const auto& starts = a.starts[axis];
+    const i64 position = (firsts[axis] - starts.first) / starts.stride + carry;
+    const u64 at = starts.first + position % starts.count * starts.stride + offsets[axis];
+    carry = position / starts.count;
+    is_inside &= at < a.extents[1 + axis];
+    pixel += at * a.strides[axis];
+  }
+  is_inside &= first.image + carry < a.extents[1 + C::AXES];
+  pixel += (first.image + carry) * a.strides[C::AXES];
+  EACH(k, C::K) {
+    to[k] =
+        is_inside ? float(reinterpret_cast<const Element*>(a.base + pixel)[first.channel + k]) : 0;
+  }
+}
+
+// Taps that share a tile of A read later rows of the first one's.
 template <class C, class Element = typename C::Element>
 void read_window(Factors<C>& to, const TensorMap& a, WindowOrigin first, int later) {
-  i64 start[3] = {first.x, first.y, first.z};
-  i64 carry = later;
-  EACH(axis, C::AXES) {
-    const auto& starts = a.starts[axis];
-    const i64 position = (start[axis] - starts.first) / starts.stride + carry;
-    start[axis] = starts.first + position % starts.count * starts.stride;
-    carry = position / starts.count;
-  }
   EACH(tap, Im2col<C>::TAPS) {
-    const TapOffset offset = Im2col<C>::offset_of(tap);
-    const u16 offsets[3] = {offset.x, offset.y, offset.z};
-    bool is_inside = first.channel < a.extents[0];
-    u64 pixel = (first.image + carry) * a.strides[C::AXES];
-    EACH(axis, C::AXES) {
-      if (offsets[axis] >> 16 / C::AXES != 0) __builtin_trap();
-      const u64 at = start[axis] + offsets[axis];
-      is_inside &= at < a.extents[1 + axis];
-      pixel += at * a.strides[axis];
-    }
-    EACH(k, C::K) {
-      to[tap * C::K + k] =
-          is_inside ? float(reinterpret_cast<const Element*>(a.base + pixel)[first.channel + k])
-                    : 0;
-    }
+    const int shift = tap % (C::HALO / C::DILATION_W + 1);
+    read_tap<C, Element>(to + tap * C::K, a, first, later + shift * C::DILATION_W,
+                         Im2col<C>::offset_of(tap - shift));
   }
 }
 

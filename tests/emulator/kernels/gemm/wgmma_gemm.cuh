@@ -70,8 +70,8 @@ struct Kernel {
 
   template <class Prologue>
   static void stage(Staging<C>& staging, const TensorMap& a, const TensorMap& b,
-                    ColumnOperands<C> columns, int rows, const Im2col<C>& im2col, Tile<C> tile,
-                    const Prologue& prologue) {
+                    ColumnOperands<C> columns, const TileScheduler<C>& tiles,
+                    const Im2col<C>& im2col, Tile<C> tile, const Prologue& prologue) {
     using Exact = Either<is_same<typename C::Result, i32>, i64, float>;
     static Factors<C> left, right[C::BLOCK_N];
     EACH(j, C::BLOCK_N) {
@@ -79,7 +79,7 @@ struct Kernel {
     }
     EACH(i, C::EPILOGUE_M) {
       const int row = tile.row + C::split_k_rank() * C::EPILOGUE_M + i;
-      if (row >= rows) break;
+      if (row >= tiles.rows()) break;
       if constexpr (C::IS_CONVOLUTION) {
         read_window<C>(left, a, im2col.window_of(tile.row, tile.column), row - tile.row);
       } else {
@@ -91,7 +91,8 @@ struct Kernel {
         const double sum =
             finish_sum(sum_of_products(left, right[j], GEMM_K<C>), columns, im2col, row, column);
         EACH(s, C::SPLIT_K) {
-          staging.sums[s][i][j] = op::cast<typename C::Staged>(Exact(sum / C::SPLIT_K));
+          staging.sums[s][tiles.staged_row(tile, i)][j] =
+              op::cast<typename C::Staged>(Exact(sum / C::SPLIT_K));
         }
       }
     }
@@ -110,8 +111,7 @@ struct Kernel {
     for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
       if (C::B_IS_RESIDENT && tiles[t].column != tiles[tiles.first()].column) __builtin_trap();
       if (thread_index() < 32 * C::CONSUMER_WARPS) residual.prefetch(tiles, tiles[t]);
-      if (thread_index() == 0)
-        stage(staging, a, b, columns, tiles.rows, im2col, tiles[t], prologue);
+      if (thread_index() == 0) stage(staging, a, b, columns, tiles, im2col, tiles[t], prologue);
       block_barrier();
       run_epilogue(staging, tiles, tiles[t], 0, thread_index() / 32, THREADS / 32, epilogue);
       block_barrier();

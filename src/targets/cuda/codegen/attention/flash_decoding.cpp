@@ -6,6 +6,8 @@
 namespace kiln::cuda {
 namespace {
 
+constexpr int kFlashDecodingCtasPerSm = 3;
+
 struct FlashDecoding final : AttentionFamily {
   Role role(Value, const Gpu&) const override { return Role::Specialist; }
 
@@ -21,45 +23,56 @@ struct FlashDecoding final : AttentionFamily {
     return sizes.batch * sizes.queries * floor_div(sizes.heads, heads_per_cluster(sizes));
   }
 
-  static Guards guards_of(const AttentionSizes& sizes) {
-    constexpr int kMostClusters = 1024;
+  /// Once the groups of heads fill the device, splitting their keys only adds merges.
+  static Guards guards_of(const AttentionSizes& sizes, int splits, const Gpu& gpu) {
+    const int enough = kFlashDecodingCtasPerSm * gpu.sms;
     return {{sizes.queries, 1, "the number of queries"},
-            {clusters_of(sizes), kMostClusters, "the number of clusters"}};
+            splits > 1 ? Guard{clusters_of(sizes), enough, "the number of clusters"}
+                       : Guard{enough + 1, clusters_of(sizes), "the least number of CTAs"}};
   }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (!gpu.features.clusters) return "the device has no clusters";
-    if (Refusal reason = why_not_small_heads(node, gpu)) return reason;
+    if (Refusal reason = why_not_16_bit_heads(node, gpu, 128)) return reason;
     const AttentionSizes sizes(node);
-    if (sizes.queries == sizes.keys || !may_hold(guards_of(sizes))) return "it is no decoding step";
+    if (sizes.queries == sizes.keys || is_less(1, sizes.queries)) return "it is no decoding step";
     return std::nullopt;
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
-    constexpr int kWarps = 4, kSplits = 8;
+    Variants variants;
+    for (const int splits : {8, 1}) {
+      if (may_hold(guards_of(AttentionSizes(op.anchor->node), splits, b.gpu())))
+        variants.push_back(variant_for(b, op, splits));
+    }
+    return variants;
+  }
+
+  static Variant variant_for(StepBuilder& b, const FusedOp& op, int splits) {
+    constexpr int kWarps = 4;
     const AttentionProblem problem(b, op);
     const int heads = heads_per_cluster(problem);
     KernelConfig config = problem.config.for_kernel("attention/flash_decoding");
     config.set_int("HEADS", heads)
         .set_int("WARPS", kWarps)
-        .set_int("SPLITS", kSplits)
+        .set_int("SPLITS", splits)
         .set_bool("HEADS_FIRST", problem.puts_heads_first());
     Parameters parameters = problem.parameters;
     const std::string matrices = problem.connect_matrices(parameters);
-    const shared_layout::FlashDecoding layout{heads, kWarps, kSplits,
+    const shared_layout::FlashDecoding layout{heads, kWarps, splits,
                                               static_cast<int>(problem.value_size)};
     const Entry entry{
         .name = "flash_decoding_kernel",
         .body = fmt::format("  Kernel::run({}, out, {});\n", matrices, problem.arguments),
-        .blocks = clusters_of(problem) * kSplits,
+        .blocks = clusters_of(problem) * splits,
         .threads = 32 * kWarps,
         .shared_bytes = layout.bytes,
-        .blocks_per_sm = heads > 1 && problem.largest_head() > 64 ? 2 : 3,
-        .cluster = kSplits};
-    return {problem.complete({"decoding",
-                              guards_of(problem),
-                              problem.least_time() + b.gpu().costs.dram_latency,
-                              {b.launch(config, parameters, entry)}})};
+        .blocks_per_sm = heads > 1 && problem.largest_head() > 64 ? 2 : kFlashDecodingCtasPerSm,
+        .cluster = splits};
+    return problem.complete({splits > 1 ? "decoding" : "decoding_unsplit",
+                             guards_of(problem, splits, b.gpu()),
+                             problem.least_time() + b.gpu().costs.dram_latency,
+                             {b.launch(config, parameters, entry)}});
   }
 };
 

@@ -164,10 +164,9 @@ struct FlashShort final : AttentionFamily {
   }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
-    constexpr int kLargestHead = 64;
-    if (Refusal reason = why_not_small_heads(node, gpu)) return reason;
+    constexpr int kLargestHead = 64;  // Larger ones need too many registers.
+    if (Refusal reason = why_not_16_bit_heads(node, gpu, kLargestHead)) return reason;
     const AttentionSizes sizes(node);
-    if (sizes.largest_head() > kLargestHead) return "its heads need too many registers";
     // A decoder's keys soon outgrow it, so it is not worth compiling there.
     if ((sizes.queries != sizes.keys && !sizes.keys.is_constant()) ||
         !may_hold(guards_of(sizes, gpu)))

@@ -20,11 +20,13 @@ struct FlashWgmma final : AttentionFamily {
 
   static constexpr int kTimeOfTwoConsumers = 1208;
 
+  static bool has_wide_heads(const AttentionSizes& sizes) { return sizes.largest_head() > 128; }
+
   /// The terms for blocks of 128 keys if the registers can hold what they prefetch, and else of 64.
   static std::optional<FragmentTerms> unroll_widest(const FusedOp& op) {
     const AttentionSizes sizes(op.anchor->node);
     const int spare_registers = sizes.value_size > 64 ? 12 : 44;
-    if (!is_fixed(sizes.keys, 64)) {
+    if (!is_fixed(sizes.keys, 64) && !has_wide_heads(sizes)) {
       auto wide = unroll_terms(op, 128);
       if (!wide || wide->wanted_registers <= spare_registers) return wide;
     }
@@ -34,6 +36,7 @@ struct FlashWgmma final : AttentionFamily {
   /// A score_mod for each score needs registers that more consumers do not leave.
   static std::vector<FlashTiling> tilings_for(const AttentionSizes& sizes,
                                               const std::optional<FragmentTerms>& fragment) {
+    if (has_wide_heads(sizes)) return {{2, 64, kTimeOfTwoConsumers}};
     const FlashTiling smallest = {2, fragment ? fragment->block_n : 128, kTimeOfTwoConsumers};
     if (fragment || sizes.largest_head() > 64) return {smallest};
     return {smallest, {3, 128, 1552}, {4, 64, 2048}};
@@ -44,7 +47,7 @@ struct FlashWgmma final : AttentionFamily {
   static int shared_bytes_for(const AttentionSizes& sizes, const FlashTiling& tiling,
                               bool loads_terms, const Gpu& gpu) {
     constexpr int kPanelRowBytes = 128, kOtherBytes = 2048;
-    if (!loads_terms) return gpu.features.shared_bytes;
+    if (!loads_terms || has_wide_heads(sizes)) return gpu.features.shared_bytes;
     const int key_panels = sizes.key_size > 64 ? 2 : 1;
     const int value_panels = sizes.value_size > 64 ? 2 : 1;
     const int stages = key_panels + value_panels == 2 ? 4 : 2;
@@ -80,7 +83,7 @@ struct FlashWgmma final : AttentionFamily {
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (!gpu.features.wgmma) return "the device has no wgmma";
-    return why_not_small_heads(node, gpu);
+    return why_not_16_bit_heads(node, gpu, 256);
   }
 
   /// It runs between two tiles, with few registers to spare, so it must be short and load nothing.
@@ -93,9 +96,9 @@ struct FlashWgmma final : AttentionFamily {
       return apply && kiln::is_costly(apply->function);
     };
     return is_only_reader && epilogue.map && epilogue.map->reads_only_its_own() &&
-           anchor.destination == anchor.node && is_fixed(anchor.node->dim(2), 1 << 16) &&
-           kernel.inputs.size() == 1 && kernel.faults.empty() &&
-           kernel.instructions.size() <= kMostInstructions &&
+           !has_wide_heads(AttentionSizes(anchor.node)) && anchor.destination == anchor.node &&
+           is_fixed(anchor.node->dim(2), 1 << 16) && kernel.inputs.size() == 1 &&
+           kernel.faults.empty() && kernel.instructions.size() <= kMostInstructions &&
            std::ranges::none_of(kernel.instructions, is_costly);
   }
 

@@ -68,13 +68,12 @@ Refusal AttentionFamily::why_not(Value node, const Gpu& gpu) const {
   return std::nullopt;
 }
 
-Refusal AttentionFamily::why_not_small_heads(Value node, const Gpu& gpu) const {
-  constexpr int kLargestHead = 128;
+Refusal AttentionFamily::why_not_16_bit_heads(Value node, const Gpu& gpu, int largest) const {
   if (Refusal reason = AttentionFamily::why_not(node, gpu)) return reason;
   const AttentionSizes sizes(node);
   if (!is_narrow_float(sizes.dtype)) return "the type has more than 16 bits";
-  if (!sizes.has_whole_chunks() || sizes.largest_head() > kLargestHead)
-    return fmt::format("the head size is above {}, or no multiple of 8", kLargestHead);
+  if (!sizes.has_whole_chunks() || sizes.largest_head() > largest)
+    return fmt::format("the head size is above {}, or no multiple of 8", largest);
   return std::nullopt;
 }
 

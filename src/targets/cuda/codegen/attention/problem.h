@@ -25,9 +25,8 @@ struct AttentionFamily : KernelFamily {
   Refusal why_not(Value node, const Gpu& gpu) const override;
   bool can_read(Value node, int operand, const StridedView& view) const override;
 
-  /// As why_not(), for a kernel that takes only 16-bit heads of up to 128 elements, in whole
-  /// chunks.
-  Refusal why_not_small_heads(Value node, const Gpu& gpu) const;
+  /// As why_not(), for a kernel that takes only 16-bit heads in whole chunks, up to the largest.
+  Refusal why_not_16_bit_heads(Value node, const Gpu& gpu, int largest) const;
 };
 
 /// Its terms for blocks of that many keys. Nothing, unless they vary by query.

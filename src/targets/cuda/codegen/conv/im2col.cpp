@@ -64,6 +64,24 @@ OperandMaps im2col_maps(const ImageView& view, Value node, const Address& image,
           joined(positions_and_starts(node, 3), {first_channel})};
 }
 
+GemmProblem::Line line_of(const ImageView& view, Value node) {
+  constexpr int kMostHalo = 64;
+  constexpr int64_t kLikelySide = 256, kLikelyLength = 1 << 14;  // Of an input of open size.
+  const int last = static_cast<int>(view.taps.size()) - 1;
+  if (view.sliding.strides[last] != 1 || view.taps[last] == 1) return {};
+  WindowGeometry windows(node, 0);
+  const Dim width = windows.positions[last];
+  const int64_t likely =
+      width.with_every_symbol_at(windows.tma_axes() == 1 ? kLikelyLength : kLikelySide);
+  const auto span = static_cast<int>(windows.span(last));
+  // The halo's windows must be within TMA's reach too.
+  int most_halo = std::min(span - 1, kMostHalo);
+  for (windows.positions[last] += most_halo; !windows.suits_tma(); --most_halo)
+    windows.positions[last] += -1;
+  return {width, std::max<int64_t>(likely, 1), static_cast<int>(view.taps[last].offset()),
+          view.sliding.dilations[last], most_halo};
+}
+
 }  // namespace
 
 bool is_implicit_gemm(Value node) {
@@ -106,7 +124,7 @@ std::pair<GemmProblem, OperandMaps> connect_implicit_gemm(StepBuilder& b, const 
                       .bias = read_row(b, anchor, operands.bias)};
   count_flops(b, {node});
   const Address image = b.read(anchor.operands[0].base, anchor.operands[0].offset);
-  return {{call, taps.offset(), groups}, im2col_maps(view, node, image, call)};
+  return {{call, taps.offset(), groups, line_of(view, node)}, im2col_maps(view, node, image, call)};
 }
 
 }  // namespace kiln::cuda

@@ -30,6 +30,7 @@ Variant fp32_variant(StepBuilder& b, const GemmCall& call, OperandMaps maps) {
       .set_bool("B_IS_K_MAJOR", call.b.is_column_major)
       .set_bool("IS_CONVOLUTION", is_convolution)
       .set_int("SHARED_BYTES", gpu.features.shared_bytes);
+  config.set_int("HALO", 0);
   set_filter(config, maps.taps, maps.sliding);
 
   maps.a.rounds_to_tf32 = maps.b.rounds_to_tf32 = false;

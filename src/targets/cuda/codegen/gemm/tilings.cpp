@@ -48,13 +48,17 @@ int64_t tiles_n_of(const GemmProblem& problem, const Tiling& tiling) {
   return problem.groups * ceil_div(problem.call.n.offset() / problem.groups, tiling.block_n);
 }
 
-WgmmaLayout wgmma_layout(const GemmCall& call, const Tiling& tiling, int a_stages, int b_stages) {
+WgmmaLayout wgmma_layout(const GemmProblem& problem, const Tiling& tiling, int stages,
+                         bool b_is_resident) {
+  const GemmCall& call = problem.call;
   const bool is_scaled = size_of(call.operand_type) == 1 && is_float(call.result_type);
   const int bytes_per_column = is_scaled ? 2 * size_of(DType::F32) : size_of(call.result_type);
   return {tiling.block_m,
           tiling.block_n,
-          a_stages,
-          b_stages,
+          problem.halo(tiling),
+          stages,
+          b_is_resident ? 1 : tiling.shared_taps,
+          b_is_resident ? static_cast<int>(k_tiles_of(problem, tiling)) : stages,
           tiling.staging_stages(),
           size_of(tiling.split_k > 1 ? DType::F32 : call.result_type),
           (call.bias ? tiling.block_n : 2) * bytes_per_column};
@@ -75,6 +79,45 @@ int epilogue_time(const GemmProblem& problem, const Tiling& tiling) {
   return time * problem.effort / tiling.staging_stages();
 }
 
+bool can_use(const GemmProblem& problem, const Tiling& tiling, const Gpu& gpu) {
+  constexpr int kFewestStages = 3;
+  constexpr int kWidestWithPrologue = 128;  // It needs registers beside the accumulators.
+  if (problem.middle > 0) {
+    return tiling.block_m == 128 && tiling.block_n == 128 && tiling.cluster() == 1 &&
+           tiling.has_wide_epilogue();
+  }
+  return problem.pipeline_for(tiling, gpu).count >= kFewestStages &&
+         (!problem.has_prologue || tiling.block_n <= kWidestWithPrologue) &&
+         (tiling.split_k == 1 || (problem.can_split_k && is_float(problem.call.result_type))) &&
+         tiling.block_n / problem.parts % std::lcm(problem.box_of_b(tiling), problem.block) == 0;
+}
+
+/// A K tile takes as long as the tensor cores or TMA need for it. Shared taps spare TMA most of A,
+/// and give both the halo's rows to do.
+Tiling with_shared_taps(const GemmProblem& problem, const Tiling& plain, const Gpu& gpu) {
+  constexpr double kGatheredRowTime = 1.8, kRowTime = 1.2;  // In nanoseconds, on an H200.
+  constexpr double kLeastGain = 1.1;
+  if (plain.block_m < 128 || problem.middle > 0) return plain;
+  const auto time_of = [&](const Tiling& tiling) {
+    const int halo = problem.halo(tiling);
+    const bool loads_b = !problem.pipeline_for(tiling, gpu).b_is_resident;
+    const double loading = kGatheredRowTime * (tiling.block_m + halo) / tiling.shared_taps +
+                           (loads_b ? kRowTime * tiling.block_n / tiling.multicast : 0);
+    return std::max<double>(loading, tiling.k_tile_time) *
+           (1 + halo / static_cast<double>(problem.line.likely_width));
+  };
+  Tiling best = plain;
+  double least = time_of(plain) / kLeastGain;
+  for (Tiling next = plain; ++next.shared_taps <= problem.line.taps;) {
+    if (problem.halo(next) > problem.line.most_halo) break;
+    if (problem.line.taps % next.shared_taps != 0 || !can_use(problem, next, gpu)) continue;
+    if (time_of(next) >= least) continue;
+    best = next;
+    least = time_of(next);
+  }
+  return best;
+}
+
 }  // namespace
 
 std::string Tiling::name() const {
@@ -93,8 +136,7 @@ GemmProblem::Stages GemmProblem::pipeline_for(const Tiling& tiling, const Gpu& g
       (gpu.features.shared_bytes + kReservedBytes) / tiling.ctas_per_sm - kReservedBytes;
   const int64_t k_tiles = k_tiles_of(*this, tiling);
   const auto bytes_with = [&](int stages, bool is_resident) {
-    return wgmma_layout(call, tiling, stages, is_resident ? static_cast<int>(k_tiles) : stages)
-        .bytes;
+    return wgmma_layout(*this, tiling, stages, is_resident).bytes;
   };
   const bool is_resident = middle == 0 && tiling.block_m == 128 && tiling.cluster() == 1 &&
                            (call.batch == 1 || call.b.batch_stride == 0) &&
@@ -106,17 +148,16 @@ GemmProblem::Stages GemmProblem::pipeline_for(const Tiling& tiling, const Gpu& g
   return {is_resident, stages, static_cast<int>(round_up(bytes_with(stages, is_resident), 1024))};
 }
 
-bool GemmProblem::can_use(const Tiling& tiling, const Gpu& gpu) const {
-  constexpr int kFewestStages = 3;
-  constexpr int kWidestWithPrologue = 128;  // It needs registers beside the accumulators.
-  if (middle > 0) {
-    return tiling.block_m == 128 && tiling.block_n == 128 && tiling.cluster() == 1 &&
-           tiling.has_wide_epilogue();
+std::vector<Tiling> GemmProblem::usable_tilings(const Gpu& gpu) const {
+  std::vector<Tiling> usable;
+  for (const Tiling& tiling : kTilings) {
+    if (can_use(*this, tiling, gpu)) usable.push_back(with_shared_taps(*this, tiling, gpu));
   }
-  return pipeline_for(tiling, gpu).count >= kFewestStages &&
-         (!has_prologue || tiling.block_n <= kWidestWithPrologue) &&
-         (tiling.split_k == 1 || (can_split_k && is_float(call.result_type))) &&
-         tiling.block_n / parts % std::lcm(box_of_b(tiling), block) == 0;
+  return usable;
+}
+
+Dim GemmProblem::rows(const Tiling& tiling) const {
+  return halo(tiling) == 0 ? call.m : call.m + floor_div(call.m, line.width) * halo(tiling);
 }
 
 int GemmProblem::box_of_b(const Tiling& tiling) const {
@@ -124,8 +165,8 @@ int GemmProblem::box_of_b(const Tiling& tiling) const {
 }
 
 Dim GemmProblem::tiles(const Tiling& tiling) const {
-  return call.batch * ceil_div(call.m, tiling.block_m * tiling.multicast) *
-         (middle > 0 ? 1 : tiles_n_of(*this, tiling));
+  const int64_t tiles_n = middle > 0 ? 1 : tiles_n_of(*this, tiling);
+  return call.batch * ceil_div(ceil_div(rows(tiling), tiling.block_m) * tiles_n, tiling.multicast);
 }
 
 Dim GemmProblem::blocks(const Tiling& tiling, const Gpu& gpu) const {
@@ -148,22 +189,20 @@ Dim GemmProblem::time(const Tiling& tiling, const Gpu& gpu) const {
                             kTileTime + (tiling.split_k > 1 ? kSplitKTime : 0);
   // The consumers wait for the epilogue of each tile but the last, with which they help.
   const int64_t waiting = std::max<int64_t>(epilogue_time(*this, tiling) - wave_time, 0);
-  const int loaded_rows = tiling.block_m * tiling.multicast +
+  const int loaded_rows = tiling.block_m * tiling.multicast / tiling.shared_taps +
                           (pipeline_for(tiling, gpu).b_is_resident ? 0 : tiling.block_n);
   const int64_t loaded_bytes = WgmmaLayout::K_TILE_BYTES * k_tiles * tiling.split_k * loaded_rows;
   return tiling.launch_time + maximum(waves * (wave_time + waiting) - waiting,
                                       tiles(tiling) * (loaded_bytes / gpu.costs.l2_bytes));
 }
 
-std::vector<Tiling> GemmProblem::shortlist(const Gpu& gpu) const {
+std::vector<Tiling> GemmProblem::shortlist(const Gpu& gpu, int kinds_of_layer) const {
   constexpr int64_t kFewestRows = 48, kManyRows = 100'000;
-  std::vector<Tiling> usable;
-  for (const Tiling& tiling : kTilings) {
-    if (can_use(tiling, gpu)) usable.push_back(tiling);
-  }
+  const std::vector<Tiling> usable = usable_tilings(gpu);
   // times[sample][tiling], at an M that grows by a quarter each time.
   std::vector<std::vector<double>> times;
   GemmProblem sample = *this;
+  sample.line.width = line.likely_width;
   const int64_t fewest = std::clamp<int64_t>(call.m.with_every_symbol_at(1), kFewestRows, 1 << 20);
   for (int64_t m = fewest; m < std::max(kManyRows, 128 * fewest); m += m / 4) {
     sample.call.m = call.m.constant().value_or(m);
@@ -173,7 +212,8 @@ std::vector<Tiling> GemmProblem::shortlist(const Gpu& gpu) const {
     }));
   }
   // Each round adds the tiling that saves the most, as a share of the time at each size.
-  constexpr double kLeastGain = 0.01;
+  constexpr double kLeastGainPerKind = 0.0004;
+  const double least_gain = kLeastGainPerKind * std::max(kinds_of_layer, 8);
   std::vector<Tiling> chosen;
   std::vector<double> best(times.size(), 1e18);
   for (;;) {
@@ -184,7 +224,7 @@ std::vector<Tiling> GemmProblem::shortlist(const Gpu& gpu) const {
       return gain;
     });
     const size_t winner = std::ranges::max_element(gains) - gains.begin();
-    if (usable.empty() || gains[winner] < kLeastGain) return chosen;
+    if (usable.empty() || gains[winner] < least_gain) return chosen;
     chosen.push_back(usable[winner]);
     for (size_t s = 0; s < times.size(); ++s) best[s] = std::min(best[s], times[s][winner]);
   }

@@ -15,6 +15,7 @@ struct Tiling {
   /// In nanoseconds: for one K tile, and for the kernel to start and to end.
   int k_tile_time, launch_time;
   int epilogue_warps = 3;
+  int shared_taps = 1;  ///< This one follows from the problem.
 
   /// As `--use matmul=` takes it.
   std::string name() const;
@@ -30,6 +31,13 @@ std::span<const Tiling> all_tilings();
 struct GemmProblem {
   GemmCall call;
   int64_t taps = 1, groups = 1;  ///< Of a convolution, whose K is that of one tap of one group.
+  /// The last axis of a convolution's windows, if its taps can share a tile of A.
+  struct Line {
+    Dim width = 1;
+    int64_t likely_width = 1;
+    int taps = 1, dilation = 1, most_halo = 0;
+  };
+  Line line;
   /// In a back-to-back GEMM, the N of the first. The call's N is then the second's.
   int middle = 0;
 
@@ -44,7 +52,11 @@ struct GemmProblem {
     int count, bytes;
   };
   Stages pipeline_for(const Tiling& tiling, const Gpu& gpu) const;
-  bool can_use(const Tiling& tiling, const Gpu& gpu) const;
+  /// Each with as many shared taps as suit it.
+  std::vector<Tiling> usable_tilings(const Gpu& gpu) const;
+  int halo(const Tiling& tiling) const { return (tiling.shared_taps - 1) * line.dilation; }
+  /// Of one matrix of A, with the halos of its lines.
+  Dim rows(const Tiling& tiling) const;
   /// The columns of B that one TMA load moves.
   int box_of_b(const Tiling& tiling) const;
   /// Each is the work of one cluster.
@@ -53,8 +65,9 @@ struct GemmProblem {
   /// An estimate, in nanoseconds.
   Dim time(const Tiling& tiling, const Gpu& gpu) const;
 
-  /// The few that are enough to be near the best at any M. Each costs a compilation.
-  std::vector<Tiling> shortlist(const Gpu& gpu) const;
+  /// The few that are enough to be near the best at any M. Each costs a compilation, so it has to
+  /// save more in a model with more kinds of layer.
+  std::vector<Tiling> shortlist(const Gpu& gpu, int kinds_of_layer) const;
 };
 
 }  // namespace kiln::cuda

@@ -57,13 +57,12 @@ int items_for(const Tiling& tiling, const Epilogue& epilogue) {
   return std::min(std::max(share, 2), most);
 }
 
-std::vector<Tiling> tilings_to_compile(const GemmProblem& problem, const Gpu& gpu) {
-  std::vector<Tiling> named, usable;
-  for (const Tiling& tiling : all_tilings()) {
-    if (problem.can_use(tiling, gpu))
-      (tiling.name() == gpu.options.matmul ? named : usable).push_back(tiling);
-  }
-  return !named.empty() ? named : gpu.options.tunes ? usable : problem.shortlist(gpu);
+std::vector<Tiling> tilings_to_compile(const GemmProblem& problem, const StepBuilder& b) {
+  const Gpu& gpu = b.gpu();
+  const std::vector<Tiling> usable = problem.usable_tilings(gpu);
+  const auto named = std::ranges::find(usable, gpu.options.matmul, &Tiling::name);
+  if (named != usable.end()) return {*named};
+  return gpu.options.tunes ? usable : problem.shortlist(gpu, b.kinds_of_layer());
 }
 
 /// All of a launch that does not depend on its tiling.
@@ -86,15 +85,16 @@ class WgmmaLaunch {
     const std::string first = op.producer ? connect_pair() : connect_prologue(prologue);
     const std::string backwards = b.add_direction(parameters_);
     const std::string sizes = parameters_.spell_ints({call_.batch, call_.m});
-    body_ =
-        fmt::format("  Kernel::run(a, b, {{{}}}, {{{}, int({})}}, {{{}}}, {{{}}},\n  {}, {});\n",
-                    columns, sizes, backwards, connect_im2col(), residual, first, finish);
+    const std::string width = parameters_.spell_ints({problem.line.width});
+    body_ = fmt::format(
+        "  Kernel::run(a, b, {{{}}}, {{{}, int({}), {}}}, {{{}}}, {{{}}},\n  {}, {});\n", columns,
+        sizes, backwards, width, connect_im2col(), residual, first, finish);
   }
 
   Variant variant_for(const Tiling& tiling, const Call& call) const {
     constexpr int kMostRows = 1 << 30, kMostTiles = 1 << 28;  // The kernel counts in 32 bits.
     return {op_.producer ? "paired" : tiling.name(),
-            {{call_.m, kMostRows, "the number of rows"},
+            {{problem_.rows(tiling), kMostRows, "the number of rows"},
              {problem_.tiles(tiling), kMostTiles, "the number of tiles"}},
             problem_.time(tiling, b_.gpu()),
             {call}};
@@ -104,6 +104,7 @@ class WgmmaLaunch {
     constexpr int kTransposedBox = 64;
     const Gpu& gpu = b_.gpu();
     const int a_box = call_.a.is_column_major ? kTransposedBox : tiling.block_m;
+    const int halo = problem_.halo(tiling);
     const int b_box = problem_.box_of_b(tiling);
     const auto [b_is_resident, stages, bytes] = problem_.pipeline_for(tiling, gpu);
     const auto instruction_n =
@@ -117,12 +118,16 @@ class WgmmaLaunch {
         .set_int("MULTICAST", tiling.multicast)
         .set_int("SPLIT_K", tiling.split_k)
         .set_bool("B_IS_RESIDENT", b_is_resident)
+        .set_int("SHARED_TAPS", tiling.shared_taps)
+        .set_int("HALO", halo)
         .set_int("EPILOGUE_WARPS", tiling.epilogue_warps)
         .set_int("STAGING_STAGES", tiling.staging_stages())
         .set_int("ITEMS", items_for(tiling, epilogue_))
         .add_member(spell_wgmma(call_, instruction_n));
     Parameters parameters = parameters_;
-    parameters.add("a", with_box(maps_.a, !call_.a.is_column_major, a_box));
+    TensorMap a = with_box(maps_.a, !call_.a.is_column_major, a_box + halo);
+    if (halo > 0) a.windows[0].count += halo;
+    parameters.add("a", a);
     parameters.add("b", with_box(maps_.b, call_.b.is_column_major, b_box));
     std::string name = fmt::format("{}_wgmma_{}", b_.step.name, tiling.name());
     std::ranges::replace(name, '/', '_');
@@ -258,7 +263,7 @@ Variants wgmma_variants(StepBuilder& b, const FusedOp& op, GemmProblem problem,
   problem.effort = epilogue.effort();
   problem.has_prologue = prologue.has_value();
   const WgmmaLaunch launch(b, op, problem, maps, epilogue, prologue);
-  const std::vector<Tiling> tilings = tilings_to_compile(problem, b.gpu());
+  const std::vector<Tiling> tilings = tilings_to_compile(problem, b);
   const std::vector<Call> calls =
       b.launch_each(mapped(tilings, [&](const Tiling& x) { return launch.instance_for(x); }));
   Variants variants;

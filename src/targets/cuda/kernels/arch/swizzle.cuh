@@ -35,12 +35,12 @@ DEVICE void load_tile(Swizzled<ROWS, PANELS>& to, Mbarrier& full, const TensorMa
 
 // Stores a tile of 16-bit elements that this warp has written, with a box for each panel.
 template <int ROWS, int PANELS>
-DEVICE void store_tile(const Swizzled<ROWS, PANELS>& from, const TensorMap& map, int row, int inner,
-                       int outer) {
+DEVICE void store_tile(const Swizzled<ROWS, PANELS>& from, const TensorMap& map, int column,
+                       int row, int inner, int outer) {
   fence_async_proxy();
   __syncwarp();
   if (elect_one()) {
-    EACH(p, PANELS) tma_store(map, {64 * p, row, inner, outer}, from.panel[p]);
+    EACH(p, PANELS) tma_store(map, {column + 64 * p, row, inner, outer}, from.panel[p]);
     tma_store_commit();
   }
   // Without this, ptxas takes the caller's loop for divergent and avoids uniform registers.

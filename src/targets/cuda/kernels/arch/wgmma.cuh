@@ -40,8 +40,8 @@ DEVICE u64 k_major_descriptor(const Swizzled<ROWS, PANELS>& m, int first_row, in
 
 // For a tile whose rows run along N: the 16 rows that instruction number `step` takes.
 template <int ROWS, int PANELS>
-DEVICE u64 n_major_descriptor(const Swizzled<ROWS, PANELS>& m, int step) {
-  return descriptor(&m, step * 16 * 128, ROWS * 128);
+DEVICE u64 n_major_descriptor(const Swizzled<ROWS, PANELS>& m, int step, int first_panel = 0) {
+  return descriptor(m.panel[first_panel], step * 16 * 128, ROWS * 128);
 }
 
 // clang-format off

@@ -57,8 +57,12 @@ struct Traits : Config {
   static constexpr int THREADS = 128 * (Config::CONSUMERS + 1), BLOCK_M = 64 * Config::CONSUMERS;
   static constexpr int KEY_PANELS = (Config::KEY_SIZE + 63) / 64;
   static constexpr int VALUE_PANELS = (Config::VALUE_SIZE + 63) / 64;
-  static constexpr int STAGES = KEY_PANELS + VALUE_PANELS == 2 ? 4 : 2, Q_STAGES = 2;
-  static_assert(is_narrow<typename Config::Element> && KEY_PANELS <= 2 && VALUE_PANELS <= 2);
+  static constexpr int STAGES = KEY_PANELS + VALUE_PANELS == 2 ? 4 : 2;
+  // Heads of over 128 leave room for only one tile of Q, and for a part of the result at a time.
+  static constexpr bool HAS_WIDE_HEADS = KEY_PANELS > 2 || VALUE_PANELS > 2;
+  static constexpr int Q_STAGES = HAS_WIDE_HEADS ? 1 : 2;
+  static constexpr int OUT_PANELS = VALUE_PANELS == 2 || VALUE_PANELS == 4 ? 2 : 1;
+  static_assert(is_narrow<typename Config::Element> && KEY_PANELS <= 4 && VALUE_PANELS <= 4);
   static_assert(Config::BLOCK_N > LABEL_FLAGS && 1 << Config::CONSUMERS <= CONTINUES,
                 "a label's fields do not overlap");
 
@@ -75,7 +79,7 @@ struct Traits : Config {
     Swizzled<Config::BLOCK_N, KEY_PANELS> k[STAGES];
     Swizzled<Config::BLOCK_N, VALUE_PANELS> v[STAGES];
     // One for each warp, so that a store needs no barrier.
-    Swizzled<16, VALUE_PANELS> out[4 * Config::CONSUMERS];
+    Swizzled<16, OUT_PANELS> out[4 * Config::CONSUMERS];
     // Used only for terms that are the same for every query.
     alignas(8) typename Logits::Terms terms[STAGES][VARIES_BY_QUERY ? 2 : Config::BLOCK_N];
     u32 label[STAGES];
@@ -165,15 +169,20 @@ struct Producers {
     for (u32 t = tiles.first(); t < tiles.count(); t = tiles.after(t)) {
       const Queries at = tiles[t];
       const int group = u32(at.head) / problem.heads_per_group;
-      shared.q_ring.acquire(m);
-      load_tile<Element>(shared.q[m % C::Q_STAGES], shared.q_ring.full[m % C::Q_STAGES], q, 0,
-                         at.row, at.head, at.batch);
-      shared.q_ring.submit(m);
+      const auto load_q = [&] {
+        shared.q_ring.acquire(m);
+        load_tile<Element>(shared.q[m % C::Q_STAGES], shared.q_ring.full[m % C::Q_STAGES], q, 0,
+                           at.row, at.head, at.batch);
+        shared.q_ring.submit(m);
+      };
+      if (C::Q_STAGES > 1) load_q();
       for_each_block(problem, at, [&](u32 label) {
         const int key = label & ~LABEL_FLAGS;
         load_tile<Element>(shared.k[n % C::STAGES], ring.full[n % C::STAGES], k, 0, key, group,
                            at.batch);
         ring.submit(n);
+        // The consumers release their Q only when this item tells them that its tile has ended.
+        if (C::Q_STAGES == 1 && !(label & CONTINUES)) load_q();
         ring.acquire(++n);
         load_tile<Element>(shared.v[n % C::STAGES], ring.full[n % C::STAGES], v, 0, key, group,
                            at.batch);
@@ -230,7 +239,7 @@ struct Consumer {
   using BlockLoads = typename FragmentScoreMod::BlockLoads;
 
   // Where there are registers for Q, they spare a third of Q K^T's reads of shared memory.
-  static constexpr bool HOLDS_Q = C::CONSUMERS == 2 && !C::VARIES_BY_QUERY;
+  static constexpr bool HOLDS_Q = C::CONSUMERS == 2 && !C::VARIES_BY_QUERY && !C::HAS_WIDE_HEADS;
   // Two roundings are left out until a row's maximum is far from zero. That of a mask matters only
   // where the best key has one too. That of a product with its scale matters only where the rounded
   // maximum differs from it by enough to overflow P, which takes scores beyond float16's range.
@@ -278,11 +287,16 @@ struct Consumer {
     UNROLL for (int step = 1; step < KEY_STEPS; ++step) issue_qk_step<1>(s, step);
   }
 
+  // An instruction takes up to two panels of V.
+  template <int FIRST_PANEL = 0>
   DEVICE void issue_pv() {
+    constexpr int PANELS = C::VALUE_PANELS - FIRST_PANEL < 2 ? 1 : 2;
+    auto& sums = reinterpret_cast<float(&)[32 * PANELS]>(o[32 * FIRST_PANEL]);
     EACH(i, C::BLOCK_N / 16) {
-      wgmma_rs<Element, 1, false>(o, p + 4 * i,
-                                  n_major_descriptor(C::shared().v[n % C::STAGES], i));
+      wgmma_rs<Element, 1, false>(sums, p + 4 * i,
+                                  n_major_descriptor(C::shared().v[n % C::STAGES], i, FIRST_PANEL));
     }
+    if constexpr (FIRST_PANEL + PANELS < C::VALUE_PANELS) issue_pv<FIRST_PANEL + PANELS>();
   }
 
   DEVICE void wait_for_item() {
@@ -421,20 +435,26 @@ struct Consumer {
       total[r] = attention::quad_sum(sum[r]);
       factor[r] = Logits::normaliser(total[r]);
     }
-    tma_store_wait();
-    EACH(step, (C::VALUE_SIZE + 15) / 16) {
-      u32 fragment[4];
-      EACH(i, 4) {
-        const float* pair = o + 8 * step + 2 * i;
-        fragment[i] = Element::pack(pair[0] * factor[i % 2], pair[1] * factor[i % 2]);
+    EACH(part, C::VALUE_PANELS / C::OUT_PANELS) {
+      tma_store_wait();
+      EACH(own, 4 * C::OUT_PANELS) {
+        const int step = 4 * C::OUT_PANELS * part + own;
+        if (16 * step >= C::VALUE_SIZE) break;
+        u32 fragment[4];
+        EACH(i, 4) {
+          const float* pair = o + 8 * step + 2 * i;
+          fragment[i] = Element::pack(pair[0] * factor[i % 2], pair[1] * factor[i % 2]);
+        }
+        write_fragment(C::shared().out[warp], own, fragment);
       }
-      write_fragment(C::shared().out[warp], step, fragment);
-    }
-    if (C::ZERO_NAN_ROWS && in_any_lane(Logits::is_erased(total[0] + total[1]))) erase_rows(total);
-    if constexpr (is_same<Out, TensorMap>) {
-      store_tile(C::shared().out[warp], out, at.row + 16 * warp, at.head, at.batch);
-    } else {
-      run_epilogue();
+      if (C::ZERO_NAN_ROWS && in_any_lane(Logits::is_erased(total[0] + total[1])))
+        erase_rows(total);
+      if constexpr (is_same<Out, TensorMap>) {
+        store_tile(C::shared().out[warp], out, 64 * C::OUT_PANELS * part, at.row + 16 * warp,
+                   at.head, at.batch);
+      } else {
+        run_epilogue();
+      }
     }
     EACH(i, OUTPUTS) o[i] = 0;
   }
@@ -444,7 +464,7 @@ struct Consumer {
     __syncwarp();
     EACH(r, 2) {
       if (!Logits::is_erased(total[r])) continue;
-      EACH(i, 2 * C::VALUE_PANELS) {
+      EACH(i, 2 * C::OUT_PANELS) {
         C::shared().out[warp].panel[i / 2][8 * r + lane / 4][i % 2 * 4 + lane % 4] = {};
       }
     }
@@ -453,6 +473,7 @@ struct Consumer {
   DEVICE void run_epilogue() const {
     using Fragment = attention::OutputFragment<Element>;
     constexpr u32 PER_ROW = C::VALUE_SIZE / Fragment::V;
+    static_assert(C::OUT_PANELS == C::VALUE_PANELS);
     __syncwarp();
     NO_UNROLL for (u32 i = lane; i < 16 * PER_ROW; i += 32) {
       const u32 row = i / PER_ROW;

@@ -56,7 +56,7 @@ struct Kernel {
   static constexpr int PANELS = (C::MIDDLE + 63) / 64, K_STEPS = (C::MIDDLE + 15) / 16;
   static_assert(C::BLOCK_M == 128 && C::BLOCK_N == 128 && PANELS <= 2,
                 "a stage's tiles of A and B each hold one panel of the second GEMM's weights");
-  static_assert(C::CLUSTER == 1 && !C::B_IS_RESIDENT && !C::IS_ZERO_PADDED);
+  static_assert(C::CLUSTER == 1 && !C::B_IS_RESIDENT && !C::IS_ZERO_PADDED && C::HALO == 0);
 
   DEVICE static auto& panel_of(u32 n, int panel) { return panel == 0 ? Smem::a(n) : Smem::b(n, 0); }
 
@@ -126,7 +126,7 @@ struct Kernel {
         u32 operands[K_STEPS][4];
         EACH(i, K_STEPS) {
           between(OperandFragment{sums + 8 * i, first_bias, operands[i], row + 16 * warp + lane / 4,
-                                  tiles.rows, 8 * i + lane % 4});
+                                  tiles.results, 8 * i + lane % 4});
         }
         // Otherwise the last tile's accumulators would hold their registers through the first GEMM.
         EACH(i, Consumer::ACCUMULATORS) consumer.sums[i] = 0;
@@ -134,7 +134,7 @@ struct Kernel {
           consumer.load_scale_bias(columns, {0, row, column}, m);
           residual.prefetch(tiles, {0, row, column});
           second_gemm(consumer, operands);
-          consumer.stage(m++, im2col, {0, row, column}, tiles.rows);
+          consumer.stage(m++, im2col, tiles, {0, row, column});
         }
       });
       return;

@@ -2,9 +2,15 @@
 // window of the image, and K runs over the filter's taps and their channels. That matrix is never
 // stored: TMA's im2col mode gathers each tile of it, with zeros for the padding.
 //
+// TMA gathers rows more slowly than a narrow tile multiplies them. But with a stride of 1, the rows
+// of a line's next tap are those of this tap, a dilation further on. So neighbouring taps can share
+// one tile of A, if that has a halo of further rows. Each line must then have as many further
+// windows, which are multiplied like the rest and give no result.
+//
 // It needs this of a Config:
 //   N, K                       The filters, and the channels of one group.
 //   GROUPS
+//   HALO                       Those further windows, or 0.
 //   AXES                       Those of the tensor map: W, or H and W, or D, H and W.
 //   FILTER_D, STRIDE_D, DILATION_D, and the same for H and W. An absent axis has 1 for each.
 #pragma once
@@ -32,11 +38,11 @@ struct Im2col {
 
   // The column of the GEMM decides the group.
   DEVICE WindowOrigin window_of(int row, int column) const {
-    const u32 line = u32(row) / width;
+    const u32 line = u32(row) / (width + C::HALO);
     const u32 plane = line / height;
     const u32 image = plane / depth;
     return {first_channel + column / (C::N / C::GROUPS) * C::K,
-            left + int(row - line * width) * C::STRIDE_W,
+            left + int(row - line * (width + C::HALO)) * C::STRIDE_W,
             top + int(line - plane * height) * C::STRIDE_H,
             front + int(plane - image * depth) * C::STRIDE_D, int(image)};
   }

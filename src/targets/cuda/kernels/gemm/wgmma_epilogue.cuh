@@ -15,12 +15,12 @@ struct Residual {
   // Two threads share a row, and take its cache lines in turn.
   DEVICE void prefetch(const TileScheduler<C>& tiles, Tile<C> tile) const {
     constexpr u32 LINE = 128;
-    const u32 row = tile.row + thread_index() / 2;
-    const i64 first = (i64(tile.batch) * tiles.rows + row) * C::N + tile.column;
+    const u32 row = tiles.results_before(tile.row) + thread_index() / 2;
+    const i64 first = (i64(tile.batch) * tiles.results + row) * C::N + tile.column;
     const u32 width = op::min(C::N - tile.column, C::BLOCK_N);
     EACH(i, (C::BLOCK_N * C::RESIDUAL_SIZE + 2 * LINE - 1) / (2 * LINE)) {
       const u32 at = (2 * i + thread_index() % 2) * LINE;
-      if (row < tiles.rows && at < width * C::RESIDUAL_SIZE)
+      if (row < tiles.results && at < width * C::RESIDUAL_SIZE)
         prefetch_l2(start + first * C::RESIDUAL_SIZE + at);
     }
   }
@@ -163,12 +163,14 @@ DEVICE void run_epilogue(const Staging<C>& staging, const TileScheduler<C>& tile
   constexpr u32 PER_ROW = Fragment<C>::PER_ROW, CHUNK = Fragment<C>::CHUNK;
   constexpr u32 CHUNKS = (C::EPILOGUE_M * PER_ROW + CHUNK - 1) / CHUNK;
   constexpr int WARPS = C::EPILOGUE_WARPS;
-  const int top = tile.row + C::split_k_rank() * C::EPILOGUE_M;
-  const u32 rows = op::max(op::min(tiles.rows - top, C::EPILOGUE_M), 0);
+  const int start = tile.row + C::split_k_rank() * C::EPILOGUE_M;
+  const int top = tiles.results_before(start);
+  const int in_tile = tiles.results_before(start + C::EPILOGUE_M) - top;
+  const u32 rows = op::max(op::min(tiles.results - top, in_tile), 0);
   // Where the chunks do not go round evenly, the warps take turns to have one more.
   if (warps == WARPS) rank = (rank + m % WARPS * (CHUNKS % WARPS)) % WARPS;
   NO_UNROLL for (u32 i = rank; i * CHUNK < rows * PER_ROW; i += warps) {
-    epilogue(Fragment<C>{staging, i64(tile.batch) * tiles.rows + top, m, rows,
+    epilogue(Fragment<C>{staging, i64(tile.batch) * tiles.results + top, m, rows,
                          u32(tile.column) / C::V, i * CHUNK + thread_index() % 32});
   }
 }

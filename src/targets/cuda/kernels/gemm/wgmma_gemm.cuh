@@ -40,7 +40,7 @@ namespace wgmma_gemm {
 
 template <class C>
 struct Shared {
-  using ATile = Swizzled<C::BLOCK_M, 1>;
+  using ATile = Swizzled<C::LAYOUT.a_rows, 1>;
   using BTile = Swizzled<C::BLOCK_N, 1>;
   struct Barriers {
     Ring<C::STAGES> operands;
@@ -51,8 +51,10 @@ struct Shared {
   static_assert(sizeof(Barriers) <= C::Layout::BARRIER_BYTES);
   static_assert(sizeof(Staging<C>) * C::STAGING_STAGES == C::LAYOUT.scale_bias - C::LAYOUT.staging);
 
-  // These two hold item n of the pipeline, which is K tile number `k_tile` of its output tile.
-  DEVICE static ATile& a(u32 n) { return swizzled_shared<ATile>(C::LAYOUT.a)[n % C::STAGES]; }
+  // These two hold K tile number `k_tile` of an output tile, which is in item n of the pipeline.
+  DEVICE static ATile& a(u32 n) {
+    return swizzled_shared<ATile>(C::LAYOUT.a)[n / C::ITEMS_PER_A % C::LAYOUT.a_stages];
+  }
   DEVICE static BTile& b(u32 n, int k_tile) {
     return swizzled_shared<BTile>(C::LAYOUT.b)[C::B_IS_RESIDENT ? k_tile : n % C::STAGES];
   }
@@ -87,6 +89,7 @@ DEVICE void wait_for_staging(u32 m) {
 template <class C>
 struct Producer {
   using Smem = Shared<C>;
+  static constexpr int ITEMS = C::K_TILES / C::K_TILES_PER_ITEM;  // Of one output tile.
 
   const TensorMap &a, &b;
   const TileScheduler<C>& tiles;
@@ -113,7 +116,10 @@ struct Producer {
     return IS_K_MAJOR ? BoxOrigin{k, m_or_n, matrix} : BoxOrigin{m_or_n, k, matrix};
   }
 
+  DEVICE static bool brings_a(int k_tile) { return u32(k_tile) % C::SHARED_TAPS == 0; }
+
   DEVICE void load_a(u32 n, int k_tile) const {
+    if (!brings_a(k_tile)) return;
     Mbarrier& full = Smem::operands().full[n % C::STAGES];
     if constexpr (C::IS_CONVOLUTION) {
       tma_load_im2col<C::AXES>(
@@ -129,42 +135,48 @@ struct Producer {
     }
   }
 
+  template <int CTAS>
+  DEVICE void load_b_tile(u32 n, int k_tile) const {
+    EACH(i, (C::BLOCK_N / C::B_BOX + CTAS - 1) / CTAS) {
+      const int own = (i * CTAS + (CTAS > 1 ? C::multicast_rank() : 0)) * C::B_BOX;
+      if (own >= C::BLOCK_N) break;
+      tma_load<CTAS>(Smem::b(n, k_tile).panel[0][own], Smem::operands().full[n % C::STAGES], b,
+                     box_at<C::B_IS_K_MAJOR>(tile.column_of(own), k_tile,
+                                             C::B_IS_BATCHED ? tile.batch : tap_of(k_tile)));
+    }
+  }
+
   // This tells the stage's mbarrier to expect the bytes of both A and B, so it comes before
   // load_a(). Under TMA multicast the CTAs take B's boxes in turn, and each CTA's mbarrier expects
   // the whole tile, whichever CTA has asked for it.
   DEVICE void load_b(u32 n, int k_tile) const {
-    constexpr u32 A_BYTES = sizeof(typename Smem::ATile), B_BYTES = sizeof(typename Smem::BTile);
+    constexpr u32 B_BYTES = C::K_TILES_PER_ITEM * sizeof(typename Smem::BTile);
+    const u32 a_bytes = brings_a(k_tile) ? (C::BLOCK_M + C::HALO) * C::Layout::K_TILE_BYTES : 0;
     Mbarrier& full = Smem::operands().full[n % C::STAGES];
-    if (C::B_IS_RESIDENT && n >= C::K_TILES) return full.arrive_and_expect_bytes(A_BYTES);
-    full.arrive_and_expect_bytes(A_BYTES + B_BYTES);
-    EACH(i, (C::BLOCK_N / C::B_BOX + C::MULTICAST - 1) / C::MULTICAST) {
-      const int own = (i * C::MULTICAST + C::multicast_rank()) * C::B_BOX;
-      if (own >= C::BLOCK_N) break;
-      tma_load<C::MULTICAST>(
-          Smem::b(n, k_tile).panel[0][own], full, b,
-          box_at<C::B_IS_K_MAJOR>(tile.column_of(own), k_tile,
-                                  C::B_IS_BATCHED ? tile.batch : tap_of(k_tile)));
-    }
+    if (C::B_IS_RESIDENT && n >= ITEMS) return full.arrive_and_expect_bytes(a_bytes);
+    full.arrive_and_expect_bytes(a_bytes + B_BYTES);
+    if (C::MULTICAST > 1 && tile.shares_b) return load_b_tile<C::MULTICAST>(n, k_tile);
+    NO_UNROLL for (int i = 0; i < C::K_TILES_PER_ITEM; ++i) load_b_tile<1>(n, k_tile + i);
   }
 
   DEVICE void run(const NextWeights& next_weights) {
     // Weights fill the pipeline while the previous kernel still runs.
-    constexpr int EARLY = !C::B_IS_WEIGHT ? 0 : C::K_TILES < C::STAGES ? C::K_TILES : C::STAGES;
+    constexpr int EARLY = !C::B_IS_WEIGHT ? 0 : ITEMS < C::STAGES ? ITEMS : C::STAGES;
     u32 t = tiles.first(), n = 0;
     move_to(t);
-    NO_UNROLL for (int k_tile = 0; k_tile < EARLY; ++k_tile) load_b(k_tile, k_tile);
+    NO_UNROLL for (int item = 0; item < EARLY; ++item) load_b(item, item * C::K_TILES_PER_ITEM);
     await_previous_kernel();
-    EACH(k_tile, EARLY) load_a(n++, k_tile);
-    for (int k_tile = EARLY;; move_to(t)) {
-      NO_UNROLL for (; k_tile < C::K_TILES; ++k_tile) {
+    EACH(item, EARLY) load_a(n++, item * C::K_TILES_PER_ITEM);
+    for (int item = EARLY;; move_to(t)) {
+      NO_UNROLL for (; item < ITEMS; ++item) {
         Smem::operands().acquire(n);
-        load_b(n, k_tile);
-        load_a(n, k_tile);
+        load_b(n, item * C::K_TILES_PER_ITEM);
+        load_a(n, item * C::K_TILES_PER_ITEM);
         ++n;
       }
       t = tiles.after(t);
       if (t >= tiles.count()) break;
-      k_tile = 0;
+      item = 0;
     }
     const bool is_one_wave = tiles.count() * C::CLUSTER <= gridDim.x;
     if (is_one_wave) next_weights.prefetch_in_bulk();
@@ -268,11 +280,11 @@ struct Consumer {
     warpgroup_barrier(warp / 4);
   }
 
-  // One K tile is always in flight, so that the tensor cores have work while this warp waits.
+  // One item is always in flight, so that the tensor cores have work while this warp waits.
   template <int COUNT, class Prologue>
   DEVICE void main_loop(Accumulator (&d)[COUNT], const Prologue& prologue) {
     fence_registers(d);
-    NO_UNROLL for (int k_tile = 0; k_tile < C::K_TILES; ++k_tile) {
+    NO_UNROLL for (int k_tile = 0; k_tile < C::K_TILES; k_tile += C::K_TILES_PER_ITEM) {
       if constexpr (C::HAS_PROLOGUE) {
         prologue(OperandFragment<C>{n, u32(Producer<C>::k_of(k_tile)) / 8});
         fence_async_proxy();
@@ -281,9 +293,15 @@ struct Consumer {
         Smem::operands().wait(n);
       }
       wgmma_fence();
-      EACH(i, K_STEPS) {
-        C::wgmma(d, descriptor_of<C::A_IS_K_MAJOR>(Smem::a(n), warp / 4 * 64, i),
-                 descriptor_of<C::B_IS_K_MAJOR>(Smem::b(n, k_tile), 0, i), k_tile > 0 || i > 0);
+      EACH(j, C::K_TILES_PER_ITEM) {
+        // The swizzle follows from the address, so a descriptor can start at any row.
+        const u32 tap = C::ITEMS_PER_A == 1 ? j : u32(k_tile) % C::SHARED_TAPS;
+        const int row = warp / 4 * 64 + tap * C::DILATION_W;
+        EACH(i, K_STEPS) {
+          C::wgmma(d, descriptor_of<C::A_IS_K_MAJOR>(Smem::a(n), row, i),
+                   descriptor_of<C::B_IS_K_MAJOR>(Smem::b(n, k_tile + j), 0, i),
+                   k_tile > 0 || j > 0 || i > 0);
+        }
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -308,16 +326,29 @@ struct Consumer {
     }
   }
 
+  // The rows of the staging whose addresses this thread gives: one for stmatrix, and otherwise two.
+  struct StagedRows {
+    typename C::Staged* of[2];
+  };
+  DEVICE StagedRows staged_rows(u32 m, const TileScheduler<C>& tiles, Tile<C> tile) const {
+    const auto at = [&](int own) {
+      const int row = tiles.staged_row(tile, 16 * warp % C::EPILOGUE_M + own);
+      return Smem::staging(m).sums[C::split_k_rank()][row];
+    };
+    return {{at(is_narrow<typename C::Staged> ? lane % 16 : lane / 4), at(lane / 4 + 8)}};
+  }
+
   // Under split-K, the partial sums go to the CTA that owns this warp's rows.
-  template <class T>
-  DEVICE void write_staging(T (*rows)[C::STAGING_PITCH], int group, const Biased (&x)[8]) const {
+  DEVICE void stage_group(Biased (&x)[8], int group, StagedRows rows) const {
+    using T = typename C::Staged;
+    apply_scale_bias(x, group);
     if constexpr (is_narrow<T>) {
       u32 fragment[4];
       EACH(i, 4) fragment[i] = T::pack(x[2 * i], x[2 * i + 1]);
-      stmatrix(&rows[lane % 16][16 * group + lane / 16 * 8], fragment);
+      stmatrix(rows.of[0] + 16 * group + lane / 16 * 8, fragment);
     } else {
       EACH(i, 4) {
-        T* to = &rows[lane / 4 + i % 2 * 8][16 * group + i / 2 * 8 + lane % 4 * 2];
+        T* to = rows.of[i % 2] + 16 * group + i / 2 * 8 + lane % 4 * 2;
         if constexpr (C::SPLIT_K == 1) {
           *reinterpret_cast<Vector<T, 2>*>(to) = {{x[2 * i], x[2 * i + 1]}};
         } else {
@@ -328,11 +359,6 @@ struct Consumer {
     }
   }
 
-  DEVICE void stage_group(Biased (&x)[8], int group, u32 m) const {
-    apply_scale_bias(x, group);
-    write_staging(&Smem::staging(m).sums[C::split_k_rank()][16 * warp % C::EPILOGUE_M], group, x);
-  }
-
   // A pixel that is not finite leaves no finite sum in its row, so one column tells for the tile.
   // A thread's first and third accumulators are in its two rows.
   DEVICE bool has_met_non_finite() const {
@@ -340,7 +366,8 @@ struct Consumer {
   }
 
   // This is rare, so nothing is unrolled. Registers cannot be indexed, so the sums are shifted in.
-  DEVICE void stage_without_padding(u32 m, const Im2col<C>& im2col, Tile<C> tile, int rows) const {
+  DEVICE void stage_without_padding(StagedRows to, const Im2col<C>& im2col, Tile<C> tile,
+                                    int rows) const {
     NO_UNROLL for (int group = 0; group < C::BLOCK_N / 16; ++group) {
       Biased x[8] = {};
       NO_UNROLL for (int i = 0; i < 8; ++i) {
@@ -351,22 +378,24 @@ struct Consumer {
           x[7] = Biased(sum_without_padding(im2col, row, column, C::split_k_rank()));
       }
       __syncwarp();
-      stage_group(x, group, m);
+      stage_group(x, group, to);
     }
   }
 
   // Hands the accumulators of this CTA's tile number m to the epilogue. Split-K needs no ring: a
   // cluster has only one tile, and the remote stores themselves complete the mbarrier.
-  DEVICE void stage(u32 m, const Im2col<C>& im2col, Tile<C> tile, int rows) const {
+  DEVICE void stage(u32 m, const Im2col<C>& im2col, const TileScheduler<C>& tiles,
+                    Tile<C> tile) const {
+    const StagedRows to = staged_rows(m, tiles, tile);
     share_scale_bias(m);
     if (C::SPLIT_K == 1) Smem::staged().acquire(m);
     if (C::IS_ZERO_PADDED && __builtin_expect(has_met_non_finite(), false)) {
-      stage_without_padding(m, im2col, tile, rows);
+      stage_without_padding(to, im2col, tile, tiles.rows());
     } else {
       EACH(group, C::BLOCK_N / 16) {
         Biased x[8];
         EACH(i, 8) x[i] = Biased(sums[8 * group + i]);
-        stage_group(x, group, m);
+        stage_group(x, group, to);
       }
     }
     __syncwarp();
@@ -420,7 +449,7 @@ struct Kernel {
         if (PREFETCHES_RESIDUAL) residual.prefetch(tiles, tile);
         if (m == 0) await_previous_kernel();
         consumer.main_loop(consumer.sums, prologue);
-        consumer.stage(m, im2col, tile, tiles.rows);
+        consumer.stage(m, im2col, tiles, tile);
         if (is_last()) break;
       }
     } else {

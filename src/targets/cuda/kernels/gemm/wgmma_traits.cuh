@@ -15,6 +15,8 @@
 //   MULTICAST                    The CTAs of a cluster, one above the other, that share B's loads.
 //   SPLIT_K                      The CTAs of a cluster that share one tile, each with a part of K.
 //   B_IS_RESIDENT                Whether a CTA keeps to its columns, and so loads B only once.
+//   SHARED_TAPS, HALO            So many neighbouring taps of a line read one A tile, which has so
+//                                many more rows. See conv/im2col.cuh. Otherwise 1 and 0.
 //   wgmma(d, a, b, accumulates)  The instruction for BLOCK_N, on two descriptors.
 //
 //   EPILOGUE_WARPS
@@ -51,6 +53,13 @@ struct Traits : Config {
   static constexpr int K_TILES =
       ((Config::K + BLOCK_K - 1) / BLOCK_K * TAPS + Config::SPLIT_K - 1) / Config::SPLIT_K;
 
+  // An item of the operands' ring is one K tile. Where B is resident it brings only A, and so is
+  // all the K tiles that share that.
+  static constexpr int K_TILES_PER_ITEM = Config::B_IS_RESIDENT ? Config::SHARED_TAPS : 1;
+  static constexpr int ITEMS_PER_A = Config::SHARED_TAPS / K_TILES_PER_ITEM;
+  static_assert(Config::FILTER_W % Config::SHARED_TAPS == 0);
+  static_assert(Config::HALO == 0 || (Config::SPLIT_K == 1 && Config::STRIDE_W == 1));
+
   // The columns of one part, in all and in a tile.
   static constexpr int PART_N = Config::N / Config::PARTS;
   static constexpr int PART_BLOCK_N = Config::BLOCK_N / Config::PARTS;
@@ -73,13 +82,10 @@ struct Traits : Config {
   using Staged = Either<Config::SPLIT_K == 1, Result, float>;
   static constexpr int STAGING_PITCH = Config::BLOCK_N + Layout::STAGING_PADDING;
 
-  static constexpr Layout LAYOUT = {Config::BLOCK_M,
-                                    Config::BLOCK_N,
-                                    Config::STAGES,
-                                    Config::B_IS_RESIDENT ? K_TILES : Config::STAGES,
-                                    Config::STAGING_STAGES,
-                                    sizeof(Staged),
-                                    sizeof(ScaleBias) * COLUMN_PAIRS};
+  static constexpr Layout LAYOUT = {
+      Config::BLOCK_M,        Config::BLOCK_N, Config::HALO,
+      Config::STAGES,         ITEMS_PER_A,     Config::B_IS_RESIDENT ? K_TILES : Config::STAGES,
+      Config::STAGING_STAGES, sizeof(Staged),  sizeof(ScaleBias) * COLUMN_PAIRS};
 
   DEVICE static int multicast_rank() { return block_index() % Config::MULTICAST; }
   DEVICE static int split_k_rank() { return block_index() % Config::SPLIT_K; }
