@@ -139,6 +139,33 @@ Value share_heads(Rewriter& b, Value node) {
   return b.add(node->op, inputs, node->type);
 }
 
+/// How many heads were merged into the batch of `q`, by the views that did so. Otherwise 1.
+Dim heads_in_batch(Value q) {
+  const Dim &batch = q->dim(0), &size = q->dim(3);
+  for (Value x = q; x->is_view() && x->inputs[0]->rank() > 0; x = x->inputs[0]) {
+    const Shape& before = x->inputs[0]->shape();
+    if (before.back() != size) return exact_div(before.back(), size).value_or(1);
+    if (before.size() == 4 && before[1] != 1 && before[0] * before[1] == batch) return before[1];
+  }
+  return 1;
+}
+
+/// PyTorch's MultiheadAttention merges the heads into the batch. No one stride walks such a batch
+/// in a packed projection, so the operands and the result would have to be copied.
+Value split_merged_heads(Rewriter& b, Value node) {
+  if (!node->is<op::Attention>() || node->dim(2) != 1 || node->inputs[0]->dim(3) == 0)
+    return nullptr;
+  const Dim heads = heads_in_batch(node->inputs[0]);
+  if (!heads.is_constant() || heads.offset() < 2) return nullptr;
+  const auto batch = exact_div(node->dim(0), heads);
+  if (!batch) return nullptr;
+  const Values inputs = mapped(
+      node->inputs, [&](Value x) { return b.reshape(x, {*batch, heads, x->dim(2), x->dim(3)}); });
+  const Value result =
+      b.add(node->op, inputs, {node->dtype(), {*batch, node->dim(1), heads, node->dim(3)}});
+  return b.reshape(b.transpose(result, {0, 2, 1, 3}), node->shape());
+}
+
 /// A model that is given no padding mask often exports one that keeps every key.
 Value drop_empty_masks(Rewriter& b, Value node) {
   const Values terms = terms_of(node);
@@ -157,6 +184,8 @@ Value drop_empty_masks(Rewriter& b, Value node) {
 
 }  // namespace
 
-Rules attention_rules() { return {recognise_attention, share_heads, drop_empty_masks}; }
+Rules attention_rules() {
+  return {recognise_attention, split_merged_heads, share_heads, drop_empty_masks};
+}
 
 }  // namespace kiln

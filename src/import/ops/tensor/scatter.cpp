@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "import/ops/tensor/slice_assignment.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -53,12 +54,15 @@ Value scatter_slices(NodeContext& n) {
   if (depth > data->rank())
     reject("indices of {} coordinates do not fit data of rank {}", depth, data->rank());
   const Shape leading = sublist(indices->shape(), 0, last);
+  const Formula updates =
+      n(n.conform(n[2], joined(leading, sublist(data->shape(), depth, data->rank())),
+                  "there must be an update for each index"));
+  if (depth == 1 && !reduction_of(n)) {
+    if (const Value assigned = assign_to_slice(n, data, indices, updates)) return assigned;
+  }
   Formula positions = n(n.splat({DType::I64, leading}, 0));
   for (int axis = 0; axis < depth; ++axis)
     positions = positions * data->dim(axis) + checked(n, indices.at(last, axis), data->dim(axis));
-  const Value updates =
-      n.conform(n[2], joined(leading, sublist(data->shape(), depth, data->rank())),
-                "there must be an update for each index");
   return n.scatter(data, positions, updates, reduction_of(n));
 }
 

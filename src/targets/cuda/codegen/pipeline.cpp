@@ -10,6 +10,7 @@
 #include "targets/cuda/codegen/conv/channel_padding.h"
 #include "targets/cuda/codegen/conv/shaping.h"
 #include "targets/cuda/codegen/families.h"
+#include "targets/cuda/codegen/gemm/row_order.h"
 #include "targets/cuda/codegen/gemm/shared_matrices.h"
 #include "targets/cuda/codegen/ops/group_norm.h"
 
@@ -116,6 +117,7 @@ Pipeline gpu_pipeline(const Gpu& gpu, std::vector<std::string>& unfused) {
       {"lay_out_windows", {}, on_gpu(lay_out_windows)},
       {"lay_out_matmuls", {}, on_gpu(lay_out_matmuls)},
       {"fold_batches_into_rows", {SinkBroadcasts}, on_gpu(fold_batches_into_rows)},
+      {"multiply_rows_as_they_lie", {SimplifyViews}, on_gpu(multiply_rows_as_they_lie)},
       {"decompose_attentions", {}, decompose},
       {"lay_out_biases", {FuseKernels}, on_gpu(lay_out_biases)},
       {"add_block_masks", {SkipHiddenKeys}, on_gpu(add_block_masks)},

@@ -32,7 +32,33 @@ std::optional<RepeatedMatrices> match_repeated_matrices(Value matmul) {
   return RepeatedMatrices{repeated->inputs[0], repeated->dim(0), *heads, is_transposed};
 }
 
+/// How many of a matmul's last batch axes share one matrix, as the heads of multi-query attention
+/// do. It is 0 if all of them do, which a batch stride of zero serves.
+int axes_that_share_a_matrix(Value matmul) {
+  if (!matmul->is<op::MatMul>() || !matmul->inputs[1]->is<op::Broadcast>()) return 0;
+  const Value operand = matmul->inputs[1];
+  const int batch_axes = operand->rank() - 2;
+  int kept = batch_axes;
+  while (kept > 0 && operand->inputs[0]->dim(kept - 1) == 1) --kept;
+  const bool repeats = product(sublist(operand->shape(), kept, batch_axes)) != 1;
+  return kept > 0 && repeats ? batch_axes - kept : 0;
+}
+
+Value fold_last_axes_into_rows(Rewriter& b, Value old, int count) {
+  const int kept = old->rank() - 2 - count;
+  const Shape batch = sublist(old->shape(), 0, kept);
+  const Dim m = product(sublist(old->shape(), kept, old->rank() - 1));
+  const Dim n = old->dim(-1), k = old->inputs[0]->dim(-1);
+  Values inputs = mapped(old->inputs, [&](Value x) { return b[x]; });
+  inputs[0] = b.reshape(inputs[0], joined(batch, {m, k}));
+  inputs[1] = b.broadcast(b.squeeze(b[old->inputs[1]->inputs[0]], sequence(kept, kept + count)),
+                          joined(batch, {k, n}));
+  return b.reshape(b.add(old->op, inputs, {old->dtype(), joined(batch, {m, n})}), old->shape());
+}
+
 Value fold_batch_into_rows(Rewriter& b, Value old) {
+  if (const int count = axes_that_share_a_matrix(old); count > 0)
+    return fold_last_axes_into_rows(b, old, count);
   const auto repeated = match_repeated_matrices(old);
   if (!repeated) return b.copy(old);
   const auto& [source, items, heads, is_transposed] = *repeated;
@@ -49,7 +75,9 @@ Value fold_batch_into_rows(Rewriter& b, Value old) {
 }  // namespace
 
 std::optional<Graph> fold_batches_into_rows(const Graph& graph, const Gpu& gpu) {
-  const auto matches = [](Value node) { return match_repeated_matrices(node).has_value(); };
+  const auto matches = [](Value node) {
+    return axes_that_share_a_matrix(node) > 0 || match_repeated_matrices(node);
+  };
   if (std::ranges::none_of(graph.nodes(), matches)) return std::nullopt;
   return Rewriter::rebuild(graph, gpu.options.passes.builder_options(), fold_batch_into_rows);
 }
