@@ -130,7 +130,11 @@ int Epilogue::effort() const {
   const bool loads_much = std::ranges::any_of(
       parts_, [&](const Part& part) { return std::ranges::any_of(part.kernel.inputs, is_large); });
   if (waits_for_loads()) return kMostItems / most_items();
-  return stores_unaligned_rows() ? 3 : loads_much ? 2 : 1;
+  if (stores_unaligned_rows()) return 3;
+  // One that pairs two halves has half as many results to compute.
+  const bool computes_much =
+      parts() == 1 && std::ranges::any_of(parts_, has_costly_function, &Part::kernel);
+  return loads_much || computes_much ? 2 : 1;
 }
 
 bool Epilogue::waits_for_loads() const {
@@ -186,6 +190,12 @@ std::string Epilogue::lambda(Parameters& parameters, int width) const {
         part.map.first_column, part.map.width, parameters.adopt(part.parameters, code));
   }
   return lambda_of("Kernel::Fragment", "fragment", body);
+}
+
+bool has_costly_function(const Kernel& kernel) {
+  return std::ranges::any_of(kernel.instructions, [](const Instruction& x) {
+    return x.as<Apply>() && is_costly(x.as<Apply>()->function);
+  });
 }
 
 bool can_stay_in_registers(const FusedOp& producer) {

@@ -57,4 +57,7 @@ std::string lambda_between(StepBuilder& b, const kernel::FusedOp& producer, int 
 /// Wraps code that works on `tile`, which is a Kernel::OperandFragment.
 std::string operand_lambda(const std::string& block);
 
+/// Whether it applies a function that takes many instructions, such as GELU.
+bool has_costly_function(const kernel::Kernel& kernel);
+
 }  // namespace kiln::cuda

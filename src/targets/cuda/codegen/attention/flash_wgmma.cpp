@@ -91,15 +91,11 @@ struct FlashWgmma final : AttentionFamily {
                       const Gpu&) const override {
     constexpr size_t kMostInstructions = 8;
     const kernel::Kernel& kernel = *epilogue.kernel;
-    const auto is_costly = [](const kernel::Instruction& instruction) {
-      const auto* apply = instruction.as<kernel::Apply>();
-      return apply && kiln::is_costly(apply->function);
-    };
     return is_only_reader && epilogue.map && epilogue.map->reads_only_its_own() &&
            !has_wide_heads(AttentionSizes(anchor.node)) && anchor.destination == anchor.node &&
            is_fixed(anchor.node->dim(2), 1 << 16) && kernel.inputs.size() == 1 &&
            kernel.faults.empty() && kernel.instructions.size() <= kMostInstructions &&
-           std::ranges::none_of(kernel.instructions, is_costly);
+           !has_costly_function(kernel);
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {

@@ -21,6 +21,8 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {128,  128, 1,         1,       1,       300,    3160},
     {128,  96,  1,         1,       1,       216,    3090},
     {128,  64,  1,         1,       1,       160,    2780},
+    {128,  192, 2,         1,       1,       458,    3550,   7},
+    {128,  160, 2,         1,       1,       383,    3400,   7},
     {128,  128, 2,         1,       1,       315,    4000,   7},
     {128,  128, 1,         1,       1,       315,    3200,   7},
     {128,  96,  1,         1,       1,       226,    3130,   7},
@@ -76,7 +78,7 @@ int64_t most_clusters(const GemmProblem& problem, const Tiling& tiling, const Gp
 int epilogue_time(const GemmProblem& problem, const Tiling& tiling) {
   constexpr int kFixedTime = 600, kTimePerColumn = 13;  // For 128 rows.
   const int time = (kFixedTime + kTimePerColumn * tiling.block_n) * tiling.block_m / 128;
-  return time * problem.effort / tiling.staging_stages();
+  return time * problem.effort / (tiling.has_wide_epilogue() ? 2 : 1);
 }
 
 bool can_use(const GemmProblem& problem, const Tiling& tiling, const Gpu& gpu) {

@@ -22,7 +22,7 @@ struct Tiling {
   int cluster() const { return multicast * split_k; }
   int threads() const { return 2 * block_m + 32 * (1 + epilogue_warps); }
   bool has_wide_epilogue() const { return epilogue_warps > 3; }
-  int staging_stages() const { return has_wide_epilogue() ? 2 : 1; }
+  int staging_stages() const { return has_wide_epilogue() && block_n <= 128 ? 2 : 1; }
 };
 
 std::span<const Tiling> all_tilings();
