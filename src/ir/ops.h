@@ -133,9 +133,8 @@ struct Gather {
   static constexpr std::string_view kName = "gather";
   static constexpr int kIndexed = -1;
   Axes sources;
-  std::string rule;  ///< What a bad index has broken, for the message.
-  /// Set where a pass has made indices that cannot be bad, so that no run waits to hear of one.
-  std::optional<bool> is_in_range = {};
+  std::string rule;          ///< What a bad index has broken, for the message.
+  bool is_in_range = false;  ///< Whether no index can be bad or negative, so that none is checked.
   void fields(auto& visit) {
     visit("sources", sources);
     visit("rule", rule);

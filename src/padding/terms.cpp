@@ -209,10 +209,12 @@ Value RotatedTerms::look_up(Value old) {
   shape[kBatch] = positions_->dim(0);
   Axes sources = sequence(0, kScoreRank);
   Values indices;
+  // A kernel also evaluates its terms for the keys that round the last block up.
+  const Value positions = b_.apply(Min, {positions_, b_.size(positions_->dim(1) - 1)});
   for (const int axis : {kQuery, kKey}) {
     if (shape[axis] == 1) continue;
     sources[axis] = op::Gather::kIndexed;
-    indices.push_back(b_.unsqueeze(positions_, {kHead, kQuery + kKey - axis}));
+    indices.push_back(b_.unsqueeze(positions, {kHead, kQuery + kKey - axis}));
   }
   return b_.gather_in_range(b_.broadcast(b_[old], shape), sources, indices, shape);
 }

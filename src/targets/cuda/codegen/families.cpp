@@ -132,7 +132,9 @@ bool GpuFusionRules::takes_epilogue(const Anchor& anchor, const FusedEpilogue& e
 
 bool GpuFusionRules::takes_prologue(const Anchor& anchor, const kernel::Kernel& prologue) const {
   // A prologue sees whole tiles, whose rows beyond a device size hold anything.
-  if (has_device_size(anchor.node) && (prologue.checks_overflow() || !prologue.faults.empty()))
+  const auto looks_up = [](const kernel::Instruction& x) { return x.as<kernel::Lookup>(); };
+  if (has_device_size(anchor.node) &&
+      (prologue.checks_overflow() || std::ranges::any_of(prologue.instructions, looks_up)))
     return false;
   return fuses(Pass::FusePrologues) &&
          std::ranges::any_of(families_for(anchor, gpu_), [&](const KernelFamily* family) {

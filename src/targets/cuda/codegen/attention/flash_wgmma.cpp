@@ -21,11 +21,13 @@ struct FlashWgmma final : AttentionFamily {
 
   static constexpr int kTimeOfTwoConsumers = 1208;
 
+  static bool has_wide_heads(const AttentionSizes& sizes) { return sizes.largest_head() > 128; }
+
   /// The terms for blocks of 128 keys if the registers can hold what they prefetch, and else of 64.
   static std::optional<FragmentTerms> unroll_widest(const FusedOp& op) {
     const AttentionSizes sizes(op.anchor->node);
     const int spare_registers = sizes.value_size > 64 ? 12 : 44;
-    if (!is_fixed(sizes.keys, 64)) {
+    if (!is_fixed(sizes.keys, 64) && !has_wide_heads(sizes)) {
       auto wide = unroll_terms(op, 128);
       if (!wide || wide->wanted_registers <= spare_registers) return wide;
     }
@@ -36,6 +38,7 @@ struct FlashWgmma final : AttentionFamily {
   static std::vector<FlashTiling> tilings_for(const AttentionSizes& sizes,
                                               const std::optional<FragmentTerms>& fragment,
                                               const Gpu& gpu) {
+    if (has_wide_heads(sizes)) return {{2, 64, kTimeOfTwoConsumers}};
     const FlashTiling smallest = {2, fragment ? fragment->block_n : 128, kTimeOfTwoConsumers};
     static_assert(kPackedTileRows == 2 * 64);
     if (fragment || sizes.largest_head() > 64 || sizes.is_packed) return {smallest};
@@ -49,7 +52,7 @@ struct FlashWgmma final : AttentionFamily {
   static int shared_bytes_for(const AttentionSizes& sizes, const FlashTiling& tiling,
                               bool loads_terms, const Gpu& gpu) {
     constexpr int kPanelRowBytes = 128, kOtherBytes = 2048;
-    if (!loads_terms) return gpu.features.shared_bytes;
+    if (!loads_terms || has_wide_heads(sizes)) return gpu.features.shared_bytes;
     const int key_panels = sizes.key_size > 64 ? 2 : 1;
     const int value_panels = sizes.value_size > 64 ? 2 : 1;
     const int stages = key_panels + value_panels == 2 ? 4 : 2;
@@ -100,7 +103,7 @@ struct FlashWgmma final : AttentionFamily {
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (!gpu.features.wgmma) return "the device has no wgmma";
-    return why_not_small_heads(node, gpu);
+    return why_not_16_bit_heads(node, gpu, 256);
   }
 
   /// It runs between two tiles, with few registers to spare, so it must be short and load nothing.
@@ -108,15 +111,11 @@ struct FlashWgmma final : AttentionFamily {
                       const Gpu&) const override {
     constexpr size_t kMostInstructions = 8;
     const kernel::Kernel& kernel = *epilogue.kernel;
-    const auto is_costly = [](const kernel::Instruction& instruction) {
-      const auto* apply = instruction.as<kernel::Apply>();
-      return apply && kiln::is_costly(apply->function);
-    };
     return is_only_reader && epilogue.map && epilogue.map->reads_only_its_own() &&
-           !anchor.node->is_packed_attention() && anchor.destination == anchor.node &&
-           is_fixed(anchor.node->dim(2), 1 << 16) && kernel.inputs.size() == 1 &&
-           kernel.faults.empty() && kernel.instructions.size() <= kMostInstructions &&
-           std::ranges::none_of(kernel.instructions, is_costly);
+           !anchor.node->is_packed_attention() && !has_wide_heads(AttentionSizes(anchor.node)) &&
+           anchor.destination == anchor.node && is_fixed(anchor.node->dim(2), 1 << 16) &&
+           kernel.inputs.size() == 1 && kernel.faults.empty() &&
+           kernel.instructions.size() <= kMostInstructions && !has_costly_function(kernel);
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
