@@ -79,10 +79,10 @@ def onnxruntime_outputs(proto, inputs):
     return onnxruntime_session(proto)(inputs)
 
 
-def programs_built(engine, proto, all_inputs):
+def programs_built(engine, proto, all_inputs, *flags):
     """How many graphs are compiled for these inputs, which must give ONNX Runtime's outputs."""
     case = engine.case(proto, [(x, onnxruntime_outputs(proto, x)) for x in all_inputs])
-    log = engine("test", case, "--atol", 1e-5, "--log-level", "debug").stderr
+    log = engine("test", case, "--atol", 1e-5, "--log-level", "debug", *flags).stderr
     return log.count("built a program")
 
 

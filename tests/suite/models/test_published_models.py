@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from encoders import ZEROS, padding_of
 from harness import minilm_path, normal, onnxruntime_session, relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.targets("cpu")]
@@ -54,6 +55,15 @@ def download(repository, name):
     return onnx.load(hf_hub_download(repository, name))
 
 
+def check_without_padding(engine, path, inputs, peer):
+    """A model that pools needs no option."""
+    want, flags = peer(inputs)[0], []
+    if want.shape[:2] == inputs[1].shape:
+        want, flags = (want.T * np.float32(inputs[1].T)).T, ZEROS
+    assert padding_of(engine, path, *flags, inputs=inputs) == ["removed"]
+    assert relative_error(engine.run(path, inputs, *flags)[0], want) < 1e-4
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_an_exported_model(engine, name):
@@ -81,6 +91,8 @@ def test_an_exported_model(engine, name):
     peer = onnxruntime_session(onnx.load(path))
     for inputs in ([*first.values()], [*second.values()]):
         assert relative_error(engine.run(path, inputs)[0], peer(inputs)[0]) < 1e-4
+    if "attention_mask" in second:
+        check_without_padding(engine, path, [*second.values()], peer)
     path.unlink()
 
 

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pytest
 from harness import model, normal
 
 WIDTH, HEADS, VOCABULARY, LONGEST = 32, 2, 50, 400
@@ -209,6 +210,11 @@ BATCHES = [
     # Each side of a tile, and of a block of keys.
     spans(150, (0, 150), (0, 64), (21, 150), (0, 1), (3, 68), (0, 128)),
 ]
+
+
+def compiles(test):
+    """Marks a test for the targets that run passes. The emulator is slow to compile an encoder."""
+    return pytest.mark.slow("emulated")(pytest.mark.targets("cpu", "emulated", "gpu")(test))
 
 
 def report_on(engine, proto, inputs, *flags):

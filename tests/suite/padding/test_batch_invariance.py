@@ -1,14 +1,15 @@
 """Under batch_invariant, a sequence has the same bits alone and in any batch."""
 
+import re
+
 import numpy as np
 import pytest
-from encoders import BATCHES, VOCABULARY, ZEROS, encoder
+from encoders import BATCHES, VOCABULARY, ZEROS, compiles, encoder
 from harness import CASES, model, normal, onnxruntime_outputs, read_tensors
 
 INVARIANT = "--batch-invariant"
 # These sort their rows, or join them into one list.
 REORDER = {"bigru_legacy", "dlrm_dynamo", "dlrm_legacy", "yolo_dynamo", "yolo_legacy"}
-compiles = pytest.mark.targets("cpu", "emulated", "gpu")
 
 
 def padded(sequences, generator):
@@ -80,7 +81,9 @@ def test_padded_positions_keep_the_answer_of_the_model(engine, mask):
 def test_a_lesser_mask_is_never_redone(engine):
     proto = encoder(penalty=-10000, scale=2000)
     engine.check_with_onnxruntime(proto, BATCHES[0], rtol=1e-3, atol=1e-3)
-    engine.check(proto, [(BATCHES[0], onnxruntime_outputs(proto, BATCHES[0]))], INVARIANT, atol=1e-3)
+    engine.check(
+        proto, [(BATCHES[0], onnxruntime_outputs(proto, BATCHES[0]))], INVARIANT, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -98,7 +101,7 @@ def test_a_lesser_mask_is_never_redone(engine):
 def test_a_model_whose_rows_interact_is_refused(engine, culprit, body):
     proto = model(f"(float[n, 8] x) => (y) {{ {body} }}", zero=[0], one=[1])
     message = engine.refusal(proto, [normal(8, 8)], INVARIANT)
-    assert culprit in message and "mixes the rows of a batch" in message
+    assert re.search(f"{culprit}.*mixes the rows of a batch", message)
 
 
 @pytest.mark.targets("cpu", "gpu")
@@ -117,4 +120,4 @@ def test_an_overflow_is_an_error(engine):
     proto.graph.node[0].name = "large"
     engine.run(proto, [np.ones((2, 32), np.float32)], "--fp16", INVARIANT)
     message = engine.refusal(proto, [np.full((2, 32), 100, np.float32)], "--fp16", INVARIANT)
-    assert "large" in message and "overflows float16" in message
+    assert re.search("large.*overflows float16", message)

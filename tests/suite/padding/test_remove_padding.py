@@ -1,5 +1,7 @@
 """Padding is removed only where the answer stays the model's own, whatever the mask holds."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -13,6 +15,7 @@ from encoders import (
     ZEROS,
     attention,
     batch_of,
+    compiles,
     encoder,
     padding_of,
     report_on,
@@ -24,11 +27,10 @@ from harness import (
     normal,
     onnxruntime_outputs,
     onnxruntime_session,
+    programs_built,
     read_tensors,
     relative_error,
 )
-
-compiles = pytest.mark.targets("cpu", "emulated", "gpu")
 
 
 def check(engine, proto, batches=BATCHES, *flags, zeros=False, tolerance=2e-4):
@@ -71,6 +73,14 @@ def test_the_work_follows_the_live_tokens(engine):
         return sum(x["flops"] for x in report["kernels"] if x["name"].startswith("matmul"))
 
     assert flops() < 0.2 * flops("--disable-pass", "remove_padding")
+
+
+@pytest.mark.targets("cpu", "gpu")
+def test_new_lengths_compile_nothing(engine):
+    generator = np.random.default_rng(0)
+    all_lengths = (generator.integers(1, 40, generator.integers(1, 9)) for _ in range(1000))
+    batches = [spans(max(lengths), *((0, n) for n in lengths)) for lengths in all_lengths]
+    assert programs_built(engine, encoder(top="mean"), batches, *PACKS) == 1
 
 
 @compiles
@@ -139,7 +149,7 @@ READS_PADDING = {
 def test_it_keeps_away_from_what_reads_padding(engine, culprit):
     proto = encoder(**READS_PADDING[culprit])
     (line,) = padding_of(engine, proto, *ZEROS)
-    assert line.startswith("kept") and culprit in line and "reads padded positions" in line
+    assert re.match(f"kept.*{culprit}.*reads padded positions", line)
     kept = engine.run(proto, BATCHES[0], "--disable-pass", "remove_padding")[0]
     assert engine.run(proto, BATCHES[0])[0].tobytes() == kept.tobytes()
 
@@ -158,7 +168,7 @@ def test_a_convolution_of_masked_tokens_is_no_obstacle(engine):
     "top",
     [
         "y = Gather <axis = 1> (x, reach)",
-        "count = ReduceSum(mask, axis1) last = Sub(count, one) y = GatherND <batch_dims = 1> (x, last)",
+        "n = ReduceSum(mask, axis1) last = Sub(n, one) y = GatherND <batch_dims = 1> (x, last)",
         f"{COLUMN} others = Sub(unit, weights) gated = Mul(x, others) y = ReduceSum(gated, axis1)",
     ],
 )
@@ -181,7 +191,7 @@ def test_static_quantisation(engine):
     check(engine, proto, tolerance=3e-2)
 
 
-@compiles
+@pytest.mark.targets("cpu", "emulated", "gpu")
 def test_a_decoder_attends_to_a_packed_encoder(engine):
     top = f"""
         batch_size = Slice(shape, axis0, axis1)
