@@ -26,6 +26,12 @@ KNOWN_FAMILIES = {
     *("resnet", "rt_detr", "sam_vision_model", "segformer", "swin", "swin_transformer", "t5"),
     *("vision_transformer", "vision_transformer_sam", "vit", "wav2vec2", "whisper"),
 }
+# Their plans were studied while the compiler was tuned, so they would be no fair test either.
+KNOWN_FAMILIES |= {
+    *("bloom", "cait", "convbert", "crossvit", "cvt", "davit", "dla", "efficientvit_mit"),
+    *("focalnet", "ghostnet", "hy_v4", "levit", "maxxvit", "metaformer", "mlp_mixer"),
+    *("mobilebert", "mobilevit", "poolformer", "rdnet", "res2net", "resnest", "wavlm", "xcit"),
+}
 LEAST_WEIGHTS, MOST_WEIGHTS = 2 * 10**6, 10**9
 PIXELS_IN_A_BATCH = 32 * 224**2
 TEXT_BATCH, TEXT_LENGTH = 16, 512
