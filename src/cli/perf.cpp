@@ -16,6 +16,18 @@ int64_t batch_of(const Loaded& loaded) {
   return tensor && tensor->rank() > 0 ? tensor->shape()[0] : 1;
 }
 
+/// A run that is too small to gain keeps its padding, and so has no step that packs.
+std::vector<std::string> describe_padding(const Program& program,
+                                          const std::vector<StepTime>& steps) {
+  const bool has_packed = std::ranges::count(steps, op::SegmentIds::kName, &StepTime::name) > 0;
+  std::vector<std::string> lines = program.padding();
+  for (std::string& line : lines) {
+    if (line == CompiledGraph::kRemoved && !has_packed)
+      line = "removed in larger runs; this one is too small to gain";
+  }
+  return lines;
+}
+
 void check_outputs(const Arguments& arguments, Target target) {
   FileGuard::check(arguments.page);
   FileGuard::check(arguments.trace);
@@ -31,20 +43,22 @@ PerfReport measure_run(const Arguments& arguments) {
   Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
   const Timings timings = rehearsal.time_runs({arguments.iterations, arguments.includes_copies});
-  return {arguments.model,
-          arguments.line,
-          name_of(program.options().target),
-          batch_of(loaded),
-          loaded.startup_seconds,
-          loaded.compile_seconds,
-          first_run_seconds,
-          program.backend().kernels_compiled(),
-          timings,
-          rehearsal.time_replays(),
-          rehearsal.time_steps(std::min(timings.count(), kMostProfiledRuns)),
-          program.backend().peak_bytes(),
-          program.unfused(),
-          program.sources()};
+  PerfReport report{arguments.model,
+                    arguments.line,
+                    name_of(program.options().target),
+                    batch_of(loaded),
+                    loaded.startup_seconds,
+                    loaded.compile_seconds,
+                    first_run_seconds,
+                    program.backend().kernels_compiled(),
+                    timings,
+                    rehearsal.time_replays(),
+                    rehearsal.time_steps(std::min(timings.count(), kMostProfiledRuns)),
+                    program.backend().peak_bytes(),
+                    program.unfused()};
+  report.padding = describe_padding(program, report.steps);
+  report.sources = program.sources();
+  return report;
 }
 
 PerfReport measure_decoding(const Arguments& arguments) {
@@ -74,6 +88,7 @@ PerfReport measure_decoding(const Arguments& arguments) {
           profile_steps(step.session(), std::min(timings.count(), kMostProfiledRuns), execute),
           generator->peak_bytes(),
           step.executable().unfused(),
+          {},
           step.executable().sources()};
 }
 

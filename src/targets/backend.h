@@ -148,6 +148,13 @@ class Session {
   std::vector<Watcher> watchers;
 };
 
+/// When a target gains from a graph whose padding is removed.
+struct PackingRule {
+  std::string refusal;  ///< Why it never does, or empty.
+  /// Below so many flops in the average GEMM, the launches that pack cost more than they can save.
+  double least_flops = 0;
+};
+
 /// One program's hold on a target. Threads may share it; it must outlive its sessions.
 class Backend {
  public:
@@ -168,6 +175,7 @@ class Backend {
 
   /// Of the device's memory, at this moment. Nothing, for a target that uses the host's.
   virtual std::optional<int64_t> free_bytes() const { return std::nullopt; }
+  virtual PackingRule packing_rule() const { return {}; }
 
   /// From now on, a new session starts with as much memory as any has needed so far.
   virtual void keep_largest_size() {}

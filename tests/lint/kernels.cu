@@ -57,6 +57,7 @@ __device__ double ceil(double);
 #include <ops/sample.cuh>
 #include <ops/scan.cuh>
 #include <ops/scatter.cuh>
+#include <ops/segments.cuh>
 #include <ops/sort.cuh>
 
 // Each kernel is instantiated with a Config that reaches as much of its code as one can.
@@ -89,12 +90,14 @@ struct AttentionConfig {
   static constexpr bool IS_ALIGNED = true, SPLITS_KV = false, HEADS_FIRST = false;
   static constexpr bool IS_RELATIVE = true, IS_SHORT = false;
   static constexpr bool HAS_UNCLASSIFIED_TERMS = true, HAS_HUGE_MASKS = true;
+  static constexpr bool IS_PACKED = true, BATCH_INVARIANT = false;
   static constexpr int ALL_HEADS = 32, GROUP = 4, TILES = 1;
   static constexpr bool SKIPS_FIRST_KEYS = true, TABLES_ARE_INPUTS = true;
 };
 
 struct PagedConfig : AttentionConfig {
   static constexpr int STRIPS = 1;
+  static constexpr bool IS_PACKED = false;
 };
 
 template struct flash_mma::Kernel<AttentionConfig>;
@@ -183,6 +186,11 @@ struct OperatorConfig {
   DEVICE static Number activate(int /*number*/, Number x) { return x; }
 };
 
+struct SegmentsConfig {
+  using Element = int;
+  static constexpr int THREADS = 32, TILE_ROWS = 128;
+};
+
 template struct concat::Kernel<OperatorConfig>;
 template struct group_norm::Kernel<OperatorConfig>;
 template struct nms::Kernel<OperatorConfig>;
@@ -191,4 +199,5 @@ template struct recurrent_simt::Kernel<OperatorConfig>;
 template struct sample::Kernel<OperatorConfig>;
 template struct scan::Kernel<OperatorConfig>;
 template struct scatter::Kernel<OperatorConfig>;
+template struct segments::Kernel<SegmentsConfig>;
 template struct sort::Kernel<OperatorConfig>;

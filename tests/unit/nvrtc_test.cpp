@@ -72,6 +72,18 @@ TEST_P(OnMainArchitectures, ChecksForOverflowCompile) {
   expect_clean(modules, GetParam());
 }
 
+TEST(Nvrtc, PackedAndBatchInvariantKernelsCompile) {
+  cuda::Modules modules;
+  for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
+    for (const bool is_invariant : {false, true}) {
+      const cuda::Blueprint blueprint =
+          cuda::lower(pack_case("bert_dynamo", narrow), {}, {.batch_invariant = is_invariant});
+      for (const std::string& source : blueprint.modules) find_or_append(modules, source);
+    }
+  }
+  expect_clean(modules, 90);
+}
+
 TEST_P(OnMainArchitectures, AStepOfGenerationCompiles) {
   const CompileOptions options{Target::Gpu, Precision::Fp16};
   const generate::Decoder decoder(
@@ -211,6 +223,22 @@ TEST(Nvrtc, EveryConvolutionTilingCompiles) {
   const cuda::Blueprint blueprint = cuda::lower(graph, {}, {.tunes = true});
   EXPECT_EQ(blueprint.plan.variants.at(0).size(), cuda::all_tilings().size());
   expect_clean(blueprint.modules, 90);
+}
+
+TEST(Nvrtc, OnlyNarrowTilesOfLongLinesShareTaps) {
+  const auto modules_of = [](int side, const char* tiling) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : float16[s0, {0}, {0}, 256]
+        %w = constant value=... : float16[3, 3, 256, 256]
+        %y = conv %x, %w before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 pads_weights=false : float16[s0, {0}, {0}, 256]
+        return %y)",
+                                                side));
+    return cuda::lower(graph, {}, {.matmul = tiling}).modules;
+  };
+  const auto shares = testing::Contains(HasSubstr("SHARED_TAPS = 3"));
+  EXPECT_THAT(modules_of(56, "128x64"), shares);
+  EXPECT_THAT(modules_of(2, "128x64"), Not(shares));
+  EXPECT_THAT(modules_of(56, "128x256s"), Not(shares));
 }
 
 TEST(Nvrtc, TheSlowPathForZeroPaddingCompilesInEveryTiling) {

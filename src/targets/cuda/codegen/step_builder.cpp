@@ -20,15 +20,11 @@ std::string spell_entry(const Entry& entry, const Parameters& parameters) {
   return fmt::format("\n{}, {}) {{\n{}}}\n", heading, join(parameters.declarations), entry.body);
 }
 
-Call call_of(int module, const Entry& entry, const Parameters& parameters) {
-  return KernelCall{module,        entry.name,         entry.blocks,
-                    entry.threads, entry.shared_bytes, parameters.arguments,
-                    entry.rounds};
-}
-
 constexpr std::string_view kPrelude = "#include <common/prelude.cuh>\n";
 
 }  // namespace
+
+bool has_device_size(Value node) { return node->rank() > 0 && is_on_device(node->dim(0)); }
 
 bool is_gemm(Value node) {
   const op::Conv* conv = node->conv();
@@ -41,18 +37,16 @@ Value weights_of(const Anchor& anchor) {
   return base->is<op::Input>() ? base : nullptr;
 }
 
-// Instances that share a module parse its headers once, which saves a sixth of NVRTC's work. But a
-// model with few kinds of layer has cores to spare, and would wait for its largest module.
 StepBuilder::StepBuilder(const Graph& graph, const std::vector<bool>& is_stored, const Gpu& gpu,
                          Modules& modules)
     : PlanBuilder(graph, is_stored, gpu.has(Pass::ReuseBuffers)), gpu_(gpu), modules_(modules) {
-  constexpr size_t kFewKinds = 12, kInstancesIfMany = 4;
+  constexpr size_t kMostCounted = 50;
   std::vector<Shape> kinds;
   for (const Value node : graph.nodes()) {
     if (node->is_product()) find_or_append(kinds, node->inputs[1]->shape());
-    if (kinds.size() > kFewKinds) break;
+    if (kinds.size() == kMostCounted) break;
   }
-  instances_per_module_ = kinds.size() > kFewKinds ? kInstancesIfMany : 1;
+  kinds_of_layer_ = static_cast<int>(kinds.size());
 }
 
 Parameters StepBuilder::inputs_of(const kernel::Kernel& kernel, Value except) {
@@ -105,6 +99,29 @@ std::string StepBuilder::add_direction(Parameters& parameters) {
 
 void StepBuilder::turn_around() { went_backwards_ = std::exchange(goes_backwards_, false); }
 
+Address StepBuilder::locate(const Dim& device_size) {
+  const Value ids = *std::ranges::find_if(graph_.nodes(), [&](Value node) {
+    return node->is<op::SegmentIds>() && node->dim(0) == device_size;
+  });
+  // This puts a whole launch between the size's writer and its reader, as get_early() needs.
+  read(ids);
+  return read_device_size(ids);
+}
+
+Call StepBuilder::call_of(int module, const Entry& entry, const Parameters& parameters) {
+  std::vector<Argument> arguments = parameters.arguments;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (parameters.is_device_size(i)) arguments[i] = locate(std::get<Dim>(arguments[i]));
+  }
+  return KernelCall{module,        entry.name,         entry.blocks,
+                    entry.threads, entry.shared_bytes, std::move(arguments),
+                    entry.rounds};
+}
+
+void StepBuilder::require_margin(const Dim& bytes) {
+  plan_.arena_margin = maximum(plan_.arena_margin, bytes);
+}
+
 std::vector<Call> StepBuilder::launch_all(const std::string& declarations,
                                           const Parameters& parameters,
                                           const std::vector<Entry>& entries) {
@@ -114,11 +131,14 @@ std::vector<Call> StepBuilder::launch_all(const std::string& declarations,
   return mapped(entries, [&](const Entry& entry) { return call_of(module, entry, parameters); });
 }
 
+// Instances that share a module parse its headers once, which saves a sixth of NVRTC's work. But a
+// model with few kinds of layer has cores to spare, and would wait for its largest module.
 std::vector<Call> StepBuilder::launch_each(const std::vector<Instantiation>& instances) {
+  constexpr int kFewKinds = 12, kInstancesIfMany = 4;
+  const size_t per_module = kinds_of_layer_ > kFewKinds ? kInstancesIfMany : 1;
   std::vector<Call> calls;
-  for (size_t first = 0; first < instances.size(); first += instances_per_module_) {
-    const auto members =
-        sublist(instances, first, std::min(first + instances_per_module_, instances.size()));
+  for (size_t first = 0; first < instances.size(); first += per_module) {
+    const auto members = sublist(instances, first, std::min(first + per_module, instances.size()));
     std::string source = std::string(kPrelude) + members[0].config.include();
     for (const auto& [config, parameters, entry] : members) {
       source += fmt::format("\nnamespace for_{} {{{}{}}}\n", entry.name,

@@ -7,36 +7,51 @@
 namespace kiln::cuda {
 namespace {
 
+constexpr int kFlashDecodingCtasPerSm = 3;
+
 struct FlashDecoding final : AttentionFamily {
   Role role(Value, const Gpu&) const override { return Role::Specialist; }
 
-  static Guards guards_of(const AttentionSizes& sizes) {
-    constexpr int kMostClusters = 1024;
+  /// Once the groups of heads fill the device, splitting their keys only adds merges.
+  static Guards guards_of(const AttentionSizes& sizes, int splits, const Gpu& gpu) {
+    const int enough = kFlashDecodingCtasPerSm * gpu.sms;
+    const Dim clusters = DecodingLaunch(sizes).clusters;
     return {{sizes.queries, 1, "the number of queries"},
-            {DecodingLaunch(sizes).clusters, kMostClusters, "the number of clusters"}};
+            splits > 1 ? Guard{clusters, enough, "the number of clusters"}
+                       : Guard{enough + 1, clusters, "the least number of CTAs"}};
   }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (!gpu.features.clusters) return "the device has no clusters";
-    if (Refusal reason = why_not_small_heads(node, gpu)) return reason;
+    if (Refusal reason = why_not_16_bit_heads(node, gpu, DecodingLaunch::kLargestHead))
+      return reason;
     const AttentionSizes sizes(node);
-    if (sizes.queries == sizes.keys || !may_hold(guards_of(sizes))) return "it is no decoding step";
+    if (sizes.queries == sizes.keys || is_less(1, sizes.queries)) return "it is no decoding step";
     return std::nullopt;
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
+    Variants variants;
+    for (const int splits : {DecodingLaunch::kMostSplits, 1}) {
+      if (may_hold(guards_of(AttentionSizes(op.anchor->node), splits, b.gpu())))
+        variants.push_back(variant_for(b, op, splits));
+    }
+    return variants;
+  }
+
+  static Variant variant_for(StepBuilder& b, const FusedOp& op, int splits) {
     const AttentionProblem problem(b, op);
-    const DecodingLaunch launch(problem);
+    const DecodingLaunch launch(problem, splits);
     const KernelConfig config = launch.configured(problem.config, problem.puts_heads_first());
     Parameters parameters = problem.parameters;
     const std::string matrices = problem.connect_matrices(parameters);
     const Entry entry =
         launch.entry("flash_decoding_kernel",
                      fmt::format("  Kernel::run({}, out, {});\n", matrices, problem.arguments));
-    return {problem.complete({"decoding",
-                              guards_of(problem),
-                              problem.least_time() + b.gpu().costs.dram_latency,
-                              {b.launch(config, parameters, entry)}})};
+    return problem.complete({splits > 1 ? "decoding" : "decoding_unsplit",
+                             guards_of(problem, splits, b.gpu()),
+                             problem.least_time() + b.gpu().costs.dram_latency,
+                             {b.launch(config, parameters, entry)}});
   }
 };
 
@@ -46,7 +61,7 @@ DecodingLaunch::DecodingLaunch(const AttentionSizes& sizes, int split_count)
     : splits(split_count), value_size(static_cast<int>(sizes.value_size)) {
   const int64_t group = floor_div(sizes.heads, sizes.kv_heads).constant().value_or(1);
   while (group % heads != 0) --heads;
-  blocks_per_sm = heads > 1 && sizes.largest_head() > 64 ? 2 : 3;
+  blocks_per_sm = heads > 1 && sizes.largest_head() > 64 ? 2 : kFlashDecodingCtasPerSm;
   clusters = sizes.batch * sizes.queries * floor_div(sizes.heads, heads);
 }
 

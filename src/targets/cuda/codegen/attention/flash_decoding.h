@@ -6,7 +6,7 @@ namespace kiln::cuda {
 
 /// A launch of kernels/attention/flash_decoding.cuh, whether its keys are in pages or not.
 struct DecodingLaunch {
-  static constexpr int kWarps = 4, kMostSplits = 8;
+  static constexpr int kWarps = 4, kMostSplits = 8, kLargestHead = 128;
 
   explicit DecodingLaunch(const AttentionSizes& sizes, int split_count = kMostSplits);
 

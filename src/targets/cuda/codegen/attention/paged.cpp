@@ -85,7 +85,7 @@ struct PagedDecoding final : PagedFamily {
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (gpu.options.batch_invariant) return "it adds in another order than the general kernel";
-    return why_not_small_heads(node, gpu);
+    return why_not_16_bit_heads(node, gpu, DecodingLaunch::kLargestHead);
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {

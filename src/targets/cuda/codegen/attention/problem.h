@@ -15,19 +15,20 @@ struct AttentionSizes {
   bool has_whole_chunks() const { return key_size % chunk() == 0 && value_size % chunk() == 0; }
 
   DType dtype;
+  bool is_packed;  ///< If so, the queries and the keys are the most that a sequence can have.
   Dim batch, queries, heads, kv_heads, keys;
   int64_t key_size, value_size;  ///< Of a head, if they are fixed.
 };
 
 /// The answers that every attention kernel gives.
 struct AttentionFamily : KernelFamily {
+  bool takes_device_sizes() const override { return true; }
   bool serves(Value node) const override { return node->is<op::Attention>(); }
   Refusal why_not(Value node, const Gpu& gpu) const override;
   bool can_read(Value node, int operand, const StridedView& view) const override;
 
-  /// As why_not(), for a kernel that takes only 16-bit heads of up to 128 elements, in whole
-  /// chunks.
-  Refusal why_not_small_heads(Value node, const Gpu& gpu) const;
+  /// As why_not(), for a kernel that takes only 16-bit heads in whole chunks, up to the largest.
+  Refusal why_not_16_bit_heads(Value node, const Gpu& gpu, int largest) const;
 };
 
 /// Its terms for blocks of that many keys. Nothing, unless they vary by query.
