@@ -14,6 +14,7 @@
 
 #include "binding/calls.h"
 #include "binding/descriptions.h"
+#include "binding/editing.h"
 #include "binding/generation.h"
 #include "binding/migraphx.h"
 #include "binding/options.h"
@@ -80,6 +81,17 @@ nb::list run(const Program& program, const nb::dict& inputs, NamedTensors buffer
         output));
   }
   return outputs;
+}
+
+nb::dict make_up_inputs(const Program& program, int64_t batch,
+                        const std::map<std::string, int64_t>& sizes, uint64_t seed) {
+  const InputRequest request{.batch = batch, .labels = sizes, .seed = seed};
+  nb::dict inputs;
+  for (const auto& [name, datum] :
+       interruptibly([&] { return complete_inputs(program, request); })) {
+    if (const Tensor* tensor = std::get_if<Tensor>(&datum)) inputs[to_text(name)] = *tensor;
+  }
+  return inputs;
 }
 
 nb::dict to_dict(const onnx::Attributes& attributes) {
@@ -221,6 +233,7 @@ void bind_programs(nb::module_& module) {
            [](const Source& x, const Request& request) {
              return describe_values(signature_of(*x.model, options_for(x, request)).inputs);
            })
+      .def("stated_outputs", [](const Source& x) { return describe_values(x.model->outputs); })
       .def(
           "compile",
           [](const Source& x, const Request& request, nb::handle meter) {
@@ -239,6 +252,7 @@ void bind_programs(nb::module_& module) {
       .def("save", save, without_gil)
       .def(
           "trim", [](const Program& x) { x.backend().trim(); }, without_gil)
+      .def("make_up_inputs", make_up_inputs)
       .def("warm_up", [](const Program& x, const std::map<std::string, int64_t>& sizes,
                          const std::map<std::string, Extents>& shapes) {
         interruptibly([&] { warm_up(x, sizes, shapes); });
@@ -272,6 +286,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_tensors(module);
   bind_options(module);
   bind_programs(module);
+  bind_editing(module);
   bind_migraphx(module);
   bind_generation(module);
   module.attr("version") = version();

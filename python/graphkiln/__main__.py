@@ -11,7 +11,7 @@ def main() -> int:
     if sys.argv[1:2] == ["serve"]:
         from graphkiln._serve import server
 
-        return server.main(sys.argv[2:])
+        server.main(sys.argv[2:])
     # The driver never returns to Python, where these handlers would run.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

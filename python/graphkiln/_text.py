@@ -37,6 +37,13 @@ def _tokenizer(path: Path) -> Any:
     return _read(path.absolute(), path.stat().st_mtime_ns)
 
 
+def encode_bare(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """With no special tokens. It releases the GIL."""
+    # Before 1.0, encode_batch() also finds each token's place in the text, which is slow.
+    encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
+    return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
+
+
 def encode(path: Path, text: str, adds_special_tokens: bool) -> list[int]:
     tokenizer = _tokenizer(path)
     tokens = list(tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids)

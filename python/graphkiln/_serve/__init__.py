@@ -1,1 +1,1 @@
-"""graphkiln serve: the Open Inference Protocol over HTTP, on Ray Serve."""
+"""graphkiln serve: one ASGI application for text and tensors, run alone or on Ray Serve."""

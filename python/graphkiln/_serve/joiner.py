@@ -1,13 +1,14 @@
-"""Runs several requests as one, along the first axis."""
+"""Runs several requests of tensors as one, along the first axis."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+import threading
 from typing import Any
 
 import numpy as np
 
+from graphkiln._arrays import as_array
 from graphkiln._core import InputError
 from graphkiln._program import Program, TensorInfo
+from graphkiln._serve import independence
 from graphkiln._serve.protocol import Tensors
 
 
@@ -15,11 +16,28 @@ def labels_of(info: TensorInfo) -> tuple[int | str | None, ...]:
     return info.shape or ()
 
 
-class Joiner:
+class Unjoined:
+    """Runs each request by itself."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def cost_of(self, _request: Tensors) -> int:
+        return 1
+
+    def group(self, requests: list[Tensors]) -> list[list[int]]:
+        return [[index] for index in range(len(requests))]
+
+    def run(self, requests: list[Tensors], cancel: threading.Event) -> list[Tensors]:
+        return [self.program.run(inputs, cancel=cancel) for inputs in requests]
+
+
+class Joiner(Unjoined):
     """With a mask, requests of different lengths are padded with zeros, and results cut back."""
 
     def __init__(self, program: Program, mask: str | None) -> None:
-        self.program, self.mask, self.length = program, mask, None
+        super().__init__(program)
+        self.mask, self.length = mask, None
         inputs = {info.name: info for info in program.inputs}
         for info in (*program.inputs, *program.outputs):
             if not info.shape or isinstance(info.shape[0], int):
@@ -43,6 +61,30 @@ class Joiner:
             for size in labels_of(info)[1:]
         )
 
+    def require_independence(self, sizes: dict[str, int]) -> None:
+        """Refuses a model whose answers joining could change. It is tried at these sizes."""
+        first_labels = {labels_of(info)[0] for info in self.program.inputs}
+        sizes = {label: size for label, size in sizes.items() if label not in first_labels}
+        if self.length:
+            sizes[self.length] = independence.PADDED_LENGTH
+
+        def made_up(rows: int) -> Tensors:
+            inputs = self.program._compiled.make_up_inputs(rows, sizes, 0)
+            return {name: as_array(tensor) for name, tensor in inputs.items()}
+
+        run = self.program.run
+        if name := independence.changed_by_neighbours(run, made_up(independence.TRIAL_ROWS)):
+            raise InputError(
+                "--max-batch would change the answers: "
+                f"a row of the output '{name}' depends on the other rows"
+            )
+        if not self.mask or not self.pads:
+            return
+        if name := independence.changed_by_padding(run, made_up(1), self.mask, self.padded):
+            raise InputError(
+                f"--mask would change the answers: the output '{name}' depends on padding"
+            )
+
     def kind_of(self, inputs: Tensors) -> Any:
         """Equal for requests that can be joined. None for one whose own sizes disagree."""
         if inputs.keys() != {info.name for info in self.program.inputs}:
@@ -61,7 +103,16 @@ class Joiner:
             for name, x in sorted(inputs.items())
         )
 
-    def run_together(self, requests: Sequence[Tensors]) -> list[Tensors]:
+    def group(self, requests: list[Tensors]) -> list[list[int]]:
+        groups: dict[Any, list[int]] = {}
+        for index, inputs in enumerate(requests):
+            kind = self.kind_of(inputs)
+            groups.setdefault(index if kind is None else kind, []).append(index)
+        return list(groups.values())
+
+    def run(self, requests: list[Tensors], cancel: threading.Event) -> list[Tensors]:
+        if len(requests) == 1:
+            return super().run(requests, cancel)
         joined, rows = {}, [len(next(iter(inputs.values()))) for inputs in requests]
         for name in requests[0]:
             parts = [inputs[name] for inputs in requests]
@@ -69,7 +120,7 @@ class Joiner:
             joined[name] = np.concatenate(
                 [np.pad(x, [(0, 0), *((0, n) for n in (shape - x.shape)[1:])]) for x in parts]
             )
-        results = self.program.run(joined)
+        results = self.program.run(joined, cancel=cancel)
         if any(len(y) != sum(rows) for y in results.values()):
             raise InputError("an output does not have a row for each of the inputs'")
         answers = []
@@ -81,23 +132,3 @@ class Joiner:
                 answer[name] = y[(slice(end - count, end), *cuts)]
             answers.append(answer)
         return answers
-
-    def run_alone(self, inputs: Tensors) -> Tensors | Exception:
-        try:
-            return self.program.run(inputs)
-        except Exception as error:
-            return error
-
-    def run(self, requests: Sequence[Tensors]) -> list[Tensors | Exception]:
-        """A request that fails does so alone."""
-        groups: dict[Any, list[int]] = {}
-        for i, inputs in enumerate(requests):
-            kind = self.kind_of(inputs)
-            groups.setdefault(i if kind is None else kind, []).append(i)
-        answers: dict[int, Tensors | Exception] = {}
-        for members in groups.values():
-            with suppress(Exception):
-                if len(members) > 1:
-                    together = self.run_together([requests[i] for i in members])
-                    answers.update(zip(members, together, strict=True))
-        return [answers.get(i) or self.run_alone(inputs) for i, inputs in enumerate(requests)]
