@@ -37,17 +37,17 @@ def _tokenizer(path: Path) -> Any:
     return _read(path.absolute(), path.stat().st_mtime_ns)
 
 
-def encode_bare(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """With no special tokens. It releases the GIL."""
+def encode_all(tokenizer: Any, texts: list[str], adds_special_tokens: bool) -> list[list[int]]:
+    """Unlike the library's encode(), it releases the GIL."""
     # Before 1.0, encode_batch() also finds each token's place in the text, which is slow.
     encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
-    return [encoding.ids for encoding in encode_batch(texts, add_special_tokens=False)]
+    return [x.ids for x in encode_batch(texts, add_special_tokens=adds_special_tokens)]
 
 
 def encode(path: Path, text: str, adds_special_tokens: bool) -> list[int]:
     tokenizer = _tokenizer(path)
-    tokens = list(tokenizer.encode(text, add_special_tokens=adds_special_tokens).ids)
-    added = list(tokenizer.encode("", add_special_tokens=adds_special_tokens).ids)
+    (tokens,) = encode_all(tokenizer, [text], adds_special_tokens)
+    (added,) = encode_all(tokenizer, [""], adds_special_tokens)
     # A chat template writes the BOS token itself, so the tokenizer's would be a second one.
     return tokens[1:] if added and tokens[:2] == [added[0]] * 2 else tokens
 

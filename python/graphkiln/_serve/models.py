@@ -62,20 +62,21 @@ class ServedModel:
         return program
 
     def _open_text(self) -> TextRoutes:
-        tokenizer, folder = self.folder.find("tokenizer.json"), self.folder
-        if not tokenizer:
+        folder = self.folder
+        if not folder.find("tokenizer.json"):
             return {}
         inputs = describe(self._source.inputs(self._request))
         outputs = describe(self._source.stated_outputs())
         if completions.is_decoder(folder, inputs, outputs):
             decoder = completions.DecoderRoutes(self.name, folder, self._settings, self._metrics)
             self.target = decoder.target
-            return {completions.COMPLETIONS: decoder.complete, completions.CHAT: decoder.chat}
+            chat = {completions.CHAT: decoder.chat} if decoder.has_chat_template else {}
+            return {completions.COMPLETIONS: decoder.complete, **chat}
         try:
             if not (head := choose_head(folder, outputs)):
                 return {}
             require_token_inputs(inputs)
-            rows = RowMaker(folder, tokenizer, takes_pairs=head.scores)
+            rows = RowMaker(folder, takes_pairs=head.scores)
             source = HeadBuilder(self._source, folder, [info.name for info in inputs]).build(head)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"the settings beside {folder.file} are malformed: {error!r}") from None

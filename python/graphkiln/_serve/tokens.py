@@ -1,7 +1,6 @@
 """Turns texts into the rows of an encoder's input."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +19,7 @@ NO_LENGTH = 10**9
 # These number their positions from 2, so two of their embeddings cannot be used.
 OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
 # Only so much of a text is tokenised, so that a huge one is refused or truncated quickly.
-LEAST_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 18, 32
+LEAST_CHARACTERS, CHARACTERS_PER_TOKEN = 1 << 18, 16
 # Texts are tokenised in parts of this size. A refusal or a client's leaving spares the later ones.
 PART_CHARACTERS = 1 << 17
 TO_TRUNCATE = '; "truncate": true cuts it'
@@ -36,12 +35,16 @@ def most_characters(most_tokens: int) -> int:
     return max(LEAST_CHARACTERS, CHARACTERS_PER_TOKEN * most_tokens)
 
 
+def positions_of(folder: ModelFolder) -> int | None:
+    config = folder.read("config.json")
+    config |= config.get("text_config") or {}
+    positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
+    return positions - 2 if positions and config.get("model_type") in OFFSET_POSITIONS else positions
+
+
 def max_length_of(folder: ModelFolder) -> int:
     """As sentence-transformers finds it, but never beyond the model's positions."""
-    config = folder.read("config.json")
-    positions = config.get("max_position_embeddings") or config.get("n_positions")
-    if positions and config.get("model_type") in OFFSET_POSITIONS:
-        positions -= 2
+    positions = positions_of(folder)
     stated = folder.read("sentence_bert_config.json").get("max_seq_length")
     stated = stated or folder.read("tokenizer_config.json").get("model_max_length")
     lengths = [int(length) for length in (stated, positions) if length and 0 < length < NO_LENGTH]
@@ -98,8 +101,8 @@ class SpecialTokens:
 class RowMaker:
     """Tokenises as sentence-transformers does. `param` names a request's field, for its errors."""
 
-    def __init__(self, folder: ModelFolder, tokenizer: Path, takes_pairs: bool) -> None:
-        self._tokenizer = _text._tokenizer(tokenizer)
+    def __init__(self, folder: ModelFolder, takes_pairs: bool) -> None:
+        self._tokenizer = folder.tokenizer
         self._special = SpecialTokens(self._tokenizer, 2 if takes_pairs else 1)
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
         self.max_length = max_length_of(folder)
@@ -159,7 +162,8 @@ class RowMaker:
         texts = [self._cut(prompt + text, self._most_characters) for text in texts]
         if self._lowers:
             texts = [text.lower() for text in texts]
-        return await off_the_loop(sum(map(len, texts)), _text.encode_bare, self._tokenizer, texts)
+        size = sum(map(len, texts))
+        return await off_the_loop(size, _text.encode_all, self._tokenizer, texts, False)
 
     def _cut(self, sequence: Any, length: int) -> Any:
         return sequence[max(len(sequence) - length, 0) :] if self._keeps_end else sequence[:length]
