@@ -133,6 +133,14 @@ int graphkiln_info_rank(const graphkiln_info* info);
 int64_t graphkiln_info_size(const graphkiln_info* info, size_t axis);
 const char* graphkiln_info_label(const graphkiln_info* info, size_t axis);
 
+/* ---- The model's properties, which are ONNX's metadata_props. They live as long too. ---- */
+
+size_t graphkiln_property_count(const graphkiln_program* program);
+/* In alphabetical order. NULL beyond the last. */
+const char* graphkiln_property_name(const graphkiln_program* program, size_t index);
+/* NULL if the model has none of this name. */
+const char* graphkiln_property(const graphkiln_program* program, const char* name);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "graphkiln/error.hpp"
+#include "graphkiln/metadata.hpp"
 
 #pragma GCC visibility push(default)
 
@@ -190,6 +191,7 @@ class Program {
   const std::vector<TensorInfo>& outputs() const;
   /// The inputs that have a default in the model. A run may give them too.
   const std::vector<TensorInfo>& overridable_inputs() const;
+  const Metadata& metadata() const;
   std::string target() const;
 
   /// Takes the memory that these sizes need, by their labels, ahead of traffic.

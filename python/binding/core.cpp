@@ -234,6 +234,8 @@ void bind_programs(nb::module_& module) {
       .def_prop_ro("overridable_inputs",
                    [](const Program& x) { return describe_values(x.model().overridable); })
       .def_prop_ro("outputs", [](const Program& x) { return describe_values(x.outputs()); })
+      .def_prop_ro("metadata",
+                   [](const Program& x) { return describe_metadata(onnx::metadata_of(x.model())); })
       .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none(),
            "timeout"_a.none(), "is_cancelled"_a.none())
       .def("save", save, without_gil)

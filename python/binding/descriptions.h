@@ -1,7 +1,7 @@
 #pragma once
 
 #include "binding/calls.h"
-#include "model/model.h"
+#include "model/metadata.h"
 
 namespace kiln::python {
 
@@ -20,6 +20,22 @@ inline nb::list describe_values(const std::vector<onnx::ValueInfo>& values) {
         value.shape ? nb::object(nb::tuple(shape)) : nb::none(),
         value.kind == onnx::ValueInfo::Sequence));
   }
+  return all;
+}
+
+/// The fields of graphkiln.Metadata, by name.
+inline nb::dict describe_metadata(const onnx::Metadata& metadata) {
+  nb::dict properties;
+  for (const auto& [name, value] : metadata.properties) properties[to_text(name)] = to_text(value);
+  nb::dict all;
+  all["producer_name"] = to_text(metadata.producer_name);
+  all["producer_version"] = to_text(metadata.producer_version);
+  all["domain"] = to_text(metadata.domain);
+  all["model_version"] = metadata.model_version;
+  all["description"] = to_text(metadata.description);
+  all["graph_name"] = to_text(metadata.graph_name);
+  all["graph_description"] = to_text(metadata.graph_description);
+  all["properties"] = properties;
   return all;
 }
 

@@ -15,7 +15,7 @@ from graphkiln._core import Cancelled, DeviceLost, InputError, SystemFailure
 from graphkiln._generation import Generator, Token, generate
 from graphkiln._operators import register_operator
 from graphkiln._options import Options
-from graphkiln._program import Program, TensorInfo, compile, load
+from graphkiln._program import Metadata, Program, TensorInfo, compile, load
 from graphkiln._quantize import quantize
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "DeviceLost",
     "Generator",
     "InputError",
+    "Metadata",
     "Options",
     "Program",
     "SystemFailure",

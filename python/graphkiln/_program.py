@@ -38,6 +38,24 @@ class TensorInfo:
         return f"{'sequence of ' * self.is_sequence}{self.dtype} [{', '.join(map(str, sizes))}]"
 
 
+@dataclass(frozen=True)
+class Metadata:
+    """What a model says about itself. What it does not state is empty.
+
+    `properties` are ONNX's metadata_props, where exporters put class names, sample rates and the
+    like.
+    """
+
+    producer_name: str
+    producer_version: str
+    domain: str
+    model_version: int
+    description: str
+    graph_name: str
+    graph_description: str
+    properties: Mapping[str, str]
+
+
 def describe(values: Sequence[tuple[str, str | None, Any, bool]]) -> tuple[TensorInfo, ...]:
     return tuple(
         TensorInfo(name, None if dtype is None else _arrays.numpy_type(dtype), shape, is_sequence)
@@ -56,6 +74,7 @@ class Program:
         self._inputs = {info.name: info for info in describe(compiled.inputs)}
         self._overridable = {info.name: info for info in describe(compiled.overridable_inputs)}
         self._outputs = describe(compiled.outputs)
+        self._metadata = Metadata(**compiled.metadata)
         self._output_names = [info.name for info in self._outputs]
         self._takes_sequences = any(info.is_sequence for info in self._inputs.values())
 
@@ -73,6 +92,11 @@ class Program:
     def outputs(self) -> tuple[TensorInfo, ...]:
         """In the model's order."""
         return self._outputs
+
+    @property
+    def metadata(self) -> Metadata:
+        """The model's properties, its producer and its descriptions."""
+        return self._metadata
 
     @property
     def target(self) -> str:

@@ -288,6 +288,24 @@ const graphkiln_info* graphkiln_overridable_input(const graphkiln_program* progr
   return program ? handle_of(program->overridable_inputs(), index) : nullptr;
 }
 
+size_t graphkiln_property_count(const graphkiln_program* program) {
+  return program ? program->metadata().properties.size() : 0;
+}
+
+const char* graphkiln_property_name(const graphkiln_program* program, size_t index) {
+  if (index >= graphkiln_property_count(program)) return nullptr;
+  return std::next(program->metadata().properties.begin(), static_cast<ptrdiff_t>(index))
+      ->first.c_str();
+}
+
+const char* graphkiln_property(const graphkiln_program* program, const char* name) {
+  if (!program || !name) return nullptr;
+  for (const auto& [key, value] : program->metadata().properties) {
+    if (key == name) return value.c_str();
+  }
+  return nullptr;
+}
+
 const char* graphkiln_info_name(const graphkiln_info* info) { return info_of(info).name.c_str(); }
 
 int graphkiln_info_dtype(const graphkiln_info* info) {

@@ -2,6 +2,7 @@
 
 #include "graphkiln/graphkiln.hpp"
 
+#include "model/metadata.h"
 #include "program/compile.h"
 #include "program/custom_operators.h"
 #include "program/saved_file.h"
@@ -132,6 +133,7 @@ struct Program::State {
   std::vector<TensorInfo> inputs = all_outward(program->signature().inputs),
                           outputs = all_outward(program->outputs());
   std::vector<TensorInfo> overridable_inputs = all_outward(program->model().overridable);
+  Metadata metadata = kiln::onnx::metadata_of(program->model());
 };
 
 struct ProgramFactory {
@@ -186,6 +188,7 @@ const std::vector<TensorInfo>& Program::overridable_inputs() const {
   return state_->overridable_inputs;
 }
 const std::vector<TensorInfo>& Program::outputs() const { return state_->outputs; }
+const Metadata& Program::metadata() const { return state_->metadata; }
 std::string Program::target() const {
   return std::string(name_of(state_->program->options().target));
 }

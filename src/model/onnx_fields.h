@@ -8,6 +8,7 @@ namespace kiln::onnx {
 struct ModelProto {
   static constexpr uint32_t kIrVersion = 1;
   static constexpr uint32_t kProducerName = 2;
+  static constexpr uint32_t kProducerVersion = 3;
   static constexpr uint32_t kDomain = 4;
   static constexpr uint32_t kModelVersion = 5;
   static constexpr uint32_t kDocString = 6;
@@ -37,6 +38,7 @@ struct GraphProto {
   static constexpr uint32_t kNode = 1;
   static constexpr uint32_t kName = 2;
   static constexpr uint32_t kInitializer = 5;
+  static constexpr uint32_t kDocString = 10;
   static constexpr uint32_t kInput = 11;
   static constexpr uint32_t kOutput = 12;
   static constexpr uint32_t kSparseInitializer = 15;

@@ -11,10 +11,6 @@
 namespace kiln::onnx {
 namespace {
 
-std::string text_field(std::string_view message, uint32_t number) {
-  return std::string(field(message, number).value_or(""));
-}
-
 std::string domain_field(std::string_view message, uint32_t number) {
   const std::string domain = text_field(message, number);
   return domain == "ai.onnx" ? "" : domain;

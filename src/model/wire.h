@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <protozero/pbf_reader.hpp>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -70,6 +71,11 @@ inline std::optional<std::string_view> field(std::string_view message, uint32_t 
     if (fields.number() == number) found = fields.bytes();
   }
   return found;
+}
+
+/// The same as text, which is empty if there is no such field.
+inline std::string text_field(std::string_view message, uint32_t number) {
+  return std::string(field(message, number).value_or(""));
 }
 
 /// Calls `parse`, and turns protozero's exceptions into an account of why the bytes are no `what`.
