@@ -20,6 +20,7 @@
 #include "binding/tensors.h"
 #include "cli/arguments.h"
 #include "cli/tokenizer.h"
+#include "model/external_data.h"
 #include "program/compile.h"
 #include "program/custom_operators.h"
 #include "program/saved_file.h"
@@ -254,6 +255,33 @@ void send_logs_to(const std::function<void(int, nb::object)>& sink) {
   });
 }
 
+nb::list locations_in(const Path& model) {
+  const Bytes file = map_file(model, FileGuard::kModel);
+  nb::list locations;
+  for (const std::string& location :
+       while_unchanged({file}, [&] { return onnx::external_data_locations(file.view); }))
+    locations.append(to_text(location));
+  return locations;
+}
+
+int run_driver(const std::vector<nb::bytes>& words, nb::handle fetch) {
+  const auto own =
+      mapped(words, [](const nb::bytes& word) { return std::string(word.c_str(), word.size()); });
+  const auto fetch_model = [fetch](const std::string& name, bool generates) -> std::string {
+    const nb::gil_scoped_acquire gil;
+    try {
+      return nb::cast<Path>(fetch(to_text(name), generates));
+    } catch (const nb::python_error& error) {
+      // The driver's exit status follows the kind of the error.
+      const std::string message = nb::str(error.value()).c_str();
+      if (error.matches(PyExc_ValueError)) reject("{}", message);
+      fail("{}", message);
+    }
+  };
+  const nb::gil_scoped_release released;
+  return cli::run_driver(own, fetch_model);
+}
+
 }  // namespace
 }  // namespace kiln::python
 
@@ -286,10 +314,6 @@ NB_MODULE(_core, module) {  // NOLINT
     cli::tokenizer() = {};
   });
   module.def("set_wheel_folders", cuda::set_wheel_folders);
-  module.def("run_driver", [](const std::vector<nb::bytes>& words) {
-    const auto own =
-        mapped(words, [](const nb::bytes& word) { return std::string(word.c_str(), word.size()); });
-    const nb::gil_scoped_release released;
-    return static_cast<int>(cli::run_driver(own));
-  });
+  module.def("external_data_locations", locations_in);
+  module.def("run_driver", run_driver);
 }

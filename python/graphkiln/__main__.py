@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from graphkiln import _core, _text
+from graphkiln import _core, _hub, _text
 
 
 def main() -> int:
@@ -16,7 +16,7 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     _core.set_tokenizer(_text.encode, _text.detokenizer)
-    return _core.run_driver([os.fsencode(word) for word in sys.argv[1:]])
+    return _core.run_driver([os.fsencode(word) for word in sys.argv[1:]], _hub.fetch)
 
 
 if __name__ == "__main__":

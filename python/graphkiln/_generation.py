@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Unpack
 
-from graphkiln import _arrays, _core, _text
+from graphkiln import _arrays, _core, _hub, _text
 from graphkiln._core import InputError
 from graphkiln._options import Options, Path, make_request
 from graphkiln._program import progress_line
@@ -37,12 +37,13 @@ class Generator:
     """A decoder that is compiled to generate. Threads may use it at once.
 
     Args:
-        model: An exported folder, or the decoder's file.
+        model: An exported folder, the decoder's file, or a name on the hub.
         options: As for compile(). graphkiln.Options lists them.
     """
 
     def __init__(self, model: Path, **options: Unpack[Options]) -> None:
         request = make_request(options)
+        model = _hub.fetch(model, generates=True)
         with progress_line() as meter:
             self._compiled = _core.Generator.compile(model, request, meter)
 

@@ -12,7 +12,7 @@ from typing import Any, Protocol, Unpack
 
 import numpy as np
 
-from graphkiln import _arrays, _core
+from graphkiln import _arrays, _core, _hub
 from graphkiln._core import InputError, Tensor
 from graphkiln._options import Options, Path, make_request
 
@@ -245,7 +245,7 @@ def source_of(
 ) -> _core.Source:
     outputs = [output_names] if isinstance(output_names, str) else list(output_names)
     if isinstance(model, str | os.PathLike):
-        return _core.Source.read(model, request, outputs)
+        return _core.Source.read(_hub.fetch(model), request, outputs)
     if isinstance(model, bytes | bytearray | memoryview):
         return _core.Source.from_bytes(bytes(model), request, outputs)
     if not hasattr(model, "SerializeToString"):
@@ -264,7 +264,7 @@ def compile(
     """Compiles an ONNX model, or a frozen TensorFlow graph, for every size of its inputs.
 
     Args:
-        model: A path, the bytes of a file, or an onnx.ModelProto.
+        model: A path, a name such as "hf://OWNER/NAME", the bytes of a file, or an onnx.ModelProto.
         output_names: Of a TensorFlow graph. By default the nodes that no other reads.
         options: Such as `target`, `precision` or `disable_passes`. graphkiln.Options lists them.
     """
@@ -277,5 +277,10 @@ def load(path: Path, **options: Unpack[Options]) -> Program:
 
     The options apply on top of the saved ones, but `precision` and `fixed_dims` cannot be changed.
     """
+    if _hub.is_name(path):
+        raise InputError(
+            f"{path}: a saved program holds machine code, which is never taken from the hub; "
+            "compile() takes a model's name"
+        )
     request = make_request(options)
     return build(_core.Source.read_saved(path, request), request)

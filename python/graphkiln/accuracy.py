@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln import InputError, SystemFailure, _hub
+
 try:
     import onnx
     import onnxruntime
@@ -297,7 +299,7 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, Path, list[str]]:
     parser.add_argument("--argmax", action="store_true", help="compare each row's argmax alone")
     parser.add_argument("--save", type=Path, metavar="DIR", help="write a test case")
     own, flags = parser.parse_known_args(words)
-    models = [word for word in flags if word.endswith(".onnx") or Path(word).is_file()]
+    models = [x for x in flags if x.endswith(".onnx") or _hub.is_name(x) or Path(x).is_file()]
     if not models:
         parser.error("MODEL must be an ONNX file or a TensorFlow graph")
     if own.tolerance is not None and not own.tolerance >= 0:
@@ -305,7 +307,7 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, Path, list[str]]:
     if own.save and own.save.exists() and (not own.save.is_dir() or any(own.save.iterdir())):
         parser.error(f"{own.save}: it is not an empty folder, and is left as it is")
     flags.remove(models[0])
-    return own, Path(models[0]), flags
+    return own, Path(_hub.fetch(models[0])), flags
 
 
 def _check(words: Sequence[str], folder: Path) -> int:
@@ -331,8 +333,10 @@ def _main(words: Sequence[str]) -> int:
     try:
         with tempfile.TemporaryDirectory() as folder:
             return _check(words, Path(folder))
-    except (_Stop, OSError) as error:
+    except (_Stop, OSError, InputError, SystemFailure) as error:
         print(f"graphkiln: {error}", file=sys.stderr)
+        if isinstance(error, InputError):
+            return _BAD_INPUT
         return error.status if isinstance(error, _Stop) else _CANNOT_COMPARE
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln import _arrays, _core
+from graphkiln import _arrays, _core, _hub
 from graphkiln._core import InputError, Tensor
 from graphkiln._options import Path, Paths, make_request, set_option
 from graphkiln._program import Program, TensorInfo, build, describe, source_of
@@ -312,7 +312,7 @@ def parse_tf(
     output_names: Sequence[str] = (),
 ) -> program:
     """With `is_nhwc`, the graph's NHWC inputs and outputs are NCHW to the caller."""
-    source = _core.Source.read(filename, _core.Request(), list(output_names), is_nhwc)
+    source = _core.Source.read(_hub.fetch(filename), _core.Request(), list(output_names), is_nhwc)
     return _parse(source, batch_size, map_input_dims=map_input_dims)
 
 

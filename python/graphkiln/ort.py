@@ -4,7 +4,7 @@ import os
 from functools import cache
 from typing import Any, Unpack
 
-from graphkiln import _core
+from graphkiln import _core, _hub
 from graphkiln._extras import require
 from graphkiln._options import Options, Path, as_settings, make_request
 from graphkiln._program import ModelProto
@@ -46,5 +46,6 @@ def session(
     settings = {name: as_settings(name, value) for name, value in compile_options.items()}
     chosen = {name: ",".join(texts) for name, texts in settings.items() if texts}
     options.add_provider_for_devices([register()], chosen)
+    model = _hub.fetch(model)
     source = model if isinstance(model, str | os.PathLike | bytes) else model.SerializeToString()
     return onnxruntime.InferenceSession(source, options, enable_fallback=False)

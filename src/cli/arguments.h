@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -19,6 +20,7 @@ struct Arguments {
   std::string line, log_level = "info";
 
   std::string model, outputs, saved_inputs;
+  std::string model_name;  ///< As it was given. For a name on the hub, `model` is then its file.
   Words folders, output_names;
 
   Request request;  ///< From the flags of program/option_table.h.
@@ -49,8 +51,11 @@ struct Arguments {
 /// Throws InputError on bad usage. After --help or --version, there is no command.
 Arguments parse_arguments(const std::vector<std::string>& words);
 
+/// Downloads a model from the hub, and returns its file. With `generates`, it is to be a decoder.
+using FetchModel = std::function<std::string(const std::string& name, bool generates)>;
+
 /// The whole driver: parses, runs, and turns errors into messages.
-ExitStatus run_driver(const std::vector<std::string>& words);
+ExitStatus run_driver(const std::vector<std::string>& words, const FetchModel& fetch = {});
 
 // Each command has a file of its own.
 ExitStatus run(const Arguments& arguments);

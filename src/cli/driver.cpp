@@ -28,10 +28,13 @@ ExitStatus report(ExitStatus status, const char* message) {
 
 }  // namespace
 
-ExitStatus run_driver(const std::vector<std::string>& words) {
+ExitStatus run_driver(const std::vector<std::string>& words, const FetchModel& fetch) {
   try {
-    const Arguments arguments = parse_arguments(words);
+    Arguments arguments = parse_arguments(words);
     log_to_standard_error(arguments.log_level);
+    arguments.model_name = arguments.model;
+    if (fetch && arguments.model.starts_with(kHubScheme))
+      arguments.model = fetch(arguments.model, arguments.command == generate);
     const FileGuard guard;
     protect_named_files(arguments);
     const onnx::ExpansionLimit expansion(arguments.request.options().memory_limit);

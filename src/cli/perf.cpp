@@ -19,7 +19,7 @@ PerfReport measure(const Loaded& loaded, const Arguments& arguments) {
   Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
   const Timings timings = rehearsal.time_runs({arguments.iterations, arguments.includes_copies});
-  return {arguments.model,
+  return {arguments.model_name,
           arguments.line,
           name_of(program.options().target),
           batch_of(loaded),

@@ -17,6 +17,12 @@ void refuse_output_names(const tensorflow::GraphDefOptions& graph_options,
 }
 
 Bytes map_model(const Path& path) {
+  if (path.string().starts_with(kHubScheme)) {
+    reject(
+        "{}: a name on the hub needs the Python package or its graphkiln command: pip install "
+        "'graphkiln[hub]'",
+        path.string());
+  }
   return within(path.string(), [&] { return map_file(path, FileGuard::kModel); });
 }
 

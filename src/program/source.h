@@ -7,6 +7,9 @@
 
 namespace kiln {
 
+/// Starts the name of a model on Hugging Face's hub. The Python package turns those into files.
+constexpr std::string_view kHubScheme = "hf://";
+
 /// All that a program is compiled from.
 struct Source {
   std::shared_ptr<const onnx::Model> model;

@@ -125,6 +125,21 @@ def test_a_cache_of_links_in_a_folder_with_spaces_and_accents(engine, tmp_path):
     assert works(engine, snapshot / "model.onnx")
 
 
+def test_the_hubs_cache_may_share_blobs_among_repositories(ref, tmp_path):
+    snapshot, blobs = (tmp_path / "models--me--tiny" / x for x in ("snapshots/abc", "blobs"))
+    save_apart(tmp_path / "made")
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for number, name in enumerate(["model.onnx", "weights"]):
+        (tmp_path / f"blobs/0{number}").mkdir(parents=True)
+        (tmp_path / "made" / name).rename(tmp_path / f"blobs/0{number}/hash")
+        (blobs / str(number)).symlink_to(f"../../blobs/0{number}/hash")
+        (snapshot / name).symlink_to(f"../../blobs/{number}")
+    assert "outside the model's folder" in ref("run", snapshot / "model.onnx", status=2).stderr
+    (tmp_path / "blobs/.huggingface-shared-blobs").write_text("1\n")
+    assert works(ref, snapshot / "model.onnx")
+
+
 def test_nodes_out_of_order_and_stale_or_unnamed_sizes(engine):
     proto = shifted()
     proto.graph.node.reverse()
