@@ -23,10 +23,12 @@ Model = TypeVar("Model")
 _NAME = re.compile(r"hf://?([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?(?:/(.*))?")
 _PLAIN_MODEL = "model.onnx"
 _PLAIN_DECODERS = ("decoder_model_merged.onnx", "decoder_with_past_model.onnx")
-# Tokenizers, chat templates, and the settings of generation, preprocessing and pooling.
+# Tokenizers, chat templates, and the settings of generation, preprocessing and pooling. The
+# layers that sentence-transformers puts after pooling have weights of their own.
 _SETTINGS = re.compile(
     r"(tokenizer|special_tokens_map|modules|config_sentence_transformers)\.json"
     r"|((tokenizer|generation|genai|preprocessor|sentence_bert)_|\d+_\w+/)?config\.json"
+    r"|\d+_\w+/model\.safetensors"
     r"|chat_template\.(jinja|json)"
 )
 

@@ -51,24 +51,23 @@ warnings.filterwarnings("ignore", module=__name__)
 
 
 def is_decoder(
-    folder: ModelFolder, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
+    inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> bool:
     """It takes a KV cache, and gives logits for each token."""
     has_cache = any(len(info.shape or ()) > 2 for info in inputs)
-    gives_logits = any(x.name == "logits" and len(x.shape or ()) != 2 for x in outputs)
-    return has_cache and (gives_logits or bool(folder.find("generation_config.json")))
+    return has_cache and any(x.name == "logits" and len(x.shape or ()) != 2 for x in outputs)
 
 
 def read_message(members: Any) -> dict[str, str]:
     message = Fields(members, "a message")
-    role = ROLES[message.choice("role", ROLES, "user")]
+    role = ROLES[message.choice("role", ROLES, REQUIRED)]
     content = message.take("content", str, list, default=REQUIRED)
     name = message.take("name", str)
     message.refuse_the_rest(ignored=["annotations"], neutral={"tool_calls": []})
     if isinstance(content, list):
         parts = [Fields(part, "a part of a message") for part in content]
         for part in parts:
-            part.choice("type", ["text"], None)
+            part.choice("type", ["text"], REQUIRED)
         content = "\n".join(part.take("text", str, default=REQUIRED) for part in parts)
     return {"role": role, "content": content} | ({"name": name} if name else {})
 

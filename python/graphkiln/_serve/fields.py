@@ -61,8 +61,8 @@ class Fields:
             raise bad_field(name, f"must be {bounds}, found {value}")
         return value
 
-    def choice(self, name: str, known: Collection[str], default: str | None) -> Any:
-        value = self.take(name, str)
+    def choice(self, name: str, known: Collection[str], default: Any) -> Any:
+        value = self.take(name, str, default=REQUIRED if default is REQUIRED else None)
         if value is not None and value not in known:
             raise bad_field(name, f"must be one of {[*known]}, found '{value:.60}'")
         return default if value is None else value

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from starlette.responses import Response
 
+from graphkiln import _hub
 from graphkiln._core import InputError, Source
 from graphkiln._options import make_request
 from graphkiln._program import Program, build, describe, source_of
@@ -29,15 +30,15 @@ TEXT_PATHS = (embeddings.EMBEDDINGS, embeddings.RERANK, completions.COMPLETIONS,
 class ServedModel:
     def __init__(self, name: str, model: str, settings: Namespace, metrics: Metrics) -> None:
         self.name, self.created = name, int(time.time())
-        path = Path(model)
-        self.folder, self._settings, self._metrics = ModelFolder(path), settings, metrics
+        self.folder = ModelFolder(Path(_hub.fetch(model, generates=True)))
+        self._settings, self._metrics = settings, metrics
         self._request = make_request(settings.options)
         self._source = source_of(self.folder.file, self._request)
         self.text_routes: TextRoutes = {}
         try:
             self.text_routes = self._open_text()
         except InputError as error:
-            if path.is_dir():
+            if Path(model).name != self.folder.file.name:
                 raise
             # Whoever names a file may want only its tensors, whatever lies beside it.
             logging.getLogger("graphkiln").warning("%s takes only tensors: %s", name, error)
@@ -67,7 +68,7 @@ class ServedModel:
             return {}
         inputs = describe(self._source.inputs(self._request))
         outputs = describe(self._source.stated_outputs())
-        if completions.is_decoder(folder, inputs, outputs):
+        if completions.is_decoder(inputs, outputs):
             decoder = completions.DecoderRoutes(self.name, folder, self._settings, self._metrics)
             self.target = decoder.target
             chat = {completions.CHAT: decoder.chat} if decoder.has_chat_template else {}

@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from graphkiln import _core
+from graphkiln import _core, _hub
 from graphkiln._core import InputError
 from graphkiln._options import make_request
 
@@ -79,12 +79,15 @@ def make_parser() -> argparse.ArgumentParser:
 
 def default_name(model: str) -> str:
     path = Path(model)
-    return re.sub(r"[^\w.-]", "_", path.name if path.is_dir() else path.stem, flags=re.ASCII)
+    name = path.name if path.is_dir() else path.stem
+    if _hub.is_name(model):
+        name = _hub.parse(model).repository.partition("/")[2]
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
 def by_name(models: list[str], names: list[str]) -> dict[str, str]:
     # Replicas need not run in this process's working directory. A link keeps its own name.
-    models = [os.path.abspath(model) for model in models]  # noqa: PTH100
+    models = [x if _hub.is_name(x) else os.path.abspath(x) for x in models]  # noqa: PTH100
     names = names or [*map(default_name, models)]
     if len(names) != len(models) or len(set(names)) != len(names):
         raise InputError(f"each model needs a --name of its own, found {names}")
