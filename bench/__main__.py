@@ -21,6 +21,7 @@ COMMANDS = {
     "sizes": "time one compiled BERT at many input sizes",
     "first-runs": "time the first run at each new input size",
     "calls": "time a call from Python, and the loading of a saved program",
+    "serve": "time the server's start, its embeddings and its chat",
     "integrations": "time the ONNX Runtime provider and the torch.compile back end",
     "scaling": "measure how compilation grows with the number of nodes",
     "tables": "rewrite the manual's tables and the README's headline from result files",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "suite"))
+sys.path[:0] = [str(Path(__file__).parents[1] / x) for x in ("suite", "suite/interfaces")]
 
 
 def pytest_sessionstart():
