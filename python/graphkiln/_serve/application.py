@@ -4,12 +4,11 @@ from argparse import Namespace
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from graphkiln import _core
@@ -50,8 +49,7 @@ class Application:
             Route("/v2/health/ready", self._ready),
             Route("/metrics", self._metrics),
         ]
-        errors = (HTTPException, Refusal, InputError, SystemFailure)
-        self._routes = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, self._fail))
+        self._router = Router(routes, redirect_slashes=False)
 
     def load(self) -> None:
         models = {
@@ -68,21 +66,21 @@ class Application:
         return bool(self.models) and not self.traffic.is_stopping
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope["path"] = path = scope["path"].rstrip("/") or "/"
-            try:
-                check_access(self.settings, path, Headers(scope=scope))
-            except Refusal as refusal:
-                await refusal.response(path)(scope, receive, send)
-                return
-        await self._routes(scope, receive, send)
-
-    async def _fail(self, request: Request, error: Exception) -> Response:
-        path = request.scope["path"]
-        if isinstance(error, HTTPException):
-            message = f"there is no {request.method} {path:.200}"
-            error = Refusal(error.status_code, message, headers=dict(error.headers or {}))
-        return self.traffic.refusal_for(error).response(path)
+        if scope["type"] != "http":
+            await self._router(scope, receive, send)
+            return
+        scope["path"] = path = scope["path"].rstrip("/") or "/"
+        scope["app"] = self  # With this, the router raises its 404 and 405, and does not send them.
+        try:
+            check_access(self.settings, path, Headers(scope=scope))
+            await self._router(scope, receive, send)
+            return
+        except HTTPException as error:
+            message = f"there is no {scope['method']} {path:.200}"
+            refusal = Refusal(error.status_code, message, headers=dict(error.headers or {}))
+        except (Refusal, InputError, SystemFailure) as error:
+            refusal = self.traffic.refusal_for(error)
+        await refusal.response(path)(scope, receive, send)
 
     def _model_named(self, name: str) -> ServedModel:
         if name not in self.settings.models:

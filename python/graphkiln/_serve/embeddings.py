@@ -1,6 +1,7 @@
 """The routes of encoders: OpenAI's /v1/embeddings, and Cohere's /v1/rerank."""
 
 import base64
+import math
 import uuid
 from argparse import Namespace
 from typing import Any
@@ -19,6 +20,17 @@ from graphkiln._serve.metrics import Metrics
 from graphkiln._serve.tokens import Row, RowMaker
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+
+
+def require_finite(number: np.float32) -> np.float32:
+    if not math.isfinite(number):
+        raise Refusal(500, "the model's answer holds a NaN or an infinity")
+    return number
+
+
+def normalised(vector: NDArray[np.float32]) -> NDArray[np.float32]:
+    """On the host, so that the length is 1 to float32's precision whatever the model's is."""
+    return vector / (math.sqrt(require_finite(vector.dot(vector))) or 1)
 
 
 class EncoderRoutes:
@@ -55,9 +67,9 @@ class EncoderRoutes:
         else:
             rows = await self._rows.of_texts(inputs, prompt, truncates)
         vectors, tokens = await self._run(rows)
-        vectors = vectors[:, :width]
-        vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        values = vectors if encoding == "float" else [base64.b64encode(x).decode() for x in vectors]
+        values: list[Any] = [normalised(vector[:width]) for vector in vectors]
+        if encoding == "base64":
+            values = [base64.b64encode(vector).decode() for vector in values]
         data = [{"object": "embedding", "index": i, "embedding": x} for i, x in enumerate(values)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return json_response({"object": "list", "data": data, "model": self._name, "usage": usage})
@@ -76,10 +88,11 @@ class EncoderRoutes:
         fields.refuse_the_rest(neutral={"rank_fields": ["text"]})
 
         rows = await self._rows.of_pairs(query, texts, truncates, most_of_document)
-        scores, tokens = await self._run(rows)
-        results = []
-        for index in np.argsort(-scores[:, 0], kind="stable")[:top_n]:
-            results.append({"index": index, "relevance_score": scores[index, 0]})
+        vectors, tokens = await self._run(rows)
+        scores = [require_finite(vector[0]) for vector in vectors]
+        results: list[dict[str, Any]] = []
+        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[:top_n]:
+            results.append({"index": index, "relevance_score": scores[index]})
             if returns_documents:
                 results[-1]["document"] = {"text": texts[index]}
         return json_response(
@@ -96,11 +109,9 @@ class EncoderRoutes:
         name = fields.choice("prompt_name", self._prompts, self._default_prompt)
         return self._prompts.get(name) or ""
 
-    async def _run(self, rows: list[Row]) -> tuple[NDArray[np.float32], int]:
+    async def _run(self, rows: list[Row]) -> tuple[list[NDArray[np.float32]], int]:
         """A vector for each row, and the number of their tokens."""
-        vectors = np.array(await self._batcher.submit(rows))
-        if not np.isfinite(vectors).all():
-            raise Refusal(500, "the model's answer holds a NaN or an infinity")
+        vectors = await self._batcher.submit(rows)
         tokens = sum(len(row.ids) for row in rows)
         self._prompt_tokens.inc(tokens)
         return vectors, tokens

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,14 @@ from graphkiln._serve.heads import MASK, POOLED
 from graphkiln._serve.protocol import Tensors
 from graphkiln._serve.tokens import Row
 
-TOKEN_INPUTS = ("input_ids", MASK, "token_type_ids", "position_ids", POOLED)
+# What a row puts at its live positions of each input. The padding is zeros.
+TOKEN_INPUTS: dict[str, Callable[[Row], Any]] = {
+    "input_ids": lambda row: row.ids,
+    MASK: lambda _row: 1,
+    "token_type_ids": lambda row: row.types,
+    "position_ids": lambda row: np.arange(len(row.ids)),
+    POOLED: lambda row: np.arange(len(row.ids)) >= row.prompt_length,
+}
 # The tokens of a batch: enough to fill the device, and few enough that others wait little.
 GPU_BUDGET, CPU_BUDGET = 16384, 2048
 # A further run costs about as much as this many tokens, so less padding is not worth avoiding.
@@ -95,25 +103,12 @@ class Encoder:
         return list(output.reshape(len(rows), self.width))
 
     def _tensors_of(self, rows: list[Row], length: int) -> Tensors:
-        positions = np.arange(length)
-        is_live = positions < np.array([[len(row.ids)] for row in rows])
-
-        def tensor_of(info: TensorInfo) -> NDArray[Any]:
+        tensors = {}
+        for info in self._inputs:
             if is_kv_cache(info):
-                return empty_cache(info, len(rows))
-            if info.name == MASK:
-                return is_live.astype(info.dtype)
-            tensor = np.zeros(is_live.shape, info.dtype)
-            if info.name == "input_ids":
-                tensor[is_live] = np.concatenate([row.ids for row in rows])
-            elif info.name == "position_ids":
-                tensor[:] = positions
-            elif info.name == POOLED:
-                tensor[:] = positions >= np.array([[row.prompt_length] for row in rows])
-            else:
-                for line, row in zip(tensor, rows, strict=True):
-                    if row.types is not None:
-                        line[: len(row.types)] = row.types
-            return tensor
-
-        return {info.name: tensor_of(info) for info in self._inputs}
+                tensors[info.name] = empty_cache(info, len(rows))
+                continue
+            tensor = tensors[info.name] = np.zeros((len(rows), length), info.dtype)
+            for number, row in enumerate(rows):
+                tensor[number, : len(row.ids)] = TOKEN_INPUTS[info.name](row)
+        return tensors

@@ -27,7 +27,7 @@ TO_TRUNCATE = '; "truncate": true cuts it'
 
 class Row(NamedTuple):
     ids: NDArray[np.int64]
-    types: NDArray[np.int64] | None = None  # None stands for zeros.
+    types: NDArray[np.int64] | int = 0
     prompt_length: int = 0  # The leading tokens that a model may leave out of its pooling.
 
 
@@ -93,7 +93,7 @@ class SpecialTokens:
             types += [kind] * len(text) + after[1]
         return Row(
             np.array(ids, np.int64),
-            np.array(types, np.int64) if self._has_types else None,
+            np.array(types, np.int64) if self._has_types else 0,
             prompt_length,
         )
 
