@@ -13,6 +13,7 @@ import tokenizers
 import torch
 from torch import nn
 
+from bench.commands import clients
 from bench.decoding import skeleton_of
 from bench.paths import SKELETONS
 from bench.skeletons import save_skeleton, save_with_weights, state_of
@@ -25,6 +26,7 @@ from bench.workloads.weights import instantiate
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 CLS, SEP = 2, 3
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+TALKERS = {clients.NAME: clients.build} | {name: row.build for name, row in DECODERS.items()}
 
 
 class Vocabulary:
@@ -86,9 +88,9 @@ def write_embedder(shape: BertShape, device: str, folder: Path) -> tuple[nn.Modu
 
 
 def write_talker(name: str, device: str, folder: Path) -> Vocabulary:
-    model, _ = instantiate(Workload(lambda: (DECODERS[name].build(), ())), device)
+    model, _ = instantiate(Workload(lambda: (TALKERS[name](), ())), device)
     state = state_of(WithPast(model))
-    save_with_weights(onnx.load(skeleton_of(name)), state, folder / "model.onnx")
+    save_with_weights(onnx.load(skeleton_of(name, TALKERS[name])), state, folder / "model.onnx")
     model.config.save_pretrained(folder)
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     vocabulary = Vocabulary(model.config.vocab_size)

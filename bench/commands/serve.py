@@ -25,14 +25,14 @@ from bench.decoding import skeleton_of
 from bench.devices import TORCH_DEVICES, require_gpu
 from bench.http_load import Server, serving, span_of
 from bench.results import Row, correctness, print_row, save_results
-from bench.text_folders import CLS, SEP, encoder_skeleton, write_embedder, write_talker
-from bench.workloads.table import BERT_LARGE, DECODERS, MINILM
+from bench.text_folders import CLS, SEP, TALKERS, encoder_skeleton, write_embedder, write_talker
+from bench.workloads.table import BERT_LARGE, MINILM
 
 EMBEDDINGS, CHAT = "/v1/embeddings", "/v1/chat/completions"
 ENCODERS = {"bert-large": BERT_LARGE, "minilm": MINILM}
 SENTENCE = "The quick brown fox jumps over the lazy dog, and then naps in the afternoon sun."
 LONE_TOKENS, TEXTS_IN_REQUEST, EMBEDDING_CLIENTS = 128, 32, 64
-CHAT_TOKENS = 200  # In, and again out.
+CHAT_CLIENTS, CHAT_TOKENS = 250, 200  # So many tokens go in, and as many come out.
 # Of an embedding in float16, against PyTorch's in float32.
 ERROR_LIMIT = 0.02
 
@@ -121,31 +121,33 @@ def time_chat(arguments: Namespace, folder: Path) -> Row:
     """Each side has one round to warm up, and one of other prompts that is timed."""
     vocabulary = write_talker(arguments.decoder, TORCH_DEVICES[arguments.target], folder)
     torch.cuda.empty_cache()
-    clients = arguments.clients or 250
+    clients = arguments.clients or CHAT_CLIENTS
     rounds = [[vocabulary.draw(CHAT_TOKENS) for _ in range(clients)] for _ in range(2)]
-    lengths = 8, CHAT_TOKENS
+    fields = {"max_tokens": CHAT_TOKENS, "ignore_eos": True, "stream": True}
 
     with serving(folder, f"--{arguments.target}") as server:
-        for prompts, length in zip(rounds, lengths, strict=True):
-            fields = {"max_tokens": length, "ignore_eos": True, "stream": True}
+        for prompts in rounds:
             chats = [[{"role": "user", "content": vocabulary.text_of(x)}] for x in prompts]
+            cpu_before = server.cpu_seconds()
             replies = server.load(CHAT, [{"messages": x} | fields for x in chats], clients, 0)
+        cores = (server.cpu_seconds() - cpu_before) / span_of(replies)
         answer = server.ask(CHAT, {"messages": chats[0], "max_tokens": 1})
     # Without a tokenizer, generate() spends no time on text.
     (folder / "tokenizer.json").unlink()
     generator = graphkiln.Generator(folder, target=arguments.target)
-    for prompts, length in zip(rounds, lengths, strict=True):
+    for prompts in rounds:
         start = time.perf_counter()
-        tokens = list(graphkiln.generate(generator, prompts, max_new_tokens=length, stop_tokens=[]))
-        engine_rate = len(tokens) / (time.perf_counter() - start)
+        stream = graphkiln.generate(generator, prompts, max_new_tokens=CHAT_TOKENS, stop_tokens=[])
+        engine_rate = sum(1 for _ in stream) / (time.perf_counter() - start)
     first = next(graphkiln.generate(generator, rounds[-1][0], max_new_tokens=1))
     rate = clients * CHAT_TOKENS / span_of(replies)
+    said = answer["choices"][0]["message"]["content"].strip()
     return {
         "tokens_per_s": rate,
         "engine_tokens_per_s": engine_rate,
         "share": rate / engine_rate,
-        "correct": answer["choices"][0]["message"]["content"].strip()
-        == vocabulary.text_of([first.id]),
+        "server_cores": cores,
+        "correct": said == vocabulary.text_of([first.id]),
     }
 
 
@@ -157,7 +159,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_json(parser, "serve.json")
     parser.add_argument("--target", choices=TORCH_DEVICES, default="gpu", help="by default gpu")
     parser.add_argument("--encoder", choices=ENCODERS, default="bert-large")
-    parser.add_argument("--decoder", choices=DECODERS, default="llama2-7b")
+    parser.add_argument("--decoder", choices=TALKERS, default="llama3-8b")
     parser.add_argument("--clients", type=at_least(1), help="by default 64, and 250 for chat")
     parser.add_argument("--seconds", type=at_least(1), default=4, help="of each timed load")
     parser.add_argument(
@@ -169,7 +171,8 @@ def main(arguments: Namespace) -> int:
     names = chosen(arguments.names or PARTS, PARTS)
     torch.set_grad_enabled(False)
     if arguments.export_only:
-        print(encoder_skeleton(ENCODERS[arguments.encoder]), skeleton_of(arguments.decoder))
+        print(encoder_skeleton(ENCODERS[arguments.encoder]))
+        print(skeleton_of(arguments.decoder, TALKERS[arguments.decoder]))
         return 0
     if arguments.target == "gpu" and names != ["overhead"]:
         require_gpu()

@@ -21,7 +21,7 @@ class BatchRunner(Protocol[Item, Result]):
     def group(self, items: list[Item], /) -> list[list[int]]:
         """Splits a batch into the runs that it takes, as indices into it."""
 
-    def run(self, items: list[Item], cancel: threading.Event, /) -> Sequence[Result]: ...
+    def run(self, items: list[Item], cancel: threading.Event, /) -> list[Result]: ...
 
 
 class _Job:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from graphkiln._stream import Token
+from graphkiln._stream import Candidate, Token
 
 Message = dict[str, Any]
 # JSON has no minus infinity. OpenAI's answers have this in its place.
@@ -52,7 +52,8 @@ class CompletionForm:
             "token_logprobs": [logprob_of(token) for token in tokens],
             "top_logprobs": [
                 # Where tokens are spelled alike, the likeliest comes last, and stays.
-                {spell(x.id): logprob_of(x) for x in (token, *reversed(token.top_logprobs))}
+                {spell(token.id): logprob_of(token)}
+                | {spell(x.id): logprob_of(x) for x in reversed(token.top_logprobs)}
                 for token in tokens
             ],
             "text_offset": offsets,
@@ -78,7 +79,7 @@ class ChatForm(CompletionForm):
         return [self._choice(tokens, delta=delta)]
 
     def _logprobs(self, tokens: Sequence[Token], spell: Callable[[int], str]) -> Message:
-        def entry(token: Any) -> Message:
+        def entry(token: Token | Candidate) -> Message:
             text = spell(token.id)
             # The tokenizer does not tell the bytes of a part of a character.
             own_bytes = None if "\ufffd" in text else list(text.encode())
@@ -88,5 +89,5 @@ class ChatForm(CompletionForm):
         return {"content": content}
 
 
-def logprob_of(token: Any) -> float:
-    return float(max(token.logprob, LEAST_LOGPROB))
+def logprob_of(token: Token | Candidate) -> float:
+    return max(token.logprob or 0.0, LEAST_LOGPROB)

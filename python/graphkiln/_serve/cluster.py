@@ -32,7 +32,7 @@ REPLICAS, MONITOR = "graphkiln", "graphkiln-monitor"
 REPORT_SECONDS = 0.25
 # A replica that is silent for so long has gone.
 SILENCE_SECONDS = 5
-# To Ray an upload is a request too. A replica does its own refusing, so Ray's limit is out of reach.
+# To Ray an upload is a request too. A replica refuses for itself, so Ray's limit is out of reach.
 MOST_ONGOING = 100_000
 QUIET = {"log_level": "ERROR", "enable_access_log": False}
 

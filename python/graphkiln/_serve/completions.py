@@ -1,8 +1,6 @@
 """The routes of decoders: OpenAI's /v1/completions and /v1/chat/completions."""
 
 import asyncio
-import functools
-import threading
 import time
 import uuid
 import warnings
@@ -10,10 +8,12 @@ from argparse import Namespace
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
+from graphkiln import _text
 from graphkiln._generation import Generator, generate
 from graphkiln._program import TensorInfo
 from graphkiln._serve.choices import ChatForm, CompletionForm, Message
@@ -26,9 +26,11 @@ from graphkiln._serve.traffic import Events
 from graphkiln._stream import Stream, Token
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-# Where a request gives no max_tokens. The first is OpenAI's.
-COMPLETION_TOKENS, CHAT_TOKENS = 16, 4096
-MOST_LOGPROBS, MOST_BIASES, MOST_STOPS, MOST_STOP_CHARACTERS = 20, 1024, 16, 256
+# Without max_tokens, OpenAI's completions have so many tokens, and a chat may fill the context.
+COMPLETION_TOKENS = 16
+USUAL_CONTEXT = 8192  # For a folder that states none.
+MOST_CHOICES, MOST_LOGPROBS, MOST_BIASES = 128, 20, 1024
+MOST_STOPS, MOST_STOP_CHARACTERS = 16, 256
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 # OpenAI's fields that cannot change an answer, and the values of others that ask for nothing.
 IGNORED = ("user", "metadata", "safety_identifier", "prompt_cache_key", "parallel_tool_calls")
@@ -50,9 +52,7 @@ NEUTRAL = {
 warnings.filterwarnings("ignore", module=__name__)
 
 
-def is_decoder(
-    inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
-) -> bool:
+def is_decoder(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> bool:
     """It takes a KV cache, and gives logits for each token."""
     has_cache = any(len(info.shape or ()) > 2 for info in inputs)
     return has_cache and any(x.name == "logits" and len(x.shape or ()) != 2 for x in outputs)
@@ -70,6 +70,15 @@ def read_message(members: Any) -> dict[str, str]:
             part.choice("type", ["text"], REQUIRED)
         content = "\n".join(part.take("text", str, default=REQUIRED) for part in parts)
     return {"role": role, "content": content} | ({"name": name} if name else {})
+
+
+def read_messages(entries: list[Any], most: int) -> list[dict[str, str]]:
+    if not entries:
+        raise bad_field("messages", "must not be empty")
+    limit_inputs("messages", len(entries), most)
+    contents = [entry.get("content") for entry in entries if isinstance(entry, dict)]
+    limit_inputs("content", sum(len(x) for x in contents if isinstance(x, list)), most)
+    return [*map(read_message, entries)]
 
 
 def take_stops(fields: Fields) -> list[str]:
@@ -91,31 +100,38 @@ def take_biases(fields: Fields) -> list[Any] | None:
     return [[[int(key)], biases.number(key, float, -100, 100, 0)] for key in given] or None
 
 
+def take_chat_logprobs(fields: Fields) -> int | None:
+    count: int = fields.number("top_logprobs", int, 0, MOST_LOGPROBS, default=0)
+    if fields.take("logprobs", bool):
+        return count
+    if count:
+        raise bad_field("top_logprobs", "needs 'logprobs' to be true")
+    return None
+
+
 async def in_bursts(stream: Stream) -> AsyncGenerator[list[Token], None]:
     """All the tokens that have come since the last burst, so a busy server writes less often."""
     ready: list[Token] = []
-    arrived, loop = asyncio.Event(), asyncio.get_running_loop()
-    reader: asyncio.Future[None] = loop.create_future()
+    arrived = asyncio.Event()
 
-    def read() -> None:
-        try:
-            for token in stream:
-                ready.append(token)
-                loop.call_soon_threadsafe(arrived.set)
-            loop.call_soon_threadsafe(reader.set_result, None)
-        except Exception as error:
-            loop.call_soon_threadsafe(reader.set_exception, error)
+    async def read() -> None:
+        async for token in stream:
+            ready.append(token)
+            arrived.set()
 
+    reader = asyncio.create_task(read())
     reader.add_done_callback(lambda _: arrived.set())
-    with stream:
-        threading.Thread(target=read, daemon=True).start()
+    try:
         while ready or not reader.done():
             await arrived.wait()
             arrived.clear()
             if burst := ready[:]:
-                del ready[: len(burst)]
+                ready.clear()
                 yield burst
         reader.result()
+    finally:
+        reader.cancel()
+        stream.cancel()
 
 
 def by_row(tokens: list[Token]) -> list[list[Token]]:
@@ -136,44 +152,52 @@ class Order:
 
 
 class DecoderRoutes:
-    def __init__(self, name: str, folder: ModelFolder, settings: Namespace, metrics: Metrics) -> None:
+    def __init__(
+        self, name: str, folder: ModelFolder, tokenizer: Path, settings: Namespace, metrics: Metrics
+    ) -> None:
         self._name, self._max_inputs = name, settings.max_inputs
         self._generator = Generator(folder.file, **settings.options)
         self.target = self._generator.target
         self.has_chat_template = self._generator.has_chat_template
         config = folder.read("genai_config.json").get("search", {})
         config |= folder.read("generation_config.json")
-        self._samples, self._stated_tokens = config.get("do_sample"), config.get("max_new_tokens")
-        self._most_characters = most_characters(positions_of(folder) or 0)
-        self._tokenizer = folder.tokenizer
+        self._samples = config.get("do_sample")
+        self._context = positions_of(folder) or USUAL_CONTEXT
+        self._most_characters = most_characters(self._context)
+        self._spell = _text.speller(tokenizer)
         self._prompt_tokens = metrics.prompt_tokens.labels(name)
         self._generated_tokens = metrics.generated_tokens.labels(name)
+        self._cached_tokens = metrics.cached_tokens.labels(name)
+        metrics.kv_cache_pages.labels(name).set_function(lambda: self._generator.held_pages)
         self._first_token_seconds = metrics.first_token_seconds.labels(name)
 
     async def complete(self, fields: Fields) -> Response | Events:
         given = fields.take("prompt", str, list, default=REQUIRED)
         prompts = as_inputs("prompt", given, self._max_inputs)
         self._limit_characters("prompt", max(map(len, prompts)))
-        choices = fields.number("n", int, 1, default=1)
+        choices = fields.number("n", int, 1, MOST_CHOICES, default=1)
         limit_inputs("n", choices * len(prompts), self._max_inputs)
         keywords = {
             "prompt": [prompt for prompt in prompts for _ in range(choices)],
             "max_new_tokens": fields.number("max_tokens", int, 1, default=COMPLETION_TOKENS),
+            "logprobs": fields.number("logprobs", int, 0, MOST_LOGPROBS),
         }
         return await self._answer(fields, keywords, choices, CompletionForm)
 
     async def chat(self, fields: Fields) -> Response | Events:
-        messages = [*map(read_message, fields.take("messages", list, default=REQUIRED))]
-        if not messages:
-            raise bad_field("messages", "must not be empty")
-        self._limit_characters("messages", sum(len(x["content"]) for x in messages))
-        choices = fields.number("n", int, 1, default=1)
+        messages = read_messages(fields.take("messages", list, default=REQUIRED), self._max_inputs)
+        variables = fields.take("chat_template_kwargs", dict, default={})
+        size = sum(len(text) for message in messages for text in message.values())
+        self._limit_characters("messages", size + len(repr(variables)))
+        choices = fields.number("n", int, 1, MOST_CHOICES, default=1)
         limit_inputs("n", choices, self._max_inputs)
-        most_tokens = fields.number("max_tokens", int, 1, default=self._stated_tokens or CHAT_TOKENS)
+        most_tokens = fields.number("max_tokens", int, 1)
         keywords = {
             "messages": [messages] * choices,
-            "template_variables": fields.take("chat_template_kwargs", dict),
+            "template_variables": variables,
             "max_new_tokens": fields.number("max_completion_tokens", int, 1, default=most_tokens),
+            "max_length": self._context,  # A number of new tokens takes precedence.
+            "logprobs": take_chat_logprobs(fields),
         }
         return await self._answer(fields, keywords, choices, ChatForm)
 
@@ -187,6 +211,8 @@ class DecoderRoutes:
             "temperature": fields.number("temperature", float, 0),
             "top_p": fields.number("top_p", float, 0, 1),
             "top_k": fields.number("top_k", int, 1),
+            "min_p": fields.number("min_p", float, 0, 1),
+            "do_sample": self._samples or None,
             "repetition_penalty": fields.number("repetition_penalty", float, 0),
             "seed": fields.take("seed", int),
             "stop": take_stops(fields),
@@ -203,9 +229,9 @@ class DecoderRoutes:
         streams_usage = options.take("include_usage", bool, default=False)
         options.refuse_the_rest(neutral={"include_obfuscation": False})
         keywords |= self._take_sampling(fields)
-        fields.refuse_the_rest(IGNORED, NEUTRAL | {"logprobs": False})
+        fields.refuse_the_rest(IGNORED, NEUTRAL)
 
-        spell = functools.partial(self._spell) if "logprobs" in keywords else None
+        spell = None if keywords["logprobs"] is None else self._spell
         order = Order(keywords, choices, form(spell), time.monotonic())
         stream = await asyncio.to_thread(lambda: generate(self._generator, **keywords))
         if streams:
@@ -215,9 +241,6 @@ class DecoderRoutes:
         answer = self._envelope(form.id_prefix, form.whole_object)
         answer["choices"] = [*map(order.form.whole, by_row(tokens))]
         return json_response(answer | {"usage": usage_of(order, stream)})
-
-    def _spell(self, token: int) -> str:
-        return str(self._tokenizer.decode([token], skip_special_tokens=False))
 
     def _envelope(self, id_prefix: str, kind: str) -> Message:
         identifier = f"{id_prefix}-{uuid.uuid4().hex}"
@@ -244,9 +267,16 @@ class DecoderRoutes:
                     is_first = False
                 self._generated_tokens.inc(len(burst))
                 yield burst
+        self._cached_tokens.inc(stream.usage.cached_tokens // order.choices)
 
 
 def usage_of(order: Order, stream: Stream) -> Message:
     """A prompt counts once, however many choices it has."""
-    read, made = stream.usage.prompt_tokens // order.choices, stream.usage.completion_tokens
-    return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
+    usage = stream.usage
+    read, cached = usage.prompt_tokens // order.choices, usage.cached_tokens // order.choices
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": read + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

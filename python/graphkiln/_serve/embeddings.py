@@ -78,7 +78,7 @@ class EncoderRoutes:
         query = self._take_prompt(fields) + fields.take("query", str, default=REQUIRED)
         documents = fields.take("documents", list, default=REQUIRED)
         limit_inputs("documents", len(documents), self._max_inputs)
-        texts = [x.get("text") if isinstance(x, dict) else x for x in documents]
+        texts: list[Any] = [x.get("text") if isinstance(x, dict) else x for x in documents]
         if not texts or not all(isinstance(text, str) for text in texts):
             raise bad_field("documents", "must hold one or more strings, or objects with a 'text'")
         top_n = fields.number("top_n", int, 1)

@@ -27,7 +27,7 @@ TOKEN_INPUTS: dict[str, Callable[[Row], Any]] = {
 GPU_BUDGET, CPU_BUDGET = 16384, 2048
 # A further run costs about as much as this many tokens, so less padding is not worth avoiding.
 GPU_RUN_TOKENS, CPU_RUN_TOKENS = 1024, 32
-# On a GPU, lengths are rounded up to a multiple of this, so that sizes recur and run as CUDA graphs.
+# On a GPU, lengths are rounded up to a multiple of this, so that sizes recur as CUDA graphs.
 GPU_LENGTH_STEP = 16
 
 
@@ -72,7 +72,9 @@ class Encoder:
         self._joins = self._joins and not independence.changed_by_neighbours(program.run, several)
         axes = dict.fromkeys(TOKEN_INPUTS, (1,))
         self._pads = self._joins and MASK in one
-        self._pads = self._pads and not independence.changed_by_padding(program.run, one, MASK, axes)
+        self._pads = self._pads and not independence.changed_by_padding(
+            program.run, one, MASK, axes
+        )
         self._length_step = GPU_LENGTH_STEP if is_gpu and self._pads else 1
         if not self._pads:
             limit = "only texts of equal lengths" if self._joins else "no texts"

@@ -97,5 +97,5 @@ def as_inputs(name: str, value: str | list[Any], most: int) -> list[str] | list[
 
 def limit_inputs(name: str, count: int, most: int) -> None:
     if count > most:
-        message = f"'{name}' asks for {count} inputs, and a request may have {most}"
+        message = f"'{name}' makes {count} inputs, and a request may have {most}"
         raise Refusal(413, message, param=name)

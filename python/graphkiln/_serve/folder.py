@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from graphkiln import _text
 from graphkiln._core import InputError
 
 USUAL_NAMES = ("decoder_model_merged.onnx", "decoder_with_past_model.onnx", "model.onnx")
@@ -34,12 +33,6 @@ class ModelFolder:
         self.file = model_file_in(path) if path.is_dir() else path
         own = self.file.parent
         self._places = [own, own.parent] if own.name == "onnx" else [own]
-
-    @property
-    def tokenizer(self) -> Any:
-        """Hugging Face's, or None."""
-        path = self.find("tokenizer.json")
-        return path and _text._tokenizer(path)
 
     def find(self, name: str) -> Path | None:
         if Path(name).is_absolute() or ".." in Path(name).parts:

@@ -29,7 +29,9 @@ def check_access(settings: Namespace, path: str, headers: Headers) -> None:
     # Through DNS rebinding, a web page can reach the loopback under a name of its own.
     if settings.is_on_loopback:
         host = bare_host(headers.get("host", "localhost"))
-        if not is_loopback(host) and host not in map(bare_host, [settings.host, *settings.allow_host]):
+        if not is_loopback(host) and host not in map(
+            bare_host, [settings.host, *settings.allow_host]
+        ):
             raise Refusal(403, f"the host '{host:.100}' is not allowed; --allow-host names others")
     if settings.key_digest and not HEALTH.fullmatch(path):
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -4,7 +4,7 @@ In the graph they run on the device, only one vector for each text comes back, a
 prove that padded positions are not needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -95,7 +95,7 @@ class HeadBuilder:
         return self._editor.add(operator, [*map(name_of, operands)], attributes)
 
     def _add_modules(self, x: str) -> str:
-        builders = {
+        builders: dict[str, Callable[[str, PurePosixPath], str]] = {
             "Pooling": self._pooling,
             "Dense": self._dense,
             "LayerNorm": self._layer_norm,

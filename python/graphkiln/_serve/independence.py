@@ -34,6 +34,13 @@ def _first_difference(got: Tensors, want: Tensors, tolerance: float) -> str | No
     return next((name for name in want if _differs(got[name], want[name], tolerance)), None)
 
 
+def without_random_outputs(run: Run, inputs: Tensors) -> Run:
+    """An output that differs between two equal runs can show nothing."""
+    first, second = run(inputs), run(inputs)
+    steady = [name for name in first if not _differs(first[name], second[name], AT_EQUAL_SHAPES)]
+    return lambda given: {name: y for name, y in run(given).items() if name in steady}
+
+
 def changed_by_neighbours(run: Run, inputs: Tensors) -> str | None:
     """The name of an output in which a row depends on other rows. `inputs` have TRIAL_ROWS."""
     inputs = {name: x.copy() for name, x in inputs.items()}
@@ -46,8 +53,10 @@ def changed_by_neighbours(run: Run, inputs: Tensors) -> str | None:
 
     def watched_among(rows: list[int]) -> Tensors:
         outputs = run({name: x[rows] for name, x in inputs.items()})
+        uneven.extend(name for name, y in outputs.items() if len(y) != len(rows))
         return {name: y[rows.index(0) :][:1] for name, y in outputs.items()}
 
+    uneven: list[str] = []  # The outputs that have no row for each of the inputs'.
     alone = watched_among([0])
     for rows, other_rows in (([0, *some], [0, *others]), ([*some, 0], [*others, 0])):
         joined = watched_among(rows)
@@ -55,7 +64,7 @@ def changed_by_neighbours(run: Run, inputs: Tensors) -> str | None:
         changed = changed or _first_difference(joined, watched_among(other_rows), AT_EQUAL_SHAPES)
         if changed:
             return changed
-    return None
+    return next(iter(uneven), None)
 
 
 def changed_by_padding(

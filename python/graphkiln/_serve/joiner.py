@@ -11,6 +11,9 @@ from graphkiln._program import Program, TensorInfo
 from graphkiln._serve import independence
 from graphkiln._serve.protocol import Tensors
 
+# An output such as a class can come out right by chance, so one trial would not do.
+DISCRETE_TRIALS = 16
+
 
 def labels_of(info: TensorInfo) -> tuple[int | str | None, ...]:
     return info.shape or ()
@@ -67,23 +70,29 @@ class Joiner(Unjoined):
         sizes = {label: size for label, size in sizes.items() if label not in first_labels}
         if self.length:
             sizes[self.length] = independence.PADDED_LENGTH
-
-        def made_up(rows: int) -> Tensors:
-            inputs = self.program._compiled.make_up_inputs(rows, sizes, 0)
-            return {name: as_array(tensor) for name, tensor in inputs.items()}
-
-        run = self.program.run
-        if name := independence.changed_by_neighbours(run, made_up(independence.TRIAL_ROWS)):
-            raise InputError(
-                "--max-batch would change the answers: "
-                f"a row of the output '{name}' depends on the other rows"
+        is_discrete = any(x.dtype is None or x.dtype.kind in "biu" for x in self.program.outputs)
+        try:
+            trials = (
+                self._try(sizes, seed) for seed in range(DISCRETE_TRIALS if is_discrete else 1)
             )
-        if not self.mask or not self.pads:
-            return
-        if name := independence.changed_by_padding(run, made_up(1), self.mask, self.padded):
+            objection = next(filter(None, trials), None)
+        except InputError as error:
             raise InputError(
-                f"--mask would change the answers: the output '{name}' depends on padding"
-            )
+                f"--max-batch tries made-up inputs, of the sizes of --warm-up: {error}"
+            ) from None
+        if objection:
+            raise InputError(objection)
+
+    def _try(self, sizes: dict[str, int], seed: int) -> str | None:
+        made_up = self.program._compiled.make_up_inputs(independence.TRIAL_ROWS, sizes, seed)
+        inputs = {name: as_array(tensor) for name, tensor in made_up.items()}
+        row = {name: x[:1] for name, x in inputs.items()}
+        run = independence.without_random_outputs(self.program.run, row)
+        if name := independence.changed_by_neighbours(run, inputs):
+            return f"--max-batch would change the answers: the rows of the output '{name}' interact"
+        if self.mask and self.pads:
+            name = independence.changed_by_padding(run, row, self.mask, self.padded)
+        return name and f"--mask would change the answers: the output '{name}' depends on padding"
 
     def kind_of(self, inputs: Tensors) -> Any:
         """Equal for requests that can be joined. None for one whose own sizes disagree."""

@@ -9,7 +9,7 @@ from starlette.responses import Response
 # From a millisecond to two minutes.
 SECONDS = (*(step * 10.0**power for power in range(-3, 2) for step in (1, 2.5, 5)), 120)
 
-prometheus.disable_created_metrics()
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class Metrics:
@@ -31,6 +31,8 @@ class Metrics:
         self.queue_seconds = add_seconds("queue_seconds", "Waiting for the engine", "model")
         self.prompt_tokens = add(counter, "prompt_tokens", "Tokens that were read", "model")
         self.generated_tokens = add(counter, "generated_tokens", "Tokens that were made", "model")
+        self.cached_tokens = add(counter, "cached_tokens", "Tokens read from the KV cache", "model")
+        self.kv_cache_pages = add(gauge, "kv_cache_pages", "That requests hold now", "model")
         self.first_token_seconds = add_seconds(
             "first_token_seconds", "From admission to the first generated token", "model"
         )

@@ -64,12 +64,14 @@ class ServedModel:
 
     def _open_text(self) -> TextRoutes:
         folder = self.folder
-        if not folder.find("tokenizer.json"):
+        if not (tokenizer := folder.find("tokenizer.json")):
             return {}
         inputs = describe(self._source.inputs(self._request))
         outputs = describe(self._source.stated_outputs())
         if completions.is_decoder(inputs, outputs):
-            decoder = completions.DecoderRoutes(self.name, folder, self._settings, self._metrics)
+            decoder = completions.DecoderRoutes(
+                self.name, folder, tokenizer, self._settings, self._metrics
+            )
             self.target = decoder.target
             chat = {completions.CHAT: decoder.chat} if decoder.has_chat_template else {}
             return {completions.COMPLETIONS: decoder.complete, **chat}
@@ -77,10 +79,12 @@ class ServedModel:
             if not (head := choose_head(folder, outputs)):
                 return {}
             require_token_inputs(inputs)
-            rows = RowMaker(folder, takes_pairs=head.scores)
+            rows = RowMaker(folder, tokenizer, takes_pairs=head.scores)
             source = HeadBuilder(self._source, folder, [info.name for info in inputs]).build(head)
         except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"the settings beside {folder.file} are malformed: {error!r}") from None
+            raise InputError(
+                f"the settings beside {folder.file} are malformed: {error!r}"
+            ) from None
         routes = embeddings.EncoderRoutes(
             self.name, self._compile(source), rows, folder, self._settings, self._metrics
         )

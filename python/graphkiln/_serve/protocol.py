@@ -30,7 +30,13 @@ DATATYPES = {
 }
 TYPES = {datatype: name for name, datatype in DATATYPES.items()}
 # Triton's parameters of a request, with the values that ask for nothing.
-NEUTRAL = {"priority": 0, "timeout": 0, "sequence_id": 0, "sequence_start": False, "sequence_end": False}
+NEUTRAL = {
+    "priority": 0,
+    "timeout": 0,
+    "sequence_id": 0,
+    "sequence_start": False,
+    "sequence_end": False,
+}
 
 
 @dataclass(frozen=True)
@@ -79,7 +85,7 @@ def from_json(data: list[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 def from_binary(binary: memoryview, dtype: np.dtype[Any]) -> NDArray[Any]:
     array = np.frombuffer(binary, np.uint8)
     # The copy is aligned, which bytes that follow JSON need not be.
-    return array != 0 if dtype == bool else array.copy().view(dtype)
+    return array != 0 if dtype.kind == "b" else array.copy().view(dtype)
 
 
 def read_tensor(entry: Fields, info: TensorInfo, binary: memoryview) -> tuple[NDArray[Any], int]:
@@ -107,7 +113,7 @@ def read_tensor(entry: Fields, info: TensorInfo, binary: memoryview) -> tuple[ND
 def read_raw_query(
     body: bytes, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]
 ) -> Query:
-    """Triton's raw binary request has no JSON. The bytes give the one open size of the one input."""
+    """Triton's raw binary request has no JSON. Its bytes give the open size of the one input."""
     if len(inputs) != 1 or inputs[0].dtype is None:
         raise InputError(f"a raw binary request needs a model of one input, found {len(inputs)}")
     (info,) = inputs

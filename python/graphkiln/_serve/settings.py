@@ -67,7 +67,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--ray", str, None, "ADDRESS", "Of a cluster to join, whose nodes can all read MODEL")
     add("--max-queue", at_least(1), 512, "N", "Requests that a replica holds at once")
     add("--max-body", at_least(1), 64 << 20, "BYTES", "Of a request")
-    add("--max-inputs", at_least(1), 2048, "N", "Texts, documents or choices in a request")
+    add("--max-inputs", at_least(1), 2048, "N", "Texts, messages or choices in a request")
     add("--client-timeout", at_least(0.001, float), 30, "SECONDS", "For a request to arrive")
     add("--drain-timeout", at_least(0, float), 25, "SECONDS", "For requests to end after SIGTERM")
     add("--max-batch", at_least(1), 1, "N", "Requests of tensors that may be joined")

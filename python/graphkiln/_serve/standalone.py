@@ -34,7 +34,9 @@ class BoundedProtocol(HttpToolsProtocol):
     def _close_after(self, seconds: float | None) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = None if seconds is None else self.loop.call_later(seconds, self.transport.close)
+        self._timer = (
+            None if seconds is None else self.loop.call_later(seconds, self.transport.close)
+        )
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

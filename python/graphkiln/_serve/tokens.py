@@ -1,6 +1,7 @@
 """Turns texts into the rows of an encoder's input."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,10 @@ def positions_of(folder: ModelFolder) -> int | None:
     config = folder.read("config.json")
     config |= config.get("text_config") or {}
     positions: int | None = config.get("max_position_embeddings") or config.get("n_positions")
-    return positions - 2 if positions and config.get("model_type") in OFFSET_POSITIONS else positions
+    positions = positions or folder.read("genai_config.json").get("model", {}).get("context_length")
+    return (
+        positions - 2 if positions and config.get("model_type") in OFFSET_POSITIONS else positions
+    )
 
 
 def max_length_of(folder: ModelFolder) -> int:
@@ -101,8 +105,8 @@ class SpecialTokens:
 class RowMaker:
     """Tokenises as sentence-transformers does. `param` names a request's field, for its errors."""
 
-    def __init__(self, folder: ModelFolder, takes_pairs: bool) -> None:
-        self._tokenizer = folder.tokenizer
+    def __init__(self, folder: ModelFolder, tokenizer: Path, takes_pairs: bool) -> None:
+        self._tokenizer = _text._tokenizer(tokenizer)
         self._special = SpecialTokens(self._tokenizer, 2 if takes_pairs else 1)
         self.vocabulary_size: int = self._tokenizer.get_vocab_size()
         self.max_length = max_length_of(folder)
@@ -115,7 +119,7 @@ class RowMaker:
         prompt_length = 0
         if prompt:
             prompt_length = self._special.leading + len((await self._tokenise([prompt]))[0])
-        rows = []
+        rows: list[Row] = []
         for part in self._parts(texts):
             for text, ids in zip(part, await self._tokenise(part, prompt), strict=True):
                 self._require_fit("input", len(rows), len(ids), [text], truncates)
@@ -127,12 +131,14 @@ class RowMaker:
         self, query: str, documents: list[str], truncates: bool, most_of_document: int | None
     ) -> list[Row]:
         (first,) = await self._tokenise([query])
-        rows = []
+        rows: list[Row] = []
         for part in self._parts(documents):
             for text, ids in zip(part, await self._tokenise(part), strict=True):
                 second = ids[:most_of_document]
                 texts = [query, text] if len(second) == len(ids) else [query]
-                self._require_fit("documents", len(rows), len(first) + len(second), texts, truncates)
+                self._require_fit(
+                    "documents", len(rows), len(first) + len(second), texts, truncates
+                )
                 lengths = longest_first(len(first), len(second), self._room)
                 rows.append(self._special.around(*map(self._cut, (first, second), lengths)))
         return rows

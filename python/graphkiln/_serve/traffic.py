@@ -133,7 +133,9 @@ class Exchange:
         except TimeoutError:
             seconds = self._traffic.settings.client_timeout
             late = f"the body did not arrive within {seconds:g} s"
-            raise self._interruption or Refusal(408, late, headers={"Connection": "close"}) from None
+            raise self._interruption or Refusal(
+                408, late, headers={"Connection": "close"}
+            ) from None
         finally:
             self._traffic.exchanges.discard(self)
 

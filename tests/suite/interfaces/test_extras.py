@@ -100,14 +100,19 @@ inputs = torch.randn(3, 8)"""
 
 
 def use_serve(installed):
-    (serve,), (ask,) = (commands("docs/integrations.md", x) for x in ("graphkiln", "curl"))
+    """The README's two lines, on a model that is in the cache."""
+    (serve,), (ask,) = (commands("README.md", x) for x in ("graphkiln serve", "curl"))
+    installed.python(f"import graphkiln; graphkiln.compile('{serve.split()[-1]}')")
     script = f"""{serve} >&2 &
 server=$!
 curl -sf --retry 300 --retry-delay 1 --retry-all-errors localhost:8000/v2/health/ready >&2 && {ask}
 kill $server
 wait $server"""
-    metadata = json.loads(without_network(script, **installed.options))
-    assert "attention_mask" in [x["name"] for x in metadata["inputs"]]
+    answer = json.loads(without_network(script, **installed.options))
+    assert len(answer["data"][0]["embedding"]) == 384
+    assert "ray" not in installed.shell("pip list --format freeze").replace("==", " ").split()
+    with pytest.raises(AssertionError, match=r"graphkiln\[serve,ray\]"):
+        without_network("graphkiln serve model.onnx --replicas 2", **installed.options)
 
 
 def use_ray(installed):

@@ -7,7 +7,8 @@ import graphkiln
 import pytest
 from servers import serving, text_of, words, write_talker
 
-pytestmark = pytest.mark.targets("cpu", "gpu")
+# OpenAI has deprecated completions, which other servers still offer.
+pytestmark = [pytest.mark.targets("cpu", "gpu"), pytest.mark.filterwarnings("ignore:deprecated")]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 MESSAGES = [{"role": "system", "content": "w20 w21"}, {"role": "user", "content": "w30 w31 w32"}]
 
@@ -38,6 +39,7 @@ def test_openais_client_chats(target, tmp_path):
         assert [x.choices[0].finish_reason for x in chunks] == [None] * 11 + ["length"]
         assert (last.choices, last.usage, last.id) == ([], answer.usage, chunks[0].id)
 
+        assert server.post(CHAT, {"messages": MESSAGES})["usage"]["total_tokens"] == 64
         stop = " ".join(want.split()[4:6])
         (choice,) = chat(stop=[stop]).choices
         assert (choice.message.content, choice.finish_reason) == (want[: want.index(stop)], "stop")
@@ -75,7 +77,51 @@ def test_openais_client_completes(target, tmp_path):
         endless = {"logit_bias": {"7": 100}, "extra_body": {"ignore_eos": True}}
         assert complete("w9", max_tokens=2, **endless).choices[0].text == " w7 w7"
         answer = complete(words(60), max_tokens=1000, logit_bias={"7": -100})
-        assert (answer.choices[0].finish_reason, answer.usage.total_tokens <= 65) == ("length", True)
+        assert (answer.choices[0].finish_reason, answer.usage.total_tokens <= 65) == (
+            "length",
+            True,
+        )
+
+
+def test_sampling_follows_the_folder_unless_the_request_says_otherwise(target, tmp_path):
+    write_talker(tmp_path, do_sample=True, temperature=3.0, top_k=9)
+    generator = graphkiln.Generator(tmp_path, target=target)
+    cases = [
+        ({}, {"temperature": 3.0, "top_k": 9}),
+        ({"top_k": 50}, {"temperature": 3.0, "top_k": 50}),
+        ({"temperature": 0}, {}),
+    ]
+    with serving(tmp_path, f"--{target}") as server:
+        answers = [
+            server.post(CHAT, {"messages": MESSAGES, "max_tokens": 12, "seed": 1, **fields})
+            for fields, _ in cases
+        ]
+    texts = [answer["choices"][0]["message"]["content"] for answer in answers]
+    assert texts == [generated(generator, messages=MESSAGES, seed=1, **x) for _, x in cases]
+    assert len(set(texts)) == len(cases)
+
+
+def test_log_probabilities(target, tmp_path):
+    folder, prompt = write_talker(tmp_path / "talker"), [5, 30, 31, 6]
+    generator = graphkiln.Generator(folder, target=target)
+    tokens = list(graphkiln.generate(generator, prompt, max_new_tokens=4, logprobs=3))
+    own = pytest.approx([token.logprob for token in tokens], abs=1e-4)
+    likeliest = [
+        pytest.approx({x.text: x.logprob for x in token.top_logprobs}, abs=1e-4) for token in tokens
+    ]
+    with serving(folder, f"--{target}") as server:
+        client, fields = server.openai(), {"model": "talker", "max_tokens": 4}
+        got = client.completions.create(prompt=prompt, logprobs=3, **fields).choices[0].logprobs
+        assert (got.token_logprobs, got.top_logprobs) == (own, likeliest)
+        assert got.tokens == [token.text for token in tokens]
+        assert got.text_offset == [len("".join(got.tokens[:i])) for i in range(4)]
+
+        fields |= {"messages": [{"role": "user", "content": "w30 w31"}], "logprobs": True}
+        whole = client.chat.completions.create(top_logprobs=3, **fields).choices[0].logprobs.content
+        assert [{x.token: x.logprob for x in entry.top_logprobs} for entry in whole] == likeliest
+        assert [bytes(entry.bytes).decode() for entry in whole] == got.tokens
+        chunks = client.chat.completions.create(stream=True, **fields)
+        assert [x.logprob for chunk in chunks for x in chunk.choices[0].logprobs.content] == own
 
 
 def test_bad_requests(target, tmp_path):
@@ -92,6 +138,7 @@ def test_bad_requests(target, tmp_path):
             ("stop", ["a"] * 17),
             ("logit_bias", {"w9": 1}),
             ("stream", "yes"),
+            ("top_logprobs", 2),
         ]:
             assert server.refusal(CHAT, {"messages": MESSAGES, name: value})["param"] == name
         for entry, cause in [
@@ -99,7 +146,7 @@ def test_bad_requests(target, tmp_path):
             ({"content": "w9"}, "'role'"),
             ({"role": "user"}, "'content' is required"),
             ({"role": "user", "content": [{"type": "image_url"}]}, "image_url"),
-            ({"role": "user", "content": "w9 " * 10**6}, "3000000"),
+            ({"role": "user", "content": "w9 " * 10**6}, "may have 262144"),
             ("w9", "expected an object"),
         ]:
             assert cause in server.refusal(CHAT, {"messages": [entry]})["message"]
@@ -108,6 +155,7 @@ def test_bad_requests(target, tmp_path):
         assert "vocabulary" in server.refusal(COMPLETIONS, {"prompt": [500]})["message"]
         assert server.refusal(COMPLETIONS, {"prompt": "w9", "echo": True})["param"] == "echo"
         assert server.refusal(COMPLETIONS, {"prompt": ["w9", "w9"], "n": 3}, 413)["param"] == "n"
+        assert server.refusal(CHAT, {"messages": MESSAGES * 3}, 413)["param"] == "messages"
         assert server.log() == ""
 
 
@@ -132,12 +180,15 @@ def test_many_streams_get_their_own_tokens(target, tmp_path):
 def test_a_dropped_stream_stops_generating(target, tmp_path):
     folder = write_talker(tmp_path)
     (folder / "config.json").write_text(json.dumps({"max_position_embeddings": 30_000}))
+    label = f'{{model="{tmp_path.name}"}}'
     with serving(folder, f"--{target}") as server:
         request = {"prompt": "w9", "max_tokens": 20_000, "stream": True}
         connection = server.send("POST", COMPLETIONS, request)
         with connection.getresponse() as response:
             assert response.readline().startswith(b"data: ")
+            assert server.metric(f"kv_cache_pages{label}") > 0
         connection.close()
+        server.wait_for(f"kv_cache_pages{label}", 0)
         server.wait_for('requests_total{status="499"}', 1)
         assert server.metric("queued_requests") == 0
-        assert server.metric(f'generated_tokens_total{{model="{tmp_path.name}"}}') < 20_000
+        assert server.metric(f"generated_tokens_total{label}") < 20_000

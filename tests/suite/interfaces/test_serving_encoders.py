@@ -37,7 +37,10 @@ def assert_near(got, want):
 
 def modules(*kinds):
     return [
-        {"type": f"sentence_transformers.models.{kind}", "path": f"{number}_{kind}" if number else ""}
+        {
+            "type": f"sentence_transformers.models.{kind}",
+            "path": f"{number}_{kind}" if number else "",
+        }
         for number, kind in enumerate(["Transformer", *kinds])
     ]
 
@@ -160,7 +163,9 @@ def test_the_modules_after_pooling(target, tmp_path):
     write_folder(tmp_path, BERT, **files)
     assert "3_Dense/model.safetensors, which is missing" in failure_of(tmp_path, f"--{target}")
     weight, bias, scale = normal(24, 64), normal(24), normal(24, seed=1)
-    save_file({"linear.weight": weight, "linear.bias": bias}, tmp_path / "3_Dense/model.safetensors")
+    save_file(
+        {"linear.weight": weight, "linear.bias": bias}, tmp_path / "3_Dense/model.safetensors"
+    )
     save_file({"norm.weight": scale, "norm.bias": bias}, tmp_path / "4_LayerNorm/model.safetensors")
     x = np.tanh(unit(np.array([hidden_states(text)[0] for text in TEXTS])) @ weight.T + bias)
     x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale + bias
@@ -195,7 +200,9 @@ def test_an_embedder_that_was_exported_as_a_decoder(target, tmp_path):
 
 def test_texts_are_not_joined_or_padded_where_that_would_change_them(target, tmp_path):
     node = helper.make_node("Gather", ["last_hidden_state", "last"], ["sentence_embedding"], axis=1)
-    last = write_folder(tmp_path / "last", with_output(BERT, node, ["batch", 64], last=np.array(-1)))
+    last = write_folder(
+        tmp_path / "last", with_output(BERT, node, ["batch", 64], last=np.array(-1))
+    )
     quantised = write_folder(tmp_path / "quantised", CASES / "quantised/bert_dynq/model.onnx")
     texts = [*map(text_of, TEXTS)]
     with serving(last, quantised, f"--{target}") as server:
@@ -232,7 +239,9 @@ def test_reranking(target, tmp_path):
         for result in results:
             assert result["relevance_score"] == score(query, documents[result["index"]])
             assert result["document"] == {"text": text_of(documents[result["index"]])}
-        assert [x.keys() for x in rerank(query, documents, top_n=1)] == [{"index", "relevance_score"}]
+        assert [x.keys() for x in rerank(query, documents, top_n=1)] == [
+            {"index", "relevance_score"}
+        ]
         long, longer = words(50), words(90)
         for first, fields, want in [
             (query, {"truncate": True}, score(query, longer[:56])),
@@ -241,7 +250,10 @@ def test_reranking(target, tmp_path):
         ]:
             assert rerank(first, [longer], **fields)[0]["relevance_score"] == want
         for fields, cause in [
-            ({"documents": ["w9", {"text": text_of(longer)}]}, "documents[1], with the query, has 94"),
+            (
+                {"documents": ["w9", {"text": text_of(longer)}]},
+                "documents[1], with the query, has 94",
+            ),
             ({"documents": [3]}, "strings"),
             ({"max_chunks_per_doc": 3}, "'max_chunks_per_doc' is not supported"),
             ({"model": "embedder"}, "has no /v1/rerank"),

@@ -109,7 +109,10 @@ def test_every_module_as_the_library_saves_it(target, folder, include_prompt):
         modules.Dense(96, 96, bias=False, activation_function=torch.nn.SiLU(), use_residual=True),
     ]
     library_model = SentenceTransformer(
-        modules=layers, prompts={"query": "Find this: "}, default_prompt_name="query", truncate_dim=80
+        modules=layers,
+        prompts={"query": "Find this: "},
+        default_prompt_name="query",
+        truncate_dim=80,
     )
     library_model.save(str(folder), create_model_card=False)
     export(library_model, folder)

@@ -3,7 +3,8 @@
 import os
 import socket
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -59,7 +60,13 @@ def test_a_key_guards_all_but_health(target, tmp_path, source):
     with serving(folder, f"--{target}", *flags, env=variables) as server:
         for path in ("/v2/health/live", "/v2/health/ready", "/v2/models/model/ready"):
             assert server.ask("GET", path)[0] == 200
-        for path in ("/v1/models", "/v2", "/v2/models/model", "/metrics", "/v2/models/model/config"):
+        for path in (
+            "/v1/models",
+            "/v2",
+            "/v2/models/model",
+            "/metrics",
+            "/v2/models/model/config",
+        ):
             for header, status in (("", 401), ("Bearer sesam", 401), ("bearer sesame", 200)):
                 assert server.ask("GET", path, None, {"Authorization": header})[0] == status
         assert server.ask("POST", INFER, counting(1))[0] == 401
@@ -91,6 +98,18 @@ def test_a_request_has_a_deadline_and_a_size(target, counter):
         chunked.request("POST", INFER, iter([b" " * 600] * 2))
         assert answer_on(chunked)[0] == 413
         assert server.ask("POST", INFER, b"", {"Content-Encoding": "gzip"})[0] == 400
+
+
+def test_a_client_that_reads_nothing_is_dropped(target, tmp_path):
+    proto = model("(float[1] x) => (y) { y = Expand(x, size) }", size=np.int64([1 << 23]))
+    onnx.save(proto, tmp_path / "model.onnx")
+    request = message({"x": np.float32([1])}, parameters={"binary_data_output": True})
+    with serving(tmp_path / "model.onnx", f"--{target}", "--client-timeout", 0.5) as server:
+        files = Path(f"/proc/{server.process.pid}/fd")
+        with closing(server.send("POST", INFER, request)) as connection:
+            connection.sock.recv(1)
+            while_open = len([*files.iterdir()])
+            wait_until(lambda: len([*files.iterdir()]) < while_open)
 
 
 def test_large_uploads_that_stall_are_limited(target, counter):

@@ -33,7 +33,9 @@ class Clients:
         self.texts = [words(1 + seed % 40, seed) for seed in range(120)]
         self.embeddings = np.array([*map(servers.mean_embedding, self.texts)])
         self.replies = [
-            "".join(token.text for token in graphkiln.generate(generator, max_new_tokens=16, **chat))
+            "".join(
+                token.text for token in graphkiln.generate(generator, max_new_tokens=16, **chat)
+            )
             for chat in ({"messages": chat_of(text)["messages"]} for text in self.texts)
         ]
         self.tensors = [token_inputs(1 + length % 3, length) for length in range(1, 30)]

@@ -116,12 +116,24 @@ TOKENS = "(float[n, s, 8] x, int64[n, s] mask) => (float[n, 8] y)"
         (f"{TOKENS} {{ y = Gather <axis = 1> (x, last) }}", "--mask"),
         (f"{TOKENS} {{ y = ReduceMean <keepdims = 0> (x, ones) }}", "--mask"),
         (f"{TOKENS} {{ y = ReduceMax <keepdims = 0> (x, ones) }}", "--mask"),
+        (
+            "(float[n, s, 2] x, int64[n, s] mask) => (int64[n] y) {"
+            " z = Gather <axis = 1> (x, last) y = ArgMax <axis = 1, keepdims = 0> (z) }",
+            "--mask",
+        ),
     ],
 )
 def test_joining_is_refused_where_it_would_change_an_answer(target, tmp_path, text, flag):
     path = save(tmp_path, text, zero=np.int64(0), last=np.int64(-1), ones=np.int64([1]))
     flags = ["--max-batch", 4, *(["--mask", "mask"] if flag == "--mask" else [])]
     assert f"{flag} would change the answers" in failure_of(path, f"--{target}", *flags)
+
+
+def test_random_outputs_may_be_joined(target, tmp_path):
+    path = save(tmp_path, f"{ROWS} {{ noise = RandomUniformLike(x) y = Add(x, noise) }}")
+    with serving(path, f"--{target}", "--max-batch", 4) as server:
+        (y,) = tensors_in(server.post(INFER, message({"x": np.full((1, 8), 5, np.float32)})))
+        assert np.all(np.floor(y) == 5)
 
 
 def test_a_convolutional_network_may_be_joined(target):
