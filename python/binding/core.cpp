@@ -14,12 +14,14 @@
 
 #include "binding/calls.h"
 #include "binding/descriptions.h"
+#include "binding/editing.h"
 #include "binding/generation.h"
 #include "binding/migraphx.h"
 #include "binding/options.h"
 #include "binding/tensors.h"
 #include "cli/arguments.h"
 #include "cli/tokenizer.h"
+#include "model/external_data.h"
 #include "program/compile.h"
 #include "program/custom_operators.h"
 #include "program/saved_file.h"
@@ -80,6 +82,17 @@ nb::list run(const Program& program, const nb::dict& inputs, NamedTensors buffer
         output));
   }
   return outputs;
+}
+
+nb::dict make_up_inputs(const Program& program, int64_t batch,
+                        const std::map<std::string, int64_t>& sizes, uint64_t seed) {
+  const InputRequest request{.batch = batch, .labels = sizes, .seed = seed};
+  nb::dict inputs;
+  for (const auto& [name, datum] :
+       interruptibly([&] { return complete_inputs(program, request); })) {
+    if (const Tensor* tensor = std::get_if<Tensor>(&datum)) inputs[to_text(name)] = *tensor;
+  }
+  return inputs;
 }
 
 nb::dict to_dict(const onnx::Attributes& attributes) {
@@ -221,6 +234,7 @@ void bind_programs(nb::module_& module) {
            [](const Source& x, const Request& request) {
              return describe_values(signature_of(*x.model, options_for(x, request)).inputs);
            })
+      .def("stated_outputs", [](const Source& x) { return describe_values(x.model->outputs); })
       .def(
           "compile",
           [](const Source& x, const Request& request, nb::handle meter) {
@@ -234,11 +248,14 @@ void bind_programs(nb::module_& module) {
       .def_prop_ro("overridable_inputs",
                    [](const Program& x) { return describe_values(x.model().overridable); })
       .def_prop_ro("outputs", [](const Program& x) { return describe_values(x.outputs()); })
+      .def_prop_ro("metadata",
+                   [](const Program& x) { return describe_metadata(onnx::metadata_of(x.model())); })
       .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none(),
            "timeout"_a.none(), "is_cancelled"_a.none())
       .def("save", save, without_gil)
       .def(
           "trim", [](const Program& x) { x.backend().trim(); }, without_gil)
+      .def("make_up_inputs", make_up_inputs)
       .def("warm_up", [](const Program& x, const std::map<std::string, int64_t>& sizes,
                          const std::map<std::string, Extents>& shapes) {
         interruptibly([&] { warm_up(x, sizes, shapes); });
@@ -250,6 +267,33 @@ void send_logs_to(const std::function<void(int, nb::object)>& sink) {
     const nb::gil_scoped_acquire gil;
     sink(static_cast<int>(level), to_text(message));
   });
+}
+
+nb::list locations_in(const Path& model) {
+  const Bytes file = map_file(model, FileGuard::kModel);
+  nb::list locations;
+  for (const std::string& location :
+       while_unchanged({file}, [&] { return onnx::external_data_locations(file.view); }))
+    locations.append(to_text(location));
+  return locations;
+}
+
+int run_driver(const std::vector<nb::bytes>& words, nb::handle fetch) {
+  const auto own =
+      mapped(words, [](const nb::bytes& word) { return std::string(word.c_str(), word.size()); });
+  const auto fetch_model = [fetch](const std::string& name, bool generates) -> std::string {
+    const nb::gil_scoped_acquire gil;
+    try {
+      return nb::cast<Path>(fetch(to_text(name), generates));
+    } catch (const nb::python_error& error) {
+      // The driver's exit status follows the kind of the error.
+      const std::string message = nb::str(error.value()).c_str();
+      if (error.matches(PyExc_ValueError)) reject("{}", message);
+      fail("{}", message);
+    }
+  };
+  const nb::gil_scoped_release released;
+  return cli::run_driver(own, fetch_model);
 }
 
 }  // namespace
@@ -272,6 +316,7 @@ NB_MODULE(_core, module) {  // NOLINT
   bind_tensors(module);
   bind_options(module);
   bind_programs(module);
+  bind_editing(module);
   bind_migraphx(module);
   bind_generation(module);
   module.attr("version") = version();
@@ -284,10 +329,6 @@ NB_MODULE(_core, module) {  // NOLINT
     cli::tokenizer() = {};
   });
   module.def("set_wheel_folders", cuda::set_wheel_folders);
-  module.def("run_driver", [](const std::vector<nb::bytes>& words) {
-    const auto own =
-        mapped(words, [](const nb::bytes& word) { return std::string(word.c_str(), word.size()); });
-    const nb::gil_scoped_release released;
-    return static_cast<int>(cli::run_driver(own));
-  });
+  module.def("external_data_locations", locations_in);
+  module.def("run_driver", run_driver);
 }

@@ -15,7 +15,7 @@ from graphkiln._core import Cancelled, DeviceLost, InputError, SystemFailure
 from graphkiln._generation import Generator, generate
 from graphkiln._operators import register_operator
 from graphkiln._options import Options
-from graphkiln._program import Program, TensorInfo, compile, load
+from graphkiln._program import Metadata, Program, TensorInfo, compile, load
 from graphkiln._quantize import quantize
 from graphkiln._stream import Candidate, Stream, Token, Usage
 
@@ -25,6 +25,7 @@ __all__ = [
     "DeviceLost",
     "Generator",
     "InputError",
+    "Metadata",
     "Options",
     "Program",
     "Stream",

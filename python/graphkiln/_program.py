@@ -12,7 +12,7 @@ from typing import Any, Protocol, Unpack
 
 import numpy as np
 
-from graphkiln import _arrays, _core
+from graphkiln import _arrays, _core, _hub
 from graphkiln._core import InputError, Tensor
 from graphkiln._options import Options, Path, make_request
 
@@ -38,6 +38,24 @@ class TensorInfo:
         return f"{'sequence of ' * self.is_sequence}{self.dtype} [{', '.join(map(str, sizes))}]"
 
 
+@dataclass(frozen=True)
+class Metadata:
+    """What a model says about itself. What it does not state is empty.
+
+    `properties` are ONNX's metadata_props, where exporters put class names, sample rates and the
+    like.
+    """
+
+    producer_name: str
+    producer_version: str
+    domain: str
+    model_version: int
+    description: str
+    graph_name: str
+    graph_description: str
+    properties: Mapping[str, str]
+
+
 def describe(values: Sequence[tuple[str, str | None, Any, bool]]) -> tuple[TensorInfo, ...]:
     return tuple(
         TensorInfo(name, None if dtype is None else _arrays.numpy_type(dtype), shape, is_sequence)
@@ -56,6 +74,7 @@ class Program:
         self._inputs = {info.name: info for info in describe(compiled.inputs)}
         self._overridable = {info.name: info for info in describe(compiled.overridable_inputs)}
         self._outputs = describe(compiled.outputs)
+        self._metadata = Metadata(**compiled.metadata)
         self._output_names = [info.name for info in self._outputs]
         self._takes_sequences = any(info.is_sequence for info in self._inputs.values())
 
@@ -73,6 +92,11 @@ class Program:
     def outputs(self) -> tuple[TensorInfo, ...]:
         """In the model's order."""
         return self._outputs
+
+    @property
+    def metadata(self) -> Metadata:
+        """The model's properties, its producer and its descriptions."""
+        return self._metadata
 
     @property
     def target(self) -> str:
@@ -221,7 +245,7 @@ def source_of(
 ) -> _core.Source:
     outputs = [output_names] if isinstance(output_names, str) else list(output_names)
     if isinstance(model, str | os.PathLike):
-        return _core.Source.read(model, request, outputs)
+        return _core.Source.read(_hub.fetch(model), request, outputs)
     if isinstance(model, bytes | bytearray | memoryview):
         return _core.Source.from_bytes(bytes(model), request, outputs)
     if not hasattr(model, "SerializeToString"):
@@ -240,7 +264,7 @@ def compile(
     """Compiles an ONNX model, or a frozen TensorFlow graph, for every size of its inputs.
 
     Args:
-        model: A path, the bytes of a file, or an onnx.ModelProto.
+        model: A path, a name such as "hf://OWNER/NAME", the bytes of a file, or an onnx.ModelProto.
         output_names: Of a TensorFlow graph. By default the nodes that no other reads.
         options: Such as `target`, `precision` or `disable_passes`. graphkiln.Options lists them.
     """
@@ -253,5 +277,10 @@ def load(path: Path, **options: Unpack[Options]) -> Program:
 
     The options apply on top of the saved ones, but `precision` and `fixed_dims` cannot be changed.
     """
+    if _hub.is_name(path):
+        raise InputError(
+            f"{path}: a saved program holds machine code, which is never taken from the hub; "
+            "compile() takes a model's name"
+        )
     request = make_request(options)
     return build(_core.Source.read_saved(path, request), request)

@@ -43,7 +43,7 @@ PerfReport measure_run(const Arguments& arguments) {
   Rehearsal rehearsal(program, loaded.inputs);
   const double first_run_seconds = first_run.seconds();
   const Timings timings = rehearsal.time_runs({arguments.iterations, arguments.includes_copies});
-  PerfReport report{arguments.model,
+  PerfReport report{arguments.model_name,
                     arguments.line,
                     name_of(program.options().target),
                     batch_of(loaded),
