@@ -24,6 +24,7 @@
 #include "program/compile.h"
 #include "program/custom_operators.h"
 #include "program/saved_file.h"
+#include "program/target_choice.h"
 #include "quantise/quantise.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -81,6 +82,13 @@ nb::list run(const Program& program, const nb::dict& inputs, NamedTensors buffer
         output));
   }
   return outputs;
+}
+
+/// Any program that `function` runs on this thread ends once `is_cancelled` says so.
+nb::object call_cancellably(nb::handle function, std::function<bool()> is_cancelled) {
+  const Deadline deadline{.is_cancelled = now_and_then(std::move(is_cancelled))};
+  const Watchdog watchdog(deadline);
+  return function();
 }
 
 nb::dict to_dict(const onnx::Attributes& attributes) {
@@ -222,6 +230,8 @@ void bind_programs(nb::module_& module) {
            [](const Source& x, const Request& request) {
              return describe_values(signature_of(*x.model, options_for(x, request)).inputs);
            })
+      .def_prop_ro("stated_outputs",
+                   [](const Source& x) { return describe_values(x.model->outputs); })
       .def(
           "compile",
           [](const Source& x, const Request& request, nb::handle meter) {
@@ -307,6 +317,10 @@ NB_MODULE(_core, module) {  // NOLINT
   module.attr("version") = version();
   module.def("register_operator", register_operator, "domain"_a, "name"_a, "shapes"_a,
              "host"_a.none(), "device"_a.none());
+  module.def(
+      "default_target", [] { return name_of(choose_target({}).target); },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("call_cancellably", call_cancellably);
   module.def("send_logs_to", send_logs_to);
   module.def("forget_callbacks", [] {
     set_log_sink({});

@@ -8,6 +8,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
+#include "support/arithmetic.h"
 #include "support/error.h"
 #include "targets/cuda/runtime/session.h"
 
@@ -166,20 +169,43 @@ void on_stream(int device, uintptr_t handle, const std::function<void(cuda::Stre
   stream->release();
 }
 
-Tensor copy_to_device(const Tensor& tensor) {
-  const auto device = cuda::open_device();
-  const cuda::Allocation memory = device->allocate(std::ssize(tensor.bytes()) + 1);
-  on_stream(0, 0, [&](cuda::Stream& stream) { stream.upload(memory.address, tensor.bytes()); });
-  return cuda::tensor_in(memory, device->info(), tensor.dtype(), tensor.shape());
+Tensor allocate(int device, std::string_view dtype_name, const Extents& shape) {
+  const DType dtype = dtype_from_name(dtype_name);
+  if (device == kHost) return {dtype, shape};
+  const auto gpu = cuda::open_device(device);
+  // The driver refuses to allocate no bytes.
+  const int64_t bytes = std::max<int64_t>(checked_multiply(count_of(shape), size_of(dtype)), 1);
+  return cuda::tensor_in(gpu->allocate(bytes), gpu->info(), dtype, shape);
+}
+
+/// Within or between the host and a GPU. It is done when it returns.
+void copy(const Tensor& to, const Tensor& from) {
+  if (to.dtype() != from.dtype() || to.count() != from.count())
+    reject("{} cannot be copied into {}", from.describe(), to.describe());
+  const int64_t bytes = std::ssize(to.bytes());
+  if (bytes == 0) return;
+  if (to.is_on_host() && from.is_on_host()) {
+    std::memmove(to.writable_bytes(), from.bytes().data(), bytes);
+    return;
+  }
+  const auto address = [](const Tensor& x) {
+    return reinterpret_cast<uintptr_t>(x.bytes().data());
+  };
+  on_stream((to.is_on_host() ? from : to).device(), 0, [&](cuda::Stream& stream) {
+    if (to.is_on_host()) {
+      stream.download(to.writable_bytes(), address(from), bytes);
+    } else if (from.is_on_host()) {
+      stream.upload(address(to), from.bytes());
+    } else {
+      stream.copy(address(to), address(from), bytes);
+    }
+  });
 }
 
 Tensor copy_to_host(const Tensor& tensor) {
-  Tensor copy(tensor.dtype(), tensor.shape());
-  on_stream(tensor.device(), 0, [&](cuda::Stream& stream) {
-    stream.download(copy.writable_bytes(), reinterpret_cast<uintptr_t>(tensor.bytes().data()),
-                    std::ssize(copy.bytes()));
-  });
-  return copy;
+  Tensor result(tensor.dtype(), tensor.shape());
+  copy(result, tensor);
+  return result;
 }
 
 }  // namespace
@@ -229,7 +255,8 @@ void bind_tensors(nb::module_& module) {
       "table"_a.none());
   module.def("from_exchange", from_exchange);
   module.def("current_stream", current_stream);
-  module.def("copy_to_device", copy_to_device, without_gil);
+  module.def("allocate", allocate, without_gil);
+  module.def("copy", copy, without_gil);
   module.def("copy_to_host", copy_to_host, without_gil);
   module.def(
       "synchronize",

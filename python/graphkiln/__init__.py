@@ -40,7 +40,7 @@ __version__ = _core.version
 
 def __getattr__(name: str) -> ModuleType:
     # These need libraries that the rest does not.
-    if name not in ("backend", "batch", "migraphx", "ort"):
+    if name not in ("backend", "batch", "migraphx", "onnxruntime", "ort"):
         raise AttributeError(f"module 'graphkiln' has no attribute '{name}'")
     return importlib.import_module(f"graphkiln.{name}")
 

@@ -1,153 +1,69 @@
 """The everyday names of AMD MIGraphX's Python module: `import graphkiln.migraphx as migraphx`."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphkiln import _arrays, _core, _hub
 from graphkiln._core import InputError, Tensor
+from graphkiln._migraphx_arguments import (
+    FIRST_GPU,
+    Pointer,
+    allocate_gpu,
+    argument,
+    argument_from_pointer,
+    create_argument,
+    fill_argument,
+    generate_argument,
+    shape,
+    to_gpu,
+)
 from graphkiln._options import Path, Paths, make_request, set_option
 from graphkiln._program import Program, TensorInfo, build, describe, source_of
 from graphkiln._quantize import samples_for
 
 __all__ = [
+    "allocate_gpu",
     "argument",
     "argument_from_pointer",
+    "autocast_fp8",
+    "create_argument",
     "fill_argument",
     "from_gpu",
     "generate_argument",
+    "get_onnx_operators",
     "get_target",
     "gpu_sync",
     "load",
+    "load_buffer",
     "parse_onnx",
     "parse_onnx_buffer",
+    "parse_tf",
     "program",
     "quantize_bf16",
     "quantize_fp8",
     "quantize_fp16",
     "quantize_int8",
     "save",
+    "save_buffer",
     "shape",
     "target",
     "to_gpu",
 ]
+__version__ = _core.version
 
-_TYPE_NAMES = {
-    "float16": "half",
-    "float32": "float",
-    "float64": "double",
-    "bfloat16": "bf16",
-    "float8_e4m3fn": "fp8e4m3fn",
-    "float8_e4m3fnuz": "fp8e4m3fnuz",
-    "float8_e5m2": "fp8e5m2",
-    "float8_e5m2fnuz": "fp8e5m2fnuz",
-}
+# Where an instruction's name is not that of the ONNX operator in lower case.
+_OPERATORS_OF = {"dot": ["matmul", "gemm", "einsum"], "convolution": ["conv"]}
 _OUTPUT = "main:#output_{}"
 _ENDLESS = 2**63 - 1
 
 # Where run_async() has queued work since the last gpu_sync().
 _busy_streams: set[int] = set()
-
-
-class shape:
-    """An element type, and either lengths or dynamic dimensions."""
-
-    @dataclass
-    class dynamic_dimension:
-        min: int = 0
-        max: int = 0
-        optimals: set[int] = field(default_factory=set)
-
-        def is_fixed(self) -> bool:
-            return self.min == self.max
-
-    def __init__(
-        self,
-        type: str = "float_type",
-        lens: Sequence[int] = (1,),
-        strides: Sequence[int] | None = None,
-        dyn_dims: Sequence[dynamic_dimension] | None = None,
-    ) -> None:
-        name = type.removesuffix("_type")
-        try:
-            self._dtype = _arrays.numpy_type({v: k for k, v in _TYPE_NAMES.items()}.get(name, name))
-        except TypeError:
-            raise InputError(f"there is no type '{type}'") from None
-        self._dims = list(dyn_dims or [self.dynamic_dimension(int(n), int(n)) for n in lens])
-        if strides is not None and any(
-            n > 1 and a != b for n, a, b in zip(lens, strides, self.strides(), strict=True)
-        ):
-            raise InputError(f"only dense row-major strides are supported, found {list(strides)}")
-
-    def lens(self) -> list[int]:
-        """The greatest, where it is dynamic."""
-        return [dim.max for dim in self._dims]
-
-    def strides(self) -> list[int]:
-        return [math.prod(self.lens()[axis + 1 :]) for axis in range(self.ndim())]
-
-    def type_string(self) -> str:
-        return _TYPE_NAMES.get(self._dtype.name, self._dtype.name) + "_type"
-
-    def type_size(self) -> int:
-        return self._dtype.itemsize
-
-    def ndim(self) -> int:
-        return len(self._dims)
-
-    def elements(self) -> int:
-        return math.prod(self.lens())
-
-    def bytes(self) -> int:
-        return self.elements() * self.type_size()
-
-    def dynamic(self) -> bool:
-        return not all(dim.is_fixed() for dim in self._dims)
-
-    def dyn_dims(self) -> list[dynamic_dimension]:
-        return list(self._dims)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, shape) and repr(self) == repr(other)
-
-    def __hash__(self) -> int:
-        return hash(repr(self))
-
-    def __repr__(self) -> str:
-        sizes = (str(d.max) if d.is_fixed() else f"[{d.min}, {d.max}]" for d in self._dims)
-        return f"{self.type_string()}, {{{', '.join(sizes)}}}"
-
-
-class argument(np.ndarray[Any, Any]):
-    """A view of any buffer on the host."""
-
-    def __new__(cls, buffer: Any) -> "argument":
-        return np.asarray(buffer).view(cls)
-
-    def get_shape(self) -> shape:
-        return shape(self.dtype.name, np.shape(self))
-
-    def data_ptr(self) -> int:
-        return int(self.ctypes.data)
-
-    def tolist(self) -> list[Any]:
-        """All the elements, in one flat list."""
-        return list(np.asarray(self).reshape(-1).tolist())
-
-
-@dataclass(frozen=True)
-class _GpuArgument:
-    tensor: Tensor
-
-    def get_shape(self) -> shape:
-        return shape(self.tensor.dtype, self.tensor.shape)
-
-    def data_ptr(self) -> int:
-        return self.tensor.address
 
 
 @dataclass(frozen=True)
@@ -195,17 +111,11 @@ class program:
             shapes = {name: [ends[end] for ends in axes] for name, axes in self._ranges.items()}
             return describe(_core.outputs_at(self._source, shapes))
 
-        least, most = map(_shape_of, outputs_at(0)), map(_shape_of, outputs_at(1))
         return [
-            shape(
-                a.type_string(),
-                dyn_dims=[
-                    shape.dynamic_dimension(x.min, y.max)
-                    for x, y in zip(a.dyn_dims(), b.dyn_dims(), strict=True)
-                ],
-                lens=(),
+            _shape_of(
+                least, [(a[0], b[1]) for a, b in zip(*map(_ranges_of, (least, most)), strict=True)]
             )
-            for a, b in zip(least, most, strict=True)
+            for least, most in zip(outputs_at(0), outputs_at(1), strict=True)
         ]
 
     def run(self, params: Mapping[str, Any]) -> list[Any]:
@@ -218,44 +128,72 @@ class program:
     def _run(self, params: Mapping[str, Any], stream: int | None) -> list[Any]:
         if self._compiled is None:
             raise InputError("the program must be compiled before it runs")
-        values = {k: v.tensor if isinstance(v, _GpuArgument) else v for k, v in params.items()}
-        names = [info.name for info in self._compiled.outputs]
-        keys = {name: _OUTPUT.format(i) for i, name in enumerate(names)}
-        buffers = {name: values[key] for name, key in keys.items() if key in values}
-        inputs = {key: value for key, value in values.items() if "#output_" not in key}
-        # MIGraphX has no rank 0: its scalars have the lengths [1].
-        for info in self._inputs:
-            value = inputs.get(info.name)
-            if info.shape == () and isinstance(value, np.ndarray) and value.size == 1:
-                inputs[info.name] = value.reshape(())
-        results = self._compiled.run(inputs, outputs=buffers, stream=stream)
-        return [_wrap(results[name]) for name in names]
+        compiled = self._compiled
+        # As in MIGraphX, a parameter that the program does not have is ignored.
+        inputs = {
+            info.name: self._take(params[info.name], info)
+            for info in compiled.inputs + compiled.overridable_inputs
+            if info.name in params
+        }
+        buffers = {
+            info.name: self._take(params[key], info)
+            for number, info in enumerate(compiled.outputs)
+            if (key := _OUTPUT.format(number)) in params
+        }
+        results = compiled.run(inputs, outputs=buffers, stream=stream)
+        return [_wrap(result) for result in results.values()]
 
-    def _set_precision(self, name: str) -> None:
-        set_option(self._request, "precision", name)
+    def _take(self, value: Any, info: TensorInfo) -> Any:
+        """Gives a scalar back its rank of 0."""
+        if isinstance(value, Pointer) and (value.gpu_memory is not None or not self._offloads):
+            is_scalar = info.shape == () and value.layout.elements() == 1
+            return value.on_gpu(() if is_scalar else None)
+        if isinstance(value, Pointer | argument):
+            value = np.asarray(value)
+        if info.shape == () and isinstance(value, np.ndarray) and value.size == 1:
+            return value.reshape(())
+        return value
+
+    def _replace_source(self, source: _core.Source) -> None:
+        self._source, self._inputs = source, describe(source.inputs(self._request))
         if self._compiled:
-            self._compiled = build(self._source, self._request)
+            self._compiled = build(source, self._request)
+
+    def _set_precision(self, name: str, instructions: Iterable[str]) -> None:
+        set_option(self._request, "precision", name)
+        types = [x for own in instructions for x in _OPERATORS_OF.get(own, [own.replace("_", "")])]
+        whole = "all" in types
+        self._replace_source(self._source if whole else _core.narrowing_only(self._source, types))
 
     def _quantize(self, name: str, t: target, calibration: Sequence[Mapping[str, Any]]) -> None:
         set_option(self._request, "target", t.name)
-        samples = samples_for(self._source, calibration)
+        infos = {info.name: info for info in self._inputs}
+        samples = samples_for(
+            self._source,
+            [
+                {key: self._take(x, infos[key]) if key in infos else x for key, x in sample.items()}
+                for sample in calibration
+            ],
+        )
         options = _core.Quantising(name, False, "least-error", (None, None, None))
         quantised, _ = self._source.quantise(self._request, samples, options, None)
-        self._source = _core.with_input_ranges(quantised, self._ranges)
-        if self._compiled:
-            self._compiled = build(self._source, self._request)
+        self._replace_source(_core.with_input_ranges(quantised, self._ranges))
 
 
 def _wrap(result: Any) -> Any:
     if isinstance(result, Tensor):
-        return _GpuArgument(result)
+        return Pointer.to(result)
     return argument(result) if isinstance(result, np.ndarray) else result
 
 
+def _ranges_of(info: TensorInfo) -> list[tuple[int, int]]:
+    return [(n, n) if isinstance(n, int) else (0, _ENDLESS) for n in info.shape or ()]
+
+
 def _shape_of(info: TensorInfo, ranges: Sequence[tuple[int, int]] | None = None) -> shape:
-    if ranges is None:
-        ranges = [(n, n) if isinstance(n, int) else (0, _ENDLESS) for n in info.shape or ()]
-    dims = [shape.dynamic_dimension(*ends) for ends in ranges]
+    dims = [
+        shape.dynamic_dimension(*ends) for ends in (_ranges_of(info) if ranges is None else ranges)
+    ]
     return shape("float" if info.dtype is None else info.dtype.name, (), dyn_dims=dims)
 
 
@@ -271,6 +209,8 @@ def _parse(
     print_program_on_error: bool = False,
     max_loop_iterations: int = 0,
     limit_max_iterations: int = 0,
+    # Every kernel knows its ONNX nodes in any case.
+    use_debug_symbols: bool = False,
 ) -> program:
     def ends(size: shape.dynamic_dimension | int) -> tuple[int, int]:
         if isinstance(size, shape.dynamic_dimension):
@@ -292,16 +232,33 @@ def _parse(
 
 
 def parse_onnx(
-    filename: Path, *arguments: Any, external_data_folders: Paths = (), **options: Any
+    filename: Path,
+    *arguments: Any,
+    external_data_path: Path = "",
+    external_data_folders: Paths = (),
+    **options: Any,
 ) -> program:
     """Takes MIGraphX's arguments for sizes, such as default_dim_value and map_input_dims."""
-    request = make_request({"external_data_folders": external_data_folders})
-    return _parse(source_of(filename, request), *arguments, **options)
+    if os.fspath(external_data_path):
+        source = _core.with_weights_in(pathlib.Path(filename).read_bytes(), external_data_path)
+    else:
+        source = source_of(filename, make_request({"external_data_folders": external_data_folders}))
+    return _parse(source, *arguments, **options)
 
 
-def parse_onnx_buffer(buffer: bytes, *arguments: Any, **options: Any) -> program:
+def parse_onnx_buffer(
+    buffer: bytes, *arguments: Any, external_data_path: Path = "", **options: Any
+) -> program:
     """The same for the bytes of a model."""
-    return _parse(source_of(bytes(buffer), _core.Request()), *arguments, **options)
+    if os.fspath(external_data_path):
+        source = _core.with_weights_in(bytes(buffer), external_data_path)
+    else:
+        source = source_of(bytes(buffer), _core.Request())
+    return _parse(source, *arguments, **options)
+
+
+def get_onnx_operators() -> list[str]:
+    return _core.operator_names()
 
 
 def parse_tf(
@@ -337,15 +294,45 @@ def load(filename: Path, format: str = "msgpack") -> program:
     return loaded
 
 
-def quantize_fp16(prog: program) -> None:
-    prog._set_precision("fp16")
+def save_buffer(p: program) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "program.kiln")
+        save(p, path)
+        return path.read_bytes()
 
 
-def quantize_bf16(prog: program) -> None:
-    prog._set_precision("bf16")
+def load_buffer(buffer: bytes) -> program:
+    # The program maps the file, which stays readable once its name is gone.
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(buffer)
+        file.flush()
+        return load(file.name)
 
 
-def quantize_int8(prog: program, t: target, calibration: Sequence[Mapping[str, Any]] = ()) -> None:
+def autocast_fp8(prog: program) -> None:
+    """Makes the FP8 parameters and results float."""
+    prog._replace_source(_core.with_fp8_as_float(prog._source))
+
+
+def quantize_fp16(prog: program, ins_names: Iterable[str] = ("all",)) -> None:
+    prog._set_precision("fp16", ins_names)
+
+
+def quantize_bf16(prog: program, ins_names: Iterable[str] = ("all",)) -> None:
+    prog._set_precision("bf16", ins_names)
+
+
+def quantize_int8(
+    prog: program,
+    t: target,
+    calibration: Sequence[Mapping[str, Any]] = (),
+    ins_names: Iterable[str] = ("dot", "convolution"),
+) -> None:
+    if set(ins_names) != {"dot", "convolution"}:
+        raise InputError(
+            "ins_names must be both 'dot' and 'convolution'; to leave some layers in float, give "
+            "graphkiln.quantize a bound on the error"
+        )
     prog._quantize("int8", t, calibration)
 
 
@@ -353,36 +340,13 @@ def quantize_fp8(prog: program, t: target, calibration: Sequence[Mapping[str, An
     prog._quantize("fp8", t, calibration)
 
 
-def generate_argument(s: shape, seed: int = 0) -> argument:
-    """Floats lie in [-1, 1], and other elements are 0 or 1, which any index or mask can be."""
-    random = np.random.default_rng(seed)
-    is_float = "float" in s._dtype.name
-    values: NDArray[Any] = (
-        random.uniform(-1, 1, s.lens()) if is_float else random.integers(2, size=s.lens())
-    )
-    return argument(np.asarray(values).astype(s._dtype))
-
-
-def fill_argument(s: shape, value: float) -> argument:
-    return argument(np.full(s.lens(), value, s._dtype))
-
-
-def argument_from_pointer(s: shape, address: int) -> _GpuArgument:
-    """A view of memory on the first GPU."""
-    return _GpuArgument(_core.view(address, 0, s._dtype.name, s.lens(), s))
-
-
-def to_gpu(arg: Any, host: bool = False) -> _GpuArgument:
-    return _GpuArgument(_core.copy_to_device(_arrays.take(np.asarray(arg), None, None)))
-
-
 def from_gpu(arg: Any) -> argument:
-    if not isinstance(arg, _GpuArgument):
+    if not isinstance(arg, Pointer):
         return argument(arg)
     gpu_sync()
-    return argument(_arrays.as_array(_core.copy_to_host(arg.tensor)))
+    return argument(_arrays.as_array(_core.copy_to_host(arg.on_gpu())))
 
 
 def gpu_sync() -> None:
     while _busy_streams:
-        _core.synchronize(0, _busy_streams.pop())
+        _core.synchronize(FIRST_GPU, _busy_streams.pop())

@@ -22,6 +22,12 @@ ODD = "../a\"'`\\ </script><img src=x onerror=alert(1)> &amp; */\n#error \U0001f
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = {"float": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
 
+NOISE = "(float[1] x) => (float[1] y) { y = RandomUniformLike(x) }"
+# Negates x `count` times.
+NEGATIONS = """(float[1] x, int64 count) => (float[1] y) { y = Loop(count, , x)
+    <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
+        on = Identity(go) b = Neg(a) }> }"""
+
 
 def model(text, opset=20, **weights):
     """A model from the graph's part of ONNX's text form, less its name."""

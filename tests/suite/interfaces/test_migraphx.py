@@ -3,6 +3,7 @@
 import graphkiln
 import graphkiln.migraphx as migraphx
 import numpy as np
+import onnx
 import pytest
 from harness import CASES, model, normal, relative_error
 
@@ -77,6 +78,80 @@ def test_shapes_and_arguments():
         migraphx.parse_onnx_buffer(LINEAR, map_input_dims={"z": [1, 4]})
 
 
+@pytest.mark.parametrize(
+    ("lens", "strides", "size", "traits"),
+    [
+        ([2, 3], None, 24, {"packed", "standard"}),
+        ([2, 3], [1, 2], 24, {"packed", "transposed"}),
+        ([2, 3], [4, 1], 28, set()),
+        ([2, 3], [0, 1], 12, {"broadcasted"}),
+        ([], [], 4, {"packed", "standard", "broadcasted", "scalar"}),
+    ],
+)
+def test_a_shape_describes_its_layout(lens, strides, size, traits):
+    shape = migraphx.shape(migraphx.shape.type_t.float_type, lens, strides)
+    names = ["packed", "standard", "transposed", "broadcasted", "scalar"]
+    assert {name for name in names if getattr(shape, name)()} == traits
+    assert (shape.bytes(), shape.type()) == (size, migraphx.shape.type_t.float_type)
+
+
+def test_arguments_are_compared_as_wholes():
+    shape = migraphx.shape(lens=[2, 2])
+    a, b = (migraphx.create_argument(shape, [1, 2, 3, last]) for last in (4, 5))
+    assert (a == migraphx.argument(np.float32([[1, 2], [3, 4]]))) is True
+    assert (a == b, a != b) == (False, True)
+    assert migraphx.argument(np.asarray(a).T).get_shape().transposed()
+
+
+def test_scalars_pointers_to_the_host_and_unused_parameters(target):
+    proto = model(
+        "(float[2, 3] x, float t) => (float y) { s = Mul(x, t) y = ReduceSum <keepdims = 0> (s) }"
+    )
+    program = migraphx.parse_onnx_buffer(proto.SerializeToString(), use_debug_symbols=True)
+    program.compile(migraphx.get_target(target))
+    shapes, x = program.get_parameter_shapes(), normal(3, 2)
+    assert (shapes["t"].scalar(), shapes["t"].lens(), shapes["x"].scalar()) == (True, [1], False)
+    view = migraphx.argument_from_pointer(
+        migraphx.shape(lens=[2, 3], strides=[1, 2]), x.ctypes.data
+    )
+    np.testing.assert_array_equal(view, x.T)
+    (y,) = program.run({"x": view, "t": migraphx.fill_argument(shapes["t"], 2), "unused": x})
+    assert (y.get_shape().scalar(), np.array(y).shape) == (True, (1,))
+    assert y.tolist() == pytest.approx([2 * x.sum()], abs=1e-5)
+
+
+def test_weights_in_another_folder_and_programs_in_memory(target, tmp_path):
+    (tmp_path / "apart").mkdir()
+    options = {"save_as_external_data": True, "size_threshold": 0}
+    onnx.save(onnx.load_from_string(LINEAR), tmp_path / "apart/model.onnx", **options)
+    path, x = (tmp_path / "apart/model.onnx").rename(tmp_path / "model.onnx"), normal(1, 4)
+    program = migraphx.parse_onnx(path, external_data_path=tmp_path / "apart")
+    program = migraphx.load_buffer(migraphx.save_buffer(program))
+    program.compile(migraphx.get_target(target))
+    program = migraphx.load_buffer(migraphx.save_buffer(program))
+    np.testing.assert_allclose(program.run({"x": x})[0], x @ WEIGHTS, atol=1e-5)
+    assert "MatMul" in migraphx.get_onnx_operators()
+
+
+@pytest.mark.parametrize(("names", "is_narrowed"), [(["dot"], True), (["convolution"], False)])
+def test_only_the_named_instructions_are_narrowed(target, names, is_narrowed):
+    program, x = migraphx.parse_onnx_buffer(LINEAR), normal(1, 4)
+    migraphx.quantize_bf16(program, ins_names=names)
+    program.compile(migraphx.get_target(target))
+    assert (relative_error(np.array(program.run({"x": x})[0]), x @ WEIGHTS) > 1e-4) == is_narrowed
+
+
+def test_fp8_parameters_become_float(target):
+    text = """(float8e4m3fn[2] x) => (float8e4m3fn[2] y) {
+        wide = Cast <to = 1> (x) twice = Add(wide, wide) y = Cast <to = 17> (twice) }"""
+    program = migraphx.parse_onnx_buffer(model(text).SerializeToString())
+    migraphx.autocast_fp8(program)
+    program.compile(migraphx.get_target(target))
+    assert program.get_parameter_shapes()["x"].type_string() == "float_type"
+    (y,) = program.run({"x": np.float32([1.01, 3])})
+    assert (y.dtype, y.tolist()) == (np.float32, [2, 6])
+
+
 @pytest.mark.targets("gpu")
 def test_buffers_on_the_device(target):
     import torch
@@ -84,7 +159,7 @@ def test_buffers_on_the_device(target):
     program, x = migraphx.parse_onnx_buffer(LINEAR, default_dim_value=2), normal(2, 4)
     program.compile(migraphx.get_target(target), offload_copy=False)
     shapes = program.get_parameter_shapes()
-    params = {name: migraphx.to_gpu(migraphx.generate_argument(s)) for name, s in shapes.items()}
+    params = {name: migraphx.allocate_gpu(s) for name, s in shapes.items()}
     result = program.run(params | {"x": migraphx.to_gpu(migraphx.argument(x))})
     np.testing.assert_allclose(migraphx.from_gpu(result[0]), x @ WEIGHTS, atol=1e-5)
 

@@ -1,0 +1,1 @@
+from graphkiln.onnxruntime import *  # noqa: F403
