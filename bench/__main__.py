@@ -22,6 +22,7 @@ COMMANDS = {
     "first-runs": "time the first run at each new input size",
     "calls": "time a call from Python, and the loading of a saved program",
     "integrations": "time the ONNX Runtime provider and the torch.compile back end",
+    "libraries": "time five libraries on ONNX Runtime and on graphkiln.onnxruntime",
     "scaling": "measure how compilation grows with the number of nodes",
     "tables": "rewrite the manual's tables and the README's headline from result files",
 }
