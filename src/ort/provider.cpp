@@ -18,7 +18,9 @@ graphkiln::Options options_of(const Ort::ConstSessionOptions& session) {
   const Ort::KeyValuePairs entries(owned);
   graphkiln::Options options;
   for (const auto& [key, value] : entries.GetKeyValuePairs()) {
-    if (key.starts_with(kOptionPrefix)) options.set(key.substr(kOptionPrefix.size()), value);
+    // An entry cannot be removed from options that are used again, only emptied.
+    if (key.starts_with(kOptionPrefix) && !value.empty())
+      options.set(key.substr(kOptionPrefix.size()), value);
   }
   return options;
 }

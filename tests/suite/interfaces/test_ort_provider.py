@@ -2,11 +2,21 @@
 
 import json
 import sys
+import threading
 
 import numpy as np
 import onnxruntime
 import pytest
-from harness import CASES, execute, model, normal, onnxruntime_outputs, read_tensors
+from harness import (
+    CASES,
+    NEGATIONS,
+    NOISE,
+    execute,
+    model,
+    normal,
+    onnxruntime_outputs,
+    read_tensors,
+)
 
 pytestmark = pytest.mark.targets("cpu", "gpu")
 
@@ -96,6 +106,32 @@ def test_options_and_errors(target, bert_path, bert_data):
     assert abs(session.run(None, inputs)[0] - want).max() < 0.2
     with pytest.raises(graphkiln.InputError, match="fp17"):
         graphkiln.ort.session(bert_path, precision="fp17")
+
+
+def test_session_options_are_used_again_without_the_last_sessions_choices(target):
+    from graphkiln import ort
+
+    proto, options = model(NOISE), alone()
+    results = [
+        run(ort.session(proto, sess_options=options, target=target, **chosen), [np.float32([1])])
+        for chosen in ({"seed": 1}, {"seed": 2}, {"seed": 1}, {})
+    ]
+    assert [y == results[0] for y in results] == [True, False, True, False]
+
+
+def test_terminate_ends_a_run_within_a_part(target):
+    from graphkiln import ort
+
+    session, options = (
+        ort.session(model(NEGATIONS), alone(), target=target),
+        onnxruntime.RunOptions(),
+    )
+    feed = {"x": np.float32([1]), "count": np.array(2**62)}
+    threading.Timer(0.1, setattr, [options, "terminate", True]).start()
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.Fail, match="terminate"):
+        session.run(None, feed, options)
+    options.terminate = False
+    assert session.run(None, feed | {"count": np.array(3)}, options)[0] == -1
 
 
 @pytest.mark.targets("cpu")
