@@ -6,6 +6,11 @@ namespace kiln::cuda::cudnn {
 
 const CudnnApi& api() {
   static const CudnnApi instance;
+  // The builds for CUDA 12 and 13 have the same file name. The first would load cuBLAS and NVRTC of
+  // its own version, which need not be installed.
+  constexpr size_t kCuda13 = 13000;
+  if (instance.cudnnGetCudartVersion() < kCuda13)
+    fail("{} is a build for CUDA 12 or earlier, so it is not used", instance.library.path());
   return instance;
 }
 

@@ -51,8 +51,9 @@ constexpr int kTensorCores = 0, kNarrowsInputs = 1, kNarrowSums = 2, kFourier = 
 constexpr int kCompilesAtRunTime = 0;
 
 struct CudnnApi {
-  SharedLibrary library = open_toolkit_library("libcudnn.so.9");
+  SharedLibrary library = open_toolkit_library("libcudnn.so.9", "cudnn");
   LIBRARY_FUNCTION(cudnnGetVersion, size_t());
+  LIBRARY_FUNCTION(cudnnGetCudartVersion, size_t());
   LIBRARY_FUNCTION(cudnnGetErrorString, const char*(Status));
   LIBRARY_FUNCTION(cudnnCreate, Status(Handle*));
   LIBRARY_FUNCTION(cudnnDestroy, Status(Handle));

@@ -14,7 +14,7 @@ std::vector<std::string> wheel_folders;
 
 void set_wheel_folders(const std::vector<std::string>& folders) { wheel_folders = folders; }
 
-SharedLibrary open_toolkit_library(const std::string& name) {
+SharedLibrary open_toolkit_library(const std::string& name, std::string_view extra) {
   // The wheels come first: PyTorch may load their other libraries later, which need these versions.
   std::vector<std::string> folders = wheel_folders;
   folders.emplace_back();
@@ -29,8 +29,8 @@ SharedLibrary open_toolkit_library(const std::string& name) {
   try {
     return SharedLibrary(name, folders);
   } catch (const SystemError& error) {
-    fail("{}; install graphkiln[cuda] with pip, or the CUDA 13 toolkit, or set CUDA_HOME",
-         error.what());
+    fail("{}; install graphkiln[{}] with pip, or the CUDA 13 toolkit, or set CUDA_HOME",
+         error.what(), extra);
   }
 }
 

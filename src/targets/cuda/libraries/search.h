@@ -8,7 +8,8 @@ namespace kiln::cuda {
 void set_wheel_folders(const std::vector<std::string>& folders);
 
 /// Opens one of the CUDA toolkit's libraries. It tries the wheels, the loader's own search,
-/// CUDA_HOME, CUDA_PATH, /usr/local/cuda, and the folder named when building.
-SharedLibrary open_toolkit_library(const std::string& name);
+/// CUDA_HOME, CUDA_PATH, /usr/local/cuda, and the folder named when building. The error
+/// names the `extra` of the Python package that brings the library.
+SharedLibrary open_toolkit_library(const std::string& name, std::string_view extra = "cuda");
 
 }  // namespace kiln::cuda
