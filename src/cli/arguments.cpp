@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "program/option_table.h"
+#include "program/source.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "support/version.h"
@@ -52,6 +53,34 @@ Words join_size_lists(const Words& words) {
       const std::string& name = words[i++];
       result.insert(result.end(), {flag, name + "=" + integers()});
     }
+  }
+  return result;
+}
+
+/// Repeats the flag for each further name of `--fill1 a b`, and rewrites `--load-arg @a FILE @b
+/// FILE` as `--input a=FILE --input b=FILE`.
+Words repeat_listed_flags(const Words& words) {
+  // The model may follow the list.
+  const auto is_name = [&](size_t i) {
+    std::error_code ignored;
+    return i < words.size() && !words[i].starts_with('-') && !words[i].starts_with(kHubScheme) &&
+           (!std::filesystem::exists(words[i], ignored) ||
+            std::filesystem::is_directory(words[i], ignored));
+  };
+  Words result;
+  for (size_t i = 0; i < words.size();) {
+    const std::string& flag = words[i++];
+    if (flag == "--load-arg") {
+      const auto at_pair = [&] { return i + 1 < words.size() && words[i].starts_with('@'); };
+      if (!at_pair()) reject("--load-arg takes @NAME FILE");
+      for (; at_pair(); i += 2)
+        result.insert(result.end(), {"--input", words[i] + "=" + words[i + 1]});
+      continue;
+    }
+    result.push_back(flag);
+    if ((flag != "--fill0" && flag != "--fill1") || i == words.size()) continue;
+    result.push_back(words[i++]);
+    while (is_name(i)) result.insert(result.end(), {flag, words[i++]});
   }
   return result;
 }
@@ -126,9 +155,15 @@ void add_tensorflow_flags(CLI::App& command, Arguments& a) {
 
 void add_model_flags(CLI::App& command, Arguments& a) {
   command
-      .add_option("MODEL", a.model, "An ONNX file, a frozen TensorFlow graph or a saved program")
+      .add_option("MODEL", a.model,
+                  "An ONNX file, hf://OWNER/NAME, a TensorFlow graph or a saved program")
       ->required();
   add_tensorflow_flags(command, a);
+  // MIGraphX's users pass these too, and they change nothing.
+  for (const char* flag : {"--disable-fast-math", "--mlir", "--skip-unknown-operators"})
+    command.add_flag(flag)->group("");
+  command.add_option("-t,--trim", a.trim, "Leave out the last N nodes")
+      ->check(CLI::Range(0, INT32_MAX).description(""));
   command.add_flag("--enable-offload-copy", a.includes_copies,
                    "Time the copies to and from the device too");
   add_compile_flags(command, a);
@@ -177,8 +212,6 @@ void add_read_flags(CLI::App& command, Arguments& a) {
   add_word(format, a.format, "graphviz", "For Graphviz's dot");
   add_word(format, a.format, "python", "A script that rebuilds the model");
   command.add_flag("-O,--optimize", a.optimised, "After the optimisations");
-  command.add_option("--trim", a.trim, "Leave out the last N nodes")
-      ->check(CLI::Range(0, INT32_MAX).description(""));
   add_path(command, "-o,--output", a.outputs, "FILE", "Write to a file");
 }
 
@@ -279,9 +312,8 @@ void add_commands(CLI::App& app, Arguments& a) {
   }
 
   add_with_model("compile", compile, "Save a compiled program")
-      .add_option("-o,--output", a.outputs, "The .kiln file")
-      ->type_name("FILE")
-      ->required();
+      .add_option("-o,--output", a.outputs, "The .kiln file; without one, the graph is printed")
+      ->type_name("FILE");
   add_quantize_flags(add("quantize", quantize, "Write a model of lower precision"), a);
   add_generate_flags(add("generate", generate, "Continue prompts with a decoder"), a);
   add_read_flags(add_with_model("read", read, "Print the graph"), a);
@@ -310,7 +342,7 @@ Arguments parse_arguments(const std::vector<std::string>& words) {
   add_commands(app, arguments);
 
   refuse_migraphx_forms(words);
-  const Words joined_words = join_size_lists(words);
+  const Words joined_words = join_size_lists(repeat_listed_flags(words));
   try {
     app.parse(Words(joined_words.rbegin(), joined_words.rend()));
   } catch (const CLI::Success& request) {

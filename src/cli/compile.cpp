@@ -4,6 +4,13 @@
 namespace kiln::cli {
 
 ExitStatus compile(const Arguments& arguments) {
+  if (arguments.outputs.empty()) {
+    const Target target = load_program(arguments).program->options().target;
+    Arguments reading = arguments;
+    reading.request.set("target", name_of(target));
+    reading.optimised = target != Target::Ref;
+    return read(reading);
+  }
   // A saved program may be saved again in its place. save() refuses if the file is anything else.
   const bool saves_in_place =
       arguments.model.ends_with(".kiln") && file_id(arguments.model) == file_id(arguments.outputs);

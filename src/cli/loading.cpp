@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include "model/editor.h"
 #include "model/npy.h"
+#include "model/onnx_writer.h"
 #include "model/overriding.h"
 #include "model/tensor_proto.h"
 #include "support/algorithm.h"
@@ -42,6 +44,20 @@ std::map<std::string, int64_t> named_size(std::string_view flag, const Arguments
     result[name] = sizes[0];
   }
   return result;
+}
+
+/// Without its last nodes. The values that they read are then outputs.
+onnx::Model trimmed(const onnx::Model& model, int count, const CompileOptions& options) {
+  if (count >= std::ssize(model.nodes))
+    reject("--trim {} would leave none of its {} nodes", count, model.nodes.size());
+  const onnx::GraphIndex index(model);
+  const onnx::Nodes nodes = sublist(index.nodes(), 0, model.nodes.size() - count);
+  onnx::Model part = onnx::extract(model, nodes, index.last_values(nodes));
+  part.inputs = model.inputs;
+  const Signature signature = signature_of(part, options);
+  const auto first = import_model(part, signature);
+  part.outputs = describe_outputs(part, signature, std::get_if<Segment>(&first));
+  return onnx::as_stored(part, model.source, model.proto.view);
 }
 
 bool asks_for_fp16(const Arguments& arguments) {
@@ -140,7 +156,17 @@ quantise::Result quantise_as_asked(const Arguments& arguments, const Source& sou
 }
 
 Source source_as_written(const Arguments& arguments) {
-  return read_source(arguments.model, arguments.request.options(), {arguments.output_names});
+  Source source =
+      read_source(arguments.model, arguments.request.options(), {arguments.output_names});
+  if (arguments.trim == 0) return source;
+  const onnx::Model& whole = *source.model;
+  onnx::Model part = within(whole.source, [&] {
+    return while_unchanged(whole.files(), [&] {
+      return trimmed(whole, arguments.trim, options_for(source, request_of(arguments)));
+    });
+  });
+  source.model = std::make_shared<onnx::Model>(std::move(part));
+  return source;
 }
 
 Source quantised_source(const Arguments& arguments, const Source& source) {

@@ -25,6 +25,31 @@ double total_of(const std::vector<StepTime>& kernels) {
   return milliseconds;
 }
 
+/// A kernel that the compiler has added, such as a change of layout, may come from no node.
+std::string spell_operators(const std::vector<std::string>& operators) {
+  return operators.empty() ? "no ONNX node" : join(operators, " + ");
+}
+
+/// The first node of the step's first operator, by which to find it in the model.
+std::string leading_node(const StepTime& step) {
+  const std::vector<std::string> operators = operators_of(step);
+  for (const std::string& origin : step.origins) {
+    if (origin.starts_with(operators[0] + " ")) return origin;
+  }
+  return step.name;
+}
+
+void print_operators(const std::vector<StepTime>& steps) {
+  const double total = std::max(total_of(steps), 1e-9);
+  fmt::print("Time by ONNX operator:\n");
+  for (const OperatorTime& group : group_by_operators(steps)) {
+    fmt::print("  {:.0f}%, {:.4f}ms: {}; {} {}\n", 100 * group.milliseconds / total,
+               group.milliseconds, spell_operators(group.operators),
+               group.steps == 1 ? "at" : fmt::format("the slowest of {} is at", group.steps),
+               leading_node(*group.slowest));
+  }
+}
+
 /// The kernels that matter and are far from their roofline.
 std::vector<std::string> describe_slow(const std::vector<StepTime>& kernels) {
   constexpr double kLeastShare = 0.05, kMostOfRoofline = 0.25;
@@ -34,8 +59,9 @@ std::vector<std::string> describe_slow(const std::vector<StepTime>& kernels) {
     const double share = kernel.milliseconds / total;
     const double reached = kernel.roofline_milliseconds / kernel.milliseconds;
     if (share > kLeastShare && reached > 0 && reached < kMostOfRoofline) {
-      lines.push_back(fmt::format("{} takes {:.0f}% of the run, at {:.1f}% of its roofline",
-                                  kernel.name, 100 * share, 100 * reached));
+      lines.push_back(fmt::format(
+          "{} takes {:.0f}% of the run, at {:.1f}% of its roofline; it computes {}", kernel.name,
+          100 * share, 100 * reached, spell_operators(operators_of(kernel))));
     }
   }
   return lines;
@@ -50,9 +76,13 @@ std::vector<std::string> remarks_of(const std::vector<StepTime>& steps) {
 }
 
 Json step_json(const StepTime& step) {
-  return {{"name", step.name},       {"count", step.launches},
-          {"ms", step.milliseconds}, {"flops", step.flops},
-          {"bytes", step.bytes},     {"roofline_ms", step.roofline_milliseconds}};
+  return {{"name", step.name},
+          {"count", step.launches},
+          {"ms", step.milliseconds},
+          {"flops", step.flops},
+          {"bytes", step.bytes},
+          {"roofline_ms", step.roofline_milliseconds},
+          {"operators", operators_of(step)}};
 }
 
 Json details_of(const StepTime& step) {
@@ -100,7 +130,9 @@ void PerfReport::print(bool lists_steps) const {
              kernels_compiled);
   fmt::print("Peak memory: {:.1f} MiB\nThroughput:\n", static_cast<double>(peak_bytes) / (1 << 20));
   for (const StepTime& kernel : kernels)
-    fmt::print("  {} at {}\n", kernel.name, throughput(kernel));
+    fmt::print("  {} at {}: {}\n", kernel.name, throughput(kernel),
+               spell_operators(operators_of(kernel)));
+  print_operators(steps);
   for (const std::string& line : describe_slow(kernels)) fmt::print("Slow kernel: {}\n", line);
   for (const std::string& line : remarks_of(steps)) fmt::print("General kernel: {}\n", line);
   for (const std::string& line : unfused) fmt::print("Attention not fused: {}\n", line);

@@ -2,7 +2,6 @@
 #include "cli/outline.h"
 #include "cli/python_script.h"
 #include "ir/text_form.h"
-#include "model/editor.h"
 #include "program/host_operators.h"
 #include "support/algorithm.h"
 #include "support/text.h"
@@ -11,20 +10,6 @@
 
 namespace kiln::cli {
 namespace {
-
-/// Without its last nodes. The values that they read are then outputs.
-onnx::Model trimmed(const onnx::Model& model, int count, const CompileOptions& options) {
-  if (count >= std::ssize(model.nodes))
-    reject("--trim {} would leave none of its {} nodes", count, model.nodes.size());
-  const onnx::GraphIndex index(model);
-  const onnx::Nodes nodes = sublist(index.nodes(), 0, model.nodes.size() - count);
-  onnx::Model part = onnx::extract(model, nodes, index.last_values(nodes));
-  part.inputs = model.inputs;
-  const Signature signature = signature_of(part, options);
-  const auto first = import_model(part, signature);
-  part.outputs = describe_outputs(part, signature, std::get_if<Segment>(&first));
-  return part;
-}
 
 /// A name with a line break must not end the comment.
 std::string comment(const std::string& text) {
@@ -116,13 +101,9 @@ ExitStatus read(const Arguments& arguments) {
                    : arguments.request.target() == Target::Cpu ? Target::Cpu
                                                                : Target::Gpu;
   const onnx::Model& model = *source.model;
-  const auto describe_as_asked = [&] {
-    return arguments.trim == 0
-               ? describe(model, options, arguments)
-               : describe(trimmed(model, arguments.trim, options), options, arguments);
-  };
-  const std::string text =
-      within(model.source, [&] { return while_unchanged(model.files(), describe_as_asked); });
+  const std::string text = within(model.source, [&] {
+    return while_unchanged(model.files(), [&] { return describe(model, options, arguments); });
+  });
   arguments.outputs.empty() ? fmt::print("{}", text) : write_file(arguments.outputs, {text});
   return kSuccess;
 }

@@ -1,6 +1,7 @@
 #include "tools/profile.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "ir/fold.h"
@@ -110,11 +111,44 @@ std::vector<StepTime> Rehearsal::time_steps(int repeats) {
   return steps;
 }
 
+std::vector<std::string> operators_of(const StepTime& step) {
+  static constexpr std::array<std::string_view, 7> kShapeOperators = {
+      "Constant", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"};
+  std::vector<std::string> all, working;
+  for (const std::string& origin : step.origins) {
+    // ModelNode::describe() starts with the type.
+    const std::string type = origin.substr(0, origin.find(' '));
+    find_or_append(all, type);
+    if (!contains(kShapeOperators, type)) find_or_append(working, type);
+  }
+  return working.empty() ? all : working;
+}
+
+std::vector<OperatorTime> group_by_operators(const std::vector<StepTime>& steps) {
+  std::vector<OperatorTime> groups;
+  for (const StepTime& step : steps) {
+    const std::vector<std::string> operators = operators_of(step);
+    const auto found = std::ranges::find(groups, operators, &OperatorTime::operators);
+    OperatorTime& group =
+        found != groups.end() ? *found : groups.emplace_back(OperatorTime{operators});
+    group.milliseconds += step.milliseconds;
+    ++group.steps;
+    if (!group.slowest || step.milliseconds > group.slowest->milliseconds) group.slowest = &step;
+  }
+  std::ranges::sort(groups, std::greater(), &OperatorTime::milliseconds);
+  return groups;
+}
+
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps) {
   std::vector<StepTime> groups;
   for (const StepTime& step : steps) {
     const auto group = std::ranges::find(groups, step.name, &StepTime::name);
-    group == groups.end() ? groups.push_back(step) : group->add(step);
+    if (group == groups.end()) {
+      groups.push_back(step);
+      continue;
+    }
+    group->add(step);
+    group->origins.insert(group->origins.end(), step.origins.begin(), step.origins.end());
   }
   std::ranges::sort(groups, std::greater(), &StepTime::milliseconds);
   return groups;

@@ -53,6 +53,21 @@ class Rehearsal {
   RunSettings options_;
 };
 
+/// "Resize", or "MatMul, Add": the types of the ONNX nodes that a step computes. Those that only
+/// change a shape are left out, unless it has no others.
+std::vector<std::string> operators_of(const StepTime& step);
+
+/// The time of the steps that compute the same types of ONNX nodes.
+struct OperatorTime {
+  std::vector<std::string> operators;
+  double milliseconds = 0;
+  int steps = 0;
+  const StepTime* slowest = nullptr;
+};
+
+/// The longest comes first. The result points into `steps`.
+std::vector<OperatorTime> group_by_operators(const std::vector<StepTime>& steps);
+
 /// Adds up the steps that share a name, and puts the longest first.
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps);
 

@@ -116,6 +116,16 @@ def test_integer_inputs_convert_between_widths(ref, declared, given):
     assert (y.dtype.name, y.tolist()) == (declared, [-5, 7])
 
 
+def test_the_flags_of_migraphx(ref, tmp_path):
+    path = ref.save(model("(float[2] a, float[2] b) => (y) { sum = Add(a, b) y = Neg(sum) }"))
+    ignored = "--disable-fast-math", "--mlir", "--skip-unknown-operators"
+    assert "mean -2" in ref("run", "--fill1", "a", "b", path, *ignored).stdout
+    assert "sum: float32 [2], min 2" in ref("run", path, "--fill1", "a", "b", "--trim", 1).stdout
+    np.save(file := tmp_path / "x.npy", np.float32([3, 3]))
+    assert "mean -6" in ref("run", path, "--load-arg", "@a", file, "@b", file).stdout
+    assert "= neg" in ref("compile", path).stdout
+
+
 def test_perf_prints_its_report(engine):
     n = r"-?[\d.e+]+"
     pattern = rf"""Summary:
@@ -132,7 +142,8 @@ Target: \w+
 Compile time: .*
 Peak memory: .*
 Throughput:
-(  \w+ at {n} (GB|TFLOP)/s.*\n)+graphkiln .*: graphkiln perf .*
+(  \w+ at {n} (GB|TFLOP)/s.*\n)+Time by ONNX operator:
+(  \d+%, {n}ms: .*\n)+graphkiln .*: graphkiln perf .*
 """
     assert re.fullmatch(pattern, engine("perf", engine.save(DOUBLE), "-n", 3, "--batch", 2).stdout)
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from harness import CASES, ODD, execute, model, oddly_named, onnxruntime_outputs, read_tensors
@@ -99,6 +100,19 @@ def test_steps_show_their_shapes_and_memory(engine, tmp_path):
     assert f"Softmax node '{ODD}Softmax'" in steps[-1]["nodes"]
 
 
+def test_a_profile_names_the_models_operators(engine):
+    path = engine.save(
+        model(
+            """(float[1, 4, 8, 8] x) => (y) {
+            [up] large = Resize <mode = "linear"> (x, , scales) y = Flatten(large) }""",
+            scales=np.float32([1, 1, 2, 2]),
+        )
+    )
+    report = json.loads(engine("perf", path, "-n", 1, "--json").stdout)
+    assert ["Resize"] in [kernel["operators"] for kernel in report["kernels"]]
+    assert re.search(r"ms: Resize; .*at Resize node 'up'\n", engine("perf", path, "-n", 1).stdout)
+
+
 @compiled
 def test_the_source_of_kernels_is_written_without_the_models_names(engine, tmp_path):
     words = "perf", engine.save(oddly_named()), "-n", 1, "--dump-kernels", tmp_path / "kernels"
@@ -123,7 +137,8 @@ VISIT = """<script>
 const column = k => [...document.querySelectorAll("tbody tr")].map(row => row.cells[k].textContent);
 const after = k => (document.querySelectorAll("th button")[k].click(), column(k));
 document.title = JSON.stringify({
-  longest: after(2), shortest: after(2), names: after(1), nodes: column(7),
+  longest: column(2), shortest: after(2), names: after(7), nodes: column(1),
+  labels: [...document.querySelectorAll("#timeline .label, #legend span")].map(x => x.textContent),
   marks: ["timeline", "roofline", "memory"].map(id => document.querySelectorAll(`#${id} a`).length),
   images: document.images.length, fetched: performance.getEntriesByType("resource").length,
   broken: /NaN|Infinity|undefined/.test(byId("plots").innerHTML + byId("timeline").innerHTML)});
@@ -156,4 +171,5 @@ def test_the_page_draws_and_sorts_with_no_network(engine, is_odd, tmp_path):
     assert seen["names"] == sorted(step["name"] for step in steps)
     assert seen["marks"] == [len(steps), sum(step["flops"] > 0 for step in steps), len(steps)]
     assert (seen["images"], seen["fetched"], seen["broken"]) == (0, 0, False)
+    assert any(label.startswith("MatMul") for label in seen["labels"])
     assert not is_odd or any(ODD in nodes for nodes in seen["nodes"])
