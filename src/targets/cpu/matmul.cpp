@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "support/algorithm.h"
 #include "targets/cpu/step_builder.h"
 
@@ -16,10 +18,20 @@ struct PlannedMatMul {
 struct Bound final : Products {
   const PlannedMatMul& planned;
   const TaskFrame& frame;
+  /// If the batch has been merged into the rows, how many rows each of its items has. Otherwise
+  /// zero.
+  int64_t merged_rows = 0;
 
   Bound(const PlannedMatMul& plan, const TaskFrame& run) : planned(plan), frame(run) {
     for (const Dim& extent : planned.batch) count *= frame(extent);
     rows = frame(planned.rows);
+    // A transposed operand, such as the sequence-first input of an LSTM, leaves many items of few
+    // rows. Each would read all the weights again, so their rows are copied together instead.
+    constexpr int64_t kFewRows = 4 * VectorKernels::kTileRows;
+    if (planned.right_strides.empty() && count > 1 && rows < kFewRows) {
+      merged_rows = rows;
+      rows *= std::exchange(count, 1);
+    }
     columns = frame(planned.columns);
     depth = frame(planned.depth);
     left_type = planned.left.dtype;
@@ -34,19 +46,33 @@ struct Bound final : Products {
     return factors.bind(frame).first.moved(offset);
   }
 
+  template <class T>
+  RowsOf<T> read_left(int64_t item, Range own_rows, Range terms, T* room) const {
+    if (merged_rows == 0)
+      return read_rows(find(planned.left, planned.left_strides, item), own_rows, terms, room);
+    for (int64_t row = own_rows.first; row < own_rows.last;) {
+      const int64_t first = row % merged_rows;
+      const int64_t taken = std::min(merged_rows - first, own_rows.last - row);
+      copy_rows(find(planned.left, planned.left_strides, row / merged_rows), {first, first + taken},
+                terms, room + (row - own_rows.first) * terms.size(), terms.size());
+      row += taken;
+    }
+    return {room, terms.size()};
+  }
+
   FloatRows left(int64_t item, Range own_rows, Range terms, float* room) const override {
-    return read_rows(find(planned.left, planned.left_strides, item), own_rows, terms, room);
+    return read_left(item, own_rows, terms, room);
   }
   RowsOf<uint16_t> left_pairs(int64_t item, Range own_rows, Range terms,
                               uint16_t* room) const override {
-    return read_rows(find(planned.left, planned.left_strides, item), own_rows, terms, room);
+    return read_left(item, own_rows, terms, room);
   }
   RowsOf<uint8_t> left_int8(int64_t item, Range own_rows, uint8_t* room) const override {
-    return read_rows(find(planned.left, planned.left_strides, item), own_rows, {0, depth}, room);
+    return read_left(item, own_rows, {0, depth}, room);
   }
   std::span<const char> upcoming(int64_t item, Range own_rows) const override {
     const Matrix all = find(planned.left, planned.left_strides, item);
-    if (all.column_stride != 1 || all.row_stride != depth) return {};
+    if (merged_rows > 0 || all.column_stride != 1 || all.row_stride != depth) return {};
     return {all.moved(own_rows.first * depth).data, all.moved(own_rows.last * depth).data};
   }
   Matrix right(int64_t item) const override {

@@ -84,6 +84,21 @@ def test_products_of_every_shape_of_tile(engine, isa, kind):
     engine.check_all(cases, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [*FLOATS, "int8", "uint8"])
+def test_a_transposed_batch_of_few_rows_is_one_product(engine, kind):
+    dtype, is_float = FLOATS.get(kind, kind), kind in FLOATS
+    w, data_sets = np.round(normal(802, 35)).astype(dtype if is_float else np.int8), []
+    for batch, length in [(1, 9), (5, 67), (23, 2), (24, 2), (0, 3), (3, 0)]:
+        x = abs(np.round(normal(batch, length, 802) / 2)).astype(dtype)
+        want = np.float64(x).transpose(1, 0, 2) @ np.float64(w)
+        data_sets.append(([x], [want.astype(dtype if is_float else np.int32)]))
+    product = "MatMul" if is_float else "MatMulInteger"
+    body = f"t = Transpose <perm = [1, 0, 2]> (x) y = {product} (t, w)"
+    engine.check(
+        model(f"({kind}[b, s, 802] x) => (y) {{ {body} }}", w=w), data_sets, rtol=0, atol=0
+    )
+
+
 def residual_block():
     body = """
         a = Conv <pads = [1, 1, 1, 1]> (x, wide)
