@@ -1,8 +1,8 @@
 #include "tools/profile.h"
 
 #include <algorithm>
-#include <array>
 #include <numeric>
+#include <set>
 
 #include "ir/fold.h"
 #include "support/algorithm.h"
@@ -10,6 +10,32 @@
 #include "support/stopwatch.h"
 
 namespace kiln {
+namespace {
+
+/// How likely an ONNX operator is to account for the time of a kernel that it is fused into.
+enum class Prominence : uint8_t { Product, Ordinary, Cheap, ShapeOnly };
+
+Prominence prominence_of(std::string_view type) {
+  using Types = std::vector<std::string_view>;
+  // These are parts of names, so that they cover such as ConvTranspose and MatMulNBits.
+  static const Types products = {"Attention", "Conv", "Einsum", "GRU",
+                                 "Gemm",      "LSTM", "MatMul", "RNN"};
+  static const Types cheap = {"Add",   "And",   "Cast",   "Concat",  "ConstantOfShape",
+                              "Div",   "Equal", "Expand", "Greater", "Less",
+                              "Mul",   "Neg",   "Not",    "Pow",     "Range",
+                              "Slice", "Split", "Sqrt",   "Sub",     "Transpose",
+                              "Where"};
+  static const Types shape_only = {"Constant", "Flatten", "Identity", "Reshape",
+                                   "Shape",    "Squeeze", "Unsqueeze"};
+  if (std::ranges::any_of(products, [&](std::string_view part) {
+        return type.find(part) != std::string_view::npos;
+      }))
+    return Prominence::Product;
+  if (contains(cheap, type)) return Prominence::Cheap;
+  return contains(shape_only, type) ? Prominence::ShapeOnly : Prominence::Ordinary;
+}
+
+}  // namespace
 
 Timings::Timings(std::vector<double> samples) : sorted_(std::move(samples)) {
   std::ranges::sort(sorted_);
@@ -112,16 +138,17 @@ std::vector<StepTime> Rehearsal::time_steps(int repeats) {
 }
 
 std::vector<std::string> operators_of(const StepTime& step) {
-  static constexpr std::array<std::string_view, 7> kShapeOperators = {
-      "Constant", "Flatten", "Identity", "Reshape", "Shape", "Squeeze", "Unsqueeze"};
-  std::vector<std::string> all, working;
+  std::set<std::pair<Prominence, std::string>> ranked;
   for (const std::string& origin : step.origins) {
     // ModelNode::describe() starts with the type.
     const std::string type = origin.substr(0, origin.find(' '));
-    find_or_append(all, type);
-    if (!contains(kShapeOperators, type)) find_or_append(working, type);
+    ranked.emplace(prominence_of(type), type);
   }
-  return working.empty() ? all : working;
+  std::vector<std::string> types;
+  for (const auto& [prominence, type] : ranked) {
+    if (prominence != Prominence::ShapeOnly || types.empty()) types.push_back(type);
+  }
+  return types;
 }
 
 std::vector<OperatorTime> group_by_operators(const std::vector<StepTime>& steps) {

@@ -53,8 +53,8 @@ class Rehearsal {
   RunSettings options_;
 };
 
-/// "Resize", or "MatMul, Add": the types of the ONNX nodes that a step computes. Those that only
-/// change a shape are left out, unless it has no others.
+/// The types of the ONNX nodes that a step computes, with those that cost most first. Those that
+/// only change a shape are left out, unless it has no others.
 std::vector<std::string> operators_of(const StepTime& step);
 
 /// The time of the steps that compute the same types of ONNX nodes.

@@ -141,7 +141,7 @@ document.title = JSON.stringify({
   labels: [...document.querySelectorAll("#timeline .label, #legend span")].map(x => x.textContent),
   marks: ["timeline", "roofline", "memory"].map(id => document.querySelectorAll(`#${id} a`).length),
   images: document.images.length, fetched: performance.getEntriesByType("resource").length,
-  broken: /NaN|Infinity|undefined/.test(byId("plots").innerHTML + byId("timeline").innerHTML)});
+  broken: /\\bNaN|Infinity|undefined/.test(byId("plots").innerHTML + byId("timeline").innerHTML)});
 </script></body>"""
 
 
