@@ -38,7 +38,7 @@ def tokenize(sentences: list[str]) -> dict[str, NDArray[np.int64]]:
 
 
 def main(sentences: list[str]) -> None:
-    program = graphkiln.compile(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
+    program = graphkiln.compile(f"hf://{REPOSITORY}")
     inputs = tokenize(sentences)
     tokens = program.run(inputs)["last_hidden_state"]
 

@@ -1,11 +1,12 @@
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
                 OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 set(CMAKE_UNITY_BUILD OFF)  # nanobind's own files are not written for it.
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN graphkiln ${sources})
+# The stable ABI takes effect in a wheel for Python 3.12 or later, which nanobind needs for it.
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN graphkiln ${sources})
 target_include_directories(_core PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(_core PRIVATE graphkiln_cli graphkiln_gpu graphkiln_dlpack)
 

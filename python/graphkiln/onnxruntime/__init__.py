@@ -4,7 +4,8 @@ import graphkiln.onnxruntime as onnxruntime  # In your own code.
 graphkiln.onnxruntime.install()  # Before you import a library that imports onnxruntime.
 """
 
-from typing import NoReturn
+import importlib
+from types import ModuleType
 
 from graphkiln import _core
 from graphkiln.onnxruntime._binding import IOBinding
@@ -77,5 +78,7 @@ def preload_dlls(
     """Changes nothing: Graphkiln finds NVIDIA's libraries when it needs them."""
 
 
-def __getattr__(name: str) -> NoReturn:
+def __getattr__(name: str) -> ModuleType:
+    if name == "capi":
+        return importlib.import_module(f"{__name__}.capi")
     raise AttributeError(f"Graphkiln stands in for onnxruntime, and does not have its '{name}'")

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import sys
-from pathlib import Path
 
 import pytest
 from harness import CASES, ROOT, execute, read_tensors
@@ -58,14 +57,7 @@ def wheel(tmp_path_factory):
     folder.mkdir(exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "repaired").exists():
-            # It is built from the sdist, with none of the system's copies of the libraries.
-            flags = ["-o", folder, "-Ccmake.define.GRAPHKILN_DOWNLOAD=ON"]
-            execute(sys.executable, "-m", "build", ROOT, *flags)
-            (built,) = folder.glob("*.whl")
-            tools = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-            execute(
-                "auditwheel", "repair", built, "-w", folder / "repaired", env=os.environ | tools
-            )
-    (repaired,) = folder.glob("repaired/*.whl")
-    return repaired
+        if not any(folder.glob("*.whl")):
+            execute(ROOT / "scripts/build_wheel.sh", folder, sys.executable)
+    (built,) = folder.glob("*.whl")
+    return built

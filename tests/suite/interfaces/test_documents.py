@@ -41,7 +41,9 @@ def folder(tmp_path, bert_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/from-migraphx.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/from-migraphx.md", "docs/onnxruntime.md"]
+)
 def test_python_snippets(page, folder, target):
     usable = [text for text in snippets(page, "python") if target == "gpu" or "torch" not in text]
     script = "\n".join(usable).replace('get_target("gpu")', f'get_target("{target}")')

@@ -37,12 +37,12 @@ def commands(page, word):
 class Installation:
     """A new environment, in the folder with the files that the snippets name."""
 
-    def __init__(self, requirement, place):
+    def __init__(self, requirement, place, python=sys.executable):
         self.folder = place
         variables = {name: x for name, x in os.environ.items() if name != "PYTHONPATH"}
         variables["PATH"] = f"{place / 'venv/bin'}:{variables['PATH']}"
         self.options = {"cwd": place, "env": variables}
-        execute(sys.executable, "-m", "venv", "venv", **self.options)
+        execute(python, "-m", "venv", "venv", **self.options)
         self.install(requirement)
 
     def install(self, requirement):
@@ -64,6 +64,18 @@ def use_accuracy(installed):
 def use_cuda(installed):
     assert "(1, 2, " in installed.python(*snippets("README.md", "python"))
     assert "site-packages/nvidia" in installed.shell("LD_LIBRARY_PATH= graphkiln doctor")
+    # A framework for CUDA 12 has its files in the other folders.
+    (libraries,) = installed.folder.glob("venv/lib/*/site-packages/nvidia")
+    assert [path.name for path in libraries.iterdir()] == ["cu13"]
+
+
+def use_cudnn(installed):
+    report = installed.shell("LD_LIBRARY_PATH= graphkiln doctor")
+    assert re.search(r"cuDNN: 9.* at .*site-packages/nvidia", report)
+
+
+def use_hub(installed):
+    assert "input_ids" in installed.shell(*commands("docs/hub.md", "graphkiln"))
 
 
 def use_ort(installed):
@@ -128,6 +140,8 @@ np.testing.assert_allclose(got, [want] * 3, atol=1e-4)"""
 USES = {
     "accuracy": use_accuracy,
     "cuda": use_cuda,
+    "cudnn": use_cudnn,
+    "hub": use_hub,
     "ort": use_ort,
     "ray": use_ray,
     "serve": use_serve,

@@ -161,7 +161,9 @@ def test_errors_have_onnx_runtimes_types(tmp_path):
 PROGRAM = """import importlib.metadata, multiprocessing, sys
 {start}
 import onnxruntime
+errors = onnxruntime.capi.onnxruntime_pybind11_state
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+assert InvalidArgument is errors.InvalidArgument
 
 def draw(_):
     session = onnxruntime.InferenceSession("noise.onnx", providers=["CPUExecutionProvider"])

@@ -1,11 +1,17 @@
 """What pip builds and installs, in clean environments outside the checkout."""
 
+import json
 import os
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import ROOT, execute
+from test_documents import snippets
+from test_extras import Installation, commands
+from test_ray import without_network
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +33,44 @@ def test_a_wheel_from_the_sdist_is_manylinux_and_finds_nvidias_wheels(wheel, tmp
     report = install_and_use(f"{wheel}[cuda]", tmp_path, LD_LIBRARY_PATH="")
     for library in ("libnvrtc", "libcublasLt"):
         assert f"site-packages/nvidia/cu13/lib/{library}" in report
+
+
+def newer_pythons():
+    """One of each version from 3.12 on, from the path or from pyenv."""
+    found = {}
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for minor in range(12, 16):
+        for python in [
+            shutil.which(f"python3.{minor}"),
+            *pyenv.glob(f"versions/3.{minor}.*/bin/python"),
+        ]:
+            if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+                found[minor] = python
+    return list(found.values())
+
+
+def follow_getting_started(installed):
+    page = "docs/getting-started.md"
+    *lines, serve = commands(page, "graphkiln")
+    assert installed.python(*snippets(page, "python")) == "0.77\n"
+    assert "Time by ONNX operator" in installed.shell("\n".join(lines))
+    (ask,) = commands(page, "curl")
+    script = f"""{serve} >&2 &
+trap "kill $!" EXIT
+{ask} -sf --retry 300 --retry-delay 1 --retry-all-errors"""
+    answer = json.loads(without_network(script, **installed.options))
+    assert len(answer["data"][0]["embedding"]) == 384
+
+
+def test_one_wheel_runs_the_first_page_on_two_versions_of_python(tmp_path):
+    pythons = newer_pythons()
+    if len(pythons) < 2:
+        pytest.skip("this needs two versions of Python from 3.12 on")
+    execute(ROOT / "scripts/build_wheel.sh", tmp_path, pythons[0])
+    (wheel,) = tmp_path.glob("*-cp312-abi3-manylinux*.whl")
+    for number, python in enumerate([pythons[0], pythons[-1]]):
+        (place := tmp_path / str(number)).mkdir()
+        follow_getting_started(Installation(f"{wheel}[hub,text,serve]", place, python))
 
 
 def test_a_git_url_installs(tmp_path):
