@@ -249,7 +249,7 @@ void bind_programs(nb::module_& module) {
                    [](const Program& x) { return describe_metadata(onnx::metadata_of(x.model())); })
       .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none(),
            "timeout"_a.none(), "is_cancelled"_a.none())
-      .def("save", save, without_gil)
+      .def("save", save, "path"_a, "offload_copy"_a = true, without_gil)
       .def(
           "trim", [](const Program& x) { x.backend().trim(); }, without_gil)
       .def("warm_up", [](const Program& x, const std::map<std::string, int64_t>& sizes,

@@ -17,6 +17,8 @@
 #include "program/host_operators.h"
 #include "program/saved_file.h"
 #include "support/algorithm.h"
+#include "targets/cuda/libraries/driver_api.h"
+#include "targets/cuda/runtime/device.h"
 
 namespace kiln::python {
 namespace {
@@ -104,11 +106,24 @@ Source with_fp8_as_float(Source source) {
   return source;
 }
 
+bool is_gpu_memory(uintptr_t address) {
+  namespace driver = cuda::driver;
+  int attribute = driver::kPointerMemoryType, type = 0;  // Stays zero for ordinary memory.
+  void* answer = &type;
+  cuda::open_device()->create_stream({})->with_device([&] {
+    driver::check(driver::api().cuPointerGetAttributes(1, &attribute, &answer, address),
+                  "inspect a pointer");
+  });
+  return type == driver::kMemoryTypeDevice;
+}
+
 }  // namespace
 
 void bind_migraphx(nb::module_& module) {
   module.def("outputs_at", outputs_at);
   module.def("with_input_ranges", with_input_ranges);
+  module.def("is_gpu_memory", is_gpu_memory);
+  module.def("offload_copy", [](const Source& source) { return source.offload_copy; });
   module.def("with_weights_in", with_weights_in);
   module.def("narrowing_only", narrowing_only);
   module.def("with_fp8_as_float", with_fp8_as_float);

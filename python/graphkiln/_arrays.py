@@ -19,6 +19,11 @@ Allocator = Callable[[str, list[int]], Tensor]
 
 
 @cache
+def has_gpu() -> bool:
+    return _core.default_target() == "gpu"
+
+
+@cache
 def numpy_type(name: str) -> np.dtype[Any]:
     if not hasattr(np, name):
         # It is slow to import, and most models have none of its types.

@@ -7,7 +7,6 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphkiln import _arrays, _core
 from graphkiln._arrays import HOST
@@ -150,6 +149,10 @@ class shape:
         return text if self.standard() else f"{text}, {{{', '.join(map(str, self._strides))}}}"
 
 
+def _sizes_of(s: shape) -> list[int]:
+    return [] if s.scalar() and s.elements() == 1 else s.lens()
+
+
 class argument(np.ndarray[Any, Any]):
     """A view of any buffer on the host."""
 
@@ -181,37 +184,14 @@ class argument(np.ndarray[Any, Any]):
 
 
 @dataclass(frozen=True)
-class Pointer:
-    """An argument at an address. As in MIGraphX, its user decides whether that is on the GPU."""
-
-    layout: shape
-    address: int
-    gpu_memory: Tensor | None = None  # What owns the address, if Graphkiln has allocated it.
-
-    @staticmethod
-    def to(tensor: Tensor) -> "Pointer":
-        return Pointer(shape(tensor.dtype, tensor.shape), tensor.address, tensor)
+class GpuArgument:
+    tensor: Tensor
 
     def get_shape(self) -> shape:
-        return self.layout
+        return shape(self.tensor.dtype, self.tensor.shape)
 
     def data_ptr(self) -> int:
-        return self.address
-
-    def on_gpu(self, lens: Sequence[int] | None = None) -> Tensor:
-        if not self.layout.standard():
-            raise InputError(f"an argument on the GPU must be dense and row-major: {self.layout}")
-        lens = self.layout.lens() if lens is None else lens
-        return _core.view(self.address, FIRST_GPU, self.layout._dtype.name, lens, self)
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        if self.gpu_memory is not None:
-            raise InputError("this argument is on the GPU; from_gpu() copies it to the host")
-        own = self.layout
-        span = _core.view(self.address, HOST, "uint8", [own.bytes()], self)
-        strides = [stride * own.type_size() for stride in own.strides()]
-        array = np.ndarray(own.lens(), own._dtype, _arrays.as_array(span), strides=strides)
-        return np.array(array, dtype) if copy else np.asarray(array, dtype)
+        return self.tensor.address
 
 
 def generate_argument(s: shape, seed: int = 0) -> argument:
@@ -231,21 +211,26 @@ def create_argument(s: shape, values: Any) -> argument:
     array = np.array(values).astype(s._dtype, copy=False)
     if array.size != s.elements():
         raise InputError(f"the shape {s} has {s.elements()} elements, found {array.size}")
-    return argument(array.reshape(() if s.scalar() and array.size == 1 else s.lens()))
+    return argument(array.reshape(_sizes_of(s)))
 
 
-def argument_from_pointer(s: shape, address: int) -> Pointer:
-    """On the first GPU for a program that was compiled there without offload_copy, and for
-    from_gpu(). Otherwise on the host."""
-    return Pointer(s, address)
+def argument_from_pointer(s: shape, address: int) -> argument | GpuArgument:
+    """A view of memory on the host, or on the first GPU."""
+    if _arrays.has_gpu() and _core.is_gpu_memory(address):
+        if not s.standard():
+            raise InputError(f"an argument on the GPU must be dense and row-major, found {s}")
+        return GpuArgument(_core.view(address, FIRST_GPU, s._dtype.name, _sizes_of(s), s))
+    span = _arrays.as_array(_core.view(address, HOST, "uint8", [s.bytes()], s))
+    strides = [stride * s.type_size() for stride in s.strides()]
+    return argument(np.ndarray(s.lens(), s._dtype, span, strides=strides))
 
 
-def allocate_gpu(s: shape, host: bool = False) -> Pointer:
-    return Pointer.to(_core.allocate(FIRST_GPU, s._dtype.name, s.lens()))
+def allocate_gpu(s: shape, host: bool = False) -> GpuArgument:
+    return GpuArgument(_core.allocate(FIRST_GPU, s._dtype.name, _sizes_of(s)))
 
 
-def to_gpu(arg: Any, host: bool = False) -> Pointer:
+def to_gpu(arg: Any, host: bool = False) -> GpuArgument:
     source = _arrays.take(np.asarray(arg), None, None)
     tensor = _core.allocate(FIRST_GPU, source.dtype, source.shape)
     _core.copy(tensor, source)
-    return Pointer.to(tensor)
+    return GpuArgument(tensor)

@@ -13,7 +13,7 @@ from graphkiln import _arrays, _core, _hub
 from graphkiln._core import InputError, Tensor
 from graphkiln._migraphx_arguments import (
     FIRST_GPU,
-    Pointer,
+    GpuArgument,
     allocate_gpu,
     argument,
     argument_from_pointer,
@@ -79,7 +79,7 @@ class program:
         self._inputs = describe(source.inputs(self._request))
         self._ranges = _core.input_ranges(source)
         self._compiled: Program | None = None
-        self._offloads = True
+        self._offloads = _core.offload_copy(source)
 
     def compile(
         self,
@@ -144,14 +144,12 @@ class program:
         return [_wrap(result) for result in results.values()]
 
     def _take(self, value: Any, info: TensorInfo) -> Any:
-        """Gives a scalar back its rank of 0."""
-        if isinstance(value, Pointer) and (value.gpu_memory is not None or not self._offloads):
-            is_scalar = info.shape == () and value.layout.elements() == 1
-            return value.on_gpu(() if is_scalar else None)
-        if isinstance(value, Pointer | argument):
-            value = np.asarray(value)
-        if info.shape == () and isinstance(value, np.ndarray) and value.size == 1:
-            return value.reshape(())
+        if isinstance(value, GpuArgument):
+            own = value.tensor
+            sizes = _declared_sizes(own.shape, info)
+            return _core.view(own.address, own.device, own.dtype, sizes, own)
+        if isinstance(value, np.ndarray):
+            return np.asarray(value).reshape(_declared_sizes(value.shape, info))
         return value
 
     def _replace_source(self, source: _core.Source) -> None:
@@ -180,9 +178,16 @@ class program:
         self._replace_source(_core.with_input_ranges(quantised, self._ranges))
 
 
+def _declared_sizes(sizes: tuple[int, ...], info: TensorInfo) -> tuple[int, ...]:
+    """MIGraphX gives a scalar the lengths [1], so the model tells the two apart."""
+    if sizes not in ((), (1,)) or info.shape is None or len(info.shape) > 1:
+        return sizes
+    return (1,) * len(info.shape)
+
+
 def _wrap(result: Any) -> Any:
     if isinstance(result, Tensor):
-        return Pointer.to(result)
+        return GpuArgument(result)
     return argument(result) if isinstance(result, np.ndarray) else result
 
 
@@ -281,7 +286,7 @@ def get_target(name: str) -> target:
 def save(p: program, filename: Path, format: str = "msgpack") -> None:
     """Writes a .kiln file, whatever its name and `format`."""
     if p._compiled:
-        p._compiled.save(filename)
+        p._compiled._compiled.save(filename, p._offloads)
     else:
         _core.save_uncompiled(p._source, p._request, filename)
 
@@ -341,10 +346,10 @@ def quantize_fp8(prog: program, t: target, calibration: Sequence[Mapping[str, An
 
 
 def from_gpu(arg: Any) -> argument:
-    if not isinstance(arg, Pointer):
+    if not isinstance(arg, GpuArgument):
         return argument(arg)
     gpu_sync()
-    return argument(_arrays.as_array(_core.copy_to_host(arg.on_gpu())))
+    return argument(_arrays.as_array(_core.copy_to_host(arg.tensor)))
 
 
 def gpu_sync() -> None:

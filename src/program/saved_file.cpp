@@ -87,6 +87,7 @@ void read_options(std::string_view text, Source& source) {
     json.at("input_ranges").get_to(source.input_ranges);
     json.at("custom_operators").get_to(source.custom_operators);
     source.wide_nodes = json.value("wide_nodes", NodeNames());
+    source.offload_copy = json.value("offload_copy", true);
   } catch (const Json::exception& error) {
     reject("its options cannot be read: {}", error.what());
   }
@@ -100,6 +101,7 @@ std::string options_text(const Source& source, const CompileOptions& options,
   for (const OptionSpec& option : option_table()) {
     if (option.is_saved()) json[std::string(option.saved_key)] = option_as_json(option, options);
   }
+  if (!source.offload_copy) json["offload_copy"] = false;
   json["target"] = target ? Json(name_of(*target)) : Json();
   return json.dump(1);
 }
@@ -145,11 +147,12 @@ void write_saved(const Source& source, const CompileOptions& options, std::optio
   write_container(path, sections);
 }
 
-void save(const Program& program, const Path& path) {
+void save(const Program& program, const Path& path, bool offload_copy) {
   const Source source{.model = program.shared_model(),
                       .wide_nodes = program.wide_nodes(),
                       .kernels = program.kernels().all(),
-                      .input_ranges = program.input_ranges()};
+                      .input_ranges = program.input_ranges(),
+                      .offload_copy = offload_copy};
   write_saved(source, program.options(), program.options().target, path);
 }
 

@@ -17,6 +17,6 @@ void write_saved(const Source& source, const CompileOptions& options, std::optio
                  const Path& path);
 
 /// The same, with the kernels and the wide nodes that the program has by now.
-void save(const Program& program, const Path& path);
+void save(const Program& program, const Path& path, bool offload_copy = true);
 
 }  // namespace kiln

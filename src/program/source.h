@@ -20,6 +20,7 @@ struct Source {
   BlobStore::Blobs kernels;
   std::vector<std::string> custom_operators;
   InputRanges input_ranges;  ///< The model's axes have been opened for them.
+  bool offload_copy = true;  ///< For graphkiln.migraphx: if not, outputs are parameters too.
 };
 
 // Of the options, reading heeds the memory limit and the folders for external data.

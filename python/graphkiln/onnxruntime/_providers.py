@@ -4,10 +4,9 @@ import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
-from graphkiln import _core
+from graphkiln._arrays import has_gpu
 from graphkiln.onnxruntime._errors import Fail, InvalidArgument, refuse
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -30,13 +29,13 @@ Providers = Sequence[str | tuple[str, Mapping[Any, Any]]]
 process_options: dict[str, Any] = {}
 
 
-@cache
-def _has_gpu() -> bool:
-    return _core.default_target() == "gpu"
+def _offers_gpu() -> bool:
+    # A library that is offered CUDA's provider puts its own tensors on the GPU.
+    return process_options.get("target", "gpu") == "gpu" and has_gpu()
 
 
 def get_available_providers() -> list[str]:
-    return [CUDA, CPU] if _has_gpu() else [CPU]
+    return [CUDA, CPU] if _offers_gpu() else [CPU]
 
 
 def get_all_providers() -> list[str]:
@@ -44,7 +43,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    return "GPU" if _has_gpu() else "CPU"
+    return "GPU" if _offers_gpu() else "CPU"
 
 
 def set_seed(seed: int) -> None:
@@ -105,7 +104,7 @@ def place(
         elif name == GRAPHKILN:
             texts = {key: str(value) for key, value in given.items()}
             placement = Placement(dict(given), {GRAPHKILN: texts, CPU: {}})
-        elif name in (CUDA, *_TENSORRT) and _has_gpu():
+        elif name in (CUDA, *_TENSORRT) and _offers_gpu():
             # Of TensorRT's options, only the device has a meaning here.
             device = {"device_id": given.get("device_id", 0)}
             placement = _on_gpu(given if name == CUDA else {**device, **dict(asked).get(CUDA, {})})

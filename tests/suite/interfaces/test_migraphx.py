@@ -158,6 +158,7 @@ def test_buffers_on_the_device(target):
 
     program, x = migraphx.parse_onnx_buffer(LINEAR, default_dim_value=2), normal(2, 4)
     program.compile(migraphx.get_target(target), offload_copy=False)
+    program = migraphx.load_buffer(migraphx.save_buffer(program))
     shapes = program.get_parameter_shapes()
     params = {name: migraphx.allocate_gpu(s) for name, s in shapes.items()}
     result = program.run(params | {"x": migraphx.to_gpu(migraphx.argument(x))})
@@ -171,6 +172,14 @@ def test_buffers_on_the_device(target):
     program.run_async(params, torch.cuda.Stream().cuda_stream, "ihipStream_t")
     migraphx.gpu_sync()
     np.testing.assert_allclose(tensors["main:#output_0"].cpu(), -x @ WEIGHTS, atol=1e-5)
+
+
+def test_a_saved_program_remembers_that_its_outputs_are_parameters(target):
+    program = migraphx.parse_onnx_buffer(LINEAR)
+    program.compile(migraphx.get_target(target))
+    program._offloads = False  # As only a GPU would have it.
+    loaded = migraphx.load_buffer(migraphx.save_buffer(program))
+    assert loaded.get_parameter_names() == ["x", "main:#output_0"]
 
 
 def test_a_tensorflow_graph_takes_its_channels_first(target):
