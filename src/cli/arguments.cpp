@@ -326,7 +326,10 @@ void add_commands(CLI::App& app, Arguments& a) {
       .add_flag("-l,--list")
       ->description("List the operators")
       ->required();
-  add("serve", serve, "Answer requests over HTTP").prefix_command()->set_help_flag();
+  add("serve", serve, "Answer requests over HTTP")
+      .prefix_command()
+      ->fallthrough(false)
+      ->set_help_flag();
   add("doctor", doctor, "Show the GPU and the libraries that were found");
 }
 

@@ -116,6 +116,11 @@ def test_integer_inputs_convert_between_widths(ref, declared, given):
     assert (y.dtype.name, y.tolist()) == (declared, [-5, 7])
 
 
+@pytest.mark.parametrize("words", [["--help"], ["a.onnx", "--port", 1], ["--gpu", "a.onnx"]])
+def test_serve_says_what_to_install(ref, words):
+    assert "pip install 'graphkiln[serve]'" in ref.command("serve", *words, status=2).stderr
+
+
 def test_the_flags_of_migraphx(ref, tmp_path):
     path = ref.save(model("(float[2] a, float[2] b) => (y) { sum = Add(a, b) y = Neg(sum) }"))
     ignored = "--disable-fast-math", "--mlir", "--skip-unknown-operators"
