@@ -16,6 +16,7 @@ endif()
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION graphkiln)
+  include(${PROJECT_SOURCE_DIR}/cmake/Licences.cmake)
 else()
   # The package can be imported from bin/python.
   set(package ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/python/graphkiln)

@@ -53,6 +53,9 @@ class Rehearsal {
   RunSettings options_;
 };
 
+/// Adds up the steps that share a name, and puts the longest first.
+std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps);
+
 /// The types of the ONNX nodes that a step computes, with those that cost most first. Those that
 /// only change a shape are left out, unless it has no others.
 std::vector<std::string> operators_of(const StepTime& step);
@@ -67,8 +70,5 @@ struct OperatorTime {
 
 /// The longest comes first. The result points into `steps`.
 std::vector<OperatorTime> group_by_operators(const std::vector<StepTime>& steps);
-
-/// Adds up the steps that share a name, and puts the longest first.
-std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps);
 
 }  // namespace kiln
