@@ -57,16 +57,17 @@ Words join_size_lists(const Words& words) {
   return result;
 }
 
-/// Repeats the flag for each further name of `--fill1 a b`, and rewrites `--load-arg @a FILE @b
-/// FILE` as `--input a=FILE --input b=FILE`.
+/// Whether a word continues a list of inputs' names, which a flag or the model may end.
+bool is_input_name(const std::string& word) {
+  if (word.starts_with('-') || word.starts_with(kHubScheme) || word.ends_with(".onnx"))
+    return false;
+  std::error_code ignored;
+  return !std::filesystem::exists(word, ignored) || std::filesystem::is_directory(word, ignored);
+}
+
+/// Rewrites `--fill1 a b` as `--fill1 a --fill1 b`, and each `@NAME FILE` after `--load-arg` as
+/// `--input NAME=FILE`.
 Words repeat_listed_flags(const Words& words) {
-  // The model may follow the list.
-  const auto is_name = [&](size_t i) {
-    std::error_code ignored;
-    return i < words.size() && !words[i].starts_with('-') && !words[i].starts_with(kHubScheme) &&
-           (!std::filesystem::exists(words[i], ignored) ||
-            std::filesystem::is_directory(words[i], ignored));
-  };
   Words result;
   for (size_t i = 0; i < words.size();) {
     const std::string& flag = words[i++];
@@ -80,7 +81,8 @@ Words repeat_listed_flags(const Words& words) {
     result.push_back(flag);
     if ((flag != "--fill0" && flag != "--fill1") || i == words.size()) continue;
     result.push_back(words[i++]);
-    while (is_name(i)) result.insert(result.end(), {flag, words[i++]});
+    while (i < words.size() && is_input_name(words[i]))
+      result.insert(result.end(), {flag, words[i++]});
   }
   return result;
 }
@@ -313,7 +315,8 @@ void add_commands(CLI::App& app, Arguments& a) {
 
   add_with_model("compile", compile, "Save a compiled program")
       .add_option("-o,--output", a.outputs, "The .kiln file; without one, the graph is printed")
-      ->type_name("FILE");
+      ->type_name("FILE")
+      ->check([](const std::string& path) { return path.empty() ? "the path is empty" : ""; });
   add_quantize_flags(add("quantize", quantize, "Write a model of lower precision"), a);
   add_generate_flags(add("generate", generate, "Continue prompts with a decoder"), a);
   add_read_flags(add_with_model("read", read, "Print the graph"), a);

@@ -129,6 +129,8 @@ def test_the_flags_of_migraphx(ref, tmp_path):
     np.save(file := tmp_path / "x.npy", np.float32([3, 3]))
     assert "mean -6" in ref("run", path, "--load-arg", "@a", file, "@b", file).stdout
     assert "= neg" in ref("compile", path).stdout
+    assert "empty" in ref("compile", path, "-o", "", status=2).stderr
+    assert "No such file" in ref("run", "--fill1", "a", "absent.onnx", status=2).stderr
 
 
 def test_perf_prints_its_report(engine):
