@@ -25,6 +25,7 @@
 #include "program/compile.h"
 #include "program/custom_operators.h"
 #include "program/saved_file.h"
+#include "program/target_choice.h"
 #include "quantise/quantise.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -93,6 +94,13 @@ nb::dict make_up_inputs(const Program& program, int64_t batch,
     if (const Tensor* tensor = std::get_if<Tensor>(&datum)) inputs[to_text(name)] = *tensor;
   }
   return inputs;
+}
+
+/// Any program that `function` runs on this thread ends once `is_cancelled` says so.
+nb::object call_cancellably(nb::handle function, std::function<bool()> is_cancelled) {
+  const Deadline deadline{.is_cancelled = now_and_then(std::move(is_cancelled))};
+  const Watchdog watchdog(deadline);
+  return function();
 }
 
 nb::dict to_dict(const onnx::Attributes& attributes) {
@@ -234,7 +242,8 @@ void bind_programs(nb::module_& module) {
            [](const Source& x, const Request& request) {
              return describe_values(signature_of(*x.model, options_for(x, request)).inputs);
            })
-      .def("stated_outputs", [](const Source& x) { return describe_values(x.model->outputs); })
+      .def_prop_ro("stated_outputs",
+                   [](const Source& x) { return describe_values(x.model->outputs); })
       .def(
           "compile",
           [](const Source& x, const Request& request, nb::handle meter) {
@@ -252,7 +261,7 @@ void bind_programs(nb::module_& module) {
                    [](const Program& x) { return describe_metadata(onnx::metadata_of(x.model())); })
       .def("run", run, "inputs"_a, "buffers"_a, "stream"_a.none(), "allocate"_a.none(),
            "timeout"_a.none(), "is_cancelled"_a.none())
-      .def("save", save, without_gil)
+      .def("save", save, "path"_a, "offload_copy"_a = true, without_gil)
       .def(
           "trim", [](const Program& x) { x.backend().trim(); }, without_gil)
       .def("make_up_inputs", make_up_inputs)
@@ -322,6 +331,10 @@ NB_MODULE(_core, module) {  // NOLINT
   module.attr("version") = version();
   module.def("register_operator", register_operator, "domain"_a, "name"_a, "shapes"_a,
              "host"_a.none(), "device"_a.none());
+  module.def(
+      "default_target", [] { return name_of(choose_target({}).target); },
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("call_cancellably", call_cancellably);
   module.def("send_logs_to", send_logs_to);
   module.def("forget_callbacks", [] {
     set_log_sink({});

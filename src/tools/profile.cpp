@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "ir/fold.h"
 #include "support/algorithm.h"
@@ -9,6 +10,32 @@
 #include "support/stopwatch.h"
 
 namespace kiln {
+namespace {
+
+/// How likely an ONNX operator is to account for the time of a kernel that it is fused into.
+enum class Prominence : uint8_t { Product, Ordinary, Cheap, ShapeOnly };
+
+Prominence prominence_of(std::string_view type) {
+  using Types = std::vector<std::string_view>;
+  // These are parts of names, so that they cover such as ConvTranspose and MatMulNBits.
+  static const Types products = {"Attention", "Conv", "Einsum", "GRU",
+                                 "Gemm",      "LSTM", "MatMul", "RNN"};
+  static const Types cheap = {"Add",   "And",   "Cast",   "Concat",  "ConstantOfShape",
+                              "Div",   "Equal", "Expand", "Greater", "Less",
+                              "Mul",   "Neg",   "Not",    "Pow",     "Range",
+                              "Slice", "Split", "Sqrt",   "Sub",     "Transpose",
+                              "Where"};
+  static const Types shape_only = {"Constant", "Flatten", "Identity", "Reshape",
+                                   "Shape",    "Squeeze", "Unsqueeze"};
+  if (std::ranges::any_of(products, [&](std::string_view part) {
+        return type.find(part) != std::string_view::npos;
+      }))
+    return Prominence::Product;
+  if (contains(cheap, type)) return Prominence::Cheap;
+  return contains(shape_only, type) ? Prominence::ShapeOnly : Prominence::Ordinary;
+}
+
+}  // namespace
 
 Timings::Timings(std::vector<double> samples) : sorted_(std::move(samples)) {
   std::ranges::sort(sorted_);
@@ -122,11 +149,45 @@ std::vector<StepTime> profile_steps(Session& session, int repeats,
   return steps;
 }
 
+std::vector<std::string> operators_of(const StepTime& step) {
+  std::set<std::pair<Prominence, std::string>> ranked;
+  for (const std::string& origin : step.origins) {
+    // ModelNode::describe() starts with the type.
+    const std::string type = origin.substr(0, origin.find(' '));
+    ranked.emplace(prominence_of(type), type);
+  }
+  std::vector<std::string> types;
+  for (const auto& [prominence, type] : ranked) {
+    if (prominence != Prominence::ShapeOnly || types.empty()) types.push_back(type);
+  }
+  return types;
+}
+
+std::vector<OperatorTime> group_by_operators(const std::vector<StepTime>& steps) {
+  std::vector<OperatorTime> groups;
+  for (const StepTime& step : steps) {
+    const std::vector<std::string> operators = operators_of(step);
+    const auto found = std::ranges::find(groups, operators, &OperatorTime::operators);
+    OperatorTime& group =
+        found != groups.end() ? *found : groups.emplace_back(OperatorTime{operators});
+    group.milliseconds += step.milliseconds;
+    ++group.steps;
+    if (!group.slowest || step.milliseconds > group.slowest->milliseconds) group.slowest = &step;
+  }
+  std::ranges::sort(groups, std::greater(), &OperatorTime::milliseconds);
+  return groups;
+}
+
 std::vector<StepTime> group_by_name(const std::vector<StepTime>& steps) {
   std::vector<StepTime> groups;
   for (const StepTime& step : steps) {
     const auto group = std::ranges::find(groups, step.name, &StepTime::name);
-    group == groups.end() ? groups.push_back(step) : group->add(step);
+    if (group == groups.end()) {
+      groups.push_back(step);
+      continue;
+    }
+    group->add(step);
+    group->origins.insert(group->origins.end(), step.origins.begin(), step.origins.end());
   }
   std::ranges::sort(groups, std::greater(), &StepTime::milliseconds);
   return groups;

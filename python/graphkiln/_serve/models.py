@@ -67,7 +67,7 @@ class ServedModel:
         if not (tokenizer := folder.find("tokenizer.json")):
             return {}
         inputs = describe(self._source.inputs(self._request))
-        outputs = describe(self._source.stated_outputs())
+        outputs = describe(self._source.stated_outputs)
         if completions.is_decoder(inputs, outputs):
             decoder = completions.DecoderRoutes(
                 self.name, folder, tokenizer, self._settings, self._metrics
