@@ -19,6 +19,11 @@ std::string AttributeReader::choice(std::string_view name,
   return word;
 }
 
+void AttributeReader::only(std::string_view name, int64_t value) {
+  if (const int64_t found = integer(name, value); found != value)
+    reject("'{}' is supported only as {}, found {}", name, value, found);
+}
+
 const onnx::Attribute* AttributeReader::find_attribute(std::string_view name) {
   read_.emplace(name);
   const auto found = node_.attributes.find(name);

@@ -40,6 +40,8 @@ class AttributeReader {
   std::string choice(std::string_view name, std::initializer_list<std::string_view> choices);
   /// For an attribute that cannot change what is computed here.
   void ignore(std::string_view name) { find_attribute(name); }
+  /// For an integer whose other values ask for what is not supported.
+  void only(std::string_view name, int64_t value);
 
   void reject_unread_attributes() const;
 

@@ -1,29 +1,11 @@
 #include "import/importer.h"
 
-#include "import/registry.h"
 #include "import/translation.h"
+#include "import/unsupported.h"
 #include "support/algorithm.h"
+#include "support/error.h"
 
 namespace kiln {
-namespace {
-
-void require_supported(const std::vector<const onnx::ModelNode*>& nodes,
-                       Translator::IsHost is_host) {
-  std::map<std::string, std::string> missing;
-  for (const onnx::ModelNode* node : nodes) {
-    if (is_host(*node) || importer_of(*node)) continue;
-    missing.try_emplace(
-        fmt::format("{} (domain {}, {})", node->op_type,
-                    node->domain.empty() ? "ai.onnx" : node->domain, why_unsupported(*node)),
-        node->describe());
-  }
-  if (missing.empty()) return;
-  std::string lines;
-  for (const auto& [name, user] : missing) lines += fmt::format("\n  {}, used by {}", name, user);
-  reject("unsupported operators:{}", lines);
-}
-
-}  // namespace
 
 bool is_settled(const onnx::ValueInfo& input) {
   return !input.is_optional && (input.kind == onnx::ValueInfo::Sequence ||
@@ -37,9 +19,8 @@ Work work_of(const onnx::ModelGraph& graph) {
 
 Translator::Translator(const onnx::Model& model, IsHost is_host)
     : model_(model), is_host_(is_host), origins_(std::make_shared<std::vector<std::string>>()) {
-  const std::vector<const onnx::ModelNode*> nodes = all_nodes(model);
-  require_supported(nodes, is_host);
-  for (const onnx::ModelNode* node : nodes) {
+  require_supported_operators(model, is_host);
+  for (const onnx::ModelNode* node : all_nodes(model)) {
     origins_->resize(std::max<size_t>(origins_->size(), node->number + 1));
     (*origins_)[node->number] = node->describe();
   }
@@ -66,8 +47,9 @@ std::variant<Segment, Unknowns> Translator::translate(const Work& work,
     try {
       result = walk_nodes(model_, work, signature, is_host_, blank.empty_like());
     } catch (const InputError& error) {
-      if (!blank.symbols->may_blame_broadcast()) throw;
-      return Unknowns{.assumed = blank.symbols, .refusal = error.what()};
+      const std::string refusal = error.what() + other_unknown_attributes(model_, error.what());
+      if (!blank.symbols->may_blame_broadcast()) throw InputError(refusal);
+      return Unknowns{.assumed = blank.symbols, .refusal = refusal};
     }
     if (lessons() > before) continue;
     if (auto* segment = std::get_if<Segment>(&result)) {

@@ -28,6 +28,9 @@ class NodeContext : public Builder, public AttributeReader {
 
   NodeContext(Graph& graph, const onnx::ModelNode& node, Values inputs);
 
+  /// Adds the nodes of a subgraph with one input and one output to this graph.
+  std::function<Value(const onnx::ModelGraph& body, Value argument)> call;
+
   int output_count() const { return static_cast<int>(node().outputs.size()); }
   bool wants_output(int index) const {
     return index < output_count() && !node().outputs[index].empty();

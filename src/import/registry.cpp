@@ -9,7 +9,7 @@ void OperatorDomain::add(const std::string& name, int64_t since, Importer import
 
 const Importer* OperatorDomain::find(const std::string& name, int64_t opset) const {
   const auto versions = importers_.find(name);
-  if (versions == importers_.end() || opset > newest_opset_) return nullptr;
+  if (versions == importers_.end()) return nullptr;
   const auto later = versions->second.upper_bound(opset);
   return later == versions->second.begin() ? nullptr : &std::prev(later)->second;
 }
@@ -31,9 +31,19 @@ Domains& registry() {
 const std::map<std::string, const OperatorDomain*>& known_domains() {
   static const std::map<std::string, const OperatorDomain*> domains = {
       {"", &registry().standard},
+      {"ai.onnx.preview", &registry().preview},
       {"com.microsoft", &registry().microsoft},
-      {"org.pytorch.aten", &registry().pytorch}};
+      {"org.pytorch.aten", &registry().pytorch},
+      {"trt", &registry().tensorrt}};
   return domains;
+}
+
+/// Null if it is not known.
+const OperatorDomain* domain_of(const onnx::ModelNode& node) {
+  // TensorRT finds a plugin by its name alone, so exporters spell its domain in several ways.
+  if (node.domain == "TRT" || node.domain == "trt.plugins") return &registry().tensorrt;
+  const auto found = known_domains().find(node.domain);
+  return found == known_domains().end() ? nullptr : found->second;
 }
 
 }  // namespace
@@ -41,8 +51,11 @@ const std::map<std::string, const OperatorDomain*>& known_domains() {
 Registration::Registration(void (*add_operators)(Domains&)) { add_operators(registry()); }
 
 const Importer* importer_of(const onnx::ModelNode& node) {
-  const auto domain = known_domains().find(node.domain);
-  return domain == known_domains().end() ? nullptr : domain->second->find(node.op_type, node.opset);
+  const OperatorDomain* domain = domain_of(node);
+  if (!domain) return nullptr;
+  const bool is_known = node.domain.empty() ? is_meaning_known(node.op_type, node.opset)
+                                            : node.opset <= domain->newest_opset();
+  return is_known ? domain->find(node.op_type, node.opset) : nullptr;
 }
 
 std::string why_unsupported(const onnx::ModelNode& node) {
@@ -62,9 +75,10 @@ std::string why_unsupported(const onnx::ModelNode& node) {
       {"StringSplit", "strings are not supported"}};
   const std::string opset =
       node.opset == 0 ? "which the model does not import" : fmt::format("opset {}", node.opset);
-  const auto domain = known_domains().find(node.domain);
-  if (domain != known_domains().end() && node.opset > domain->second->newest_opset())
-    return fmt::format("{}; the newest supported is {}", opset, domain->second->newest_opset());
+  const OperatorDomain* domain = domain_of(node);
+  if (domain && node.opset > domain->newest_opset())
+    return fmt::format("{}; the newest supported is {}, so export the model for that", opset,
+                       domain->newest_opset());
   const auto remark = remarks.find(remarks.contains(node.domain) ? node.domain : node.op_type);
   return remark == remarks.end() ? opset : fmt::format("{}; {}", opset, remark->second);
 }

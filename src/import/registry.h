@@ -18,7 +18,11 @@ struct Outputs {
 
 using Importer = std::function<Outputs(NodeContext&)>;
 
-constexpr int64_t kNewestOpset = 26;
+constexpr int64_t kNewestOpset = 29;
+
+/// Whether the standard operator of this name is taken at this opset. Beyond kNewestOpset, only
+/// those are whose meaning is settled.
+bool is_meaning_known(std::string_view name, int64_t opset);
 
 struct OperatorInfo {
   std::string name;  ///< With its domain before it, unless that is the standard one.
@@ -48,7 +52,7 @@ class OperatorDomain {
 };
 
 struct Domains {
-  OperatorDomain standard{kNewestOpset}, microsoft{1}, pytorch{1};
+  OperatorDomain standard{kNewestOpset}, preview{1}, microsoft{1}, pytorch{1}, tensorrt{1};
 };
 
 /// Null if there is none.

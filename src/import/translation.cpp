@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "import/constant_branches.h"
 #include "import/known_sequences.h"
 #include "import/registry.h"
 #include "ir/fold.h"
@@ -101,6 +102,7 @@ class SegmentBuilder {
     }
     Time time = Time::InGraph;
     for (const std::string& name : node.reads()) time = std::max(time, time_of(name));
+    if (time == Time::InGraph && chooses_between_tables(node)) return std::nullopt;
     const bool passes_on =
         node.domain.empty() && node.op_type == "Identity" && time == Time::OnHost;
     if (time != Time::Later && (passes_on || is_host_(node))) {
@@ -123,9 +125,24 @@ class SegmentBuilder {
     }
   }
 
+  /// Whether it is an If whose condition this graph has.
+  bool has_condition(const onnx::ModelNode& node) const {
+    return node.domain.empty() && node.op_type == "If" && node.inputs.size() == 1 &&
+           !node.inputs[0].empty() && time_of(node.inputs[0]) == Time::InGraph;
+  }
+
+  bool chooses_between_tables(const onnx::ModelNode& node) {
+    if (!has_condition(node)) return false;
+    NodeContext context(graph_, node, {value_of(node.inputs[0])});
+    const Values tables = choose_between_tables(context, model_.initializers);
+    for (size_t i = 0; i < tables.size(); ++i) {
+      if (!node.outputs[i].empty()) define(node.outputs[i], tables[i]);
+    }
+    return !tables.empty();
+  }
+
   const onnx::ModelGraph* known_branch(const onnx::ModelNode& node) {
-    if (!node.domain.empty() || node.op_type != "If" || node.inputs.size() != 1) return nullptr;
-    if (node.inputs[0].empty() || time_of(node.inputs[0]) != Time::InGraph) return nullptr;
+    if (!has_condition(node)) return nullptr;
     const auto condition = known_tensor(value_of(node.inputs[0]));
     if (!condition || condition->count() != 1) return nullptr;
     return AttributeReader(node)
@@ -181,6 +198,7 @@ class SegmentBuilder {
       return name.empty() ? nullptr : value_of(name);
     });
     NodeContext context(graph_, node, inputs);
+    context.call = [this](const onnx::ModelGraph& body, Value x) { return add_body(body, x); };
     Values results;
     try {
       results = (*importer_of(node))(context).values;
@@ -208,6 +226,21 @@ class SegmentBuilder {
       times_[name] = Time::OnHost;
     }
     if (context.lengths().empty()) added_.push_back(&node);
+  }
+
+  Value add_body(const onnx::ModelGraph& body, Value argument) {
+    if (body.inputs.size() != 1 || body.outputs.size() != 1)
+      reject("a subgraph must have one input and one output");
+    values_[body.inputs[0].name] = argument;
+    for (const onnx::ModelNode& node : body.nodes) {
+      within(node.describe(), [&] {
+        const size_t truncations = segment_.truncations.size();
+        if (!is_host_(node)) add_node(node);
+        if (is_host_(node) || segment_.truncations.size() > truncations)
+          reject("this subgraph cannot hold control flow, or sizes that depend on data");
+      });
+    }
+    return value_of(body.outputs[0].name);
   }
 
   Value value_of(const std::string& name) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ir/evaluate_lowered.h"
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -70,6 +71,25 @@ struct Cell {
     }
   }
 };
+
+/// The weights [K, N] of one group, as numbers.
+Vector weights_of_group(const op::GroupedMatMul& op, const Tensor& all, int64_t group,
+                        int64_t depth, int64_t columns) {
+  const Extents shape = sublist(all.shape(), 1, all.rank());
+  const Tensor own = Tensor::at(all.bytes().data() + group * count_of(shape) * size_of(all.dtype()),
+                                kHost, all.dtype(), shape, all.owner());
+  if (op.bits) {
+    Tensor unpacked(DType::F64, {depth, columns});
+    const op::Unpack unpack{*op.bits, static_cast<int>(depth / shape[0]), false, op.zero_point};
+    evaluate_into(unpacked, unpack, {own});
+    return unpacked.values<double>();
+  }
+  const Vector stored = own.values<double>();
+  Vector turned(stored.size());
+  for (int64_t i = 0; i < depth * columns; ++i)
+    turned[i] = stored[i % columns * depth + i / columns];
+  return turned;
+}
 
 }  // namespace
 
@@ -217,6 +237,63 @@ void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tenso
     if (op.states() == 2) put(steps + 1, i, cells[i].c);
   }
   out.write<double>(0, results);
+}
+
+void evaluate_into(Tensor& out, const op::LinearAttention& op, const std::vector<Tensor>& in) {
+  using enum op::LinearAttention::Operand;
+  const Extents& state_shape = in[State].shape();
+  const int64_t heads = state_shape[1], depth = state_shape[2], width = state_shape[3],
+                length = in[Queries].shape()[1], outputs = std::max(in[Queries].shape()[2], heads);
+  const auto numbers = mapped(in, [](const Tensor& x) { return x.values<double>(); });
+  Vector results = numbers[State];
+  results.resize(out.count());
+  parallel_for(state_shape[0] * heads, 1, [&](int64_t item, int64_t) {
+    double* const state = &results[item * depth * width];
+    const auto read_state = [&](const double* with, int64_t column) {
+      double sum = 0;
+      for (int64_t i = 0; i < depth; ++i) sum += with[i] * state[i * width + column];
+      return sum;
+    };
+    for (int64_t time = 0; time < length; ++time) {
+      const int64_t token = item / heads * length + time, head = item % heads;
+      // What an operand has for this token, and for one head of so many.
+      const auto row = [&](int operand, int64_t own, int64_t of) {
+        const Extents& shape = in[operand].shape();
+        return &numbers[operand][(token * shape[2] + own * shape[2] / of) *
+                                 (operand == Beta ? 1 : shape[3])];
+      };
+      const double *key = row(Keys, head, heads), *value = row(Values, head, heads),
+                   *decay = row(Decay, head, heads), beta = *row(Beta, head, heads);
+      for (int64_t i = 0; i < depth * width; ++i)
+        state[i] *= decay[i / width % in[Decay].shape()[3]];
+      for (int64_t j = 0; j < width; ++j) {
+        const double change = beta * (value[j] - (op.corrects ? read_state(key, j) : 0));
+        for (int64_t i = 0; i < depth; ++i) state[i * width + j] += key[i] * change;
+        for (int64_t o = head * outputs / heads; o < (head + 1) * outputs / heads; ++o)
+          results[in[State].count() + (token * outputs + o) * width + j] =
+              read_state(row(Queries, o, outputs), j);
+      }
+    }
+  });
+  out.write<double>(0, results);
+}
+
+void evaluate_into(Tensor& out, const op::GroupedMatMul& op, const std::vector<Tensor>& in) {
+  const int64_t depth = in[0].shape()[2], columns = out.shape()[2],
+                sharers = out.shape()[1] / in[0].shape()[1];
+  const Vector rows = in[0].values<double>();
+  const Extents groups = in[2].values<int64_t>();
+  for (int64_t group = 0; group < in[1].shape()[0]; ++group) {
+    if (!contains(groups, group)) continue;
+    const Vector weights = weights_of_group(op, in[1], group, depth, columns);
+    for (int64_t row = 0; row < std::ssize(groups); ++row) {
+      if (groups[row] != group) continue;
+      Vector sums(columns);
+      for (int64_t i = 0; i < depth * columns; ++i)
+        sums[i % columns] += rows[row / sharers * depth + i / columns] * weights[i];
+      out.write<double>(row * columns, sums);
+    }
+  }
 }
 
 }  // namespace kiln

@@ -11,6 +11,8 @@ void evaluate_into(Tensor& out, const op::Scatter& op, const std::vector<Tensor>
 void evaluate_into(Tensor& out, const op::Update& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Nms& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::LinearAttention& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::GroupedMatMul& op, const std::vector<Tensor>& in);
 
 /// One of op::Recurrent::Activation.
 double activation(int kind, double x, double alpha, double beta);

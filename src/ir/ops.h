@@ -238,6 +238,24 @@ struct Recurrent {
   bool operator==(const Recurrent&) const = default;
 };
 
+/// Linear attention, whose state S is a matrix [K, V] for each head. Each token in turn does
+///
+///     S = decay S;  S += k (beta (v - k^T S))^T;  output = q^T S
+///
+/// which is the gated delta rule. Without `corrects`, it leaves out k^T S.
+///
+/// (q [B, T, Hq, K], k [B, T, Hk, K], v [B, T, H, V], decay [B, T, H, 1 or K], beta [B, T, H],
+/// first state [B, H, K, V]) gives rows of V: the last state, and then the outputs [B, T, Ho],
+/// where Ho is the greater of Hq and H. Where one count of heads is a multiple of another,
+/// neighbouring heads share. All are float32 or wider, and only B and T are open.
+struct LinearAttention {
+  static constexpr std::string_view kName = "linear_attention";
+  enum Operand : uint8_t { Queries, Keys, Values, Decay, Beta, State };
+  bool corrects = true;
+  void fields(auto& visit) { visit("corrects", corrects); }
+  bool operator==(const LinearAttention&) const = default;
+};
+
 /// (a [..., M, K], b [..., K, N] or [K, N], optional bias [N]). Products of 16-bit floats may have
 /// a float32 result.
 ///
@@ -249,6 +267,26 @@ struct MatMul {
   std::optional<int> input_bits = {};
   void fields(auto& visit) { visit("input_bits", input_bits); }
   bool operator==(const MatMul&) const = default;
+};
+
+/// The matmul of a mixture of experts, in which each row meets the weights of the groups it names.
+///
+/// (rows [M, 1 or S, K], weights [G, N, K], int64 groups [M, S], which are in range) gives
+/// [M, S, N]. G, N and K are constants.
+struct GroupedMatMul {
+  static constexpr std::string_view kName = "grouped_matmul";
+  /// If given, the weights are uint32 [G, blocks, rows of a block, N]: for each group, the words of
+  /// an Unpack that is not `by_columns`. K is a whole number of blocks.
+  std::optional<int> bits = {};
+  std::optional<int> zero_point = {};  ///< As for an Unpack.
+
+  /// The rows at the start of a block: its own zero point, if it has one, and its scale.
+  int head() const { return zero_point ? 1 : 2; }
+  void fields(auto& visit) {
+    visit("bits", bits);
+    visit("zero_point", zero_point);
+  }
+  bool operator==(const GroupedMatMul&) const = default;
 };
 
 /// A matmul of quantised values: int8 or uint8 by int8, or e4m3fn by e4m3fn. Only targets make it.
@@ -433,12 +471,13 @@ struct BlockMask {
 
 namespace kiln {
 
-using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                        op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice,
-                        op::Concat, op::Fill, op::Gather, op::Scan, op::Sort, op::Scatter, op::Nms,
-                        op::Recurrent, op::MatMul, op::QuantisedMatMul, op::Conv, op::QuantisedConv,
-                        op::WinogradConv, op::Pool, op::Softmax, op::Norm, op::Statistics,
-                        op::Attention, op::BlockMask, op::Update, op::Unpack>;
+using Op =
+    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                 op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice, op::Concat,
+                 op::Fill, op::Gather, op::Scan, op::Sort, op::Scatter, op::Nms, op::Recurrent,
+                 op::LinearAttention, op::MatMul, op::GroupedMatMul, op::QuantisedMatMul, op::Conv,
+                 op::QuantisedConv, op::WinogradConv, op::Pool, op::Softmax, op::Norm,
+                 op::Statistics, op::Attention, op::BlockMask, op::Update, op::Unpack>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

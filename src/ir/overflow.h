@@ -17,7 +17,7 @@ inline bool has_pole(ScalarOp function) {
 inline bool is_rounded_unchecked(Value node) {
   if (node->dtype() != DType::F16) return false;
   if (!node->is<op::Attention>())
-    return node->is_product() || node->is<op::Scatter, op::Recurrent>();
+    return node->is_product() || node->is<op::Scatter, op::Recurrent, op::GroupedMatMul>();
   // Attention averages its values, so only they can make its result too large.
   Value values = node->inputs[2];
   while (values->is_view()) values = values->inputs[0];

@@ -169,6 +169,43 @@ struct OperatorRules {
                          {DType::I64, {batch}}});
   }
 
+  bool operator()(const op::LinearAttention&) const {
+    const auto has_heads = [](Value x) {
+      return x->rank() == 4 && is_fixed(x->dim(2), INT32_MAX) && is_fixed(x->dim(3), INT32_MAX);
+    };
+    if (in.size() != 6 || !std::all_of(in.begin(), in.begin() + 4, has_heads)) return false;
+    const DType dtype = node.dtype();
+    const Dim batch = in[0]->dim(0), length = in[0]->dim(1), depth = in[0]->dim(3),
+              heads = in[2]->dim(2), width = in[2]->dim(3), outputs = maximum(in[0]->dim(2), heads);
+    return is_float(dtype) && dtype == widened(dtype) && exact_div(heads, in[1]->dim(2)) &&
+           exact_div(outputs, heads) && exact_div(outputs, in[0]->dim(2)) &&
+           node.shape() == Shape{batch * (heads * depth + length * outputs), width} &&
+           has_operands({{dtype, in[0]->shape()},
+                         {dtype, {batch, length, in[1]->dim(2), depth}},
+                         {dtype, {batch, length, heads, width}},
+                         {dtype, {batch, length, heads, in[3]->dim(3) == 1 ? 1 : depth}},
+                         {dtype, {batch, length, heads}},
+                         {dtype, {batch, heads, depth, width}}});
+  }
+
+  bool operator()(const op::GroupedMatMul& grouped) const {
+    if (in.size() != 3 || node.rank() != 3 || !is_float(node.dtype()) || in[0]->rank() != 3 ||
+        in[1]->rank() != (grouped.bits ? 4 : 3) || !static_extents(in[1]->shape()))
+      return false;
+    const Dim groups = in[1]->dim(0), depth = in[0]->dim(2), columns = node.dim(2);
+    Type weights{node.dtype(), {groups, columns, depth}};
+    if (grouped.bits) {
+      const Dim blocks = in[1]->dim(1), words = in[1]->dim(2) - grouped.head();
+      if ((grouped.bits != 4 && grouped.bits != 8) || !is_less(0, words) ||
+          blocks * words * (32 / *grouped.bits) != depth)
+        return false;
+      weights = {DType::U32, {groups, blocks, in[1]->dim(2), columns}};
+    }
+    return has_operands({{node.dtype(), {node.dim(0), in[0]->dim(1) == 1 ? 1 : node.dim(1), depth}},
+                         weights,
+                         {DType::I64, {node.dim(0), node.dim(1)}}});
+  }
+
   bool has_types_of_product() const {
     const ProductOperands operands = ProductOperands::of(&node);
     const auto [input, weights, bias, scale, padding] = operands;

@@ -80,7 +80,7 @@ DType dtype_from_onnx(int64_t code) {
     if (kTraits[i].onnx_code == code) return static_cast<DType>(i);
   }
   static const std::map<int64_t, std::string_view> others = {
-      {8, "string"}, {14, "complex64"}, {15, "complex128"}};
+      {8, "string"}, {14, "complex64"}, {15, "complex128"}, {27, "float6e2m3"}, {28, "float6e3m2"}};
   if (!others.contains(code)) reject("{} is not an ONNX element type", code);
   reject("the element type {} is not supported", others.at(code));
 }

@@ -1,5 +1,7 @@
 #include "model/standard_form.h"
 
+#include <array>
+
 #include "support/algorithm.h"
 #include "support/error.h"
 
@@ -54,7 +56,9 @@ Opsets opsets_of(const ModelGraph& graph) {
 /// The oldest IR version that has the opset, since engines refuse one that they do not know. The
 /// numbers are from the table of releases in ONNX's Versioning.md.
 int64_t ir_version_for(int64_t opset) {
-  return opset <= 18 ? 8 : opset <= 20 ? 9 : opset <= 22 ? 10 : opset - 12;
+  // The newest opset of each IR version from 8 on.
+  constexpr std::array<int64_t, 6> kNewestOpsets = {18, 20, 22, 23, 24, 27};
+  return 8 + (std::ranges::lower_bound(kNewestOpsets, opset) - kNewestOpsets.begin());
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ bool applies_any(Value node, std::initializer_list<ScalarOp> functions) {
 }
 
 bool is_product(Value node) {
-  return node->is<op::MatMul, op::Conv, op::Attention, op::Recurrent>();
+  return node->is<op::MatMul, op::Conv, op::Attention, op::Recurrent, op::LinearAttention,
+                  op::GroupedMatMul>();
 }
 
 bool picks_extreme(Value node) {

@@ -116,7 +116,9 @@ class StoragePolicy {
     const Value first = node->inputs[0];
     // An outer product gains nothing, and is how rotary embeddings get their angles.
     if (node->is<op::MatMul>()) return first->dtype() == DType::F32 && first->dim(-1) != 1;
-    if (node->is<op::Conv, op::Attention>()) return true;
+    if (node->is<op::Conv, op::Attention, op::GroupedMatMul>()) return true;
+    // Its state adds up thousands of tokens.
+    if (node->is<op::LinearAttention>()) return false;
     if (node->is<op::Gather>() && is_static_[first->id] &&
         first->type.count().offset() >= kLargeTable)
       return true;

@@ -83,6 +83,7 @@ std::vector<bool> choose_weights(const Graph& graph, bool precompute) {
     }
     if (node->is<op::LaidOut>() && node->inputs[0]->is<op::Transpose>())
       must_be_dense[node->inputs[0]->id] = true;
+    if (node->is<op::GroupedMatMul>()) must_be_dense[node->inputs[1]->id] = true;
     if (node->is<op::Unpack>()) must_be_dense[node->inputs[0]->id] = true;
   }
   return is_weight;

@@ -22,7 +22,8 @@ const HostOperator* find_standard(const onnx::ModelNode& node) {
   const auto found =
       node.domain.empty() ? standard_operators().find(node.op_type) : standard_operators().end();
   const bool is_in_force = found != standard_operators().end() &&
-                           node.opset >= found->second.first_opset && node.opset <= kNewestOpset;
+                           node.opset >= found->second.first_opset &&
+                           is_meaning_known(node.op_type, node.opset);
   return is_in_force ? &found->second : nullptr;
 }
 

@@ -14,7 +14,7 @@ import onnx.parser
 import onnx.printer
 import onnxruntime
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "tests/cases"
@@ -30,6 +30,38 @@ def model(text, opset=20, **weights):
     for name, value in weights.items():
         result.graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
     return result
+
+
+def single_node(
+    operator, inputs, outputs, *, domain="com.microsoft", opset=20, fed=None, **options
+):
+    """A model of one node, whose inputs are arrays or None, and the arrays to run it on.
+
+    If `fed` is given, it maps the numbers of the graph's inputs to their open axes, and the other
+    arrays are initializers.
+    """
+    names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
+    while not names[-1]:
+        names.pop()
+    given = {i: np.asarray(x) for i, x in enumerate(inputs) if x is not None}
+    fed = dict.fromkeys(given, ()) if fed is None else fed
+    results = [f"out{i}" for i in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(operator, names, results, "it", domain=domain, **options)],
+        "graph",
+        [
+            helper.make_tensor_value_info(
+                names[i],
+                helper.np_dtype_to_tensor_dtype(given[i].dtype),
+                [None if axis in fed[i] else size for axis, size in enumerate(given[i].shape)],
+            )
+            for i in fed
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in results],
+        [numpy_helper.from_array(x, names[i]) for i, x in given.items() if i not in fed],
+    )
+    opsets = [helper.make_opsetid(*x) for x in ({domain: 1} | {"": opset}).items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), [given[i] for i in fed]
 
 
 def normal(*shape, dtype=np.float32, seed=0):

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "ir/evaluate_extern.h"
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
 #include "targets/cpu/elements.h"
@@ -197,10 +198,33 @@ Task lower_concat(TaskBuilder& b, Value node) {
 
 }  // namespace
 
+Task lower_by_reference(TaskBuilder& b, Value node) {
+  const auto operands = mapped(
+      node->inputs, [&](Value x) { return Arrays::Planned{b.read(storage_of(x)), x->type}; });
+  const Arrays::Planned result{b.write(node), node->type};
+  return [operands, result, op = node->op](const TaskFrame& frame) {
+    const auto view = [&](const Arrays::Planned& x) {
+      return Tensor::at(frame.at(x.address), kHost, x.type.dtype,
+                        evaluate(x.type.shape, frame.sizes), nullptr);
+    };
+    Tensor out = view(result);
+    const std::vector<Tensor> in = mapped(operands, view);
+    std::visit(
+        [&](const auto& own) {
+          if constexpr (requires { evaluate_into(out, own, in); }) evaluate_into(out, own, in);
+        },
+        op);
+  };
+}
+
 Task lower_extern(TaskBuilder& b, const Anchor& anchor) {
   const Value node = anchor.node;
   if (node->is<op::Concat>()) return lower_concat(b, node);
+  const bool needs_vectors = node->is<op::Recurrent, op::LinearAttention, op::GroupedMatMul>();
+  if (needs_vectors && node->dtype() == DType::F64) return lower_by_reference(b, node);
   if (node->is<op::Recurrent>()) return lower_recurrent(b, anchor);
+  if (node->is<op::LinearAttention>()) return lower_linear_attention(b, anchor);
+  if (node->is<op::GroupedMatMul>()) return lower_grouped_matmul(b, anchor);
   auto all = mapped(node->inputs,
                     [&](Value x) { return Arrays::Planned{b.read(storage_of(x)), x->type}; });
   all.push_back({b.write(node), node->type});

@@ -206,26 +206,10 @@ class Direction {
   float *outputs_, *cells_, *spare_, *sums_, *extras_, *inputs_;
 };
 
-/// No vector kernel takes float64.
-Task lower_by_reference(TaskBuilder& b, Value node) {
-  const auto operands =
-      mapped(node->inputs, [&](Value x) { return std::pair(b.read(storage_of(x)), x->type); });
-  return [operands, result = std::pair(b.write(node), node->type),
-          cell = *node->as<Cell>()](const TaskFrame& frame) {
-    const auto view = [&](const std::pair<plan::Address, Type>& x) {
-      return Tensor::at(frame.at(x.first), kHost, x.second.dtype,
-                        evaluate(x.second.shape, frame.sizes), nullptr);
-    };
-    Tensor out = view(result);
-    evaluate_into(out, cell, mapped(operands, view));
-  };
-}
-
 }  // namespace
 
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor) {
   const Value node = anchor.node;
-  if (node->dtype() == DType::F64) return lower_by_reference(b, node);
   const Cell& cell = *node->as<Cell>();
   const Dim batch = node->dim(2), width = node->dim(3), gate = width * width;
   const auto read = [&](RecurrentOperand operand) { return b.read(anchor.operands[operand].base); };

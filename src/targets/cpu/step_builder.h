@@ -92,5 +92,9 @@ Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel&
 
 Task lower_extern(TaskBuilder& b, const Anchor& anchor);
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor);
+Task lower_linear_attention(TaskBuilder& b, const Anchor& anchor);
+Task lower_grouped_matmul(TaskBuilder& b, const Anchor& anchor);
+/// Has the reference evaluate a node with an extern kernel, where no vector kernel can.
+Task lower_by_reference(TaskBuilder& b, Value node);
 
 }  // namespace kiln::cpu

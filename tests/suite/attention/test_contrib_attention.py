@@ -9,30 +9,9 @@ import shutil
 import numpy as np
 import pytest
 from attention_oracle import attention, join_heads, rotate, split_heads
-from harness import normal, onnxruntime_outputs
-from onnx import helper
+from harness import normal, onnxruntime_outputs, single_node
 
 LOWEST = np.finfo(np.float32).min
-
-
-def single_node(operator, inputs, outputs, **attributes):
-    """A model of one node, whose inputs are arrays or None, and the arrays to run it on."""
-    names = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
-    while not names[-1]:
-        names.pop()
-    given = {name: x for name, x in zip(names, inputs, strict=False) if name}
-    results = [f"out{i}" for i in range(outputs)]
-    graph = helper.make_graph(
-        [helper.make_node(operator, names, results, "it", domain="com.microsoft", **attributes)],
-        "graph",
-        [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-            for name, x in given.items()
-        ],
-        [helper.make_empty_tensor_value_info(name) for name in results],
-    )
-    opsets = [helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10), list(given.values())
 
 
 class Draw(random.Random):

@@ -1,9 +1,10 @@
-"""ONNX's own Attention, where its text has been corrected since onnx 1.21."""
+"""ONNX's own Attention and FlexAttention, beyond what their node tests show."""
 
 import numpy as np
 import pytest
 from attention_oracle import attention
-from harness import model, normal
+from harness import FLOATS, model, normal
+from onnx import helper
 
 OPERANDS = "float[b, 2, s, 8] q, float[b, 1, t, 8] k, float[b, 1, t, 8] v"
 
@@ -43,3 +44,55 @@ def test_a_nan_is_not_taken_for_a_hidden_row(engine):
     q, k, v = normal(1, 2, 3, 8), normal(1, 1, 4, 8), normal(1, 1, 4, 8, seed=1)
     q[0, 1, 2, 0] = np.nan
     engine.check(proto, [([q, k, v], [np.float32(attention(q, k, v))])])
+
+
+@pytest.mark.parametrize(("left", "right"), [(70, 0), (3, 66), (-1, 0), (0, -1)])
+def test_windows(engine, left, right):
+    proto = model(
+        f"""({OPERANDS}) => (y) {{
+            y = Attention <left_window_size = {left}, right_window_size = {right}> (q, k, v) }}""",
+        opset=25,
+    )
+    q, k, v = normal(1, 2, 150, 8), normal(1, 1, 140, 8), normal(1, 1, 140, 8, seed=1)
+    behind = np.arange(150)[:, None] - np.arange(140)
+    is_seen = ((behind <= left) | (left < 0)) & ((-behind <= right) | (right < 0))
+    want = attention(q, k, v, np.where(is_seen, 0, -np.inf))
+    engine.check(proto, [([q, k, v], [np.float32(want)])])
+
+
+def flex_attention(element, body, **weights):
+    proto = model(
+        f"""({OPERANDS.replace("float", element)}) => (y) {{ y = ai.onnx.preview.FlexAttention
+            <score_mod = mod (float[b, 2, s, t] x) => (float[b, 2, s, t] z) {{ {body} }}> (q, k, v)
+        }}""",
+        opset=26,
+        **weights,
+    )
+    proto.opset_import.append(helper.make_opsetid("ai.onnx.preview", 1))
+    return proto
+
+
+@pytest.mark.parametrize(("element", "tolerance"), [("float", 1e-5), ("float16", 2e-3)])
+def test_flex_attention_with_a_cap_and_a_mask_is_one_kernel(engine, element, tolerance):
+    proto = flex_attention(
+        element,
+        """d = Div (x, cap) h = Tanh (d) capped = Mul (h, cap)
+        shape = Shape <start = 2> (x) ones = Expand (yes, shape) seen = Trilu <upper = 0> (ones)
+        z = Where (seen, capped, hidden)""",
+        cap=np.float32(2),
+        yes=np.True_,
+        hidden=np.float32(-np.inf),
+    )
+    dtype = FLOATS[element]
+    q, k, v = (normal(2, heads, 9, 8, dtype=dtype, seed=i) for i, heads in enumerate([2, 1, 1]))
+    want = attention(q, k, v, np.where(np.tri(9), 0, -np.inf), softcap=2).astype(dtype)
+    engine.check(proto, [([q, k, v], [want])], rtol=tolerance, atol=tolerance)
+    optimised = engine("read", "-O", engine.save(proto)).stdout
+    assert "softcap=2" in optimised
+    assert "matmul" not in optimised
+
+
+def test_a_score_function_cannot_wait_for_the_host(ref):
+    proto = flex_attention("float", "s = SequenceConstruct (x) z = SequenceAt (s, at)", at=0)
+    inputs = [normal(1, 2, 3, 8), normal(1, 1, 3, 8), normal(1, 1, 3, 8)]
+    assert "cannot hold control flow" in ref.refusal(proto, inputs)

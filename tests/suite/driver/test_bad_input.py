@@ -58,10 +58,27 @@ def test_unsupported_operators_are_listed_together(ref):
     ]
 
 
+@pytest.mark.parametrize("first", ["com.microsoft.Unheard (x)", "Elu <gamma = 1> (x)"])
+def test_all_unknown_attributes_are_named_at_once(ref, first):
+    proto = model(
+        f"""(float[2] x) => (y) {{ [first] a = {first}
+        [second] b = Relu <slope = 2, tilt = 3> (a) [third] y = Softmax <axis = 0, heat = 1> (b) }}"""
+    )
+    message = ref("run", ref.save(proto), status=2).stderr
+    assert message.count("node 'first'") == 1
+    assert message.splitlines()[-4:] == [
+        "unsupported attributes:",
+        "  'heat' of Softmax, used by Softmax node 'third'",
+        "  'slope' of Relu, used by Relu node 'second'",
+        "  'tilt' of Relu, used by Relu node 'second'",
+    ]
+
+
 @pytest.mark.parametrize(
     ("body", "opset", "cause"),
     [
-        ("y = Relu(x)", 99, "the newest supported is"),
+        ("y = Softmax(x)", 99, "the newest supported is"),
+        ("y = Relu <slope = 2> (x)", 99, "the attribute 'slope' is not supported"),
         ("y = Gelu(x)", 13, "Gelu (domain ai.onnx, opset 13)"),
         ("y = Relu <slope = 2> (x)", 20, "the attribute 'slope' is not supported"),
         ("y = Softmax <axis = 5> (x)", 20, "the axis 5 is out of range for rank 2"),

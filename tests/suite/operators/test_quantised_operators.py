@@ -229,8 +229,35 @@ def test_looking_up_quantised_blocks(engine, dtype, bits, gathered, blocked, opt
         z=stored(blocks),
     )
     last = shape[gathered] - 1
-    engine.check_with_onnxruntime(proto, [np.array([[0, last, -1], [2, -last, 2]])], atol=0)
-    assert "GatherBlockQuantized" in engine.refusal(proto, [np.array([[last + 1]])])
+    engine.check_with_onnxruntime(
+        proto,
+        [np.array([[0, last, -1], [2, -last, 2]])],
+        [np.array([[last + 1, 1, -last - 2]])],
+        atol=0,
+    )
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn])
+@pytest.mark.parametrize(("block", "shape"), [(16, (5, 3)), (0, (5, 1)), (0, (1, 1))])
+def test_a_table_of_small_floats(engine, dtype, block, shape):
+    proto = microsoft(
+        "int64[n] i",
+        f"GatherBlockQuantized <block_size = {block}> (w, i, s)",
+        w=(2 * normal(5, 40)).astype(dtype),
+        s=scales(*shape),
+    )
+    engine.check_with_onnxruntime(proto, [np.array([4, 0, -2, 5])], atol=0)
+
+
+def test_empty_weights_leave_only_the_bias(engine):
+    proto = microsoft(
+        "float[n, 32] x",
+        'MatMulNBits <K = 32, N = 3, block_size = 16, weight_prepacked = 0> (x, w, s, "", "", b)',
+        w=np.zeros((0, 2, 8), np.uint8),
+        s=scales(0, 2),
+        b=normal(3),
+    )
+    engine.check(proto, [([normal(4, 32)], [np.tile(normal(3), (4, 1))])])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "import/ops/math/fft.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -13,8 +14,7 @@ using enum ScalarOp;
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-/// A product with the transform's matrix, in float64. `x` is [..., length, 1 or 2], and is cut or
-/// padded to `length`.
+/// In float64. `x` is [..., any length, 1 or 2], and is cut or padded to `length`.
 Formula transform(NodeContext& n, Formula x, const Dim& length, bool is_inverse,
                   bool is_one_sided) {
   const int axis = x->rank() - 2;
@@ -24,22 +24,14 @@ Formula transform(NodeContext& n, Formula x, const Dim& length, bool is_inverse,
     reject("the last axis must hold a real or a complex number, found {} values", parts);
   n.require(Check::AtMost, 1, length, "the transform's length must be positive");
   const Dim terms = minimum(x->dim(axis), gives_reals ? half : length);
-  const Shape shape = {terms, parts, is_one_sided && !is_inverse ? half : length,
-                       gives_reals ? 1 : 2};
-  const Formula term = n.along(shape, 0), from = n.along(shape, 1), to = n.along(shape, 3);
-  const Formula angle =
-      (term * n.along(shape, 2) % length).as(DType::F64) * (is_inverse ? kTurn : -kTurn) / length;
-  Formula matrix =
-      from.equals(to).choose(angle.map(Cos), angle.map(Sin) * (to - from).as(DType::F64));
-  // The terms that are left out mirror all but the first and the middle one.
-  if (gives_reals) matrix = ((term * 2) % length).equals(0).choose(matrix, matrix * 2);
-  if (is_inverse) matrix = matrix / length;
   const Shape leading = sublist(x->shape(), 0, axis);
-  const Formula rows =
-      x.slice(axis, 0, terms).as(DType::F64).reshape({product(leading), terms * parts});
-  return n(n.matmul(rows, matrix.reshape({terms * parts, shape[2] * shape[3]})))
-      .reshape(joined(leading, {shape[2], shape[3]}))
-      .as(x->dtype());
+  Formula rows = x.slice(axis, 0, terms).as(DType::F64).reshape({product(leading), terms, parts});
+  // The terms that are left out mirror all but the first and the middle one.
+  if (gives_reals) rows = (n.along({terms, 1}, 0) * 2 % length).equals(0).choose(rows, rows * 2);
+  Formula result = fft(n, n(n.pad(n.pad(rows, 1, length, 0), 2, 2, 0)), is_inverse);
+  if (is_one_sided) result = is_inverse ? result.slice(2, 0, 1) : result.slice(1, 0, half);
+  if (is_inverse) result = result / length;
+  return result.reshape(joined(leading, {result->dim(1), result->dim(2)})).as(x->dtype());
 }
 
 Value fourier(NodeContext& n) {
@@ -106,9 +98,14 @@ const Registration kDftOperators([](Domains& to) {
   to.standard.add("DFT", 17, fourier);
   to.standard.add("STFT", 17, short_time_fourier);
   for (const char* name : {"DFT", "STFT"})
-    to.standard.limit(name, "Time and memory grow with the square of the transform's length");
+    to.standard.limit(name,
+                      "An FFT in float64. It is several times slower where the length is open, or "
+                      "has a prime factor above 61");
   to.standard.add("HannWindow", 17, cosine_window(0.5, 0.5, 0));
   to.standard.add("HammingWindow", 17, cosine_window(25.0 / 46, 21.0 / 46, 0));
+  to.standard.add("HammingWindow", 29, [](NodeContext& n) {
+    return cosine_window(n.real("alpha", 0.54F), n.real("beta", 0.46F), 0)(n);
+  });
   to.standard.add("BlackmanWindow", 17, cosine_window(0.42, 0.5, 0.08));
   to.standard.add("MelWeightMatrix", 17, mel_weights);
 });

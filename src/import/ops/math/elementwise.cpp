@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "import/ops/nn/softmax.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -86,17 +87,28 @@ Outputs dropout(NodeContext& n) {
 
 Value shift_bits(NodeContext& n) {
   n.get<std::string>("direction");
-  return n[0].zip(n.choice("direction", {"LEFT", "RIGHT"}) == "LEFT" ? ShiftLeft : ShiftRight,
-                  n[1]);
+  if (n.choice("direction", {"LEFT", "RIGHT"}) == "LEFT") return n[0].zip(ShiftLeft, n[1]);
+  if (!is_signed(n[0]->dtype())) return n[0].zip(ShiftRight, n[1]);
+  // A count that is negative or too large leaves only copies of the sign bit.
+  const int most = bits_of(n[0]->dtype()) - 1;
+  return n[0].zip(ShiftRight, (n[1] < 0).choose(most, n[1].min(most)));
+}
+
+Value modulo(NodeContext& n) {
+  if (n.flag("fmod")) return n[0].zip(Fmod, n[1]);
+  const Formula rest = n[0] % n[1];
+  if (!is_float(rest->dtype())) return rest;
+  // Even a zero has the sign of the divisor.
+  return rest.equals(0).choose((n[1] < 0).choose(rest.like(-0.0), 0), rest);
 }
 
 const Registration kElementwiseOperators([](Domains& to) {
   for (const auto& [name, function] : std::initializer_list<std::pair<const char*, ScalarOp>>{
-           {"Abs", Abs},   {"Acos", Acos},   {"Acosh", Acosh}, {"Asin", Asin},   {"Asinh", Asinh},
-           {"Atan", Atan}, {"Atanh", Atanh}, {"Cosh", Cosh},   {"Sinh", Sinh},   {"Tan", Tan},
-           {"Ceil", Ceil}, {"Cos", Cos},     {"Erf", Erf},     {"Exp", Exp},     {"Floor", Floor},
+           {"Abs", Abs},   {"Acos", Acos},   {"Acosh", Acosh}, {"Asin", Asin}, {"Asinh", Asinh},
+           {"Atan", Atan}, {"Atanh", Atanh}, {"Cosh", Cosh},   {"Sinh", Sinh}, {"Tan", Tan},
+           {"Ceil", Ceil}, {"Cos", Cos},     {"Erf", Erf},     {"Exp", Exp},   {"Floor", Floor},
 
-           {"Log", Log},   {"Neg", Neg},     {"Not", Not},     {"Round", Round},
+           {"Neg", Neg},   {"Not", Not},     {"Round", Round},
 
            {"Sign", Sign}, {"Sin", Sin},     {"Sqrt", Sqrt}}) {
     to.standard.add(name, 1, unary(function));
@@ -106,7 +118,10 @@ const Registration kElementwiseOperators([](Domains& to) {
   to.standard.add("Mul", 1, binary(Mul));
   to.standard.add("Div", 1, binary(Div));
   to.standard.add("Pow", 1, power);
-  to.standard.add("Mod", 10, [](NodeContext& n) { return binary(n.flag("fmod") ? Fmod : Mod)(n); });
+  to.standard.add("Mod", 10, modulo);
+  to.standard.add("Log", 1, [](NodeContext& n) { return logarithm(n, n.input(0)); });
+  to.standard.add("Log1p", 29, unary(Log1p));
+  to.standard.add("Expm1", 29, unary(Expm1));
   to.standard.add("Reciprocal", 1, [](NodeContext& n) { return n.apply(Div, {1.0, n.input(0)}); });
   to.standard.add("Min", 1, [](NodeContext& n) { return combine_all(n, Min); });
   to.standard.add("Max", 1, [](NodeContext& n) { return combine_all(n, Max); });

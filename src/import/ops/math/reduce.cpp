@@ -1,7 +1,8 @@
-// ReduceSum and the other reductions, ArgMax, ArgMin, CumSum and CumProd.
+// ReduceSum and the other reductions, ArgMax, ArgMin, CumSum, CumProd and LogCumSumExp.
 
 #include <cmath>
 
+#include "import/ops/math/radices.h"
 #include "import/registry.h"
 #include "ir/argmax.h"
 #include "support/algorithm.h"
@@ -65,6 +66,24 @@ Value accumulate(NodeContext& n, Reducer reducer) {
   return in_direction(n(n.scan(x, reducer, axis)));
 }
 
+/// No one shift is safe for all prefixes, so this is a Hillis-Steele scan of log-sum-exps. Each
+/// step joins `radix` results of the step before, which lie as far apart as they reach.
+Value running_log_sum_exp(NodeContext& n) {
+  constexpr int kSteps = 4;
+  const int axis = to_axis(n.integer("axis", 0), n[0]->rank());
+  Formula x = n[0].wide();
+  Dim reach = 1;
+  for (const Dim& radix : radices_covering(n, x->dim(axis), kSteps)) {
+    const Shape places = {x->dim(axis), radix};
+    const Formula source = n.along(places, 0) - n.along(places, 1) * reach;
+    const Formula terms =
+        (source >= 0).placed(axis, x->rank() + 1).choose(n.take(x, axis, source.max(0)), -HUGE_VAL);
+    x = n(log_sum_exp(n, terms, {axis + 1})).squeeze({axis + 1});
+    reach *= radix;
+  }
+  return x.as(n[0]->dtype());
+}
+
 Value find_position(NodeContext& n, bool greatest) {
   const int axis = to_axis(n.integer("axis", 0), n[0]->rank());
   const Formula position = find_extreme(n, n[0], axis, greatest, n.flag("select_last_index"));
@@ -86,6 +105,7 @@ const Registration kReduceOperators([](Domains& to) {
   to.standard.add("ReduceLogSumExp", 1, reducing(widely(log_sum_exp)));
   to.standard.add("CumSum", 11, [](NodeContext& n) { return accumulate(n, Reducer::Sum); });
   to.standard.add("CumProd", 26, [](NodeContext& n) { return accumulate(n, Reducer::Product); });
+  to.standard.add("LogCumSumExp", 29, running_log_sum_exp);
   to.standard.add("ArgMax", 1, [](NodeContext& n) { return find_position(n, true); });
   to.standard.add("ArgMin", 1, [](NodeContext& n) { return find_position(n, false); });
 });

@@ -63,8 +63,42 @@ const std::map<std::string, ActivationSpec>& activations() {
   return table;
 }
 
-Value gelu(NodeContext& n) {
-  return n[0].map(n.choice("approximate", {"none", "tanh"}) == "tanh" ? GeluTanh : Gelu);
+Formula gelu(NodeContext& n, const Formula& x) {
+  return x.map(n.choice("approximate", {"none", "tanh"}) == "tanh" ? GeluTanh : Gelu);
+}
+
+/// The second input of a gated linear unit (GLU), widened.
+Formula linear_half(NodeContext& n) {
+  if (n[0]->dtype() != n[1]->dtype())
+    reject("the operands must have one type, found {} and {}", n[0]->dtype(), n[1]->dtype());
+  return n(n.conform(n[1], n[0]->shape(), "the two halves must have one shape")).wide();
+}
+
+Value microsoft_swiglu(NodeContext& n) {
+  // It asks for one more rounding to the input's type.
+  n.ignore("round_activation");
+  ClampedSwiglu swiglu{n.real("activation_alpha", 1), n.real("activation_beta", 0), {}};
+  if (const auto limit = n.find<float>("limit"); limit > 0) swiglu.limit = limit;
+  const Formula x = n[0].wide();
+  if (n.has_input(1)) return swiglu(x, linear_half(n)).as(n[0]->dtype());
+  const int last = to_axis(-1, x->rank());
+  const Dim half = n.divide_evenly(x->dim(last), 2, "the last axis must be even");
+  return swiglu(x.slice(last, 0, half), x.slice(last, half, half)).as(n[0]->dtype());
+}
+
+Value scaled_silu(NodeContext& n) {
+  const Formula x = n[0].wide(), alpha = x.like(n.real("alpha", 1));
+  const Formula scaled =
+      (x * (n.has_input(1) ? n.scalar_input(1).as(x->dtype()) : alpha)).as(n[0]->dtype());
+  return scaled * scaled.map(Sigmoid);
+}
+
+Value gated_add(NodeContext& n) {
+  const Formula gate = n.has_input(3) ? n(n.matmul(n[2], n.input(3, 2))).map(Sigmoid) : n[2];
+  const Shape shape = n[0]->shape();
+  return n[0] + n(n.conform(n[1], shape, "the two terms must have one shape")) *
+                    n.conform(gate, collapsed(shape, {to_axis(-1, n[0]->rank())}),
+                              "there must be a gate for each row");
 }
 
 Formula biased_input(NodeContext& n) { return n.has_input(1) ? n[0] + n.input(1, 1) : n[0]; }
@@ -100,7 +134,13 @@ const Registration kActivationsOperators([](Domains& to) {
   }
   to.standard.add("PRelu", 1, parametric_relu);
   to.standard.add("Shrink", 9, shrink);
-  to.standard.add("Gelu", 20, gelu);
+  to.standard.add("Gelu", 20, [](NodeContext& n) { return gelu(n, n[0]); });
+  to.standard.add("GeGLU", 29, [](NodeContext& n) {
+    return (gelu(n, n[0].wide()) * linear_half(n)).as(n[0]->dtype());
+  });
+  to.standard.add("SwiGLU", 28, [](NodeContext& n) {
+    return (swish(n[0].wide(), n.real("alpha", 1)) * linear_half(n)).as(n[0]->dtype());
+  });
 
   to.microsoft.add("Gelu", 1, [](NodeContext& n) { return n[0].map(Gelu); });
   to.microsoft.add("BiasGelu", 1, [](NodeContext& n) { return biased_input(n).map(Gelu); });
@@ -108,9 +148,22 @@ const Registration kActivationsOperators([](Domains& to) {
   to.microsoft.add("QuickGelu", 1,
                    [](NodeContext& n) { return swish(n[0], n.real("alpha", 1.702F)); });
   to.microsoft.add("BiasSplitGelu", 1, split_gelu);
+  to.microsoft.add("SwiGLU", 1, microsoft_swiglu);
+  to.microsoft.add("ScaledSiLU", 1, scaled_silu);
+  to.microsoft.add("GatedAdd", 1, gated_add);
 });
 
 }  // namespace
+
+Formula ClampedSwiglu::operator()(const Formula& gate, const Formula& up) const {
+  if (!limit) return swish(gate, alpha) * (up + beta);
+  return swish(gate.min(*limit), alpha) * (up.clamp(-*limit, *limit) + beta);
+}
+
+Formula ClampedSwiglu::limiting_afterwards(const Formula& gate, const Formula& up) const {
+  if (!limit) return (*this)(gate, up);
+  return swish(gate, alpha).min(*limit) * (up.clamp(-*limit, *limit) + beta);
+}
 
 Formula activate(const Formula& x, const std::string& name, const std::vector<float>& attributes) {
   if (name == "Clip" && attributes.size() == 2) return x.clamp(attributes[0], attributes[1]);

@@ -1,4 +1,4 @@
-// The standard Attention operator, from opset 23.
+// The standard Attention operator, from opset 23, and FlexAttention.
 
 #include <array>
 #include <cmath>
@@ -59,6 +59,14 @@ Outputs standard_attention(NodeContext& n) {
     if (!n.has_input(4)) past = n.apply(Sub, {lengths, n.size(q->dim(2))});
   }
   if (n.flag("is_causal")) bias.hide_future(past, -HUGE_VAL);
+  for (const bool is_left : {true, false}) {
+    const std::string_view name = is_left ? "left_window_size" : "right_window_size";
+    const int64_t window = n.integer(name, -1);
+    if (window < -1) reject("'{}' must be at least zero, or -1 for none, found {}", name, window);
+    if (window == -1) continue;
+    const Formula behind = n(bias.query(past)) - bias.key();
+    bias.hide(is_left ? behind <= window : behind >= -window, -HUGE_VAL);
+  }
 
   const bool adds_mask = n.has_input(3) && n.input(3)->dtype() != DType::Bool;
   const Value result =
@@ -71,8 +79,41 @@ Outputs standard_attention(NodeContext& n) {
                 exported_scores(n, result)};
 }
 
+/// The subgraphs are spelled out between two matmuls. The pass that recognises attention then makes
+/// the scores' function part of a fused kernel, where it has a form that the kernels take.
+Value flex_attention(NodeContext& n) {
+  const Value q = n.input(0, 4);
+  const DType wide = widened(q->dtype());
+  const auto for_each_head = [&](int index) {
+    const Formula x = n(n.input(index, 4));
+    const Dim sharers = n.divide_evenly(q->dim(1), x->dim(1),
+                                        "the key and value heads must divide the query heads");
+    return x.unsqueeze({2})
+        .broadcast({q->dim(0), x->dim(1), sharers, x->dim(2), x->dim(3)})
+        .reshape({q->dim(0), q->dim(1), x->dim(2), x->dim(3)});
+  };
+  const auto modified = [&](std::string_view name, Value x) {
+    const auto body = n.find<onnx::Subgraph>(name);
+    if (!body) return x;
+    const Value result = n.call(**body, x);
+    if (result->dtype() != x->dtype())
+      reject("'{}' must give {}, found {}", name, x->dtype(), result->dtype());
+    return n.conform(result, x->shape(), "a subgraph must keep the shape of the scores");
+  };
+  const auto stated = n.find<float>("scale");
+  const Formula scores =
+      n(n.matmul(q, n.transpose(for_each_head(1)), wide)) * (stated ? *stated : scale_for(n, q));
+  const Value logits = modified("score_mod", scores.as(n.dtype("softmax_precision", wide)));
+  const Value weights = modified("prob_mod", n.softmax(logits, {3}));
+  return n.matmul(n.cast(weights, q->dtype()), for_each_head(2));
+}
+
 const Registration kAttentionOperators([](Domains& to) {
   to.standard.add("Attention", 23, standard_attention);
+  to.preview.add("FlexAttention", 1, flex_attention);
+  to.preview.limit("FlexAttention",
+                   "It is one kernel where `score_mod` only scales, caps, clamps, adds or masks, "
+                   "and there is no `prob_mod`");
 });
 
 }  // namespace

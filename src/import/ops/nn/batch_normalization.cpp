@@ -79,9 +79,13 @@ Value group_norm(NodeContext& n) {
       .as(n[0]->dtype());
 }
 
-Value microsoft_group_norm(NodeContext& n) {
-  const int channel_axis = n.flag("channels_last", true) ? n.image()->rank() - 1 : 1;
-  const Formula x = n.image().wide().move_axis(channel_axis, 1);
+int channel_axis_of(NodeContext& n) {
+  return n.flag("channels_last", true) ? n.image()->rank() - 1 : 1;
+}
+
+Value microsoft_group_norm(NodeContext& n, const Formula& image) {
+  const int channel_axis = channel_axis_of(n);
+  const Formula x = image.wide().move_axis(channel_axis, 1);
   const Formula y =
       scale_channels(n, normalise_groups(n, x, n.positive("groups")).reshape(x->shape()));
   const auto activation = n.get<int64_t>("activation");
@@ -90,11 +94,24 @@ Value microsoft_group_norm(NodeContext& n) {
   return (activation == 1 ? y * y.map(Sigmoid) : y).as(n[0]->dtype()).move_axis(1, channel_axis);
 }
 
+Outputs skip_group_norm(NodeContext& n) {
+  const Formula x = n.image(), skip = n[3];
+  const int axis = channel_axis_of(n), rank = x->rank();
+  const auto over_pixels = [&](const Formula& by_channel) {
+    return by_channel.placed(2 - by_channel->rank(), rank).move_axis(1, axis);
+  };
+  Formula sum = x + (skip->rank() == 2 ? over_pixels(skip) : skip).broadcast(x->shape());
+  if (n.has_input(4)) sum = sum + over_pixels(n(n.input(4, 1))).broadcast(x->shape());
+  return Values{microsoft_group_norm(n, sum), sum};
+}
+
 Value mean_variance_norm(NodeContext& n) {
   const Formula x = n[0].wide();
-  const Axes axes = to_axes(n.find<Extents>("axes").value_or(Extents{0, 2, 3}), x->rank());
+  Axes axes = to_axes(n.find<Extents>("axes").value_or(Extents{0, 2, 3}), x->rank());
+  if (axes.empty()) axes = sequence(0, x->rank());
   const Formula centred = x - x.reduce(Reducer::Mean, axes);
-  return (centred / ((centred * centred).reduce(Reducer::Mean, axes).map(Sqrt) + 1e-9))
+  return (centred /
+          ((centred * centred).reduce(Reducer::Mean, axes).map(Sqrt) + n.real("epsilon", 1e-9F)))
       .as(n[0]->dtype());
 }
 
@@ -135,7 +152,9 @@ const Registration kBatchNormalizationOperators([](Domains& to) {
   to.standard.add("MeanVarianceNormalization", 9, mean_variance_norm);
   to.standard.add("LpNormalization", 1, unit_norm);
   to.standard.add("ImageScaler", 1, scale_image);
-  to.microsoft.add("GroupNorm", 1, microsoft_group_norm);
+  to.microsoft.add("GroupNorm", 1,
+                   [](NodeContext& n) { return microsoft_group_norm(n, n.image()); });
+  to.microsoft.add("SkipGroupNorm", 1, skip_group_norm);
 });
 
 }  // namespace

@@ -1,4 +1,4 @@
-// LayerNormalization and RMSNormalization, and com.microsoft's Skip and Embed forms of them.
+// LayerNormalization and RMSNormalization, and com.microsoft's Skip, Embed and Gated forms of them.
 
 #include "import/ops/quant/quantize_linear.h"
 #include "import/registry.h"
@@ -54,6 +54,23 @@ Outputs skip_norm(NodeContext& n, bool centered) {
       nullptr, nullptr, sum};
 }
 
+/// Each group of the last axis that is as long as the scale has a norm of its own.
+Value gated_norm(NodeContext& n) {
+  const Formula x = n[0].wide(),
+                gate = n(n.conform(n[2], x->shape(), "the gate must match the input")).wide();
+  const Value scale = n.input(1, 1);
+  const int last = to_axis(-1, x->rank());
+  const Dim groups =
+      n.divide_evenly(x->dim(last), scale->dim(0), "the scale's length must divide the last axis");
+  const Shape grouped = joined(sublist(x->shape(), 0, last), {groups, scale->dim(0)});
+  const Formula normalised =
+      n(normalise(n, x.reshape(grouped), {{last + 1}, n.real("epsilon", 1e-5F), false}, scale,
+                  nullptr, x->dtype()));
+  const bool is_plain = n.choice("activation", {"silu", "swish", "sigmoid"}) == "sigmoid";
+  const Formula opening = is_plain ? gate.map(Sigmoid) : gate * gate.map(Sigmoid);
+  return (normalised * opening.reshape(grouped)).reshape(x->shape()).as(n[0]->dtype());
+}
+
 /// In the quantised form, the tables, the scale and the bias each have a scale and a zero point.
 Outputs embed_norm(NodeContext& n, bool is_quantised) {
   n.ignore("mask_index_type");
@@ -88,6 +105,7 @@ const Registration kLayerNormalizationOperators([](Domains& to) {
   to.microsoft.add("SkipLayerNormalization", 1, [](NodeContext& n) { return skip_norm(n, true); });
   to.microsoft.add("SkipSimplifiedLayerNormalization", 1,
                    [](NodeContext& n) { return skip_norm(n, false); });
+  to.microsoft.add("GatedRMSNorm", 1, gated_norm);
   to.microsoft.add("EmbedLayerNormalization", 1,
                    [](NodeContext& n) { return embed_norm(n, false); });
   to.microsoft.add("QEmbedLayerNormalization", 1,

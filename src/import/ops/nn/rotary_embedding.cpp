@@ -1,6 +1,7 @@
-// RotaryEmbedding (RoPE), both the standard one and com.microsoft's.
+// RotaryEmbedding (RoPE), both the standard one and com.microsoft's, and its MRotaryEmbedding.
 
 #include "import/ops/nn/attention_common.h"
+#include "support/text.h"
 
 namespace kiln {
 namespace {
@@ -25,9 +26,18 @@ Value standard_rotary(NodeContext& n) {
                       angles(2));
 }
 
+/// For com.microsoft's operators, which can leave it to the tables.
+Dim heads_to_rotate(NodeContext& n) {
+  n.ignore("is_packed_batching");
+  const int64_t stated = n.integer("num_heads", 0);
+  if (n[0]->rank() != 3 || stated > 0) return stated;
+  if (n.integer("rotary_embedding_dim", 0) != 0) reject("'rotary_embedding_dim' needs 'num_heads'");
+  return n.divide_evenly(n[0]->dim(2), 2 * n.input(2, 2)->dim(1),
+                         "twice the tables' width must divide the input's");
+}
+
 Value microsoft_rotary(NodeContext& n) {
   n.ignore("scale");
-  n.ignore("is_packed_batching");
   const Value x = n.input(0), cos = n.input(2, 2), sin = n.input(3, 2);
   const Dim length = x->dim(to_axis(-2, x->rank()));
   Value positions = n.cast(n.input(1), DType::I64);
@@ -37,19 +47,46 @@ Value microsoft_rotary(NodeContext& n) {
     positions = n.conform(positions, {x->dim(0), length},
                           "there must be one offset, or a position for every token");
   }
-  Dim heads = n.integer("num_heads", 0);
-  if (x->rank() == 3 && !is_less(0, heads)) {
-    if (n.integer("rotary_embedding_dim", 0) != 0)
-      reject("'rotary_embedding_dim' needs 'num_heads'");
-    heads = n.divide_evenly(x->dim(2), 2 * cos->dim(1),
-                            "twice the tables' width must divide the input's");
-  }
-  return rotate_input(n, heads, rows_at(n, cos, positions), rows_at(n, sin, positions));
+  return rotate_input(n, heads_to_rotate(n), rows_at(n, cos, positions),
+                      rows_at(n, sin, positions));
+}
+
+/// Multimodal RoPE. A token has a position in time, height and width, and each pair of channels
+/// turns by one of the three.
+Value multimodal_rotary(NodeContext& n) {
+  constexpr int kStreams = 3;
+  const int64_t pairs = n.fixed(n.input(2, 2)->dim(1)), layout = n.integer("mrope_layout", 0);
+  if (layout != 0 && layout != 1) reject("'mrope_layout' must be 0 or 1, found {}", layout);
+  const auto sections = n.get<Extents>("mrope_section");
+  const auto fits = [&](int64_t section) { return section >= 0 && section <= pairs; };
+  if (sections.size() != kStreams || !std::ranges::all_of(sections, fits) ||
+      sections[0] + sections[1] + sections[2] != pairs)
+    reject("'mrope_section' must divide {} pairs into three, found {}", pairs, bracketed(sections));
+  const Formula pair = n.along({pairs}, 0), turn = pair % kStreams;
+  const Formula in_sections =
+      (pair >= sections[0]).as(DType::I64) + (pair >= sections[0] + sections[1]).as(DType::I64);
+  const Formula in_turns =
+      (pair / kStreams < turn.equals(1).choose(pair.like(sections[1]), sections[2]))
+          .choose(turn, 0);
+  const Value streams =
+      n.conform(n[1], {kStreams, n[0]->dim(0), n[0]->dim(to_axis(-2, n[0]->rank()))},
+                "there must be three positions for every token");
+  const Value positions =
+      n.move_axis(n.take(streams, 0, layout == 0 ? in_sections : in_turns), 0, 2);
+  const auto angles = [&](int index) {
+    const Value table = n.conform(n[index], n[2]->shape(), "the two tables must have one shape");
+    return n(n.gather(table, {op::Gather::kIndexed, 2}, {positions}, positions->shape(),
+                      "a position must be a row of the rotary tables"))
+               .wide() *
+           n.real("scale", 1);
+  };
+  return rotate_input(n, heads_to_rotate(n), angles(2), angles(3));
 }
 
 const Registration kRotaryEmbeddingOperators([](Domains& to) {
   to.standard.add("RotaryEmbedding", 23, standard_rotary);
   to.microsoft.add("RotaryEmbedding", 1, microsoft_rotary);
+  to.microsoft.add("MRotaryEmbedding", 1, multimodal_rotary);
 });
 
 }  // namespace

@@ -1,6 +1,8 @@
 // Softmax, LogSoftmax and Hardmax, and the losses NegativeLogLikelihoodLoss and
 // SoftmaxCrossEntropyLoss.
 
+#include "import/ops/nn/softmax.h"
+
 #include "import/registry.h"
 #include "ir/argmax.h"
 #include "support/algorithm.h"
@@ -17,10 +19,26 @@ Axes softmax_axes(NodeContext& n) {
   return sequence(axis, n.opset() < 13 ? rank : axis + 1);
 }
 
+/// log(sum(exp(shifted))), where the greatest is zero. Its term is 1, which would round away the
+/// others where it is nearly certain, so the sum leaves that out.
+Formula log_of_total(const Formula& shifted, const Axes& axes) {
+  const Formula is_greatest = shifted.equals(0);
+  const Formula others = is_greatest.choose(0, shifted.map(Exp)).reduce(Reducer::Sum, axes),
+                ties = is_greatest.as(shifted->dtype()).reduce(Reducer::Sum, axes) - 1;
+  return (others + ties).map(Log1p);
+}
+
+/// Whether it is some x, less the greatest of x over these axes.
+bool is_shifted_by_greatest(Value shifted, const Axes& axes) {
+  if (!shifted->applies(Sub) || !shifted->inputs[1]->is<op::Broadcast>()) return false;
+  const Value greatest = shifted->inputs[1]->inputs[0];
+  return greatest->op == Op(op::Reduce{Reducer::Max, axes}) &&
+         beneath_reshapes(greatest->inputs[0]) == beneath_reshapes(shifted->inputs[0]);
+}
+
 Value log_softmax(Builder& b, Value x, const Axes& axes) {
   const Value shifted = b.apply(Sub, {x, b.reduce(x, Reducer::Max, axes)});
-  return b.apply(Sub,
-                 {shifted, b.apply(Log, {b.reduce(b.apply(Exp, {shifted}), Reducer::Sum, axes)})});
+  return b.apply(Sub, {shifted, log_of_total({b, shifted}, axes)});
 }
 
 Value hard_max(NodeContext& n) {
@@ -79,4 +97,14 @@ const Registration kSoftmaxOperators([](Domains& to) {
 });
 
 }  // namespace
+
+Value logarithm(Builder& b, Value x) {
+  const auto* total = x->as<op::Reduce>();
+  const bool is_denominator = total && total->reducer == Reducer::Sum &&
+                              x->inputs[0]->applies(Exp) &&
+                              is_shifted_by_greatest(x->inputs[0]->inputs[0], total->axes);
+  if (!is_denominator) return b.apply(Log, {x});
+  return log_of_total(Formula(b, x->inputs[0]->inputs[0]).wide(), total->axes).as(x->dtype());
+}
+
 }  // namespace kiln

@@ -3,6 +3,7 @@
 
 #include <bit>
 
+#include "import/ops/quant/bit_fields.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
@@ -38,25 +39,6 @@ int field_bits_of(NodeContext& n) {
   return static_cast<int>(bits);
 }
 
-/// `x`, which may come flattened or not, but must have as many elements as `shape` by `rule`.
-Formula arranged(NodeContext& n, const Formula& x, const Shape& shape, std::string_view rule) {
-  n.require(Check::Equal, product(shape), x->type.count(), rule);
-  return x.reshape(shape);
-}
-
-/// The fields of each byte, as int32, side by side on the last axis. The lowest bits come first.
-Formula unpacked(NodeContext& n, const Formula& bytes, int bits, bool is_highest_first = false) {
-  if (bytes->dtype() != DType::U8) reject("packed values must be uint8, found {}", bytes->dtype());
-  const Formula place = n.along({8 / bits}, 0).as(DType::I32) * bits;
-  Shape shape = bytes->shape();
-  shape.back() = shape.back() * (8 / bits);
-  return bytes.as(DType::I32)
-      .unsqueeze({bytes->rank()})
-      .zip(ScalarOp::ShiftRight, is_highest_first ? 8 - bits - place : place)
-      .zip(ScalarOp::BitAnd, (1 << bits) - 1)
-      .reshape(shape);
-}
-
 /// The first input times `weights`, which take its type.
 Formula times_weights(NodeContext& n, const Formula& weights, const op::MatMul& product = {}) {
   if (!is_float(n[0]->dtype())) reject("expected floating-point data, found {}", n[0]->dtype());
@@ -71,6 +53,19 @@ Value matmul_nbits(NodeContext& n) {
   const int bits = field_bits_of(n);
   const int64_t depth = extent_of(n, "K"), columns = extent_of(n, "N"), block = block_size_of(n),
                 blocks = ceil_div(depth, block);
+  const int64_t layout = n.integer("weight_prepacked", 0);
+  if (layout < 0 || layout > 2) reject("'weight_prepacked' must be 0, 1 or 2, found {}", layout);
+  const auto biased = [&](const Formula& y) {
+    return n.has_input(5) ? y + n.conform(n[5], {columns}, "there must be a bias for each of N")
+                          : y;
+  };
+  // Empty weights stand for a projection that is left out, such as an adapter that is not loaded.
+  if (n[1]->type.count() == 0) {
+    for (const int unused : {2, 3, 4}) n.optional_input(unused);
+    const int last = to_axis(-1, n[0]->rank());
+    return biased(
+        n(n.splat({n[0]->dtype(), joined(sublist(n[0]->shape(), 0, last), {columns})}, 0)));
+  }
   const Formula group =
       n.has_input(4)
           ? n(n.bounded(n.conform(n[4], {depth}, "'g_idx' must have a group for each of K"),
@@ -84,17 +79,19 @@ Value matmul_nbits(NodeContext& n) {
     const Formula bytes = arranged(n, n[index], {columns, ceil_div(stored * bits, 8)}, rule);
     return unpacked(n, bytes, bits).slice(1, 0, used);
   };
+  const std::string_view whole = "the weights must have N rows of whole blocks";
   const Formula values =
-      fields(1, blocks * block, depth, "the weights must have N rows of whole blocks")
+      (layout == 0 ? fields(1, blocks * block, depth, whole)
+                   : from_cutlass_layout(n, arranged(n, n[1], {columns * depth * bits / 8}, whole),
+                                         bits, columns, depth, layout == 1))
           .as(DType::F32);
   const std::string_view rule = "there must be a scale and a zero point for each block";
   const Formula zero =
       !n.has_input(3)
           ? values.like(1 << (bits - 1))
           : by_group(is_float(n[3]->dtype()) ? n[3] : fields(3, blocks, blocks, rule), rule);
-  const Formula y =
-      times_weights(n, ((values - zero) * by_group(n[2], rule)).transpose({1, 0}), product);
-  return n.has_input(5) ? y + n.conform(n[5], {columns}, "there must be a bias for each of N") : y;
+  return biased(
+      times_weights(n, ((values - zero) * by_group(n[2], rule)).transpose({1, 0}), product));
 }
 
 Value matmul_bnb4(NodeContext& n) {
@@ -119,16 +116,25 @@ Value gather_blocks(NodeContext& n) {
   const int rank = table->rank(), bits = field_bits_of(n),
             gathered = to_axis(n.integer("gather_axis", 0), rank),
             blocked = to_axis(n.integer("quantize_axis", 1), rank);
-  if (!is_packed && table->dtype() != DType::I4 && table->dtype() != DType::U4)
-    reject("the table must be int4, uint4 or uint8, found {}", table->dtype());
+  const bool has_floats = is_float(table->dtype()) && is_tiny(table->dtype());
+  if (!is_packed && !has_floats && table->dtype() != DType::I4 && table->dtype() != DType::U4)
+    reject("the table must be int4, uint4, uint8 or small floats, found {}", table->dtype());
+  if (has_floats && n.has_input(3)) reject("a table of floats takes no zero points");
   if (is_packed && (gathered != 0 || blocked != rank - 1 || rank < 2))
     reject("a uint8 table must be gathered on its first axis and quantised on its last");
   if (n.has_input(3) && n[3]->dtype() != table->dtype())
     reject("the zero points must be {}, found {}", table->dtype(), n[3]->dtype());
 
   const int per_element = is_packed ? 8 / bits : 1;
-  const int64_t block = block_size_of(n, 128);
-  const Dim length = table->dim(blocked) * per_element, blocks = ceil_div(length, block);
+  const Dim length = table->dim(blocked) * per_element;
+  const bool is_one_block = has_floats && n.find<int64_t>("block_size") == 0;
+  const Dim block = is_one_block ? maximum(length, 1) : block_size_of(n, 128),
+            blocks = ceil_div(length, block);
+  // An index that is out of range gives zeros.
+  const Formula given = n[1].as(DType::I64);
+  if (!is_integer(n[1]->dtype())) reject("indices must be integers, found {}", n[1]->dtype());
+  const Formula is_inside = (given < table->dim(gathered)) & (given >= -table->dim(gathered)),
+                picked = is_inside.choose(given, 0);
   const Value block_of = n.along({length}, 0) / block;
   const auto look_up = [&](Value x, Value indices) {
     const Formula found = n(n.take(x, gathered, indices));
@@ -137,17 +143,20 @@ Value gather_blocks(NodeContext& n) {
   const auto of_blocks = [&](int index, const Dim& stored) {
     Shape shape = table->shape();
     shape[blocked] = stored;
-    const Value x =
-        n.conform(n[index], shape, "there must be a scale and a zero point for each block");
-    if (blocked == gathered) return look_up(x, n.take(block_of, 0, n[1])).as(DType::F32);
+    const Value x = has_floats ? n.broadcast(n.input(index, rank), shape)
+                               : n.conform(n[index], shape,
+                                           "there must be a scale and a zero point for each block");
+    if (blocked == gathered) return look_up(x, n.take(block_of, 0, picked)).as(DType::F32);
     const int axis = blocked < gathered ? blocked : blocked + n[1]->rank() - 1;
-    return n(n.take(look_up(x, n[1]), axis, block_of)).as(DType::F32);
+    return n(n.take(look_up(x, picked), axis, block_of)).as(DType::F32);
   };
   if (!is_float(n[2]->dtype())) reject("the scales must be floats, found {}", n[2]->dtype());
-  const Formula values = look_up(table, n[1]).as(DType::F32);
+  const Formula values = look_up(table, picked).as(DType::F32);
   const Formula zero = n.has_input(3) ? of_blocks(3, ceil_div(blocks, per_element))
                                       : values.like(is_packed ? 1 << (bits - 1) : 0);
-  return ((values - zero) * of_blocks(2, blocks)).as(n[2]->dtype());
+  return is_inside.placed(gathered, values->rank())
+      .choose((values - zero) * of_blocks(2, blocks), 0)
+      .as(n[2]->dtype());
 }
 
 const Registration kMatmulNbitsOperators([](Domains& to) {

@@ -1,4 +1,4 @@
-// QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear.
+// QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, and TensorRT's forms of them.
 
 #include "import/ops/quant/quantize_linear.h"
 
@@ -13,25 +13,30 @@ using enum ScalarOp;
 
 /// A scale or a zero point, spread over the first input: one for all, or one for each position or
 /// block of positions on an axis.
-Formula spread(NodeContext& n, int index) {
+Formula spread(NodeContext& n, const Formula& x) {
   const int64_t given_axis = n.integer("axis", 1), block = n.integer("block_size", 0);
   if (block < 0) reject("'block_size' must be at least zero, found {}", block);
-  if (n[index]->type.count() == 1 && block == 0) return n.scalar_input(index);
+  if (x->type.count() == 1 && block == 0) return x.reshape({});
   Shape shape = n[0]->shape();
   const int rank = n[0]->rank(), axis = to_axis(given_axis, rank);
   const Dim length = shape[axis];
   if (block == 0)
-    return n(n.conform(n[index], {length},
+    return n(n.conform(x, {length},
                        "there must be a scale and a zero point for each position of the axis"))
         .placed(axis, rank);
   shape[axis] = ceil_div(length, block);
-  return n(
-      n.take(n.conform(n[index], shape, "there must be a scale and a zero point for each block"),
-             axis, n.along({length}, 0) / block));
+  return n(n.take(n.conform(x, shape, "there must be a scale and a zero point for each block"),
+                  axis, n.along({length}, 0) / block));
 }
 
-Value quantise(NodeContext& n) {
-  const DType dtype = n.dtype("output_dtype", n.has_input(2) ? n[2]->dtype() : DType::U8);
+/// The second input. TensorRT's microscaling operators keep the exponent of a scale in a uint8.
+Formula scales_of(NodeContext& n) {
+  const bool holds_exponents = n.node().op_type.starts_with("TRT_MX") && n[1]->dtype() == DType::U8;
+  return holds_exponents ? n(n.bitcast(n[1], DType::F8E8M0)) : n[1];
+}
+
+Value quantise(NodeContext& n, DType fallback) {
+  const DType dtype = n.dtype("output_dtype", n.has_input(2) ? n[2]->dtype() : fallback);
   if (n.has_input(2) && n[2]->dtype() != dtype)
     reject("the zero point must be {}, found {}", dtype, n[2]->dtype());
   if (dtype == DType::Bool || dtype == DType::F8E8M0 || bits_of(dtype) > (is_float(dtype) ? 8 : 32))
@@ -39,8 +44,9 @@ Value quantise(NodeContext& n) {
   const DType scale = n[1]->dtype();
   const DType precision =
       n.dtype("precision", is_float(scale) && !is_tiny(scale) ? scale : DType::F32);
-  return quantised(n[0].as(precision) / spread(n, 1).as(precision),
-                   n.has_input(2) ? spread(n, 2) : n(n.scalar(dtype, 0)), n.flag("saturate", true));
+  return quantised(n[0].as(precision) / spread(n, scales_of(n)).as(precision),
+                   n.has_input(2) ? spread(n, n[2]) : n(n.scalar(dtype, 0)),
+                   n.flag("saturate", true));
 }
 
 /// Float32 holds the difference of small integers exactly.
@@ -51,12 +57,38 @@ Formula centred_floats(const Formula& x, Value zero_point) {
 }
 
 Value dequantise(NodeContext& n) {
-  const Value zero = n.has_input(2) ? Value(spread(n, 2)) : nullptr;
+  const Value zero = n.has_input(2) ? Value(spread(n, n[2])) : nullptr;
   if (zero && zero->dtype() != n[0]->dtype())
     reject("the zero point must be {}, found {}", n[0]->dtype(), zero->dtype());
   if (n[0]->dtype() == DType::Bool) reject("expected integers, found {}", n[0]->dtype());
-  return (centred_floats(n[0], zero) * spread(n, 1).as(DType::F32))
-      .as(n.dtype("output_dtype", is_tiny(n[1]->dtype()) ? DType::F32 : n[1]->dtype()));
+  const Formula scales = scales_of(n);
+  return (centred_floats(n[0], zero) * spread(n, scales).as(DType::F32))
+      .as(n.dtype("output_dtype", is_tiny(scales->dtype()) ? DType::F32 : scales->dtype()));
+}
+
+/// TensorRT's dynamic quantisation, in which each block of an axis gets a scale from its largest
+/// magnitude. With a second input, as in NVFP4, those scales are quantised to FP8 by that one.
+/// Otherwise, as in MXFP8, they are rounded up to powers of two.
+Outputs quantise_blocks(NodeContext& n, DType fallback, int64_t default_block) {
+  const DType dtype = n.dtype("output_dtype", fallback),
+              scale_type = n.has_input(1) ? DType::F8E4M3FN : DType::F8E8M0;
+  if (dtype != fallback || n.dtype("scale_type", scale_type) != scale_type)
+    reject("only {} with scales in {} is supported", fallback, scale_type);
+  const Formula x = n[0].as(DType::F32);
+  const int axis = to_axis(n.integer("axis", -1), x->rank());
+  const int64_t block = n.positive("block_size", default_block);
+  Shape shape = x->shape();
+  shape[axis] = n.divide_evenly(shape[axis], block, "the block size must divide the axis");
+  shape.insert(shape.begin() + axis + 1, block);
+  const Formula blocks = x.reshape(shape),
+                exact = blocks.map(Abs).reduce(Reducer::Max, {axis + 1}) / greatest_of(dtype);
+  const Formula outer = n.has_input(1) ? n.scalar_input(1).as(DType::F32) : x.like(1);
+  const Formula scales = n.has_input(1) ? to_tiny_float(exact / outer, scale_type, true)
+                                        : to_power_of_two(exact, "up", true);
+  const Formula divisor = scales.wide() * outer;
+  return Values{
+      to_tiny_float((divisor > 0).choose(blocks / divisor, 0), dtype, true).reshape(x->shape()),
+      scales.squeeze({axis + 1})};
 }
 
 Outputs quantise_dynamically(NodeContext& n) {
@@ -73,11 +105,24 @@ Formula zero_point_at(NodeContext& n, int index, DType dtype) {
 }
 
 const Registration kQuantizeLinearOperators([](Domains& to) {
-  to.standard.add("QuantizeLinear", 10, quantise);
+  const auto quantiser = [](DType fallback) {
+    return [fallback](NodeContext& n) { return quantise(n, fallback); };
+  };
+  to.standard.add("QuantizeLinear", 10, quantiser(DType::U8));
   to.standard.add("DequantizeLinear", 10, dequantise);
   to.standard.add("DynamicQuantizeLinear", 11, quantise_dynamically);
-  to.microsoft.add("QuantizeLinear", 1, quantise);
+  to.microsoft.add("QuantizeLinear", 1, quantiser(DType::U8));
   to.microsoft.add("DequantizeLinear", 1, dequantise);
+  for (const auto& [format, dtype] :
+       {std::pair("FP8", DType::F8E4M3FN), std::pair("MXFP8", DType::F8E4M3FN),
+        std::pair("INT4", DType::I4)}) {
+    to.tensorrt.add(fmt::format("TRT_{}QuantizeLinear", format), 1, quantiser(dtype));
+    to.tensorrt.add(fmt::format("TRT_{}DequantizeLinear", format), 1, dequantise);
+  }
+  to.tensorrt.add("TRT_FP4DynamicQuantize", 1,
+                  [](NodeContext& n) { return quantise_blocks(n, DType::F4E2M1, 16); });
+  to.tensorrt.add("TRT_MXFP8DynamicQuantize", 1,
+                  [](NodeContext& n) { return quantise_blocks(n, DType::F8E4M3FN, 32); });
 });
 
 }  // namespace

@@ -9,17 +9,16 @@ namespace {
 
 using enum ScalarOp;
 
-/// A cast to this type rounds down.
-Formula to_power_of_two(Formula x, const std::string& mode, bool saturates) {
-  if (saturates) x = x.map(Abs).min(greatest_of(DType::F8E8M0));
-  const Formula below = x.as(DType::F8E8M0).wide();
-  if (mode != "down") x = (mode == "up" ? x > below : x >= below * 1.5).choose(below * 2, x);
-  return x.as(DType::F8E8M0);
+/// ONNX leaves open what a float beyond the range becomes. Its reference gives zero.
+Formula to_tiny_integer(const Formula& x, DType dtype) {
+  return ((x > least_of(dtype) - 1) & (x < greatest_of(dtype) + 1)).choose(x, 0).as(dtype);
 }
 
 Value cast_input(NodeContext& n, DType dtype) {
   const bool saturates = n.flag("saturate", true);
   const std::string mode = n.choice("round_mode", {"up", "down", "nearest"});
+  if (is_tiny(dtype) && is_integer(dtype) && is_float(n[0]->dtype()))
+    return to_tiny_integer(n[0].wide(), dtype);
   if (!is_tiny(dtype) || !is_float(dtype) || dtype == n[0]->dtype()) return n[0].as(dtype);
   const Formula x = n[0].as(DType::F32);
   return dtype == DType::F8E8M0 ? to_power_of_two(x, mode, saturates)
@@ -41,6 +40,14 @@ const Registration kCastOperators([](Domains& to) {
 });
 
 }  // namespace
+
+Formula to_power_of_two(Formula x, const std::string& mode, bool saturates) {
+  if (saturates) x = x.map(Abs).min(greatest_of(DType::F8E8M0));
+  // A cast to this type rounds down.
+  const Formula below = x.as(DType::F8E8M0).wide();
+  if (mode != "down") x = (mode == "up" ? x > below : x >= below * 1.5).choose(below * 2, x);
+  return x.as(DType::F8E8M0);
+}
 
 Formula to_tiny_float(Formula x, DType dtype, bool saturates) {
   // A type without NaN has zero for it.

@@ -75,6 +75,7 @@ Dim range_length(NodeContext& n) {
 }
 
 Value range(NodeContext& n) {
+  n.ignore("stash_type");
   const Value start = n.reshape(n.input(0), {}), step = n.reshape(n.input(2), {});
   n.reshape(n.input(1), {});
   const Value steps = n.cast(n.iota({range_length(n)}, 0), widened(start->dtype()));

@@ -12,6 +12,15 @@ Value pad_axis(NodeContext& n, Formula x, int axis, const Dim& before, const Dim
   if (before == 0 && after == 0) return x;
   const Dim cut = maximum(-before, 0), length = x->dim(axis) - cut - maximum(-after, 0),
             added = maximum(before, 0);
+  const bool both_cuts_and_adds = length != x->dim(axis) && added + maximum(after, 0) != 0;
+  if (mode == "constant" && both_cuts_and_adds && !is_nonnegative(length)) {
+    // One side may cut into what the other adds.
+    const Dim total = x->dim(axis) + before + after, kept = maximum(length, 0),
+              leading = minimum(added, maximum(total, 0));
+    n.require(Check::AtMost, 0, total, "negative padding must not remove more than the axis has");
+    return n.surround(x.slice(axis, minimum(cut, x->dim(axis)), kept), axis, leading,
+                      maximum(total - kept - leading, 0), filler);
+  }
   n.require(Check::AtMost, 0, length, "negative padding must not remove more than the axis has");
   x = x.slice(axis, cut, condensed(length));
   if (mode == "constant") return n.surround(x, axis, added, maximum(after, 0), filler);

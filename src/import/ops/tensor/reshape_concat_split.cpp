@@ -137,8 +137,9 @@ Value space_to_depth(NodeContext& n) {
   const Dim block = n.positive("blocksize"), batch = x->dim(0), channels = x->dim(1);
   const Dim height = n.divide_evenly(x->dim(2), block, "the block must divide the height"),
             width = n.divide_evenly(x->dim(3), block, "the block must divide the width");
+  const bool is_depth_last = n.choice("mode", {"DCR", "CRD"}) == "DCR";
   return x.reshape({batch, channels, height, block, width, block})
-      .transpose({0, 3, 5, 1, 2, 4})
+      .transpose(is_depth_last ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4})
       .reshape({batch, block * block * channels, height, width});
 }
 

@@ -8,9 +8,27 @@
 namespace kiln {
 namespace {
 
-std::optional<Reducer> reduction_of(NodeContext& n) {
-  const std::string name = n.choice("reduction", {"none", "add", "mul", "min", "max"});
-  return name == "add" ? Reducer::Sum : name == "mul" ? Reducer::Product : reducer_named(name);
+/// The mean of each element and its updates. That of integers is rounded down.
+Value scatter_mean(NodeContext& n, Value data, Value positions, Value updates) {
+  DType wide = widened(data->dtype());
+  if (is_integer(wide)) wide = is_signed(wide) ? DType::I64 : DType::U64;
+  const Formula sums =
+      n(n.scatter(n.cast(data, wide), positions, n.cast(updates, wide), Reducer::Sum));
+  const Formula counts = n(n.scatter(n.splat({wide, data->shape()}, 1), positions,
+                                     n.splat({wide, updates->shape()}, 1), Reducer::Sum));
+  if (is_float(wide)) return (sums / counts).as(data->dtype());
+  const Formula was_rounded_up = sums.zip(ScalarOp::Fmod, counts) < 0;
+  return (sums / counts - was_rounded_up.as(wide)).as(data->dtype());
+}
+
+/// Builder::scatter, by the node's `reduction`.
+Value scatter_reducing(NodeContext& n, Value data, Value positions, Value updates) {
+  const std::string name = n.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
+  if (name == "mean") return scatter_mean(n, data, positions, updates);
+  return n.scatter(data, positions, updates,
+                   name == "add"   ? Reducer::Sum
+                   : name == "mul" ? Reducer::Product
+                                   : reducer_named(name));
 }
 
 /// `indices` from the start of an axis. One that is out of range is an error.
@@ -32,8 +50,8 @@ Value scatter_elements(NodeContext& n) {
   const Value updates = n.conform(n[2], indices->shape(), "there must be an update for each index");
   if (axis == 0 && names_rows(indices, data)) {
     const Value given = n.reshape(indices->inputs[0], {indices->inputs[0]->dim(0)});
-    return n.scatter(data, checked(n, n.broadcast(given, {indices->dim(0)}), data->dim(0)), updates,
-                     reduction_of(n));
+    return scatter_reducing(
+        n, data, checked(n, n.broadcast(given, {indices->dim(0)}), data->dim(0)), updates);
   }
   const Shape strides = strides_of(data->shape());
   Formula positions = checked(n, indices, data->dim(axis)) * strides[axis];
@@ -43,7 +61,7 @@ Value scatter_elements(NodeContext& n) {
               "the indices must be no larger than the data");
     positions = positions + n.along(indices->shape(), other) * strides[other];
   }
-  return n.scatter(data, positions, updates, reduction_of(n));
+  return scatter_reducing(n, data, positions, updates);
 }
 
 Value scatter_slices(NodeContext& n) {
@@ -59,7 +77,7 @@ Value scatter_slices(NodeContext& n) {
   const Value updates =
       n.conform(n[2], joined(leading, sublist(data->shape(), depth, data->rank())),
                 "there must be an update for each index");
-  return n.scatter(data, positions, updates, reduction_of(n));
+  return scatter_reducing(n, data, positions, updates);
 }
 
 /// The places of an update are all different, so each place of the cache can look for its own.

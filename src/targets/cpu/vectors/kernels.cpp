@@ -47,6 +47,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "targets/cpu/vectors/int8-inl.h"
 #include "targets/cpu/vectors/packed-inl.h"
 #include "targets/cpu/vectors/softmax-inl.h"
+#include "targets/cpu/vectors/linear_attention-inl.h"
 #include "targets/cpu/vectors/winograd-inl.h"
 // clang-format on
 #undef EACH
@@ -87,6 +88,7 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           weigh,
           score_alone,
           weigh_alone,
+          attend_linearly,
           spread_square,
           join_square};
 }

@@ -156,6 +156,18 @@ struct Weighing {
   float *top, *total, *sums;  ///< So far. They are scaled to the new top.
 };
 
+/// Some columns of one head of an op::LinearAttention, over all its tokens. Each Grid has a row for
+/// each token, but the states, which have one for each element of a key.
+struct StateStrip {
+  static constexpr int kVectors = 4;  ///< The most that its columns fill.
+
+  int64_t tokens, depth, columns;
+  bool corrects;
+  Grid queries, keys, values, decay, beta, outputs;
+  Grid first_state, last_state;  ///< The last has no data if it is not wanted.
+  float* room;                   ///< For `depth` rows of kVectors vectors.
+};
+
 struct VectorKernels {
   static constexpr int kTileRows = 6;
 
@@ -224,6 +236,7 @@ struct VectorKernels {
   /// of `keys`. The second also adds the weighted rows of `values` to the sums.
   void (*score_alone)(const float* query, const Grid& keys, Extent, float* scores);
   void (*weigh_alone)(const Weighing&, const Grid& values);
+  void (*attend_linearly)(const StateStrip&);
   /// Winograd's transforms: from 4 by 4 pixels to 16 planes, and from those to 2 by 2 results. A
   /// result's row in the sink is negative if there is none. The second stops before any sums that
   /// are not finite, and returns how many channels it has done.

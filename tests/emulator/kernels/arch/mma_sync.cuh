@@ -8,6 +8,9 @@ inline void cp_async(void* to, const void* from, bool exists) {
   *static_cast<Chunk*>(to) = load(static_cast<const Chunk*>(from), 0, exists);
 }
 
+inline void cp_async_commit() {}
+template <int PENDING>
+void cp_async_wait() {}
 inline void cp_async_wait_all() {}
 
 inline void ldmatrix(u32 (&to)[4], const void* row) {

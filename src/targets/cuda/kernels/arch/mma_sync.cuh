@@ -10,6 +10,15 @@ DEVICE void cp_async(void* to, const void* from, bool exists) {
                : "memory");
 }
 
+// Closes a group of the copies so far.
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest PENDING.
+template <int PENDING>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 name the rows of matrix i, and

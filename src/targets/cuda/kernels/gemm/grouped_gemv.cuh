@@ -1,0 +1,115 @@
+// A grouped matmul of few rows, as in decoding. Each row of the result is a GEMV of its own, so
+// nothing is sorted, and only the weights of the chosen groups are read.
+//
+// A CTA takes BLOCK_N columns of one row. The Config has what gemm/grouped_weights.cuh lists,
+// BLOCK_N, and V: the elements of a vector along K or, for quantised weights, along N.
+#pragma once
+
+#include <common/reduce.cuh>
+#include <gemm/grouped_weights.cuh>
+
+namespace grouped_gemv {
+
+template <class C>
+struct Kernel {
+  using Element = typename C::Element;
+  using Number = typename C::Number;
+  static constexpr int THREADS = C::THREADS, WARPS = THREADS / 32;
+  static constexpr int N = C::N, K = C::K, V = C::V, BLOCK_N = C::BLOCK_N;
+
+  struct Problem {
+    const Element* input;
+    const grouped::Weight<C>* weights;
+    const i64* groups;
+    Element* result;
+    i64 sharers;  // The rows of the result for each row of the input.
+  };
+
+  // A warp takes COLUMNS rows of K-major weights, and keeps LOADS vectors of each in flight.
+  DEVICE static void multiply_floats(const Element* x, const Element* weights, Element* y,
+                                     int first) {
+    constexpr int COLUMNS = BLOCK_N / WARPS, LOADS = 4;
+    const int lane = thread_index() % 32, column = first + thread_index() / 32 * COLUMNS;
+    Number sums[COLUMNS] = {};
+    for (int start = 0; start < K; start += LOADS * 32 * V) {
+      const auto term = [&](int i) { return start + (i * 32 + lane) * V; };
+      Number w[LOADS][COLUMNS][V], own[LOADS][V];
+      EACH(i, LOADS) {
+        EACH(c, COLUMNS) {
+          load(w[i][c], weights, i64(column + c) * K + term(i), term(i) < K && column + c < N);
+        }
+        load(own[i], x, term(i), term(i) < K);
+      }
+      EACH(i, LOADS) {
+        EACH(c, COLUMNS) {
+          EACH(e, V) sums[c] += own[i][e] * w[i][c][e];
+        }
+      }
+    }
+    EACH(c, COLUMNS) {
+      UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+        sums[c] += shuffled(sums[c], distance);
+      }
+      store(y, column + c, sums[c], lane == 0 && column + c < N);
+    }
+  }
+
+  // ACROSS threads span the CTA's columns. The other threads split K, by runs of words.
+  template <class Run>
+  DEVICE static void multiply_quantised(const Element* x, const u32* weights, int group, Element* y,
+                                        int first) {
+    constexpr int ACROSS = BLOCK_N / V, SLICES = THREADS / ACROSS, LOADS = 2;
+    BLOCK_SHARED float partials[WARPS][BLOCK_N];
+    const int own_column = thread_index() % ACROSS * V;
+    float sums[V] = {};
+    for (int start = thread_index() / ACROSS; start < Run::COUNT; start += LOADS * SLICES) {
+      Run runs[LOADS];
+      EACH(i, LOADS) {
+        const int run = start + i * SLICES;
+        runs[i].fetch(weights, group, run, first + own_column,
+                      run < Run::COUNT && first + own_column < N);
+      }
+      EACH(i, LOADS) {
+        const int run = start + i * SLICES;
+        if (run >= Run::COUNT) break;
+        float unscaled[V] = {};
+        EACH(word, C::RUN) {
+          float own[Run::PER_WORD];
+          load(own, x, run * Run::TERMS + word * Run::PER_WORD, true);
+          EACH(e, Run::PER_WORD) {
+            EACH(v, V) unscaled[v] += own[e] * runs[i].centred(word * Run::PER_WORD + e, v);
+          }
+        }
+        EACH(v, V) sums[v] += unscaled[v] * runs[i].scale(v);
+      }
+    }
+    EACH(v, V) {
+      UNROLL for (int distance = 16; distance >= ACROSS; distance /= 2) {
+        sums[v] += shuffled(sums[v], distance);
+      }
+      if (thread_index() % 32 < ACROSS) partials[thread_index() / 32][own_column + v] = sums[v];
+    }
+    block_barrier();
+    if (thread_index() >= BLOCK_N) return;
+    float total = 0;
+    EACH(warp, WARPS) total += partials[warp][thread_index()];
+    store(y, first + thread_index(), total, first + thread_index() < N);
+  }
+
+  DEVICE static void multiply(const Problem& p) {
+    constexpr int TILES_N = (N + BLOCK_N - 1) / BLOCK_N;
+    const u32 row = block_index() / TILES_N;
+    const int first = block_index() % TILES_N * BLOCK_N;
+    const Element* const x = p.input + i64(row / u32(p.sharers)) * K;
+    Element* const y = p.result + i64(row) * N;
+    await_previous_kernel();
+    const int group = grouped::group_at<C>(p.groups, row);
+    if constexpr (C::BITS == 0) {
+      multiply_floats(x, p.weights + i64(group) * N * K, y, first);
+    } else {
+      multiply_quantised<grouped::QuantisedRun<C, V>>(x, p.weights, group, y, first);
+    }
+  }
+};
+
+}  // namespace grouped_gemv

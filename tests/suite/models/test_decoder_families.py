@@ -1,0 +1,94 @@
+"""Small seeded decoders of recent families give transformers' logits, as GenAI and Optimum export
+them. Each reads a prompt, and then takes a token at a time, with its own states carried along."""
+
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from harness import CASES, ROOT, execute, generate_with, relative_error
+
+pytestmark = [pytest.mark.slow, pytest.mark.targets("cpu", "gpu")]
+
+COMMON = ["qwen3", "gemma2", "gemma3", "phi3-longrope", "gpt-oss"]
+HEAD_SIZE, WINDOW = 32, 8
+
+
+def exported(exporter, family):
+    """Exports take long, and are kept."""
+    root = ROOT / "build/exports" / exporter
+    if not (root / family / "done").exists():
+        if exporter == "optimum":
+            generate_with("optimum", "make_families.py", root, exporter, family)
+        else:
+            pytest.importorskip("onnxruntime_genai")
+            execute(sys.executable, CASES / "generators/make_families.py", root, exporter, family)
+        (root / family / "done").touch()
+    return root / family, np.load(root / family / "expected.npz")
+
+
+def empty_states(path):
+    """Zeros, by the inputs' names. A windowed cache has its whole capacity from the start."""
+    sizes = {"batch_size": 1, "kv_cache_dim": HEAD_SIZE, "past_sliding_length": WINDOW}
+    return {
+        info.name: np.zeros(
+            [d.dim_value or sizes.get(d.dim_param, 0) for d in info.type.tensor_type.shape.dim],
+            onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type),
+        )
+        for info in onnx.load(path, load_external_data=False).graph.input
+        if info.name.startswith("past")
+    }
+
+
+def logits_of(program, states, pieces):
+    positions = next((x.shape for x in program.inputs if x.name == "position_ids"), None)
+    logits, total = [], 0
+    for piece in pieces:
+        total += len(piece)
+        inputs = states | {
+            "input_ids": piece[None],
+            "attention_mask": np.ones((1, total), np.int64),
+        }
+        if positions:
+            streams = (3, 1, 1) if len(positions) == 3 else (1, 1)
+            inputs["position_ids"] = np.tile(np.arange(total - len(piece), total), streams)
+        outputs = program.run(inputs)
+        logits.append(outputs["logits"][0])
+        states = {name: outputs["present." + name.split(".", 1)[1]] for name in states}
+    return np.concatenate(logits)
+
+
+def check_steps(target, path, expected, tolerance):
+    import graphkiln
+
+    program, tokens, prompt = (
+        graphkiln.compile(path, target=target),
+        *map(expected.get, ["tokens", "prompt"]),
+    )
+    assert len(set(tokens[prompt:])) > 4
+    got = logits_of(program, empty_states(path), np.split(tokens, range(prompt, len(tokens))))
+    # A near tie between two experts may go either way in fewer bits, which moves that one token.
+    errors = sorted(map(relative_error, got, expected["logits"]))
+    assert errors[-1 if tolerance < 1e-3 else len(errors) * 3 // 4] < tolerance
+    return program
+
+
+@pytest.mark.parametrize(
+    ("export", "tolerance"),
+    [("fp32-cpu", 1e-4), ("int4-cpu", 0.05), ("fp16-cuda", 0.01), ("int4-cuda", 0.01)],
+)
+@pytest.mark.parametrize("family", [*COMMON, "qwen3.5", "qwen3.5-moe", "lfm2"])
+def test_genai(target, family, export, tolerance):
+    """Its int4 files for the CPU let activations be rounded to 8 bits."""
+    folder, expected = exported("genai", family)
+    path = folder / f"genai-{export}/model.onnx"
+    program = check_steps(target, path, expected, tolerance)
+    if export == "fp32-cpu":
+        longer = logits_of(program, empty_states(path), [np.tile(expected["tokens"], 2)])
+        assert relative_error(longer, expected["longer"]) < tolerance
+
+
+@pytest.mark.parametrize("family", [*COMMON, "qwen3-moe"])
+def test_optimum(target, family):
+    folder, expected = exported("optimum", family)
+    check_steps(target, folder / "optimum/model.onnx", expected, 1e-4)
