@@ -1,5 +1,6 @@
 #include "import/importer.h"
 
+#include "import/expert_patterns.h"
 #include "import/translation.h"
 #include "import/unsupported.h"
 #include "support/algorithm.h"
@@ -20,6 +21,7 @@ Work work_of(const onnx::ModelGraph& graph) {
 Translator::Translator(const onnx::Model& model, IsHost is_host)
     : model_(model), is_host_(is_host), origins_(std::make_shared<std::vector<std::string>>()) {
   require_supported_operators(model, is_host);
+  experts_ = std::make_shared<ExpertPatterns>(model);
   for (const onnx::ModelNode* node : all_nodes(model)) {
     origins_->resize(std::max<size_t>(origins_->size(), node->number + 1));
     (*origins_)[node->number] = node->describe();
@@ -34,6 +36,7 @@ std::variant<Segment, Unknowns> Translator::translate(const Work& work,
   }
   if (!unsettled.shapes.empty()) return unsettled;
 
+  const Work recognised = experts_->apply(work);
   Graph blank;
   blank.origins = origins_;
   // An input teaches one lesson when it becomes a signed count, and another when it loses its sign.
@@ -45,7 +48,7 @@ std::variant<Segment, Unknowns> Translator::translate(const Work& work,
     const size_t before = lessons();
     std::variant<Segment, Unknowns> result;
     try {
-      result = walk_nodes(model_, work, signature, is_host_, blank.empty_like());
+      result = walk_nodes(model_, recognised, signature, is_host_, blank.empty_like());
     } catch (const InputError& error) {
       const std::string refusal = error.what() + other_unknown_attributes(model_, error.what());
       if (!blank.symbols->may_blame_broadcast()) throw InputError(refusal);

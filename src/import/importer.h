@@ -64,6 +64,8 @@ struct Segment {
   bool is_whole() const { return truncations.empty() && host_nodes.empty() && rest.nodes.empty(); }
 };
 
+class ExpertPatterns;
+
 /// Turns the nodes of one model into graphs.
 class Translator {
  public:
@@ -79,6 +81,7 @@ class Translator {
   const onnx::Model& model_;
   IsHost is_host_;
   std::shared_ptr<std::vector<std::string>> origins_;
+  std::shared_ptr<const ExpertPatterns> experts_;
 };
 
 }  // namespace kiln

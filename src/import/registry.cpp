@@ -1,5 +1,7 @@
 #include "import/registry.h"
 
+#include "import/expert_patterns.h"
+
 namespace kiln {
 
 void OperatorDomain::add(const std::string& name, int64_t since, Importer importer) {
@@ -42,6 +44,7 @@ const std::map<std::string, const OperatorDomain*>& known_domains() {
 const OperatorDomain* domain_of(const onnx::ModelNode& node) {
   // TensorRT finds a plugin by its name alone, so exporters spell its domain in several ways.
   if (node.domain == "TRT" || node.domain == "trt.plugins") return &registry().tensorrt;
+  if (node.domain == kExpertsDomain) return &registry().experts;
   const auto found = known_domains().find(node.domain);
   return found == known_domains().end() ? nullptr : found->second;
 }

@@ -53,6 +53,7 @@ class OperatorDomain {
 
 struct Domains {
   OperatorDomain standard{kNewestOpset}, preview{1}, microsoft{1}, pytorch{1}, tensorrt{1};
+  OperatorDomain experts{1};  ///< See expert_patterns.h.
 };
 
 /// Null if there is none.

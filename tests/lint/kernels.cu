@@ -46,8 +46,11 @@ __device__ float fabs(float), sqrt(float), rsqrt(float), exp(float), log(float),
 #include <conv/large_depthwise.cuh>
 #include <gemm/fp32_gemm.cuh>
 #include <gemm/gemv.cuh>
+#include <gemm/grouped_gemm.cuh>
+#include <gemm/grouped_gemv.cuh>
 #include <ops/concat.cuh>
 #include <ops/group_norm.cuh>
+#include <ops/linear_attention.cuh>
 #include <ops/nms.cuh>
 #include <ops/recurrent_mma.cuh>
 #include <ops/recurrent_simt.cuh>
@@ -136,6 +139,30 @@ struct GemvConfig {
 };
 
 auto* const gemv_kernel = &gemv::Kernel<GemvConfig>::run<Nothing, Nothing>;
+
+template <int FIELD_BITS>
+struct GroupedConfig {
+  using Element = half;
+  using Number = float;
+  static constexpr int THREADS = 256, GROUPS = 8, N = 768, K = 768, STAGES = 3, V = 4;
+  static constexpr int BITS = FIELD_BITS, HEAD = 1, ZERO_POINT = 8, WORDS = 4, RUN = 4;
+  static constexpr int BLOCK_M = 128, BLOCK_N = 32;
+};
+
+auto* const grouped_tiles_kernel = &grouped_tiles::Kernel<GroupedConfig<0>>::run;
+auto* const grouped_gemm_kernel = &grouped_gemm::Kernel<GroupedConfig<0>>::run;
+auto* const grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<0>>::multiply;
+auto* const quantised_grouped_gemm_kernel = &grouped_gemm::Kernel<GroupedConfig<4>>::run;
+auto* const quantised_grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<4>>::multiply;
+
+struct LinearAttentionConfig {
+  using Number = float;
+  static constexpr int THREADS = 128, LANES = 8, DEPTH = 128, WIDTH = 128, DECAYS = 1;
+  static constexpr int QUERY_HEADS = 16, KEY_HEADS = 16, HEADS = 32, OUTPUT_HEADS = 32;
+  static constexpr bool CORRECTS = true;
+};
+
+template struct linear_attention::Kernel<LinearAttentionConfig>;
 
 struct DepthwiseConfig : WindowConfig {
   static constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, N = 24, LANES = 3;

@@ -130,6 +130,27 @@ TEST_P(OnMainArchitectures, EveryOtherHandwrittenKernelCompiles) {
   }
 }
 
+TEST_P(OnMainArchitectures, ExpertsAndLinearAttentionCompile) {
+  for (const char* type : {"float16", "float32"}) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %x = input name="x" : {0}[s0, 1, 2048]
+        %chosen = input name="chosen" : int64[s0, 8]
+        %floats = input name="floats" : {0}[128, 1536, 2048]
+        %words = input name="words" : uint32[128, 64, 5, 1536]
+        %q = input name="q" : float32[s0, s1, 16, 128]
+        %v = input name="v" : float32[s0, s1, 32, 128]
+        %decay = input name="decay" : float32[s0, s1, 32, 1]
+        %beta = input name="beta" : float32[s0, s1, 32]
+        %state = input name="state" : float32[s0, 32, 128, 128]
+        %a = grouped_matmul %x, %floats, %chosen : {0}[s0, 8, 1536]
+        %b = grouped_matmul %x, %words, %chosen bits=4 zero_point=8 : {0}[s0, 8, 1536]
+        %c = linear_attention %q, %q, %v, %decay, %beta, %state corrects=true : float32[32*s0*s1 + 4096*s0, 128]
+        return %a, %b, %c)",
+                                                type));
+    expect_clean(lower_graph(graph, {}, GetParam()).modules, GetParam());
+  }
+}
+
 TEST(Nvrtc, TheFloatMatmulCompilesForWeightsThatLieEitherWay) {
   const cuda::Blueprint blueprint = lower_graph(parse_graph(R"(
       %x = input name="x" : float32[s0, 768]

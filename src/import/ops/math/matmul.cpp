@@ -1,6 +1,7 @@
 // MatMul, Gemm and Det, and com.microsoft's fused forms of them and its Inverse.
 
 #include "import/ops/nn/activations.h"
+#include "import/ops/nn/grouped_matmul.h"
 #include "import/registry.h"
 #include "ir/argmax.h"
 #include "support/algorithm.h"
@@ -20,6 +21,11 @@ Value scaled_product(NodeContext& n, Value a, Value b) {
   const double alpha = n.real("alpha", 1);
   if (alpha == 1) return n.matmul(a, b);
   return n.cast(scaled(n, n.matmul(a, b, widened(a->dtype())), alpha), a->dtype());
+}
+
+Value plain_matmul(NodeContext& n) {
+  const Value a = n.input(0), b = n.input(1), grouped = as_grouped_matmul(n, a, b);
+  return grouped ? grouped : n.matmul(a, b);
 }
 
 Value gemm(NodeContext& n) {
@@ -106,7 +112,7 @@ Value determinant(NodeContext& n) {
 }
 
 const Registration kMatmulOperators([](Domains& to) {
-  to.standard.add("MatMul", 1, [](NodeContext& n) { return n.matmul(n.input(0), n.input(1)); });
+  to.standard.add("MatMul", 1, plain_matmul);
   to.standard.add("Gemm", 1, gemm);
   to.microsoft.add("FusedMatMul", 1, fused_matmul);
   to.standard.add("Det", 11, determinant);

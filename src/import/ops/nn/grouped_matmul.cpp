@@ -3,6 +3,7 @@
 #include "import/ops/nn/grouped_matmul.h"
 
 #include "import/registry.h"
+#include "support/algorithm.h"
 
 namespace kiln {
 namespace {
@@ -14,12 +15,47 @@ Value grouped_matmul(NodeContext& n) {
   return weights.multiply(n, n.unsqueeze(n.input(0, 2), {1}), chosen, n.optional_input(3));
 }
 
+/// If `matrices` [..., rows, columns] are looked up in a table of a fixed shape, their numbers.
+Value numbers_of_matrices(Value matrices) {
+  const auto* gather = matrices->as<op::Gather>();
+  const int rank = matrices->rank();
+  if (!gather || gather->sources != Axes{op::Gather::kIndexed, rank - 2, rank - 1}) return nullptr;
+  const Value table = matrices->inputs[0], spread = matrices->inputs[1];
+  const bool picks_whole_matrices =
+      spread->is<op::Broadcast>() && spread->inputs[0]->dim(-1) == 1 &&
+      spread->inputs[0]->dim(-2) == 1 && table->dim(1) == matrices->dim(-2) &&
+      table->dim(2) == matrices->dim(-1);
+  return picks_whole_matrices && static_extents(table->shape()) ? spread->inputs[0] : nullptr;
+}
+
 const Registration kGroupedMatmulOperators([](Domains& to) {
   to.standard.add("GroupedMatMul", 29, grouped_matmul);
   to.standard.limit("GroupedMatMul", "Each shape of the weights is compiled apart");
 });
 
 }  // namespace
+
+Value as_grouped_matmul(NodeContext& n, Value a, Value b) {
+  const int rank = a->rank();
+  if (rank < 3 || b->rank() != rank || !is_float(a->dtype()) || a->dtype() != b->dtype())
+    return nullptr;
+  const bool table_is_first = numbers_of_matrices(a) && b->dim(-1) == 1;
+  if (!table_is_first && !(numbers_of_matrices(b) && a->dim(-2) == 1)) return nullptr;
+  const Value matrices = table_is_first ? a : b, vectors = table_is_first ? b : a,
+              table = matrices->inputs[0];
+  const Shape batch =
+      n.broadcast_shape(sublist(a->shape(), 0, rank - 2), sublist(b->shape(), 0, rank - 2));
+  const auto as_rows = [&](Value x) {
+    return n.reshape(n.broadcast(x, joined(batch, {x->dim(-2), x->dim(-1)})),
+                     {product(batch), 1, x->dim(-2) * x->dim(-1)});
+  };
+  const auto weights = GroupedWeights::of_floats(n, table_is_first ? table : n.transpose(table));
+  const Value chosen =
+      n.take(n.line({weights.groups}, 0), 0, n.squeeze(as_rows(numbers_of_matrices(matrices)), {2}),
+             matrices->as<op::Gather>()->rule);
+  return weights.multiply(n, as_rows(vectors), chosen, nullptr)
+      .reshape(joined(batch, {a->dim(-2), b->dim(-1)}));
+}
 
 GroupedWeights GroupedWeights::of_floats(NodeContext& n, Value weights) {
   const Extents shape = {n.fixed(weights->dim(0)), n.fixed(weights->dim(1)),

@@ -18,4 +18,8 @@ struct GroupedWeights {
   Formula multiply(NodeContext& n, Value rows, Value chosen, Value bias) const;
 };
 
+/// The matmul of `a` and `b` as a grouped one, if it is a batch of vectors with matrices that are
+/// looked up in a table. That reads the table in place of a copy for each vector. Otherwise null.
+Value as_grouped_matmul(NodeContext& n, Value a, Value b);
+
 }  // namespace kiln
