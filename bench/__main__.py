@@ -16,6 +16,7 @@ COMMANDS = {
     "export": "write the workloads as ONNX files, and time nothing",
     "cpu": "time the cpu target beside ONNX Runtime and OpenVINO",
     "decode": "time Llama's prefill and decoding, beside PyTorch",
+    "experts": "time a mixture of experts and linear attention, layer by layer",
     "zoo": "check and time a model of each family",
     "precision": "time int8 and FP8 beside float16",
     "sizes": "time one compiled BERT at many input sizes",

@@ -160,6 +160,7 @@ Graph legalise_matmuls(const Graph& graph, const PassSet& passes) {
     Value node = b.copy(old);
     if (!node->is<op::MatMul>()) return node;
     if (!passes.has(Pass::QuantiseInputs)) node = b.add(op::MatMul{}, node->inputs, node->type);
+    if (is_double_gemm(node)) return node;
     return has_vectors(node) ? summed_wide(b, node, 2) : decompose_matmul(b, node->inputs);
   });
 }
@@ -173,14 +174,15 @@ class CpuFusionRules final : public kernel::FusionRules {
   }
 
   bool can_read(Value anchor, int operand, const StridedView&) const override {
-    return anchor->is<op::Attention>() || (anchor->is_matmul() && operand < 2);
+    return anchor->is<op::Attention>() ||
+           (anchor->is_matmul() && operand < 2 && !is_double_gemm(anchor));
   }
 
   bool takes_epilogue(const Anchor& anchor, const kernel::FusedEpilogue& epilogue,
                       bool is_only_reader) const override {
     const Value node = anchor.node;
     return fuses_epilogues_ && is_only_reader && (node->is_matmul() || node->has_windows()) &&
-           can_follow(*epilogue.kernel, node);
+           !is_double_gemm(node) && can_follow(*epilogue.kernel, node);
   }
 
  private:
@@ -191,6 +193,7 @@ Task lower_op(TaskBuilder& b, const kernel::FusedOp& op, const PassSet& passes, 
   if (!op.anchor) return lower_generated(b, *op.kernels[0]);
   const Anchor& anchor = *op.anchor;
   if (anchor.node->has_extern_kernel()) return lower_extern(b, anchor);
+  if (is_double_gemm(anchor.node)) return lower_double_gemm(b, anchor);
   if (anchor.node->is<op::Attention>())
     return lower_attention(b, anchor, *op.terms, passes.has(Pass::SkipHiddenKeys), allows_bf16);
   const PlannedEpilogue epilogue =

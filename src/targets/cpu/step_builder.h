@@ -80,6 +80,9 @@ PlannedEpilogue lower_epilogue(TaskBuilder& b, const Anchor& anchor,
                                const kernel::Kernel* pointwise);
 
 Task lower_matmul(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& epilogue);
+/// Whether it is a matmul in float64 by one matrix. Its operands must be dense.
+bool is_double_gemm(Value node);
+Task lower_double_gemm(TaskBuilder& b, const Anchor& anchor);
 
 constexpr int kMostImageAxes = 3;
 /// Whether it is a pooling, or a convolution with one filter for each channel.

@@ -20,7 +20,7 @@ from tokenizers import Tokenizer, models
 
 PROMPT, LENGTH, WINDOW, BLOCK = 12, 28, 8, 32
 SMALL = {
-    "vocab_size": 128,
+    "vocab_size": 160,  # GenAI takes any layer of this width for the head.
     "hidden_size": 128,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -93,10 +93,11 @@ GENAI_EXPORTS = [("fp32", "cpu"), ("int4", "cpu"), ("fp16", "cuda"), ("int4", "c
 
 
 def on_the_grid(weights):
-    """Multiples of 1/32 that both int4 and MXFP4 hold. Each block has -8, which fixes its scale."""
+    """Multiples of 1/32 that both int4 and MXFP4 hold. A ±8 in each block fixes its scale."""
     steps = (weights * 32).round().clamp(-4, 4)
     rows, columns = torch.arange(weights.shape[-2]), torch.arange(weights.shape[-1])
-    return steps.masked_fill((rows[:, None] - columns) % BLOCK == 0, -8) / 32
+    is_largest = (rows[:, None] - columns) % BLOCK == torch.randint(BLOCK, ())
+    return torch.where(is_largest, 8 * weights.sign(), steps) / 32
 
 
 def seeded(family):
@@ -108,6 +109,8 @@ def seeded(family):
             weights += 0.1 * torch.randn_like(weights)
         elif weights.shape[-1] >= BLOCK:
             weights.copy_(on_the_grid(0.08 * torch.randn_like(weights)))
+    # Otherwise attention's mean drowns each token, and the greedy text repeats itself.
+    model.get_input_embeddings().weight *= 8
     return model
 
 

@@ -61,25 +61,25 @@ def logits_of(program, states, pieces):
 def check_steps(target, path, expected, tolerance):
     import graphkiln
 
-    program, tokens, prompt = (
-        graphkiln.compile(path, target=target),
-        *map(expected.get, ["tokens", "prompt"]),
-    )
+    # GenAI's int4 files for the CPU allow activations in 8 bits, whose noise would hide a fault.
+    program = graphkiln.compile(path, target=target, disable_passes=["quantise_inputs"])
+    tokens, prompt = expected["tokens"], expected["prompt"]
     assert len(set(tokens[prompt:])) > 4
     got = logits_of(program, empty_states(path), np.split(tokens, range(prompt, len(tokens))))
     # A near tie between two experts may go either way in fewer bits, which moves that one token.
     errors = sorted(map(relative_error, got, expected["logits"]))
-    assert errors[-1 if tolerance < 1e-3 else len(errors) * 3 // 4] < tolerance
+    assert errors[-1 if tolerance <= 1e-3 else len(errors) * 3 // 4] < tolerance
     return program
 
 
 @pytest.mark.parametrize(
     ("export", "tolerance"),
-    [("fp32-cpu", 1e-4), ("int4-cpu", 0.05), ("fp16-cuda", 0.01), ("int4-cuda", 0.01)],
+    [("fp32-cpu", 1e-4), ("int4-cpu", 1e-4), ("fp16-cuda", 0.01), ("int4-cuda", 0.01)],
 )
 @pytest.mark.parametrize("family", [*COMMON, "qwen3.5", "qwen3.5-moe", "lfm2"])
 def test_genai(target, family, export, tolerance):
-    """Its int4 files for the CPU let activations be rounded to 8 bits."""
+    if family.startswith("gemma"):
+        tolerance = max(tolerance, 1e-3)  # GenAI rounds the embeddings' scale to two decimals.
     folder, expected = exported("genai", family)
     path = folder / f"genai-{export}/model.onnx"
     program = check_steps(target, path, expected, tolerance)

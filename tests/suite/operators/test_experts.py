@@ -10,6 +10,13 @@ TOKENS = {0: [0], 1: [0]}
 SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 2, "normalize_routing_weights": 1}
 
 
+def each_kernel(engine):
+    """Flags for the GPU's GEMV and its tiles, as weights so small would always get the first."""
+    return (
+        [["--use", f"matmul={x}"] for x in ("rows", "128x128")] if engine.flag == "--gpu" else [[]]
+    )
+
+
 def tokens(count, dtype=np.float32):
     return [normal(count, HIDDEN, dtype=dtype), normal(count, EXPERTS, dtype=dtype)]
 
@@ -108,6 +115,7 @@ def two_projections(bits, block, has_zeros=False):
     ],
     ids=lambda options: "-".join(map(str, options.values())),
 )
+@pytest.mark.slow("emulated")
 def test_float_experts(engine, options):
     weights = float_experts(2 * INNER if "swiglu_fusion" in options else INNER)
     proto, _ = single_node("MoE", tokens(1) + weights, 1, fed=TOKENS, **options)
@@ -144,6 +152,7 @@ def test_the_forms_that_only_its_cuda_kernels_take(engine, options, activate):
     engine.check(proto, [(inputs, [np.float32(want)])], atol=1e-4)
 
 
+@pytest.mark.slow("emulated")
 def test_the_sparse_mixer(engine):
     """Only a logit within 2% of a chosen one takes some of its share."""
     first, _, second, _ = float_experts()
@@ -157,15 +166,22 @@ def test_the_sparse_mixer(engine):
 
 @pytest.mark.parametrize(
     ("bits", "block", "has_zeros"),
-    [(4, 0, False), (4, 32, False), (4, 16, True), (8, 0, True), (8, 64, False), (2, 32, True)],
+    [
+        (4, 16, True),
+        *(
+            pytest.param(*x, marks=pytest.mark.slow("emulated"))
+            for x in [(4, 0, False), (4, 32, False), (8, 0, True), (8, 64, False), (2, 32, True)]
+        ),
+    ],
 )
 def test_quantised_experts(engine, bits, block, has_zeros):
     first, second = two_projections(bits, block, has_zeros)
     proto = qmoe(first, second, Quantised.plain, **({"block_size": block} if block else {}))
     sets = [
-        (x, [np.float32(mixture(*x, first.values, second.values))]) for x in map(tokens, (1, 90))
+        (x, [np.float32(mixture(*x, first.values, second.values))]) for x in map(tokens, (1, 20))
     ]
-    engine.check(proto, sets, atol=1e-4)
+    for flags in each_kernel(engine):
+        engine.check(proto, sets, *flags, atol=1e-4)
     # ONNX Runtime rounds the activations of some of these to 8 bits.
     assert relative_error(onnxruntime_outputs(proto, sets[1][0])[0], sets[1][1][0]) < 0.02
 
@@ -199,9 +215,10 @@ def test_shares_that_are_given_apart(ref, normalises):
 def test_quantised_experts_for_cuda(engine, bits, stored, options):
     first, second = two_projections(bits, 32)
     proto = qmoe(first, second, stored, np.float16, block_size=32, **options)
-    for inputs in tokens(1, np.float16), tokens(200, np.float16):
-        want = mixture(*inputs, first.values, second.values)
-        assert relative_error(engine.run(proto, inputs)[0], want) < 2e-3
+    inputs = tokens(20, np.float16)
+    want = mixture(*inputs, first.values, second.values)
+    for flags in each_kernel(engine):
+        assert relative_error(engine.run(proto, inputs, *flags)[0], want) < 2e-3
 
 
 @pytest.mark.parametrize(("bits", "layout"), [(4, 1), (4, 2), (8, 1), (2, 1)])
@@ -268,18 +285,20 @@ def test_groups_of_every_size(engine, element, depth, columns):
         want = np.einsum("mk,mskn->msn", np.float64(x), np.float64(weights)[chosen])
         sets.append(([x, chosen], [(want + np.float64(bias)[chosen]).astype(dtype)]))
     unit = float(ml_dtypes.finfo(dtype).eps) * (1 if dtype.itemsize == 2 else 16)
-    engine.check(proto, sets, rtol=2 * unit, atol=4 * unit)
+    for flags in each_kernel(engine):
+        engine.check(proto, sets, *flags, rtol=2 * unit, atol=4 * unit)
 
 
-@pytest.mark.parametrize("rows", [1, 300])
 @pytest.mark.parametrize("index", [-1, 3])
-def test_an_index_that_names_no_group_is_refused(engine, index, rows):
+def test_an_index_that_names_no_group_is_refused(engine, index):
     proto, *_ = grouped(np.float16, 3, 64, 8)
-    inputs = [normal(rows, 64, dtype=np.float16), np.full((rows, 1), index)]
-    assert "an index must name a group" in engine.refusal(proto, inputs)
+    inputs = [normal(5, 64, dtype=np.float16), np.full((5, 1), index)]
+    for flags in each_kernel(engine):
+        assert "an index must name a group" in engine.refusal(proto, inputs, *flags)
 
 
 @pytest.mark.parametrize("flags", [["--fp16"], ["--disable-pass", "precompute_weights"]])
+@pytest.mark.slow("emulated")
 def test_other_ways_to_compile_them(engine, flags):
     first, second = two_projections(4, 32)
     proto, inputs = qmoe(first, second, Quantised.plain, block_size=32), tokens(3)

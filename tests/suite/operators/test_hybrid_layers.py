@@ -64,6 +64,7 @@ def test_the_state_after_each_token(engine):
         ((10,), True, "sigmoid", True),
     ],
 )
+@pytest.mark.slow("emulated")
 def test_gated_delta_net(engine, tokens, is_packed, gate, by_element):
     qkv = [normal(*tokens, 2, 8), normal(*tokens, 2, 8, seed=1), normal(*tokens, 4, 6)]
     qkv[1][..., 0, :] *= 1e-4  # So that the epsilon of its norm shows.
@@ -114,6 +115,7 @@ SMALL_OPERATORS = {
 }  # fmt: skip
 
 
+@pytest.mark.slow("emulated")
 def test_the_small_operators(engine):
     cases = {}
     for name, (operator, operands, outputs, options) in SMALL_OPERATORS.items():
@@ -133,6 +135,7 @@ def test_clamped_swiglu(engine, is_fused):
 
 
 @pytest.mark.parametrize("skip_shape", [(2, 3, 5, 8), (2, 1, 1, 8), (2, 8)])
+@pytest.mark.slow("emulated")
 def test_skip_group_norm(engine, skip_shape):
     x, skip = normal(2, 3, 5, 8), normal(*skip_shape, seed=1)
     gamma, beta, bias = (normal(8, seed=seed) for seed in range(3))

@@ -33,7 +33,7 @@ class MixtureOfExperts {
   Formula choose() const {
     const int64_t k = n_.positive("k", 1);
     n_.require(Check::AtMost, k, logits_->dim(1), "'k' must not exceed the experts");
-    return n_(n_.argsort(logits_, 1, true)).slice(1, 0, k);
+    return n_(n_.argsort(n_[1], 1, true)).slice(1, 0, k);
   }
 
   Formula of_chosen(Value by_expert) const {

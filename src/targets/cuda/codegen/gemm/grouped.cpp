@@ -55,6 +55,12 @@ struct GroupedProblem {
 struct GroupedGemvFamily final : KernelFamily {
   bool serves(Value node) const override { return node->is<op::GroupedMatMul>(); }
 
+  Refusal why_not(Value node, const Gpu& gpu) const override {
+    if (gpu.forced == Forced::Tiling && !grouped_gemm_family().why_not(node, gpu))
+      return "tiles were asked for";
+    return std::nullopt;
+  }
+
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     constexpr int kWarps = 8, kColumnsToAWarp = 2, kThreadsAcross = 8;
     const GroupedProblem p(op.anchor->node);
@@ -84,6 +90,7 @@ struct GroupedGemmFamily final : KernelFamily {
     const GroupedProblem p(node);
     if (!gpu.features.mma_sync || gpu.features.shared_bytes < kSharedBytes)
       return "this GPU has no cp.async";
+    if (gpu.forced == Forced::Gemv) return "the GEMV was asked for";
     if (p.dtype == DType::F64) return "its type is float64";
     if (p.columns % 8 != 0 || p.depth * size_of(p.dtype) % GroupedProblem::kVectorBytes != 0)
       return "its rows are no whole vectors";
@@ -114,6 +121,7 @@ struct GroupedGemmFamily final : KernelFamily {
                       .threads = kThreads,
                       .shared_bytes = kSharedBytes,
                       .blocks_per_sm = 2};
+    b.step.flops = p.flops();
     return {
         {.name = "grouped_gemm",
          .guards = {{p.rows, INT32_MAX - kBlock, "the number of rows"}},

@@ -58,30 +58,22 @@ struct Kernel {
   template <class Run>
   DEVICE static void multiply_quantised(const Element* x, const u32* weights, int group, Element* y,
                                         int first) {
-    constexpr int ACROSS = BLOCK_N / V, SLICES = THREADS / ACROSS, LOADS = 2;
+    constexpr int ACROSS = BLOCK_N / V, SLICES = THREADS / ACROSS;
     BLOCK_SHARED float partials[WARPS][BLOCK_N];
     const int own_column = thread_index() % ACROSS * V;
     float sums[V] = {};
-    for (int start = thread_index() / ACROSS; start < Run::COUNT; start += LOADS * SLICES) {
-      Run runs[LOADS];
-      EACH(i, LOADS) {
-        const int run = start + i * SLICES;
-        runs[i].fetch(weights, group, run, first + own_column,
-                      run < Run::COUNT && first + own_column < N);
-      }
-      EACH(i, LOADS) {
-        const int run = start + i * SLICES;
-        if (run >= Run::COUNT) break;
-        float unscaled[V] = {};
-        EACH(word, C::RUN) {
-          float own[Run::PER_WORD];
-          load(own, x, run * Run::TERMS + word * Run::PER_WORD, true);
-          EACH(e, Run::PER_WORD) {
-            EACH(v, V) unscaled[v] += own[e] * runs[i].centred(word * Run::PER_WORD + e, v);
-          }
+    NO_UNROLL for (int number = thread_index() / ACROSS; number < Run::COUNT; number += SLICES) {
+      Run run;
+      run.fetch(weights, group, number, first + own_column, first + own_column < N);
+      float unscaled[V] = {};
+      EACH(word, C::RUN) {
+        float own[Run::PER_WORD];
+        load(own, x, number * Run::TERMS + word * Run::PER_WORD, true);
+        EACH(e, Run::PER_WORD) {
+          EACH(v, V) unscaled[v] += own[e] * run.centred(word * Run::PER_WORD + e, v);
         }
-        EACH(v, V) sums[v] += unscaled[v] * runs[i].scale(v);
       }
+      EACH(v, V) sums[v] += unscaled[v] * run.scale(v);
     }
     EACH(v, V) {
       UNROLL for (int distance = 16; distance >= ACROSS; distance /= 2) {
