@@ -79,10 +79,8 @@ def time_experts(seconds: float) -> bool:
         error = relative_error(program.run(feed)[f"x{LAYERS}"], eager_experts(peer_feed))
         used = feed["logits0"].topk(CHOSEN).indices.unique().numel()
         rate = used * sum(x[0].nbytes for x in weights.values()) / ours / 1000
-        print(
-            f"| {tokens} | {ours:.1f} | {rate:.0f} | {peer:.1f} | {peer / ours:.2f} | {error:.1e} |",
-            flush=True,
-        )
+        against = f"{peer:.1f} | {peer / ours:.2f} | {error:.1e}"
+        print(f"| {tokens} | {ours:.1f} | {rate:.0f} | {against} |", flush=True)
         holds &= error < 2 * TOLERANCE
     return holds
 

@@ -10,7 +10,7 @@ ANGLES = normal(40, SIZE // 2)
 
 
 def step(length, pasts, cache, more=None, counts=None, **options):
-    """A model and its inputs, for sequences with these pasts. `more` are inputs by their numbers."""
+    """A model and its inputs, for sequences with these pasts. `more` are inputs by number."""
     batch = len(pasts)
     ends = np.int32(pasts) + np.int32(length if counts is None else counts)
     qkv = [normal(batch, length, n * SIZE, seed=i) for i, n in enumerate([HEADS, GROUPS, GROUPS])]

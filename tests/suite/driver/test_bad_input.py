@@ -62,7 +62,8 @@ def test_unsupported_operators_are_listed_together(ref):
 def test_all_unknown_attributes_are_named_at_once(ref, first):
     proto = model(
         f"""(float[2] x) => (y) {{ [first] a = {first}
-        [second] b = Relu <slope = 2, tilt = 3> (a) [third] y = Softmax <axis = 0, heat = 1> (b) }}"""
+        [second] b = Relu <slope = 2, tilt = 3> (a)
+        [third] y = Softmax <axis = 0, heat = 1> (b) }}"""
     )
     message = ref("run", ref.save(proto), status=2).stderr
     assert message.count("node 'first'") == 1

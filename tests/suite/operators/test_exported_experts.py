@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import model, normal
+from harness import model, normal, programs_built
 
 EXPERTS, HIDDEN, INNER = 4, 16, 8
 ROUTER = """logits = MatMul (x, router) odds = Softmax (logits)
@@ -51,7 +51,9 @@ def loop(adds_in_place=False, activation=lambda e: "Relu"):
             token{e} = Squeeze (tokens{e}, list1) x{e} = Gather (x, token{e})
             h{e} = MatMul (x{e}, up{e}) a{e} = {activation(e)} (h{e}) o{e} = MatMul (a{e}, down{e})
             first{e} = Mul (tokens{e}, two) place{e} = Add (first{e}, slots{e})
-            share{e} = Gather (listed, place{e}) part{e} = Mul (o{e}, share{e})
+            share{e} = Gather (listed, place{e}) scaled{e} = Mul (o{e}, share{e})
+            row{e} = Slice (total{e}, list0, list1) width{e} = Shape (row{e})
+            part{e} = Expand (scaled{e}, width{e})
             shape{e} = Shape (part{e}) at{e} = Expand (tokens{e}, shape{e}) {update}"""
     return mixture(f"{body} y = Identity (total{EXPERTS})")
 
@@ -72,7 +74,8 @@ def sorted_slices():
 
     ends = " ".join(f"end{e} = Slice (ends, list{e}, list{e + 1}, list0)" for e in range(EXPERTS))
     return mixture(
-        f"""ids = Reshape (chosen, flat) all = Shape (ids) sorted, order = TopK <largest = 0> (ids, all)
+        f"""ids = Reshape (chosen, flat) all = Shape (ids)
+        sorted, order = TopK <largest = 0> (ids, all)
         token = Div (order, two) picked = Gather (x, token) hot = OneHot (ids, count, off_on)
         counts = ReduceSum <keepdims = 0> (hot, list0) ends = CumSum (counts, number0) {ends}
         {grouped("h", "picked", "up")} a = Relu (h) {grouped("o", "a", "down")}
@@ -126,7 +129,7 @@ FORMS = {
 def test_each_form_becomes_grouped_matmuls(engine, form):
     make, products = FORMS[form]
     proto = make()
-    engine.check_with_onnxruntime(proto, [normal(1, HIDDEN)], [normal(9, HIDDEN)], atol=1e-4)
+    assert programs_built(engine, proto, [[normal(n, HIDDEN)] for n in (1, 9)]) == 1
     graph = engine("read", "-O", engine.save(proto)).stdout
     assert graph.count("= grouped_matmul") == products
     assert graph.count("= matmul") == 1

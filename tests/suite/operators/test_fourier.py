@@ -1,4 +1,4 @@
-"""DFT and STFT against NumPy, at lengths where a product with the whole matrix could not be held."""
+"""DFT and STFT against NumPy, at lengths where the whole matrix could not be held."""
 
 import numpy as np
 import pytest

@@ -102,17 +102,43 @@ def rotary_operands(*shape):
 
 
 SMALL_OPERATORS = {
-    "gate": ("LinearAttentionGate", [9 * normal(2, 3, 4), normal(4), -np.exp(normal(4)), normal(2, 3, 4, seed=1)], 2, {}),
+    "gate": (
+        "LinearAttentionGate",
+        [9 * normal(2, 3, 4), normal(4), -np.exp(normal(4)), normal(2, 3, 4, seed=1)],
+        2,
+        {},
+    ),
     "norm": ("GatedRMSNorm", [normal(2, 3, 24), normal(8), normal(2, 3, 24, seed=1)], 1, {}),
-    "sigmoid norm": ("GatedRMSNorm", [normal(3, 8), normal(8), normal(3, 8, seed=1)], 1, {"activation": "sigmoid", "epsilon": 0.1}),
+    "sigmoid norm": (
+        "GatedRMSNorm",
+        [normal(3, 8), normal(8), normal(3, 8, seed=1)],
+        1,
+        {"activation": "sigmoid", "epsilon": 0.1},
+    ),
     "add": ("GatedAdd", [normal(2, 3, 8), normal(2, 3, 8, seed=1), normal(2, 3, 1)], 1, {}),
     "silu": ("ScaledSiLU", [normal(9)], 1, {"alpha": 0.3}),
     "silu by input": ("ScaledSiLU", [normal(9), np.float32(2)], 1, {"alpha": 0.3}),
-    "sections": ("MRotaryEmbedding", rotary_operands(2, 5, 48), 1, {"mrope_section": [2, 3, 3], "scale": 0.5, "num_heads": 3}),
-    "turns": ("MRotaryEmbedding", rotary_operands(2, 3, 5, 24), 1, {"mrope_section": [5, 2, 1], "mrope_layout": 1, "interleaved": 1, "rotary_embedding_dim": 16, "num_heads": 3}),
+    "sections": (
+        "MRotaryEmbedding",
+        rotary_operands(2, 5, 48),
+        1,
+        {"mrope_section": [2, 3, 3], "scale": 0.5, "num_heads": 3},
+    ),
+    "turns": (
+        "MRotaryEmbedding",
+        rotary_operands(2, 3, 5, 24),
+        1,
+        {
+            "mrope_section": [5, 2, 1],
+            "mrope_layout": 1,
+            "interleaved": 1,
+            "rotary_embedding_dim": 16,
+            "num_heads": 3,
+        },
+    ),
     "inverse": ("Inverse", [normal(2, 3, 5, 5) * (1 - np.eye(5, dtype=np.float32))], 1, {}),
     "transposed": ("TransposeMatMul", [normal(4, 3), normal(4, 5)], 1, {"transA": 1}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.slow("emulated")

@@ -85,7 +85,8 @@ def test_a_static_pair(engine, name):
 def test_nvfp4_has_two_levels_of_scales(engine):
     proto = with_trt(
         """(float[n, 32] x) => (y) {
-            q, inner = trt.TRT_FP4DynamicQuantize <axis = -1, block_size = 16, scale_type = 17> (x, s)
+            q, inner = trt.TRT_FP4DynamicQuantize <axis = -1, block_size = 16, scale_type = 17>
+                (x, s)
             scales = DequantizeLinear (inner, s)
             y = DequantizeLinear <axis = -1, block_size = 16> (q, scales) }""",
         s=np.float32(1 / 64),

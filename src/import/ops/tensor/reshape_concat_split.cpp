@@ -60,9 +60,22 @@ Value transpose(NodeContext& n) {
   return n.transpose(x, {axes.rbegin(), axes.rend()});
 }
 
+/// Whether `size` is 1, or else is 0 only where `other` is too. PyTorch's index_add expands its
+/// updates to the shape of the target's first row, which has such a size.
+bool leaves_unchanged(const Dim& size, const Dim& other) {
+  const Atom* atom = size.atom();
+  if (!atom || atom->kind != Atom::Min) return false;
+  return (atom->left == 1 && exact_div(other, atom->right)) ||
+         (atom->right == 1 && exact_div(other, atom->left));
+}
+
 Value expand(NodeContext& n) {
   const Value x = n.input(0);
-  return n.broadcast(x, n.broadcast_shape(x->shape(), n.shape(1)));
+  Shape shape = n.shape(1);
+  for (int back = 1; back <= std::min<int>(x->rank(), std::ssize(shape)); ++back) {
+    if (leaves_unchanged(shape.end()[-back], x->dim(-back))) shape.end()[-back] = 1;
+  }
+  return n.broadcast(x, n.broadcast_shape(x->shape(), shape));
 }
 
 Value tile(NodeContext& n) {
