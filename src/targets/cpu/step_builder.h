@@ -84,6 +84,9 @@ PlannedEpilogue lower_epilogue(TaskBuilder& b, const Anchor& anchor,
                                const kernel::Kernel* pointwise);
 
 Task lower_matmul(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& epilogue);
+/// Whether it is a matmul in float64 by one matrix. Its operands must be dense.
+bool is_double_gemm(Value node);
+Task lower_double_gemm(TaskBuilder& b, const Anchor& anchor);
 
 constexpr int kMostImageAxes = 3;
 /// Whether it is a pooling, or a convolution with one filter for each channel.
@@ -97,5 +100,9 @@ Task lower_paged_attention(TaskBuilder& b, const Anchor& anchor, const kernel::K
 
 Task lower_extern(TaskBuilder& b, const Anchor& anchor);
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor);
+Task lower_linear_attention(TaskBuilder& b, const Anchor& anchor);
+Task lower_grouped_matmul(TaskBuilder& b, const Anchor& anchor);
+/// Has the reference evaluate a node with an extern kernel, where no vector kernel can.
+Task lower_by_reference(TaskBuilder& b, Value node);
 
 }  // namespace kiln::cpu

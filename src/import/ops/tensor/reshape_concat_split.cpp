@@ -60,9 +60,22 @@ Value transpose(NodeContext& n) {
   return n.transpose(x, {axes.rbegin(), axes.rend()});
 }
 
+/// Whether `size` is 1, or else is 0 only where `other` is too. PyTorch's index_add expands its
+/// updates to the shape of the target's first row, which has such a size.
+bool leaves_unchanged(const Dim& size, const Dim& other) {
+  const Atom* atom = size.atom();
+  if (!atom || atom->kind != Atom::Min) return false;
+  return (atom->left == 1 && exact_div(other, atom->right)) ||
+         (atom->right == 1 && exact_div(other, atom->left));
+}
+
 Value expand(NodeContext& n) {
   const Value x = n.input(0);
-  return n.broadcast(x, n.broadcast_shape(x->shape(), n.shape(1)));
+  Shape shape = n.shape(1);
+  for (int back = 1; back <= std::min<int>(x->rank(), std::ssize(shape)); ++back) {
+    if (leaves_unchanged(shape.end()[-back], x->dim(-back))) shape.end()[-back] = 1;
+  }
+  return n.broadcast(x, n.broadcast_shape(x->shape(), shape));
 }
 
 Value tile(NodeContext& n) {
@@ -137,8 +150,9 @@ Value space_to_depth(NodeContext& n) {
   const Dim block = n.positive("blocksize"), batch = x->dim(0), channels = x->dim(1);
   const Dim height = n.divide_evenly(x->dim(2), block, "the block must divide the height"),
             width = n.divide_evenly(x->dim(3), block, "the block must divide the width");
+  const bool is_depth_last = n.choice("mode", {"DCR", "CRD"}) == "DCR";
   return x.reshape({batch, channels, height, block, width, block})
-      .transpose({0, 3, 5, 1, 2, 4})
+      .transpose(is_depth_last ? Axes{0, 3, 5, 1, 2, 4} : Axes{0, 1, 3, 5, 2, 4})
       .reshape({batch, block * block * channels, height, width});
 }
 
