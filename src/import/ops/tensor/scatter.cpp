@@ -22,9 +22,13 @@ Value scatter_mean(NodeContext& n, Value data, Value positions, Value updates) {
   return (sums / counts - was_rounded_up.as(wide)).as(data->dtype());
 }
 
+std::string reduction_of(NodeContext& n) {
+  return n.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
+}
+
 /// Builder::scatter, by the node's `reduction`.
 Value scatter_reducing(NodeContext& n, Value data, Value positions, Value updates) {
-  const std::string name = n.choice("reduction", {"none", "add", "mul", "min", "max", "mean"});
+  const std::string name = reduction_of(n);
   if (name == "mean") return scatter_mean(n, data, positions, updates);
   return n.scatter(data, positions, updates,
                    name == "add"   ? Reducer::Sum
@@ -75,7 +79,7 @@ Value scatter_slices(NodeContext& n) {
   const Formula updates =
       n(n.conform(n[2], joined(leading, sublist(data->shape(), depth, data->rank())),
                   "there must be an update for each index"));
-  if (depth == 1 && !reduction_of(n)) {
+  if (depth == 1 && reduction_of(n) == "none") {
     if (const Value assigned = assign_to_slice(n, data, indices, updates)) return assigned;
   }
   Formula positions = n(n.splat({DType::I64, leading}, 0));
