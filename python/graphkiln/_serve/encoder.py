@@ -26,7 +26,7 @@ TOKEN_INPUTS: dict[str, Callable[[Row], Any]] = {
 # The tokens of a batch: enough to fill the device, and few enough that others wait little.
 GPU_BUDGET, CPU_BUDGET = 16384, 2048
 # A further run costs about as much as this many tokens, so less padding is not worth avoiding.
-GPU_RUN_TOKENS, CPU_RUN_TOKENS = 1024, 32
+GPU_RUN_TOKENS, CPU_RUN_TOKENS = 2048, 32
 # On a GPU, lengths are rounded up to a multiple of this, so that sizes recur as CUDA graphs.
 GPU_LENGTH_STEP = 16
 
