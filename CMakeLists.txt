@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(graphkiln VERSION 0.1.0 LANGUAGES CXX)
+project(graphkiln VERSION 0.2.0 LANGUAGES CXX)
 
 option(GRAPHKILN_TESTS "Build the tests" OFF)
 option(GRAPHKILN_PYTHON "Build the Python package" OFF)
