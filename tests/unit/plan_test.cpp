@@ -162,7 +162,8 @@ TEST(Plans, FewRowsGetTheGemvBecauseItIsCheaper) {
     return cuda::bind_launches(plan, Extents{rows}).variants.at(0)->name;
   };
   EXPECT_EQ(chosen(1), "gemv4");
-  EXPECT_EQ(chosen(16), "gemv16");
+  // Weights as large as these are streamed through shared memory.
+  EXPECT_EQ(chosen(16), "multistage16");
   EXPECT_THAT(chosen(17), testing::Not(testing::HasSubstr("gemv")));
 }
 
