@@ -14,6 +14,7 @@
 #include "binding/calls.h"
 #include "binding/tensors.h"
 #include "cli/tokenizer.h"
+#include "generate/engine.h"
 #include "generate/generation.h"
 #include "support/algorithm.h"
 #include "support/error.h"
@@ -70,6 +71,9 @@ void set_tokenizer(const std::function<Extents(Path, nb::object, bool)>& encode,
 
 void bind_generation(nb::module_& module) {
   using namespace nb::literals;
+  // The C library's own handler would come after those of the CUDA libraries that a step has
+  // loaded.
+  Py_AtExit(generate::Engine::stop_all);
   nb::class_<Settings>(module, "Settings")
       .def(nb::init())
       .def_rw("max_new_tokens", &Settings::max_new_tokens, "count"_a.none())

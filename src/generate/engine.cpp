@@ -36,16 +36,17 @@ struct Engine::Registry {
   std::vector<Engine*> engines;
 };
 
-// No engine's thread must still run when the process unloads its libraries.
 Engine::Registry& Engine::registry() {
   static Registry* const all = [] {
-    std::atexit([] {
-      const std::scoped_lock lock(registry().mutex);
-      for (Engine* engine : registry().engines) engine->stop();
-    });
+    std::atexit(stop_all);
     return new Registry;
   }();
   return *all;
+}
+
+void Engine::stop_all() {
+  const std::scoped_lock lock(registry().mutex);
+  for (Engine* engine : registry().engines) engine->stop();
 }
 
 Engine::Engine(const StepCompiler& steps, Backend& backend, int device)

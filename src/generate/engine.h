@@ -17,6 +17,10 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
+  /// Ends the work of every engine for good. No engine's thread must still run when the process
+  /// unloads its libraries.
+  static void stop_all();
+
   /// Refuses a job that could never fit. The results go to its outbox.
   void submit(const std::shared_ptr<Job>& job);
 

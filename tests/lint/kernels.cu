@@ -124,7 +124,7 @@ struct GemmConfig : WindowConfig {
   static constexpr int N = 768, K = 768, GROUPS = 1, MIDDLE = 128, PARTS = 1, RESIDUAL_SIZE = 2;
   static constexpr int BLOCK_M = 128, BLOCK_N = 128, A_BOX = 128, B_BOX = 128, STAGES = 3;
   static constexpr int MULTICAST = 1, SPLIT_K = 1, EPILOGUE_WARPS = 3, STAGING_STAGES = 1;
-  static constexpr int SHARED_BYTES = 227 << 10;
+  static constexpr int SHARED_TAPS = 1, HALO = 0, SHARED_BYTES = 227 << 10;
   static constexpr bool A_IS_K_MAJOR = true, B_IS_K_MAJOR = true, B_IS_RESIDENT = false;
   static constexpr bool A_IS_BATCHED = false, B_IS_BATCHED = false;
   static constexpr bool B_IS_WEIGHT = true, BIAS_IS_WEIGHT = true, HAS_FIRST_BIAS = true;

@@ -54,7 +54,8 @@ def multihead_attention(element):
         k1 = Reshape(k0, heads) k = Transpose <perm = [1, 2, 0]> (k1)
         v1 = Reshape(v0, heads) v = Transpose <perm = [1, 0, 2]> (v1)
         scores = MatMul(q, k) p = Softmax(scores) a = MatMul(p, v)
-        back = Transpose <perm = [1, 0, 2]> (a) rows = Reshape(back, flat) projected = MatMul(rows, out)
+        back = Transpose <perm = [1, 0, 2]> (a) rows = Reshape(back, flat)
+        projected = MatMul(rows, out)
         shape = Shape(swapped) whole = Reshape(projected, shape)
         result = Transpose <perm = [1, 0, 2]> (whole) y = Add(result, x) }}"""
     dtype = np.float32 if element == "float" else np.float16

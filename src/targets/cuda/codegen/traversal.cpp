@@ -198,7 +198,7 @@ Traversal Traversal::of(const Kernel& kernel) {
   if (order.spans_rows || order.strip > 0 || order.columns != kernel.columns)
     order.width = vector_width(kernel, length);
   // Gathered elements are loaded one by one. The closer a warp's lanes, the fewer lines they touch.
-  const int kWidestGathered = getenv("X_GW") ? atoi(getenv("X_GW")) : 2;
+  constexpr int kWidestGathered = 2;
   if (std::ranges::any_of(accesses, [&](const Access& x) { return along.is_gathered(x.offset); }))
     order.width = std::min(order.width, kWidestGathered);
   return order;

@@ -34,6 +34,13 @@ struct FlashWgmma final : AttentionFamily {
     return unroll_terms(op, 64);
   }
 
+  /// The widest results leave none for prefetched terms. The general kernel then does them in
+  /// slices.
+  static bool lacks_registers(const AttentionSizes& sizes, const FragmentTerms& fragment) {
+    constexpr int kWidestValues = 192, kSpareRegisters = 8;
+    return sizes.value_size > kWidestValues && fragment.wanted_registers > kSpareRegisters;
+  }
+
   /// A score_mod for each score needs registers that more consumers do not leave.
   static std::vector<FlashTiling> tilings_for(const AttentionSizes& sizes,
                                               const std::optional<FragmentTerms>& fragment,
@@ -121,6 +128,7 @@ struct FlashWgmma final : AttentionFamily {
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     const Gpu& gpu = b.gpu();
     const auto fragment = unroll_widest(op);
+    if (fragment && lacks_registers(AttentionSizes(op.anchor->node), *fragment)) return {};
     const AttentionProblem problem(b, op, fragment);
     Parameters parameters = problem.parameters;
     for (const int i : {0, 1, 2}) {
