@@ -15,7 +15,7 @@ from bench.accuracy import relative_error
 from bench.arguments import add_json, add_names, chosen
 from bench.cpu_engines import onnxruntime_call
 from bench.devices import require_gpu
-from bench.exporting import export_by_tracing, named, sample_of
+from bench.exporting import export, named
 from bench.results import Row, print_row, save_results
 from bench.workloads.table import WORKLOADS
 from bench.workloads.weights import instantiate
@@ -69,10 +69,10 @@ def rows_with_equal_bits(program: graphkiln.Program, batch: Batch) -> int:
 
 
 def measure_on_gpu(name: str, seconds: float) -> Row:
-    model, sample = instantiate(WORKLOADS[MODELS[name]], "cuda")
+    model, sample = instantiate(WORKLOADS[MODELS[name]], "cpu")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
-        export_by_tracing(model, sample_of(sample), path, {0: "batch", 1: "length"})
+        export(model, sample, path)
         plain = graphkiln.compile(path, target="gpu", disable_passes=["remove_padding"])
         packing = graphkiln.compile(path, target="gpu", padded_outputs="zeros")
         invariant = graphkiln.compile(path, target="gpu", batch_invariant=True)
