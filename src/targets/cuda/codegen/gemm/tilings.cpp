@@ -83,13 +83,17 @@ int epilogue_time(const GemmProblem& problem, const Tiling& tiling) {
 
 bool can_use(const GemmProblem& problem, const Tiling& tiling, const Gpu& gpu) {
   constexpr int kFewestStages = 3;
-  constexpr int kWidestWithPrologue = 128;  // It needs registers beside the accumulators.
+  // A prologue needs registers beside the accumulators. So does the slow path for zero padding,
+  // which more warps do not leave.
+  constexpr int kWidestWithRegisters = 128;
+  const bool needs_registers =
+      problem.has_prologue || (problem.is_zero_padded && tiling.has_wide_epilogue());
   if (problem.middle > 0) {
     return tiling.block_m == 128 && tiling.block_n == 128 && tiling.cluster() == 1 &&
            tiling.has_wide_epilogue();
   }
   return problem.pipeline_for(tiling, gpu).count >= kFewestStages &&
-         (!problem.has_prologue || tiling.block_n <= kWidestWithPrologue) &&
+         (!needs_registers || tiling.block_n <= kWidestWithRegisters) &&
          (tiling.split_k == 1 || (problem.can_split_k && is_float(problem.call.result_type))) &&
          tiling.block_n / problem.parts % std::lcm(problem.box_of_b(tiling), problem.block) == 0;
 }

@@ -45,6 +45,7 @@ struct GemmProblem {
   int64_t block = 1;  ///< The epilogue reads within blocks of this many columns.
   int effort = 1;     ///< The epilogue's cost, in plain stores.
   bool can_split_k = true, has_prologue = false;
+  bool is_zero_padded = false;  ///< See kernels/conv/zero_padding.cuh.
 
   /// How a CTA spends its shared memory.
   struct Stages {

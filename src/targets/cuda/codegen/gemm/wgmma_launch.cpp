@@ -147,11 +147,6 @@ class WgmmaLaunch {
   }
 
  private:
-  bool pads_weights() const {
-    const op::Conv* conv = op_.anchor->node->conv();
-    return conv && conv->pads_weights;
-  }
-
   void configure() {
     const Anchor& anchor = *op_.anchor;
     const ProductOperands operands = ProductOperands::of(anchor.node);
@@ -173,7 +168,7 @@ class WgmmaLaunch {
         .set_bool("HAS_PROLOGUE", problem_.has_prologue)
         .set_bool("IS_CONVOLUTION", !maps_.a.windows.empty())
         .set_int("AXES", std::ssize(maps_.a.windows))
-        .set_bool("IS_ZERO_PADDED", pads_weights())
+        .set_bool("IS_ZERO_PADDED", problem_.is_zero_padded)
         .set_int("GROUPS", problem_.groups)
         .set_int("V", epilogue_.vector_width())
         .set_int("PARTS", problem_.parts)
@@ -218,7 +213,7 @@ class WgmmaLaunch {
 
   std::string connect_im2col() {
     std::string members = parameters_.spell_ints(maps_.im2col);
-    if (!pads_weights()) return members;
+    if (!problem_.is_zero_padded) return members;
     const TensorMap& image = maps_.a;
     const std::string pointer = pointer_to_const(image.dtype);
     const auto stride = [&](int axis) {
@@ -267,6 +262,7 @@ Variants wgmma_variants(StepBuilder& b, const FusedOp& op, GemmProblem problem,
   problem.can_split_k = !epilogue.stores_unaligned_rows() && !b.gpu().options.batch_invariant;
   problem.effort = epilogue.effort();
   problem.has_prologue = prologue.has_value();
+  problem.is_zero_padded = op.anchor->node->conv() && op.anchor->node->conv()->pads_weights;
   const WgmmaLaunch launch(b, op, problem, maps, epilogue, prologue);
   const std::vector<Tiling> tilings = tilings_to_compile(problem, b);
   const std::vector<Call> calls =
