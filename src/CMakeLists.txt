@@ -70,7 +70,7 @@ target_link_libraries(graphkiln PRIVATE graphkiln_cli graphkiln_gpu)
 
 add_library(graphkiln_shared SHARED $<TARGET_OBJECTS:graphkiln_api>)
 add_library(graphkiln::graphkiln ALIAS graphkiln_shared)
-target_link_libraries(graphkiln_shared PRIVATE graphkiln_tools graphkiln_gpu)
+target_link_libraries(graphkiln_shared PRIVATE graphkiln_tools graphkiln_generate graphkiln_gpu)
 target_include_directories(graphkiln_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_link_options(graphkiln_shared PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/api/exports.map)
 set_target_properties(graphkiln_shared PROPERTIES OUTPUT_NAME graphkiln EXPORT_NAME graphkiln

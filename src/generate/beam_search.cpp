@@ -54,7 +54,12 @@ std::vector<BeamSearch::Successor> BeamSearch::advance() {
     }
   }
   const auto keep_best = [&](auto& texts, const auto& score_of) {
-    std::ranges::stable_sort(texts, std::greater(), score_of);
+    // An insertion sort, as they are few, and equal ones must keep their order.
+    for (auto next = texts.begin(); next != texts.end(); ++next) {
+      const auto place = std::ranges::upper_bound(texts.begin(), next, std::invoke(score_of, *next),
+                                                  std::greater(), score_of);
+      std::rotate(place, next, next + 1);
+    }
     texts.resize(std::min(std::ssize(texts), job_.beams()));
   };
   keep_best(finished_, &Hypothesis::score);

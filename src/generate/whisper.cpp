@@ -1,6 +1,7 @@
 #include "generate/whisper.h"
 
 #include <cctype>
+#include <ranges>
 
 #include "generate/token.h"
 #include "support/algorithm.h"
@@ -88,8 +89,9 @@ void Whisper::apply_timestamp_rules(std::span<float> scores, std::span<const int
         follows_one && generated.size() > 1 && !is_timestamp(generated.end()[-2]);
     if (follows_one) follows_an_end ? ban(0, stop_token) : ban(first, end);
     // A segment may start where the one before has ended, but may not end where it starts.
-    const auto latest = std::find_if(generated.rbegin(), generated.rend(), is_timestamp);
-    if (latest != generated.rend()) ban(first, *latest + (follows_an_end ? 0 : 1));
+    const auto backwards = std::views::reverse(generated);
+    const auto latest = std::ranges::find_if(backwards, is_timestamp);
+    if (latest != backwards.end()) ban(first, *latest + (follows_an_end ? 0 : 1));
   }
   if (log_sum_exp(scores.subspan(first)) > std::ranges::max(scores.first(first))) ban(0, first);
 }

@@ -76,7 +76,7 @@ class RowTracker {
     const auto* slice = node->as<op::Slice>();
     if (slice && slice->steps[rows.axis] == 1 && is_batch(node->dim(rows.axis)))
       return AxisPart{rows.axis, node->dim(rows.axis)};
-    const auto found = part_in_result(node, operand, rows);
+    auto found = part_in_result(node, operand, rows);
     if (found || !node->is<op::Reshape>() || rows.axis != 0 || node->rank() == 0) return found;
     // So may it be reshaped.
     for (const Dim& size : batch_sizes_) {

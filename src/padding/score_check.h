@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "padding/sequences.h"
 
 namespace kiln::padding {

@@ -1,5 +1,7 @@
 #include "padding/sequences.h"
 
+#include <utility>
+
 #include "ir/stored_copy.h"
 #include "support/algorithm.h"
 

@@ -24,7 +24,7 @@ Task lower_linear_attention(TaskBuilder& b, const Anchor& anchor) {
                   width = forms[Values].lanes, outputs = std::max(forms[Queries].rows, heads);
     const int64_t strip = int64_t{StateStrip::kVectors} * vector_kernels().lanes,
                   strips = ceil_div(width, strip);
-    float* const last_states = frame.at<float>(result);
+    auto* const last_states = frame.at<float>(result);
     float* const results = last_states + frame(batch) * heads * depth * width;
     const auto run_strip = [&](int64_t item, int64_t output, int64_t column) {
       thread_local Scratch room;

@@ -183,9 +183,9 @@ void attend_run(const Operands& in, int64_t run, Range heads) {
   const int64_t widest = goes_singly ? 1 : in.kernels.panel;
   const int64_t score_room = kBlock * widest * (1 + std::ssize(in.p.terms));
   thread_local Scratch scratch;
-  float* scores = scratch.room_for<float>(score_room + kBlock * (in.key_size + in.value_size) +
-                                          heads.size() * ceil_div(count, widest) *
-                                              Softmax::room_for(in, widest));
+  auto* scores = scratch.room_for<float>(score_room + kBlock * (in.key_size + in.value_size) +
+                                         heads.size() * ceil_div(count, widest) *
+                                             Softmax::room_for(in, widest));
   float* key_room = scores + score_room;
   float* value_room = key_room + kBlock * in.key_size;
   float* room = value_room + kBlock * in.value_size;

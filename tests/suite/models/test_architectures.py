@@ -123,7 +123,4 @@ def test_every_attention_is_fused_and_right(engine, name, dynamo):
     engine("verify", path, *flags)
     report = json.loads(engine("perf", path, *flags, "--json", "-d", "-n", 1).stdout)
     assert report["unfused"] == []
-    assert (
-        sum(step["name"].startswith("attention") for step in report["steps"])
-        == ARCHITECTURES[name][1]
-    )
+    assert sum("attention" in step["name"] for step in report["steps"]) == ARCHITECTURES[name][1]

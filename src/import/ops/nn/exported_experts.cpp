@@ -47,8 +47,8 @@ Value matmul_by_ends(NodeContext& n) {
 /// chosen experts alone.
 class ChosenRows {
  public:
-  ChosenRows(NodeContext& n, Value chosen, const Dim& experts)
-      : n_(n), chosen_(chosen), experts_(experts) {}
+  ChosenRows(NodeContext& n, Value chosen, Dim experts)
+      : n_(n), chosen_(chosen), experts_(std::move(experts)) {}
 
   Value of(Value x, int depth = 0) {
     const auto found = known_.find(x);

@@ -1,5 +1,7 @@
 // RotaryEmbedding (RoPE), both the standard one and com.microsoft's, and its MRotaryEmbedding.
 
+#include <algorithm>
+
 #include "import/ops/nn/attention_common.h"
 #include "support/text.h"
 

@@ -37,7 +37,7 @@ std::optional<Progression> progression_of(Value x, int depth = 0) {
     return Progression{*size, 1};
   if (x->is<op::Iota>() && x->rank() == 1) return Progression{0, 1};
   if (x->inputs.empty()) return std::nullopt;
-  const auto inner = progression_of(x->inputs[0], depth + 1);
+  auto inner = progression_of(x->inputs[0], depth + 1);
   if (!inner || x->is<op::Reshape>()) return inner;
   if (const auto* slice = x->as<op::Slice>(); slice && x->rank() == 1)
     return Progression{inner->start + inner->step * slice->starts[0],

@@ -26,7 +26,7 @@ std::string Parameters::add_optional(std::string_view type, const std::string& n
 
 std::string Parameters::size_for(const Dim& atom) {
   const size_t known = sizes_.size();
-  const std::string name = fmt::format("size{}", find_or_append(sizes_, atom));
+  std::string name = fmt::format("size{}", find_or_append(sizes_, atom));
   if (sizes_.size() == known) return name;
   return add(is_on_device(atom) ? kDeviceSizeType : "i64", name, atom);
 }

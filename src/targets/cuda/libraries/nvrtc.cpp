@@ -155,7 +155,7 @@ std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
   std::vector<Cubin> cubins(sources.size());
   // The longest go first, so that none is left to keep one core busy after the rest have ended.
   std::vector<int> order = sequence(0, static_cast<int>(sources.size()));
-  std::ranges::stable_sort(order, std::greater(), [&](int i) { return sources[i].size(); });
+  std::ranges::sort(order, std::greater(), [&](int i) { return sources[i].size(); });
   std::atomic<int> taken = 0, started = 0, done = 0;
   const int instances = std::clamp(usable_cores() / kThreadsPerInstance, 1, kMostInstances);
   parallel_for(std::ssize(sources), 1, [&](int64_t, int64_t) {

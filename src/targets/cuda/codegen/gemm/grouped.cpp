@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "support/arithmetic.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/ops/problem_launcher.h"
 #include "targets/cuda/codegen/spelling.h"

@@ -134,7 +134,7 @@ struct Kernel {
   template <int LIVE, class Weights>
   DEVICE static void run_tile(const Problem& p, const Tile& tile, int first_column) {
     constexpr int PASSES = 32 * LIVE / PASS;
-    Stage* const stages = dynamic_shared<Stage>(0);
+    auto* const stages = dynamic_shared<Stage>(0);
     const auto row_at = [&](int line) {
       return line < tile.count ? p.order[tile.first + line] : -1;
     };
