@@ -74,6 +74,14 @@ int64_t most_clusters(const GemmProblem& problem, const Tiling& tiling, const Gp
   return std::max<int64_t>(gpu.sms / tiling.cluster() / unit, 1) * unit;
 }
 
+/// The tiling's time for a K tile. Where taps share A and each brings its own B, an H100 takes no
+/// less for a narrow tile than for one of about 100 columns.
+int k_tile_time(const GemmProblem& problem, const Tiling& tiling, const Gpu& gpu) {
+  constexpr int kLeastTimeOfATap = 240;
+  const bool has_floor = tiling.shared_taps > 1 && !problem.pipeline_for(tiling, gpu).b_is_resident;
+  return std::max(tiling.k_tile_time, has_floor ? kLeastTimeOfATap : 0);
+}
+
 /// How long the epilogue warps take for a tile, while the next one is multiplied.
 int epilogue_time(const GemmProblem& problem, const Tiling& tiling) {
   constexpr int kFixedTime = 600, kTimePerColumn = 13;  // For 128 rows.
@@ -109,7 +117,7 @@ Tiling with_shared_taps(const GemmProblem& problem, const Tiling& plain, const G
     const bool loads_b = !problem.pipeline_for(tiling, gpu).b_is_resident;
     const double loading = kGatheredRowTime * (tiling.block_m + halo) / tiling.shared_taps +
                            (loads_b ? kRowTime * tiling.block_n / tiling.multicast : 0);
-    return std::max<double>(loading, tiling.k_tile_time) *
+    return std::max<double>(loading, k_tile_time(problem, tiling, gpu)) *
            (1 + halo / static_cast<double>(problem.line.likely_width));
   };
   Tiling best = plain;
@@ -191,8 +199,9 @@ Dim GemmProblem::time(const Tiling& tiling, const Gpu& gpu) const {
            waves * std::max(first + tiles_n * (panels * tiling.k_tile_time + kTileTime),
                             tiles_n * epilogue_time(*this, tiling));
   }
-  const int64_t wave_time = k_tiles * (tiling.k_tile_time + (has_prologue ? kPrologueTime : 0)) +
-                            kTileTime + (tiling.split_k > 1 ? kSplitKTime : 0);
+  const int64_t wave_time =
+      k_tiles * (k_tile_time(*this, tiling, gpu) + (has_prologue ? kPrologueTime : 0)) + kTileTime +
+      (tiling.split_k > 1 ? kSplitKTime : 0);
   // The consumers wait for the epilogue of each tile but the last, with which they help.
   const int64_t waiting = std::max<int64_t>(epilogue_time(*this, tiling) - wave_time, 0);
   const int loaded_rows = tiling.block_m * tiling.multicast / tiling.shared_taps +
