@@ -274,12 +274,12 @@ def attention(
 ) -> Value:
     """On [batch, heads, length, size]. Several heads of queries may share one of keys."""
     net, node = q.net, q.net.node
-    heads, size, sharers = q.shape[1], q.shape[3], q.shape[1] // k.shape[1]
+    heads, size, heads_per_group = q.shape[1], q.shape[3], q.shape[1] // k.shape[1]
 
     def repeated(x: Value) -> str:
-        if sharers == 1:
+        if heads_per_group == 1:
             return x.name
-        copies = node("Expand", node("Unsqueeze", x, [2]), [1, 1, sharers, 1, 1])
+        copies = node("Expand", node("Unsqueeze", x, [2]), [1, 1, heads_per_group, 1, 1])
         return node("Reshape", copies, [0, heads, -1, size])
 
     keys = node("Transpose", repeated(k), perm=[0, 1, 3, 2])
@@ -296,6 +296,6 @@ def attention(
         functional.scaled_dot_product_attention,
         is_causal=bool(causal),
         scale=root**2,
-        enable_gqa=sharers > 1,
+        enable_gqa=heads_per_group > 1,
     )
     return net.value(name, run, q, k, v, *([bias] if bias else []))

@@ -319,7 +319,7 @@ void evaluate_into(Tensor& out, const op::LinearAttention& op, const std::vector
 
 void evaluate_into(Tensor& out, const op::GroupedMatMul& op, const std::vector<Tensor>& in) {
   const int64_t depth = in[0].shape()[2], columns = out.shape()[2],
-                sharers = out.shape()[1] / in[0].shape()[1];
+                experts_per_row = out.shape()[1] / in[0].shape()[1];
   const Vector rows = in[0].values<double>();
   const Extents groups = in[2].values<int64_t>();
   for (int64_t group = 0; group < in[1].shape()[0]; ++group) {
@@ -329,7 +329,7 @@ void evaluate_into(Tensor& out, const op::GroupedMatMul& op, const std::vector<T
       if (groups[row] != group) continue;
       Vector sums(columns);
       for (int64_t i = 0; i < depth * columns; ++i)
-        sums[i % columns] += rows[row / sharers * depth + i / columns] * weights[i];
+        sums[i % columns] += rows[row / experts_per_row * depth + i / columns] * weights[i];
       out.write<double>(row * columns, sums);
     }
   }

@@ -13,12 +13,12 @@ namespace {
 struct GroupProduct final : Products {
   Matrix all{}, weights{};
   const int64_t* picked = nullptr;  ///< Rows of the result.
-  int64_t sharers = 1;              ///< Of those, for each row of `all`.
+  int64_t experts_per_row = 1;      ///< Of those, for each row of `all`.
 
   template <class T>
   RowsOf<T> gather(Range own, Range terms, T* room) const {
     for (int64_t i = 0; i < own.size(); ++i) {
-      const int64_t row = picked[own.first + i] / sharers;
+      const int64_t row = picked[own.first + i] / experts_per_row;
       copy_rows(all, {row, row + 1}, terms, room + i * terms.size(), terms.size());
     }
     return {room, terms.size()};
@@ -34,7 +34,7 @@ struct GroupProduct final : Products {
 
 struct PlannedGroups {
   DType dtype;
-  Dim rows, sharers;
+  Dim rows, experts_per_row;
   int64_t groups, columns, depth;
   std::optional<Fields> fields;
   PlannedFactors weights;
@@ -54,7 +54,7 @@ struct PlannedGroups {
     product.left_type = dtype;
     product.fields = fields;
     product.all = {frame.at(left), dtype, depth, 1};
-    product.sharers = frame(sharers);
+    product.experts_per_row = frame(experts_per_row);
     auto* const sorted_sums = frame.at<float>(sums);
     for (int64_t first = 0; first < count; first += product.rows) {
       const int64_t group = group_of[sorted[first]];
@@ -98,7 +98,7 @@ Task lower_grouped_matmul(TaskBuilder& b, const Anchor& anchor) {
   b.step.flops = 2 * node->type.count() * depth;
   return PlannedGroups{.dtype = node->dtype(),
                        .rows = rows,
-                       .sharers = left->dim(1) == 1 ? node->dim(1) : 1,
+                       .experts_per_row = left->dim(1) == 1 ? node->dim(1) : 1,
                        .groups = groups,
                        .columns = columns,
                        .depth = depth,

@@ -86,10 +86,10 @@ Value flex_attention(NodeContext& n) {
   const DType wide = widened(q->dtype());
   const auto for_each_head = [&](int index) {
     const Formula x = n(n.input(index, 4));
-    const Dim sharers = n.divide_evenly(q->dim(1), x->dim(1),
-                                        "the key and value heads must divide the query heads");
+    const Dim heads_per_group = n.divide_evenly(
+        q->dim(1), x->dim(1), "the key and value heads must divide the query heads");
     return x.unsqueeze({2})
-        .broadcast({q->dim(0), x->dim(1), sharers, x->dim(2), x->dim(3)})
+        .broadcast({q->dim(0), x->dim(1), heads_per_group, x->dim(2), x->dim(3)})
         .reshape({q->dim(0), q->dim(1), x->dim(2), x->dim(3)});
   };
   const auto modified = [&](std::string_view name, Value x) {

@@ -18,7 +18,7 @@ struct GroupedProblem {
         dtype(node->dtype()),
         weights(node->inputs[1]),
         rows(node->dim(0) * node->dim(1)),
-        sharers(node->inputs[0]->dim(1) == 1 ? node->dim(1) : 1),
+        experts_per_row(node->inputs[0]->dim(1) == 1 ? node->dim(1) : 1),
         groups(weights->dim(0).offset()),
         columns(node->dim(2).offset()),
         depth(node->inputs[0]->dim(2).offset()) {}
@@ -49,7 +49,7 @@ struct GroupedProblem {
   op::GroupedMatMul grouped;
   DType dtype;
   Value weights;
-  Dim rows, sharers;
+  Dim rows, experts_per_row;
   int64_t groups, columns, depth;
 };
 
@@ -72,7 +72,7 @@ struct GroupedGemvFamily final : KernelFamily {
     p.describe(launcher.config);
     launcher.config.set_int("V", vector).set_int("BLOCK_N", block_n);
     launcher.add_tensors(*op.anchor);
-    launcher.add_numbers({p.sharers});
+    launcher.add_numbers({p.experts_per_row});
     Variant variant = launcher.variant({{"multiply", p.rows * ceil_div(p.columns, block_n)}});
     // Rows of one group lie far apart in the grid, so L2 seldom spares the second its reading.
     variant.nanoseconds = b.gpu().costs.launch + p.time_to_read(p.rows, b.gpu().costs.dram_bytes);
@@ -115,7 +115,7 @@ struct GroupedGemmFamily final : KernelFamily {
     parameters.add("const int*", "order", order);
     parameters.add("const void*", "tiles", tiles);
     parameters.add(pointer_to(p.dtype), "result", b.write(op.anchor->node));
-    parameters.add("i64", "sharers", p.sharers);
+    parameters.add("i64", "experts_per_row", p.experts_per_row);
     const Entry entry{.name = "grouped_gemm_multiply",
                       .body = fmt::format("  Kernel::run({{{}}});\n", join(parameters.names)),
                       .blocks = slots * ceil_div(p.columns, kBlock),

@@ -32,7 +32,7 @@ struct Kernel {
     const int* order;
     const void* tiles;
     Element* result;
-    i64 sharers;  // The rows of the result for each row of the input.
+    i64 experts_per_row;  // The rows of the result for each row of the input.
   };
 
   struct Stage {
@@ -141,7 +141,7 @@ struct Kernel {
     int sources[PASSES];
     EACH(i, PASSES) {
       const int row = row_at(i * PASS + thread_index() / CHUNKS);
-      sources[i] = row < 0 ? row : row / int(p.sharers);
+      sources[i] = row < 0 ? row : row / int(p.experts_per_row);
     }
     Weights weights;
     const auto start = [&](int step) {

@@ -22,7 +22,7 @@ struct Kernel {
     const grouped::Weight<C>* weights;
     const i64* groups;
     Element* result;
-    i64 sharers;  // The rows of the result for each row of the input.
+    i64 experts_per_row;  // The rows of the result for each row of the input.
   };
 
   // A warp takes COLUMNS rows of K-major weights, and keeps LOADS vectors of each in flight.
@@ -92,7 +92,7 @@ struct Kernel {
     constexpr int TILES_N = (N + BLOCK_N - 1) / BLOCK_N;
     const u32 row = block_index() / TILES_N;
     const int first = block_index() % TILES_N * BLOCK_N;
-    const Element* const x = p.input + i64(row / u32(p.sharers)) * K;
+    const Element* const x = p.input + i64(row / u32(p.experts_per_row)) * K;
     Element* const y = p.result + i64(row) * N;
     await_previous_kernel();
     const int group = grouped::group_at<C>(p.groups, row);
