@@ -32,8 +32,8 @@ struct GroupNormFamily final : KernelFamily {
     const int64_t width = std::gcd<int64_t>(channels, 16 / size_of(image->dtype()));
     const int64_t slices = ceil_div(channels / width, kMostAcross);
     const int64_t across = ceil_div(channels / width, slices);
-    const Dim sharers = (b.gpu().options.batch_invariant ? 1 : images) * slices;
-    const Dim enough = ceil_div(kBlocksPerSm * b.gpu().sms, maximum(sharers, 1));
+    const Dim blocks_per_part = (b.gpu().options.batch_invariant ? 1 : images) * slices;
+    const Dim enough = ceil_div(kBlocksPerSm * b.gpu().sms, maximum(blocks_per_part, 1));
     const Dim parts = minimum(ceil_div(pixels, kThreads / across * kItems), enough);
     ProblemLauncher launcher(b, "ops/group_norm", kThreads, image->dtype());
     launcher.config.set_real("EPSILON", node->as<op::Statistics>()->epsilon)
