@@ -4,6 +4,7 @@
 #include "padding/terms.h"
 #include "passes/pipeline.h"
 #include "support/algorithm.h"
+#include "support/error.h"
 
 namespace kiln::padding {
 namespace {
@@ -22,6 +23,21 @@ std::optional<TokenAxes> tokens_of(Value output, const Region& region, bool is_o
   return token_axes_of(output->shape(), static_cast<int>(axis - output->shape().begin()));
 }
 
+/// Such a model runs at only one length, but its sizes do not say so, and no mask would be found.
+void refuse_fixed_keys_with_open_queries(const Graph& plain) {
+  for (const Value node : plain.nodes()) {
+    if (!node->is<op::Attention>() || !KeyMask::of(node)) continue;
+    const Value q = node->inputs[0], k = node->inputs[1];
+    if (q->dim(-2).is_constant() || !k->dim(-2).is_constant() ||
+        inputs_behind({q}) != inputs_behind({k}))
+      continue;
+    reject(
+        "{}: the export has fixed its number of keys at {}, so padded_outputs=\"zeros\" needs the "
+        "inputs' length to be fixed too",
+        plain.origin_of(node), k->dim(-2).offset());
+  }
+}
+
 }  // namespace
 
 std::optional<Graph> zero_padded_outputs(const Graph& imported, const std::vector<int>& outputs) {
@@ -29,6 +45,7 @@ std::optional<Graph> zero_padded_outputs(const Graph& imported, const std::vecto
   if (outputs.empty() || std::ranges::none_of(imported.nodes(), may_attend)) return std::nullopt;
   const std::optional<Graph> plain = with_plain_terms(optimise(imported, {}));
   if (!plain) return std::nullopt;
+  refuse_fixed_keys_with_open_queries(*plain);
   const auto regions = mapped(find_masked_attentions(*plain),
                               [&](const auto& attentions) { return Region(*plain, attentions); });
 

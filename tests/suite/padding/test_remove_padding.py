@@ -270,6 +270,20 @@ def test_zeros_need_no_pass(engine, flags):
     check(engine, blocked, BATCHES[:2], *flags, zeros=True)
 
 
+def test_zeros_are_refused_where_only_the_keys_have_a_fixed_length(engine):
+    proto = encoder(top="tokens")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.int64([-1, 4, 2, 16]), "fixed"))
+    for node in proto.graph.node:
+        if node.output[0] == "x0":
+            node.input[1] = "words"  # Positions would tie the length to the mask's.
+        if node.op_type == "Reshape" and node.output[0][0] in "kv":
+            node.input[1] = "fixed"
+    batch = batch_of("1100", "1110")
+    assert "fixed its number of keys at 4" in engine.refusal(proto, batch, *ZEROS)
+    proto.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 4
+    check(engine, proto, [batch], zeros=True)
+
+
 @compiles
 def test_verify_knows_the_option(engine):
     words = [engine.save(encoder(top="tokens")), "--inputs", engine.inputs(BATCHES[1])]
