@@ -89,13 +89,14 @@ class Contest:
         calls = self.peers[key]
         if not self.workload.replays:
             return lambda: min(map(timing.call_ms, calls))
-        runs = []
+        # A CUDA graph is not always faster: under capture, transformers makes a mask where it would
+        # otherwise need none.
+        runs = list(calls)
         for call in calls:
             try:
                 runs.append(timing.captured(call))
             except RuntimeError as error:
                 self.notes.setdefault("uncaptured", {})[key] = summary_of(error)
-                runs.append(call)
         fastest = min(runs, key=lambda run: min(timing.waited_ms(run) for _ in range(4)))
         return partial(timing.queued_ms, fastest, TURN_SECONDS)
 

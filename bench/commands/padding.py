@@ -1,8 +1,8 @@
 """Times text encoders on padded batches, and checks and times batch_invariant."""
 
-import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,8 @@ from bench.arguments import add_json, add_names, chosen
 from bench.cpu_engines import onnxruntime_call
 from bench.devices import require_gpu
 from bench.exporting import export, named
-from bench.results import Row, print_row, save_results
+from bench.results import Row, correctness, print_row, save_results
+from bench.workers import fill_in
 from bench.workloads.table import WORKLOADS
 from bench.workloads.weights import instantiate
 
@@ -27,7 +28,9 @@ MODELS = {
     "t5-base-encoder": "t5-base-encoder-b1",
     "qwen3-embed": "qwen3-embed-b16",
 }
-PASSAGES, CPU_BATCH, CHECKED_ROWS = 128, 32, 16
+# In float16, T5 clamps its states if any of them is infinite, which ties all positions together.
+EXPORTED_IN_FLOAT32 = {"t5-base-encoder"}
+PASSAGES, CPU_BATCH, CHECKED_ROWS, ROUNDS = 128, 32, 16, 3
 LARGEST_ERROR = 1e-2
 Batch = tuple[Tensor, Tensor]
 
@@ -35,7 +38,7 @@ Batch = tuple[Tensor, Tensor]
 def add_arguments(parser: ArgumentParser) -> None:
     add_names(parser, MODELS, "MODEL")
     add_json(parser, "padding.json")
-    parser.add_argument("--seconds", type=float, default=0.2, help="for each figure on the GPU")
+    parser.add_argument("--seconds", type=float, default=0.05, help="of each turn on the GPU")
     parser.add_argument(
         "--cpu", type=Path, metavar="FILE", help="time this BERT beside ONNX Runtime instead"
     )
@@ -68,18 +71,15 @@ def rows_with_equal_bits(program: graphkiln.Program, batch: Batch) -> int:
     return count
 
 
-def measure_on_gpu(name: str, seconds: float) -> Row:
-    model, sample = instantiate(WORKLOADS[MODELS[name]], "cpu")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.onnx"
-        export(model, sample, path)
-        plain = graphkiln.compile(path, target="gpu", disable_passes=["remove_padding"])
-        packing = graphkiln.compile(path, target="gpu", padded_outputs="zeros")
-        invariant = graphkiln.compile(path, target="gpu", batch_invariant=True)
-
-    def ms(program: graphkiln.Program, batch: Batch) -> float:
-        run = partial(program.run, named(batch), outputs=program.run(named(batch)))
-        return timing.queued_ms(run, seconds)
+def set_up(arguments: Namespace, name: str, folder: Path) -> Callable[[], Row]:
+    torch.set_grad_enabled(False)
+    path = folder / "model.onnx"
+    dtype = torch.float32 if name in EXPORTED_IN_FLOAT32 else torch.float16
+    export(*instantiate(replace(WORKLOADS[MODELS[name]], dtype=dtype), "cpu"), path)
+    compile_with = partial(graphkiln.compile, path, target="gpu", precision="fp16")
+    plain = compile_with(disable_passes=["remove_padding"])
+    packing = compile_with(padded_outputs="zeros")
+    invariant = compile_with(batch_invariant=True)
 
     lengths = passage_lengths().cuda()
     padded = batch_of(lengths)
@@ -89,20 +89,30 @@ def measure_on_gpu(name: str, seconds: float) -> Row:
         relative_error(hidden_states(packing, padded), want * padded[1][..., None]),
         relative_error(hidden_states(invariant, padded), want),
     ]
-    row: Row = {
+    checks: Row = {
         "correct": all(error < LARGEST_ERROR for error in errors),
         "live_share": float(padded[1].float().mean()),
-        "padded_ms": ms(plain, padded),
-        "packed_ms": ms(packing, padded),
-        "same_tokens_unpadded_ms": ms(plain, dense),
-        "unpadded_with_pass_ms": ms(packing, dense),
         "equal_rows": rows_with_equal_bits(plain, padded) / CHECKED_ROWS,
         "equal_rows_invariant": rows_with_equal_bits(invariant, padded) / CHECKED_ROWS,
     }
-    for size in 1, 64:
-        batch = (dense[0][:size].clone(), dense[1][:size].clone())
-        row[f"invariant_cost_b{size}"] = ms(invariant, batch) / ms(plain, batch)
-    return row
+
+    def clock(
+        program: graphkiln.Program, batch: Batch, rows: int = PASSAGES
+    ) -> Callable[[], float]:
+        inputs = named(tuple(x[:rows].clone() for x in batch))
+        run = partial(program.run, inputs, outputs=program.run(inputs))
+        return partial(timing.queued_ms, run, arguments.seconds)
+
+    clocks = {
+        "padded_ms": clock(plain, padded),
+        "packed_ms": clock(packing, padded),
+        "same_tokens_unpadded_ms": clock(plain, dense),
+        "unpadded_with_pass_ms": clock(packing, dense),
+    }
+    for rows in 1, 64:
+        clocks[f"plain_b{rows}_ms"] = clock(plain, dense, rows)
+        clocks[f"invariant_b{rows}_ms"] = clock(invariant, dense, rows)
+    return lambda: checks | timing.in_turns(clocks, ROUNDS)
 
 
 def measure_on_cpu(path: Path, threads: int) -> Row:
@@ -123,7 +133,7 @@ def measure_on_cpu(path: Path, threads: int) -> Row:
     def total_ms(key: str) -> float:
         return sum(map(timing.waited_ms, calls[key]))
 
-    times = timing.in_turns({key: partial(total_ms, key) for key in calls}, 3)
+    times = timing.in_turns({key: partial(total_ms, key) for key in calls}, ROUNDS)
     ratio = times["onnxruntime_ms"] / times["graphkiln_ms"]
     return {"correct": all(error < LARGEST_ERROR for error in errors), **times, "ratio": ratio}
 
@@ -132,14 +142,11 @@ def main(arguments: Namespace) -> int:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     if arguments.cpu:
-        jobs = {arguments.cpu.name: partial(measure_on_cpu, arguments.cpu, arguments.threads)}
-    else:
-        require_gpu()
-        names = chosen(arguments.names or MODELS, MODELS)
-        jobs = {name: partial(measure_on_gpu, name, arguments.seconds) for name in names}
-    rows: dict[str, Row] = {}
-    for name, job in jobs.items():
-        rows[name] = job()
-        print_row(name, "correct" if rows[name]["correct"] else "WRONG", rows[name])
-        save_results(rows, arguments.json)
-    return 0 if all(row["correct"] for row in rows.values()) else 1
+        row = measure_on_cpu(arguments.cpu, arguments.threads)
+        print_row(arguments.cpu.name, correctness(row), row)
+        save_results({"rows": {arguments.cpu.name: row}}, arguments.json)
+        return 0 if row["correct"] else 1
+    require_gpu()
+    names = chosen(arguments.names or MODELS, MODELS)
+    results = {"gpu": torch.cuda.get_device_name()}
+    return fill_in(results, names, set_up, arguments, jobs=len(names))
