@@ -66,6 +66,7 @@ class Contest:
         self.workload = workload
         self.model, self.inputs = instantiate(workload, "cuda")
         torch.backends.cudnn.benchmark = True
+        peer.spare_empty_masks()
         self.traffic = least_traffic(self.model, self.inputs)
         self.notes: Row = {}
         layouts = peer.layouts(self.model, self.inputs)
@@ -89,9 +90,7 @@ class Contest:
         calls = self.peers[key]
         if not self.workload.replays:
             return lambda: min(map(timing.call_ms, calls))
-        # A CUDA graph is not always faster: under capture, transformers makes a mask where it would
-        # otherwise need none.
-        runs = list(calls)
+        runs = list(calls)  # A model may take a slower path under capture.
         for call in calls:
             try:
                 runs.append(timing.captured(call))

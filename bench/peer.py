@@ -1,6 +1,7 @@
 """PyTorch at its best, which is what Graphkiln is compared with."""
 
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +107,16 @@ def layouts_to_compile(candidates: list[Built]) -> list[Built]:
     """Compiling is slow, so a 16-bit model of images or videos gets only channels last."""
     _, inputs = candidates[-1]
     return candidates[-1:] if inputs[0].dim() > 3 and inputs[0].itemsize == 2 else candidates
+
+
+def spare_empty_masks() -> None:
+    """Given no mask, transformers makes one that hides nothing when it is compiled or captured.
+
+    That keeps attention from its fastest kernel. Only a mask that is given needs this care.
+    """
+    if masking := sys.modules.get("transformers.masking_utils"):
+        is_tracing = masking.is_tracing
+        vars(masking)["is_tracing"] = lambda mask: mask is not None and is_tracing(mask)
 
 
 def compiled(model: nn.Module, inputs: Inputs) -> Callable[[], object]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from bench.accuracy import first_output
+from bench.accuracy import first_output, relative_error
 from bench.arguments import UsageError, add_json, at_least
 from bench.devices import require_gpu
 from bench.exporting import export_by_dynamo, open_axes_of, sample_of
@@ -23,6 +23,9 @@ from bench.results import Row, save_results, summary_of
 from bench.workers import in_own_process, time_limit
 from bench.workloads.drawn import LIBRARIES, Unsuitable, candidates, workload_named
 from bench.workloads.weights import cast_floats, enliven
+
+# Between the answers for two inputs. Any less is lost in float16's rounding, and so checks nothing.
+LEAST_CHANGE = 2e-3
 
 
 def try_export(name: str, seconds: int) -> None:
@@ -38,6 +41,8 @@ def try_export(name: str, seconds: int) -> None:
         answer = first_output(enliven(model, pair, workload.norm_bias), pair)
         if not 0 < answer.abs().max() < torch.finfo(torch.float16).max:
             raise Unsuitable("with random weights, its output is zero or overflows float16")
+        if relative_error(answer.roll(1, 0), answer) < LEAST_CHANGE:
+            raise Unsuitable("with random weights, its output hardly depends on its input")
         sample = sample_of(cast_floats(inputs, torch.float16))
         path = Path(folder) / "model.onnx"
         export_by_dynamo(model.half(), sample, path, open_axes_of(model, inputs))
