@@ -132,10 +132,11 @@ class Grouping {
     Group& group = groups_[use.group];
     if (std::ranges::count(uses, use.group, &Use::group) > 1) return false;
     if (group.members.size() >= kMostMembers || use.is_too_far()) return false;
-    if (group.reduces && adds_residual(node)) return false;
-    // What has to wait for another product is better stored quantised.
-    if (node->applies(ScalarOp::Saturate) && readers_of_later_sums_.contains(use.group))
-      return false;
+    // What has to wait for another product is better stored quantised, or as one sum in place of
+    // its two terms.
+    const bool waits = readers_of_later_sums_.contains(use.group);
+    if (waits && node->applies(ScalarOp::Saturate)) return false;
+    if ((waits || group.reduces) && adds_residual(node)) return false;
 
     const Element element{node, use.at};
     const bool is_in_range = rules_.recomputes_freely && use.is_in_range;
