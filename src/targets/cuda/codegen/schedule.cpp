@@ -61,8 +61,10 @@ class Scheduler {
       std::erase_if(menu, [](const Schedule& schedule) { return !may_hold(schedule.guards); });
     }
     // Rows of an odd length have no wide vectors, and need more loads for as many bytes in flight.
-    Schedule streamed = make(Streamed, kLargeBlock, 4);
-    streamed.items = std::max(streamed.items, tile_elements_ / order_.width);
+    // Each load takes a register, so twice the threads share them.
+    const int sharers = order_.width == 1 && tile_elements_ > 2 * kMostItems ? 2 : 1;
+    Schedule streamed = make(Streamed, sharers * kLargeBlock, 4);
+    streamed.items = std::max(streamed.items, tile_elements_ / order_.width / sharers);
     return joined(menu, for_long_rows(streamed));
   }
 

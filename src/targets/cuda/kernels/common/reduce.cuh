@@ -24,7 +24,11 @@ template <int STRIDE, class Index = i64>
 struct ThreadTile {
   Index first, end;
   DEVICE i64 at(int k) const { return Index(first + k * STRIDE); }
-  DEVICE bool has(int k) const { return Index(at(k)) < end; }
+  DEVICE bool has(int k) const {
+    // The widest groups take single elements, so comparing each in 64 bits would slow them.
+    if (STRIDE < 512) return Index(at(k)) < end;
+    return k * STRIDE < int(op::min<i64>(op::max<i64>(i64(end) - first, 0), 1 << 30));
+  }
 };
 
 // Shared memory for totals of any type, so that a kernel with many types needs no more of it.
