@@ -12,6 +12,7 @@ using WgmmaLayout = shared_layout::WgmmaGemm;
 
 // The times are fitted on an H100, to whole runs of BERT's layers at widths of 384 to 1,024, and to
 // the layers of ResNet and MobileNet. Those of 128 x 160 are extrapolated from the two wider tiles.
+// Those of split-K in 128 rows are set high, so that only a very long K takes them.
 // clang-format off
 constexpr auto kTilings = std::to_array<Tiling>({
     // M   N    multicast  split-K  CTAs/SM  K tile  launch  epilogue warps
@@ -28,6 +29,8 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {128,  96,  1,         1,       1,       226,    3130,   7},
     {128,  64,  1,         1,       1,       165,    2820,   7},
     {128,  32,  1,         1,       1,       140,    2750,   7},
+    {128,  128, 1,         2,       1,       300,    5500},
+    {128,  64,  1,         4,       1,       200,    5500},
     {64,   96,  1,         1,       2,       166,    2820},
     {64,   64,  1,         1,       1,       127,    2820},
     {64,   64,  1,         1,       2,       140,    2600},
@@ -111,7 +114,7 @@ bool can_use(const GemmProblem& problem, const Tiling& tiling, const Gpu& gpu) {
 Tiling with_shared_taps(const GemmProblem& problem, const Tiling& plain, const Gpu& gpu) {
   constexpr double kGatheredRowTime = 1.8, kRowTime = 1.2;  // In nanoseconds, on an H200.
   constexpr double kLeastGain = 1.1;
-  if (plain.block_m < 128 || problem.middle > 0) return plain;
+  if (plain.block_m < 128 || plain.split_k > 1 || problem.middle > 0) return plain;
   const auto time_of = [&](const Tiling& tiling) {
     const int halo = problem.halo(tiling);
     const bool loads_b = !problem.pipeline_for(tiling, gpu).b_is_resident;
