@@ -176,7 +176,7 @@ TEST(Nvrtc, TheFloatMatmulCompilesForWeightsThatLieEitherWay) {
 }
 
 TEST(Nvrtc, TheKernelsForPackedWeightsCompile) {
-  for (const char* types : {"int4 float16", "int8 bfloat16"}) {
+  for (const char* types : {"int4 float16", "int4 bfloat16", "int8 bfloat16"}) {
     const std::vector<std::string> names = split(types, ' ');
     const cuda::Blueprint blueprint = lower_graph(parse_graph(fmt::format(R"(
         %x = input name="x" : {1}[s0, 4096]

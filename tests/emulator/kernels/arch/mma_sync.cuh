@@ -11,7 +11,6 @@ inline void cp_async(void* to, const void* from, bool exists) {
 inline void cp_async_streamed(void* to, const void* from, bool exists) {
   cp_async(to, from, exists);
 }
-inline void cp_async_word(u32* to, const u32* from, bool exists) { *to = load(from, 0, exists); }
 
 inline void cp_async_commit() {}
 template <int PENDING>

@@ -10,32 +10,45 @@ namespace {
 
 using MultistageLayout = shared_layout::Multistage;
 
+/// With fewer rows, mma.sync takes little time beside dequantising.
+bool uses_wgmma(const WeightColumns& weights, int block_m, const Gpu& gpu) {
+  return gpu.features.wgmma && weights.bits == 4 && block_m >= 32;
+}
+
 /// The CTAs are as wide as one wave of them must be, or else they make equal waves.
 MultistageLayout multistage_layout(const WeightColumns& weights, int64_t tiles_n, int rows,
                                    int block_m, const Gpu& gpu) {
-  constexpr int kMostWarpsN = 7, kMostWarps = 14;
-  constexpr int kFewestStages = 3, kMostStages = 8, kUsualStages = 6;
+  constexpr int kWarpgroup = 4, kFewestStages = 3;
+  const bool has_wgmma = uses_wgmma(weights, block_m, gpu);
+  const int most_warps = has_wgmma ? 16 : 14, team = has_wgmma ? kWarpgroup : 1;
+  const int most_teams_n = has_wgmma ? most_warps / team : most_warps / 2;
+  // Packed weights are read faster than they are multiplied, so they need no deep pipeline.
+  const int usual_stages = weights.is_packed() ? kFewestStages : 6;
+  const int most_stages = weights.is_packed() ? 4 : 8;
+
   const int64_t per_cta =
       ceil_div(tiles_n, std::max<int64_t>(gpu.sms / ceil_div(rows, block_m), 1));
-  const int tiles = per_cta > 1 ? 2 : 1;
-  const int64_t wanted = ceil_div(per_cta, tiles);
-  const auto warps_n = static_cast<int>(ceil_div(wanted, ceil_div(wanted, kMostWarpsN)));
+  const int tiles = per_cta > 1 && !has_wgmma ? 2 : 1;
+  const int64_t wanted = ceil_div(per_cta, tiles * team);
+  const int warps_n = team * static_cast<int>(ceil_div(wanted, ceil_div(wanted, most_teams_n)));
   // Beside so few columns of packed weights, the activations would fill most of each stage.
-  if (weights.is_packed() && warps_n == 1 && block_m > 16)
+  if (weights.is_packed() && warps_n == team && block_m > (has_wgmma ? 32 : 16))
     return multistage_layout(weights, tiles_n, rows, block_m / 2, gpu);
 
+  const auto group_size = static_cast<int>(weights.group_size);
   int warps_k = 8, runs = 1;
   const auto with = [&](int stages) {
-    return MultistageLayout{weights.bits, block_m, tiles, warps_n, warps_k, runs, stages};
+    return MultistageLayout{weights.bits, group_size, block_m, tiles,
+                            warps_n,      warps_k,    runs,    stages};
   };
   const int room = gpu.features.shared_bytes;
   const int64_t k = weights.call.k.offset();
-  while (warps_k > 1 && (warps_k * warps_n > kMostWarps || with(kFewestStages).bytes > room))
+  while (warps_k > 1 && (warps_k * warps_n > most_warps || with(kFewestStages).bytes > room))
     warps_k /= 2;
-  while (2 * with(kUsualStages).bytes <= room && 2 * kUsualStages * with(1).block_k <= k) runs *= 2;
+  while (2 * with(usual_stages).bytes <= room && 2 * usual_stages * with(1).block_k <= k) runs *= 2;
   const int64_t stages =
       std::min<int64_t>(room / with(1).stage_bytes, ceil_div(k, with(1).block_k) + 1);
-  return with(static_cast<int>(std::min<int64_t>(stages, kMostStages)));
+  return with(static_cast<int>(std::min<int64_t>(stages, most_stages)));
 }
 
 }  // namespace
@@ -56,21 +69,21 @@ int64_t paired_tiles_of(const WeightColumns& weights, const Epilogue& epilogue) 
 
 Variant multistage_variant(StepBuilder& b, const Anchor& anchor, const WeightColumns& weights,
                            const Epilogue& epilogue, int rows) {
-  constexpr int kMostBlockM = 32;
   constexpr int kFlopsPerSm =
       2400;  // In a nanosecond: a third of the peak, as it also dequantises.
   const Gpu& gpu = b.gpu();
   const GemmCall& call = weights.call;
   const int64_t tiles_n = paired_tiles_of(weights, epilogue);
-  const MultistageLayout layout =
-      multistage_layout(weights, tiles_n, rows, std::min(rows, kMostBlockM), gpu);
+  const int block_m = uses_wgmma(weights, rows, gpu) ? rows : std::min(rows, 32);
+  const MultistageLayout layout = multistage_layout(weights, tiles_n, rows, block_m, gpu);
   KernelConfig config = few_rows_config("gemm/multistage", anchor, weights, epilogue);
   config.set_int("BLOCK_M", layout.block_m)
       .set_int("TILES", layout.tiles)
       .set_int("WARPS_N", layout.warps_n)
       .set_int("WARPS_K", layout.warps_k)
       .set_int("RUNS", layout.runs)
-      .set_int("STAGES", layout.stages);
+      .set_int("STAGES", layout.stages)
+      .set_bool("USES_WGMMA", uses_wgmma(weights, layout.block_m, gpu));
 
   Parameters parameters;
   const std::string finish = epilogue.lambda(parameters, 1);
@@ -86,8 +99,8 @@ Variant multistage_variant(StepBuilder& b, const Anchor& anchor, const WeightCol
   const Entry entry{
       fmt::format("{}_{}", b.step.name, name),
       fmt::format("  Kernel::run(a, {}, b, {}, {}, rows, {});\n", pitch, next, bias, finish),
-      ceil_div(tiles_n, layout.block_n / 16) * ceil_div(call.m, layout.block_m),
-      32 * layout.warps_n * layout.warps_k, layout.bytes};
+      ceil_div(tiles_n, layout.block_n / 16) * ceil_div(call.m, layout.block_m), layout.threads,
+      layout.bytes};
   // As for the other GEMMs, the weights count at the rate of L2: DRAM slows them all alike.
   const Dim to_read = ceil_div(call.n * weights.pitch, gpu.costs.l2_bytes);
   const Dim to_multiply = call.m * ceil_div(2 * call.n * call.k, kFlopsPerSm * gpu.sms);

@@ -17,13 +17,6 @@ DEVICE void cp_async_streamed(void* to, const void* from, bool exists) {
                : "memory");
 }
 
-// The same for 4 bytes.
-DEVICE void cp_async_word(u32* to, const u32* from, bool exists) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(shared_address(to)),
-               "l"(from), "r"(exists ? 4 : 0)
-               : "memory");
-}
-
 // Makes a group of this thread's copies since the last group. It may be empty.
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -47,8 +47,8 @@ DEVICE u64 n_major_descriptor(const Swizzled<ROWS, PANELS>& m, int step, int fir
 // clang-format off
 #define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define D32(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12), D4(i + 16), D4(i + 20), D4(i + 24), D4(i + 28)
-#define LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-               "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LIST16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define LIST32 LIST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
                       "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define OF_ELEMENT(shape, operands, ...)                                                               \
@@ -77,6 +77,8 @@ DEVICE void wgmma_rs(float (&d)[N], const u32* a, u64 b) {
     static_assert(N == 64 && B_IS_K_MAJOR);
     asm volatile("wgmma.mma_async.sync.aligned.m64n128k8.f32.tf32.tf32 "
                  "{" LIST64 "}, {%64,%65,%66,%67}, %68, %69, 1, 1;" : D32(0), D32(32) : OPERANDS);
+  } else if constexpr (N == 16) {
+    OF_ELEMENT("m64n32k16", "{" LIST16 "}, {%16,%17,%18,%19}, %20, %21, 1, 1, %22;", D4(0), D4(4), D4(8), D4(12) : OPERANDS);
   } else if constexpr (N == 32) {
     OF_ELEMENT("m64n64k16", "{" LIST32 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;", D32(0) : OPERANDS);
   } else {
@@ -87,6 +89,7 @@ DEVICE void wgmma_rs(float (&d)[N], const u32* a, u64 b) {
 #undef OF_ELEMENT
 #undef LIST64
 #undef LIST32
+#undef LIST16
 #undef D32
 #undef D4
 // clang-format on

@@ -25,7 +25,6 @@ constexpr u32 HALF_64 = 0x54005400;     // Its bit 4 is worth 1, which spares a 
 constexpr u32 BFLOAT_128 = 0x43004300;  // Its last bit is worth 1.
 constexpr u32 HALF_ONES = 0x3c003c00, BFLOAT_ONES = 0x3f803f80;
 
-constexpr u32 EACH_NIBBLE = 0x11111111;
 constexpr u32 ZERO_POINT_BITS = 0xff;  // They replace the last bits of the float32 scale.
 
 // The eight nibbles of a word as pairs of 16-bit floats, each raised by a power of two.
@@ -62,22 +61,36 @@ struct WeightRun {
 
   // In 4 bits: the eight raised values from 8 i on, and the zero point, raised as each of them is.
   DEVICE Bytes16 raised_values(int i) const { return raised_nibbles<Element>(words.elements[i]); }
-  DEVICE Bytes16 raised_zeros() const {
-    const Bytes16 all = raised_nibbles<Element>((scale_and_zero & 15) * EACH_NIBBLE);
-    return {{all.elements[0], all.elements[1], all.elements[0], all.elements[1]}};
+  DEVICE Bytes16 raised_zeros(u32 signs = 0) const {
+    // A multiply-add spares the integer pipe, which the values keep busy.
+    const auto raised = [&](u32 nibbles, u32 power) {
+      return (scale_and_zero & 15) * (nibbles / 15) + (power | signs);
+    };
+    const u32 even = raised(LOW_NIBBLES, is_same<Element, half> ? HALF_1024 : BFLOAT_128);
+    const u32 odd = is_same<Element, half> ? raised(HIGH_NIBBLES, HALF_64) : even;
+    return {{even, odd, even, odd}};
+  }
+
+  // A pair of weights, from their raised values and minus the zero point that is raised alike.
+  DEVICE u32 centred_and_scaled(u32 values, u32 minus_zeros) const {
+    constexpr u32 ONES = is_same<Element, half> ? HALF_ONES : BFLOAT_ONES;
+    const u32 centred = fma_pairs<Element>(values, ONES, minus_zeros);
+    // SIGNS is also a pair of -0, and adding that changes no product.
+    return fma_pairs<Element>(centred, Element::pack(scale(), scale()), SIGNS);
+  }
+
+  // In 4 bits: the weights 8 i + 2 `pair` and the next, where `pair` need not be a constant.
+  DEVICE u32 dequantised_pair(int i, u32 pair) const {
+    return centred_and_scaled(raised_nibbles<Element>(words.elements[i] >> 4 * pair).elements[0],
+                              raised_zeros(SIGNS).elements[0]);
   }
 
   // The eight weights from 8 i on, as pairs of Elements.
   DEVICE Bytes16 dequantised(int i) const {
     if constexpr (C::BITS == 4) {
-      constexpr u32 ONES = is_same<Element, half> ? HALF_ONES : BFLOAT_ONES;
-      const Bytes16 zeros = raised_zeros();
+      const Bytes16 minus_zeros = raised_zeros(SIGNS);
       Bytes16 pairs = raised_values(i);
-      EACH(j, 4) {
-        const u32 centred = fma_pairs<Element>(pairs.elements[j], ONES, zeros.elements[j] ^ SIGNS);
-        // SIGNS is also a pair of -0, and adding that changes no product.
-        pairs.elements[j] = fma_pairs<Element>(centred, Element::pack(scale(), scale()), SIGNS);
-      }
+      EACH(j, 4) pairs.elements[j] = centred_and_scaled(pairs.elements[j], minus_zeros.elements[j]);
       return pairs;
     } else if constexpr (C::BITS == 8) {
       const auto weight = [&](int j) {
