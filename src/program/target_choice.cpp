@@ -9,7 +9,10 @@ namespace kiln {
 TargetChoice choose_target(std::optional<Target> wanted, int device) {
   if (wanted && wanted != Target::Gpu) return {*wanted, "as asked"};
   try {
-    const cuda::DeviceInfo info = cuda::open_device(device)->info();
+    const std::shared_ptr<cuda::Device> gpu = cuda::open_device(device);
+    // One that is not present can still be compiled for.
+    if (!wanted) gpu->require_usable({});
+    const cuda::DeviceInfo& info = gpu->info();
     return {Target::Gpu, fmt::format("{}, {}, {}", info.name, info.architecture(),
                                      wanted ? "as asked" : "the default where a GPU is usable")};
   } catch (const SystemError& error) {

@@ -5,7 +5,6 @@
 
 #include <cstring>
 #include <mutex>
-#include <sstream>
 
 #include "emulator/fake_device.h"
 #include "emulator/tensor_map.h"
@@ -146,23 +145,12 @@ Tensor read_matrices(const char* base, const GemmOperand& matrix, DType dtype, c
   return tensor;
 }
 
-/// That of GRAPHKILN_GPU_ARCH, such as sm_80, or else an H100's.
-int claimed_capability() {
-  const char* set = std::getenv("GRAPHKILN_GPU_ARCH");
-  const std::string name = set && *set ? set : "sm_90";
-  int capability = 0;
-  std::istringstream digits(name.starts_with("sm_") ? name.substr(3) : "");
-  if (!(digits >> capability) || !digits.eof())
-    reject("GRAPHKILN_GPU_ARCH is '{}', and not an architecture such as sm_80", name);
-  return capability;
-}
-
 class EmulatedDevice final : public FakeDevice {
  public:
   // With few SMs, small tensors reach the variants that are meant for large ones.
   EmulatedDevice()
       : FakeDevice({.name = "Emulated GPU",
-                    .capability = claimed_capability(),
+                    .capability = requested_capability().value_or(90),
                     .sms = 2,
                     .has_cudnn = true}) {}
 
@@ -188,6 +176,8 @@ class EmulatedDevice final : public FakeDevice {
     arguments.reserve(slots.size());
     for (Slot& slot : slots)
       std::visit([&](auto& value) { arguments.push_back(static_cast<void*>(&value)); }, slot);
+    static std::mutex one_grid;
+    const std::scoped_lock lock(one_grid);
     set_dynamic_shared_bytes(call.shared_bytes);
     const SharedLibrary& library = dynamic_cast<const HostModule&>(module).library();
     run_grid(frame(call.blocks), call.threads,

@@ -1,6 +1,8 @@
 #include "emulator/warp_instructions.h"
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "emulator/fake_device.h"
@@ -15,8 +17,25 @@ const Operands& of_lane(void* const* lanes, int lane) {
   return *static_cast<const Operands*>(lanes[lane]);
 }
 
-/// The one or two numbers of a register.
-std::array<double, 2> unpack(MatrixProduct::Type type, unsigned word) {
+double from_e4m3(uint8_t bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  if (exponent == 15 && fraction == 7) return NAN;
+  const double size =
+      std::ldexp(exponent == 0 ? fraction : 8 + fraction, std::max(exponent, 1) - 10);
+  return bits & 128 ? -size : size;
+}
+
+/// The one, two or four numbers of a register.
+std::array<double, 4> unpack(MatrixProduct::Type type, unsigned word) {
+  if (type >= MatrixProduct::E4m3) {
+    std::array<double, 4> numbers{};
+    std::ranges::transform(std::bit_cast<std::array<uint8_t, 4>>(word), numbers.begin(),
+                           [&](uint8_t x) -> double {
+                             if (type == MatrixProduct::E4m3) return from_e4m3(x);
+                             return type == MatrixProduct::I8 ? static_cast<int8_t>(x) : x;
+                           });
+    return numbers;
+  }
   if (type == MatrixProduct::Tf32) return {std::bit_cast<float>(word & ~0x1fffU), 0};
   if (type == MatrixProduct::BFloat)
     return {std::bit_cast<float>(word << 16), std::bit_cast<float>(word & ~0xffffU)};
@@ -43,23 +62,30 @@ void emulate_matrix_load(void* const* lanes) {
 
 // Lane 4g + t holds words t and t + 4 of rows g and g + 8 of a, and of column g of b.
 void emulate_matrix_product(void* const* lanes) {
-  using Line = std::array<std::array<double, 2>, 8>;
+  using Line = std::array<std::array<double, 4>, 8>;
   std::array<Line, 16> rows{};
   std::array<Line, 8> columns{};
   for (int lane = 0; lane < 32; ++lane) {
     const auto& x = of_lane<MatrixProduct>(lanes, lane);
     for (int i = 0; i < 4; ++i)
       rows[lane / 4 + i % 2 * 8][lane % 4 + i / 2 * 4] = unpack(x.type, x.a[i]);
-    columns[lane / 4][lane % 4] = unpack(x.type, x.b0);
-    columns[lane / 4][lane % 4 + 4] = unpack(x.type, x.b1);
+    const auto type_of_b = x.type == MatrixProduct::U8 ? MatrixProduct::I8 : x.type;
+    columns[lane / 4][lane % 4] = unpack(type_of_b, x.b0);
+    columns[lane / 4][lane % 4 + 4] = unpack(type_of_b, x.b1);
   }
   for (int lane = 0; lane < 32; ++lane) {
     for (int i = 0; i < 4; ++i) {
       const Line &row = rows[lane / 4 + i / 2 * 8], &column = columns[lane % 4 * 2 + i % 2];
       double sum = 0;
-      for (int word = 0; word < 8; ++word)
-        sum += row[word][0] * column[word][0] + row[word][1] * column[word][1];
-      of_lane<MatrixProduct>(lanes, lane).d[i] += static_cast<float>(sum);
+      for (int word = 0; word < 8; ++word) {
+        for (int e = 0; e < 4; ++e) sum += row[word][e] * column[word][e];
+      }
+      const auto& x = of_lane<MatrixProduct>(lanes, lane);
+      if (x.type >= MatrixProduct::I8) {
+        static_cast<unsigned*>(x.d)[i] += static_cast<int>(sum);
+      } else {
+        static_cast<float*>(x.d)[i] += static_cast<float>(sum);
+      }
     }
   }
 }

@@ -11,8 +11,8 @@ struct MatrixLoad {
 void emulate_matrix_load(void* const* lanes);
 
 struct MatrixProduct {
-  enum Type { Half, BFloat, Tf32 } type;
-  float* d;
+  enum Type { Half, BFloat, Tf32, E4m3, I8, U8 } type;  ///< With a U8 A, B is I8.
+  void* d;                                              ///< Floats, or 32-bit integers.
   const unsigned* a;
   unsigned b0, b1;
 };

@@ -21,6 +21,9 @@ CASES = ROOT / "tests/cases"
 ODD = "../a\"'`\\ </script><img src=x onerror=alert(1)> &amp; */\n#error \U0001f525 "
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = {"float": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
+# The whole suite can be run as for another GPU. Some fusions need Hopper's instructions.
+ARCHITECTURE = os.environ.get("GRAPHKILN_GPU_ARCH") or "sm_90"
+IS_HOPPER = ARCHITECTURE.startswith("sm_90")
 
 NOISE = "(float[1] x) => (float[1] y) { y = RandomUniformLike(x) }"
 # Negates x `count` times.

@@ -55,7 +55,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                  kTensorMapTFloat32,
                                  kSetCaptureDependencies,
                                  kSwizzle128,
-                                 kL2Promotion128};
+                                 kL2Promotion128,
+                                 kJitOptimizationLevel};
   const std::vector<int> theirs = {CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
                                    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
                                    CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
@@ -83,7 +84,8 @@ TEST(CudaInterface, DriverMatchesItsHeader) {
                                    CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
                                    CU_STREAM_SET_CAPTURE_DEPENDENCIES,
                                    CU_TENSOR_MAP_SWIZZLE_128B,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                   CU_JIT_OPTIMIZATION_LEVEL};
   EXPECT_EQ(ours, theirs);
   EXPECT_EQ(sizeof(LaunchAttribute), sizeof(CUlaunchAttribute));
   EXPECT_EQ(offsetof(LaunchAttribute, value), offsetof(CUlaunchAttribute, value));

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from attention_oracle import attention, join_heads, padding, split_heads
-from harness import FLOATS, model, normal
+from harness import ARCHITECTURE, FLOATS, IS_HOPPER, model, normal
 
 TOLERANCES = {"float": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 LENGTHS = [(1, 1), (2, 7), (1, 65), (1, 129)]
@@ -143,7 +143,8 @@ def test_the_result_is_quantised_on_its_way_out(engine, size):
         np.testing.assert_allclose(
             engine.run(proto, [q, k])[0], want, rtol=4e-3, atol=0.5 + 32 * 4e-3
         )
-    assert sum(engine.launches(proto, "--dim-param", "@s", 70, "@t", 70).values()) == 1
+    launches = engine.launches(proto, "--dim-param", "@s", 70, "@t", 70)
+    assert sum(launches.values()) == (1 if IS_HOPPER else 2)
 
 
 @pytest.mark.targets("emulated", "gpu")
@@ -160,7 +161,8 @@ def test_few_queries_share_out_a_long_context(engine):
     proto = masked_model("float16", 16, 16, "is_causal = 0")
     assert engine.launches(proto, "--dim-param", "@s", 2, "@t", 1024)["attention_bias"] == 2
     assert engine.launches(proto, "--dim-param", "@s", 2, "@t", 64)["attention_bias"] == 1
-    assert engine.launches(proto, "--dim-param", "@s", 1, "@t", 1024)["attention_bias"] == 1
+    in_a_cluster = engine.launches(proto, "--dim-param", "@s", 1, "@t", 1024)["attention_bias"]
+    assert in_a_cluster == (2 if ARCHITECTURE in ("sm_75", "sm_80", "sm_86", "sm_89") else 1)
 
 
 @pytest.mark.targets("emulated", "gpu")

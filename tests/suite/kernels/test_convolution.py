@@ -6,7 +6,7 @@ import re
 import numpy as np
 import onnx
 import pytest
-from harness import FLOATS, model, normal, onnxruntime_session
+from harness import FLOATS, IS_HOPPER, model, normal, onnxruntime_session
 from test_matmul import STEPS, each_tiling
 
 pytestmark = pytest.mark.targets("emulated", "gpu")
@@ -199,7 +199,9 @@ def test_cudnn_serves_what_our_kernels_do_not(engine, element, form):
     sizes = [word for axis in "dhw"[: len(form[2])] for word in ("--dim-param", f"{axis}=8")]
     calls = {"conv", "conv_bias"}
     assert calls & engine.launches(proto, *sizes).keys()
-    assert not calls & engine.launches(proto, *sizes, "--disable-pass", "use_cudnn").keys()
+    without = engine.launches(proto, *sizes, "--disable-pass", "use_cudnn")
+    # Without TMA, the implicit GEMM has none of its limits.
+    assert bool(calls & without.keys()) == (element == "float16" and not IS_HOPPER)
 
 
 @pytest.mark.parametrize("kernel", ["ours", "library"])

@@ -13,7 +13,8 @@ TILINGS = ["128x256s", "128x192s", "128x160s", "128x128", "128x96", "128x64"]
 TILINGS += ["128x192se", "128x160se", "128x128se", "128x128e", "128x96e", "128x64e", "128x32e"]
 TILINGS += ["64x96c", "64x64", "64x64c"]
 TILINGS += ["64x32c", "64x64/4c", "64x32/2c", "64x32/4c"]
-EVERYDAY = ["128x256s", "64x64/4c"]
+TILINGS += ["128x256m", "128x128m", "128x64m", "64x128m", "128x32m", "64x64m", "64x32m"]
+EVERYDAY = ["128x256s", "64x64/4c", "128x128m"]
 each_tiling = pytest.mark.parametrize(
     "tiling",
     [

@@ -15,6 +15,10 @@ const Families& all_families() {
   return all;
 }
 
+bool is_candidate(const KernelFamily& family, Value node, const Gpu& gpu) {
+  return family.serves(node) && !family.is_superseded(gpu);
+}
+
 bool runs_at_any_size(const KernelFamily& family, Value node, const Gpu& gpu) {
   return family.role(node, gpu) != KernelFamily::Role::Specialist;
 }
@@ -30,7 +34,7 @@ bool may_lead(const KernelFamily& family, Value node, const Gpu& gpu) {
 Families families_for(Value node, const Gpu& gpu) {
   Families found;
   for (const KernelFamily* family : all_families()) {
-    if (family->serves(node) && !family->why_not(node, gpu)) found.push_back(family);
+    if (is_candidate(*family, node, gpu) && !family->why_not(node, gpu)) found.push_back(family);
   }
   return found;
 }
@@ -73,21 +77,22 @@ Value lay_out(Builder& b, Value node, const Gpu& gpu) {
 std::string why_no_family(Value node, const Gpu& gpu) {
   std::string reason;
   for (const KernelFamily* family : all_families()) {
-    if (family->serves(node)) reason = family->why_not(node, gpu).value_or("");
+    if (is_candidate(*family, node, gpu)) reason = family->why_not(node, gpu).value_or("");
   }
   return reason;
 }
 
 Refusal why_no_fast_family(Value node, const Families& able, const Gpu& gpu) {
   const auto is_fast = [&](const KernelFamily* family) {
-    return family->serves(node) && !family->is_library() && runs_at_any_size(*family, node, gpu);
+    return is_candidate(*family, node, gpu) && !family->is_library() &&
+           runs_at_any_size(*family, node, gpu);
   };
   if (std::ranges::any_of(able, is_fast)) return std::nullopt;
+  const char* badly = gpu.uses_wgmma_gemm() ? "its operands lie badly for TMA"
+                                            : "its operands lie badly for copies of 16 bytes";
   std::vector<std::string> reasons;
   for (const KernelFamily* family : all_families()) {
-    if (is_fast(family))
-      find_or_append(reasons,
-                     family->why_not(node, gpu).value_or("its operands lie badly for TMA"));
+    if (is_fast(family)) find_or_append(reasons, family->why_not(node, gpu).value_or(badly));
   }
   return join(reasons, "; ");
 }

@@ -14,6 +14,10 @@ struct Gpu {
 
   bool has(Pass pass) const { return options.passes.has(pass); }
   bool forces_ours() const { return forced != Forced::Nothing && forced != Forced::Library; }
+  /// Otherwise the mma.sync GEMM takes its place.
+  bool uses_wgmma_gemm() const { return features.wgmma && !forces_mma_tiling_; }
+  /// Whether mma.sync takes operands of this type. Float32 is taken as TF32.
+  bool has_mma_for(DType dtype) const;
 
   /// The nanoseconds of a launch that does no more than move so many bytes.
   Dim time_to_move(const Dim& bytes) const {
@@ -24,8 +28,11 @@ struct Gpu {
   Features features;
   Costs costs;
   int sms;
-  bool has_cudnn;
+  Installed has_cudnn, has_cublas;
   Forced forced = Forced::Nothing;
+
+ private:
+  bool forces_mma_tiling_;
 };
 
 }  // namespace kiln::cuda

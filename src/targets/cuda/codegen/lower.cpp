@@ -41,8 +41,6 @@ void remark_on_decomposed_windows(LaunchPlan& plan, const Graph& optimised, cons
   }
 }
 
-bool has_own_gemms(const Gpu& gpu) { return gpu.features.wgmma && gpu.forced != Forced::Library; }
-
 LaunchPlan plan_for(const Graph& graph, const Gpu& gpu, Modules& modules) {
   const kernel::FusedGraph fused(graph, GpuFusionRules(gpu));
   const Values next_weights = find_next_weights(fused.ops());
@@ -63,10 +61,10 @@ LaunchPlan plan_for(const Graph& graph, const Gpu& gpu, Modules& modules) {
 
 Blueprint lower(const Graph& optimised, const DeviceInfo& device, const LoweringOptions& options) {
   const Gpu gpu(device, options);
-  if (options.batch_invariant && !has_own_gemms(gpu))
-    reject(
-        "batch_invariant needs the wgmma GEMM: an sm_90 GPU, the pass use_wgmma, and no "
-        "matmul=library");
+  if (gpu.forced == Forced::Library) {
+    if (options.batch_invariant) reject("batch_invariant needs our own GEMMs, not matmul=library");
+    if (!gpu.has_cublas) reject("matmul=library needs cuBLASLt, which is not installed");
+  }
   Blueprint blueprint{.unfused = explain_unfused_softmaxes(optimised)};
   const Graph legal = run_pipeline(gpu_pipeline(gpu, blueprint.unfused), optimised, options.passes);
   const auto [graph, weights] =
@@ -88,10 +86,13 @@ Blueprint lower(const Graph& optimised, const DeviceInfo& device, const Lowering
 PackingRule packing_rule(const DeviceInfo& device, const LoweringOptions& options) {
   // A GEMM that is shorter than so many launches mostly waits, however few rows it has.
   constexpr double kLaunches = 2;
+  constexpr int kUsualFlopsPerClock = 1024;  // Of a T4, an A10 or an L4.
   const Gpu gpu(device, options);
-  if (!has_own_gemms(gpu)) return {"its GEMMs would go to cuBLASLt, which cannot skip rows"};
   if (gpu.forces_ours()) return {};
-  const double flops_per_second = device.clock_hertz * gpu.sms * gpu.features.flops_per_clock;
+  if (gpu.forced == Forced::Library || (gpu.costs.favours_libraries && gpu.has_cublas))
+    return {"its GEMMs would go to cuBLASLt, which cannot skip rows"};
+  const double flops_per_second =
+      device.clock_hertz * gpu.sms * std::max(gpu.features.flops_per_clock, kUsualFlopsPerClock);
   return {.least_flops = kLaunches * 1e-9 * gpu.costs.launch * flops_per_second};
 }
 

@@ -14,7 +14,8 @@ struct LoweringOptions {
   bool batch_invariant = false;
 };
 
-/// "library", "ours", "paired", "rows", and the name of each tiling of the wgmma GEMM.
+/// "library", "ours", "paired", "rows", and the name of each tiling of the wgmma GEMM and of
+/// the mma.sync GEMM.
 std::vector<std::string> matmul_choices();
 
 }  // namespace kiln::cuda

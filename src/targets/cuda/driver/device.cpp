@@ -1,5 +1,6 @@
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 
@@ -99,12 +100,18 @@ class DriverDevice final : public Device {
     check(api().cuDeviceGet(&device, number), "find a GPU");
     info_ = query(device);
     info_.number = number;
-    info_.has_cudnn = cudnn::is_installed();
+    info_.has_cudnn = Installed(cudnn::is_installed);
+    info_.has_cublas = Installed(cublas::is_installed);
     if (info_.capability < kOldestCapability)
       fail("{} is sm_{}, and the oldest supported is sm_{}", info_.name, info_.capability,
            kOldestCapability);
+    // An older architecture's PTX can hold no instruction that it lacks.
+    const int planned = requested_capability(info_.capability).value_or(info_.capability);
+    compiled_for_ =
+        planned < info_.capability ? fmt::format("compute_{}", planned) : info_.architecture();
+    info_.can_calibrate = planned == info_.capability;
+    info_.capability = planned;
     check(api().cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
-    cublas::api();
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -125,7 +132,7 @@ class DriverDevice final : public Device {
 
   LoadedModules load(const Modules& sources, BlobStore& store) override {
     LoadedModules loaded;
-    for (const Cubin& cubin : compile_modules(sources, info_.architecture(), &store)) {
+    for (const Cubin& cubin : compile_modules(sources, compiled_for_, &store)) {
       check_deadline_if_due();
       loaded.modules.push_back(std::make_unique<DriverModule>(context_, cubin.image));
       loaded.compiled += cubin.was_cached ? 0 : 1;
@@ -170,7 +177,33 @@ class DriverDevice final : public Device {
 
  private:
   DeviceInfo info_;
+  std::string compiled_for_;
   driver::Context context_ = nullptr;
+};
+
+/// Lets a program be compiled and saved for an architecture on a machine without a GPU.
+class AbsentDevice final : public Device {
+ public:
+  AbsentDevice(int capability, std::string reason)
+      : info_(typical_card(capability)), reason_(std::move(reason)) {}
+
+  const DeviceInfo& info() const override { return info_; }
+  bool is_present() const override { return false; }
+
+  LoadedModules load(const Modules& sources, BlobStore& store) override {
+    const std::vector<Cubin> cubins = compile_modules(sources, info_.architecture(), &store);
+    return {.compiled = static_cast<int>(std::ranges::count(cubins, false, &Cubin::was_cached))};
+  }
+
+  void require_usable(std::optional<void*>) const override { throw NoGpu(reason_); }
+  Allocation allocate(int64_t) override { throw NoGpu(reason_); }
+  int64_t free_bytes() const override { throw NoGpu(reason_); }
+  Allocation allocate_on_host(int64_t) override { throw NoGpu(reason_); }
+  std::unique_ptr<Stream> create_stream(Allocator) override { throw NoGpu(reason_); }
+
+ private:
+  DeviceInfo info_;
+  std::string reason_;
 };
 
 }  // namespace
@@ -178,7 +211,12 @@ class DriverDevice final : public Device {
 DriverModule::DriverModule(driver::Context context, const std::string& image) {
   const Current current(context);
   driver::Module handle = nullptr;
-  check(api().cuModuleLoadData(&handle, image.data()), "load a kernel");
+  // The driver compiles PTX with the ptxas that it contains.
+  const bool is_unoptimised = !image.starts_with("\177ELF") && shifts_64_bits_by_31(image);
+  int option = driver::kJitOptimizationLevel;
+  void* level = nullptr;
+  check(api().cuModuleLoadDataEx(&handle, image.c_str(), is_unoptimised ? 1 : 0, &option, &level),
+        "load a kernel");
   handle_ = own(context, handle, api().cuModuleUnload);
 }
 
@@ -199,7 +237,13 @@ std::shared_ptr<Device> open_device(int number) {
   static std::mutex mutex;
   static std::map<int, std::shared_ptr<Device>> devices;
   const std::scoped_lock lock(mutex);
-  if (!devices.contains(number)) devices.emplace(number, std::make_shared<DriverDevice>(number));
+  try {
+    if (!devices.contains(number)) devices.emplace(number, std::make_shared<DriverDevice>(number));
+  } catch (const NoGpu& error) {
+    const std::optional<int> capability = requested_capability();
+    if (!capability) throw;
+    return std::make_shared<AbsentDevice>(*capability, error.what());
+  }
   return devices.at(number);
 }
 

@@ -7,4 +7,9 @@ const CublasApi& api() {
   return instance;
 }
 
+bool is_installed() {
+  static const bool is_found = can_load([] { api(); });
+  return is_found;
+}
+
 }  // namespace kiln::cuda::cublas

@@ -52,5 +52,6 @@ struct CublasApi {
 };
 
 const CublasApi& api();
+bool is_installed();
 
 }  // namespace kiln::cuda::cublas

@@ -15,12 +15,8 @@ const CudnnApi& api() {
 }
 
 bool is_installed() {
-  try {
-    api();
-    return true;
-  } catch (const SystemError&) {
-    return false;
-  }
+  static const bool is_found = can_load([] { api(); });
+  return is_found;
 }
 
 }  // namespace kiln::cuda::cudnn

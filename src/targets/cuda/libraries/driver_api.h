@@ -29,7 +29,7 @@ constexpr int kEventDisableTiming = 2, kHostAllocDeviceMap = 2, kMemoryTypeDevic
 constexpr int kProgrammaticStreamSerialization = 6, kSetCaptureDependencies = 1;
 constexpr int kTensorMapBytes = 0, kTensorMapFloat16 = 6, kTensorMapFloat32 = 7,
               kTensorMapBFloat16 = 9, kTensorMapTFloat32 = 11;
-constexpr int kSwizzle128 = 3, kL2Promotion128 = 2;
+constexpr int kSwizzle128 = 3, kL2Promotion128 = 2, kJitOptimizationLevel = 7;
 
 struct LaunchAttribute {
   int id;
@@ -98,7 +98,7 @@ struct DriverApi {
   LIBRARY_FUNCTION(cuMemcpy2DAsync_v2, Result(const Memcpy2D*, Stream));
   LIBRARY_FUNCTION(cuMemsetD8Async, Result(Pointer, unsigned char, size_t, Stream));
 
-  LIBRARY_FUNCTION(cuModuleLoadData, Result(Module*, const void*));
+  LIBRARY_FUNCTION(cuModuleLoadDataEx, Result(Module*, const void*, unsigned, int*, void**));
   LIBRARY_FUNCTION(cuModuleUnload, Result(Module));
   LIBRARY_FUNCTION(cuModuleGetFunction, Result(Function*, Module, const char*));
   LIBRARY_FUNCTION(cuFuncSetAttribute, Result(Function, int, int));

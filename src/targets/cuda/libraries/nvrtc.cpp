@@ -19,15 +19,6 @@
 namespace kiln::cuda {
 namespace {
 
-/// Where it shares a sum with such a shift, ptxas 13.0 may multiply by -2^31 in its place. It does
-/// so at every level of optimisation but the lowest.
-bool shifts_64_bits_by_31(std::string_view ptx) {
-  for (size_t at = ptx.find("shl.b64"); at != ptx.npos; at = ptx.find("shl.b64", at + 1)) {
-    if (ptx.substr(at, ptx.find(';', at) - at).ends_with(" 31")) return true;
-  }
-  return false;
-}
-
 /// NVRTC calls this between its phases, on any thread, and must get the same answer once it is 1.
 struct Interruption {
   std::mutex mutex;
@@ -101,6 +92,8 @@ struct Nvrtc {
     if (status != 0)
       fail("NVRTC could not compile a kernel ({}):\n{}\n{}", nvrtcGetErrorString(status), report,
            source);
+    if (options[0].find("compute_") != std::string::npos)
+      return {fetch(program, nvrtcGetPTXSize, nvrtcGetPTX), report};
     const std::string plainly = "--ptxas-options=-O0";
     if (contains(options, plainly)) {
       report += "warning: not optimised, as it shifts 64 bits by 31\n";
@@ -112,7 +105,7 @@ struct Nvrtc {
 };
 
 const Nvrtc& nvrtc() {
-  static const Nvrtc instance(open_toolkit_library("libnvrtc.so.13"));
+  static const Nvrtc instance(open_toolkit_library("libnvrtc.so.13", "nvrtc"));
   return instance;
 }
 
@@ -136,6 +129,13 @@ const Nvrtc& nvrtc_instance(int number) {
 }
 
 }  // namespace
+
+bool shifts_64_bits_by_31(std::string_view ptx) {
+  for (size_t at = ptx.find("shl.b64"); at != ptx.npos; at = ptx.find("shl.b64", at + 1)) {
+    if (ptx.substr(at, ptx.find(';', at) - at).ends_with(" 31")) return true;
+  }
+  return false;
+}
 
 int nvrtc_version() { return 1000 * nvrtc().major + 10 * nvrtc().minor; }
 const std::string& nvrtc_path() { return nvrtc().library.path(); }

@@ -24,8 +24,12 @@ std::span<const Header> kernel_headers();
 int nvrtc_version();
 const std::string& nvrtc_path();
 
+/// Where it shares a sum with such a shift, ptxas 13.0 may multiply by -2^31 in its place. It does
+/// so at every level of optimisation but the lowest.
+bool shifts_64_bits_by_31(std::string_view ptx);
+
 /// Compiles on all cores whatever `store` and the disk cache lack, and leaves each image in
-/// `store`.
+/// `store`. For a virtual architecture, such as "compute_80", an image is PTX.
 std::vector<Cubin> compile_modules(const std::vector<std::string>& sources,
                                    const std::string& architecture, BlobStore* store = nullptr);
 

@@ -34,4 +34,13 @@ SharedLibrary open_toolkit_library(const std::string& name, std::string_view ext
   }
 }
 
+bool can_load(void (*load)()) {
+  try {
+    load();
+    return true;
+  } catch (const SystemError&) {
+    return false;
+  }
+}
+
 }  // namespace kiln::cuda

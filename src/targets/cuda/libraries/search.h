@@ -12,4 +12,7 @@ void set_wheel_folders(const std::vector<std::string>& folders);
 /// names the `extra` of the Python package that brings the library.
 SharedLibrary open_toolkit_library(const std::string& name, std::string_view extra = "cuda");
 
+/// Whether `load` returns, rather than throw SystemError.
+bool can_load(void (*load)());
+
 }  // namespace kiln::cuda

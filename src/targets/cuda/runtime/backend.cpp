@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "support/arithmetic.h"
+#include "targets/cuda/runtime/calibration.h"
 #include "targets/cuda/runtime/executable.h"
 #include "targets/cuda/runtime/session.h"
 
@@ -53,7 +54,10 @@ class GpuBackend final : public Backend {
 
  private:
   std::shared_ptr<const Executable> build(const Graph& graph, bool checks_overflow) override {
-    const DeviceInfo& info = device_->info();
+    DeviceInfo info = device_->info();
+    const bool has_a_choice = options_.matmul.empty() && !options_.batch_invariant &&
+                              std::ranges::any_of(graph.nodes(), &Node::is_product);
+    if (has_a_choice) info.calibration = calibration_for(device_, store_);
     const LaunchOptions launching{
         info.features().dependent_launch && options_.passes.has(Pass::OverlapLaunches),
         options_.passes.has(Pass::CudaGraphs)};

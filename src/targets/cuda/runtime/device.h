@@ -117,6 +117,8 @@ class Device {
   virtual ~Device() = default;
 
   virtual const DeviceInfo& info() const = 0;
+  /// Without that, it can only compile kernels into a store.
+  virtual bool is_present() const { return true; }
   /// Refuses a forked child, and a caller's stream that is being captured. To be called before a
   /// run touches anything, so that the caller's capture stays valid.
   virtual void require_usable(std::optional<void*> /*callers_stream*/) const {}
@@ -136,7 +138,8 @@ class NoGpu : public graphkiln::SystemError {
   using graphkiln::SystemError::SystemError;
 };
 
-/// A visible GPU. If it is not usable, the SystemError says what is missing.
+/// A visible GPU. If it is not usable, the SystemError says what is missing. If there is none but
+/// GRAPHKILN_GPU_ARCH names an architecture, the result is a device that is not present.
 std::shared_ptr<Device> open_device(int number = 0);
 
 /// One line for each library: its version and path, or why it was not found.

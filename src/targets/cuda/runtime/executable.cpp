@@ -86,6 +86,7 @@ GpuExecutable::GpuExecutable(Blueprint blueprint, Device& device, const Allocato
   for (const plan::Step& step : plan.steps) {
     for (const int buffer : step.reads) is_read[buffer] = true;
   }
+  if (!device.is_present()) return;
   WeightsByKey by_key;
   std::vector<const PlannedWeight*> missing;
   for (const PlannedWeight& weight : blueprint.weights) {

@@ -6,6 +6,7 @@
 inline bool elect_one() { return thread_index() % 32 == 0; }
 inline void fence_async_proxy() {}
 inline void fence_mbarrier_init() {}
+inline void expect_cp_async(u32& /*full*/) {}
 
 // Every lane counts as an arrival.
 template <int STAGES, bool BY_LANE = false>

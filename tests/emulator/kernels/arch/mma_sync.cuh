@@ -3,12 +3,17 @@
 
 #include <common/memory.cuh>
 
+#define UNROLL_COPIES
+
 inline void cp_async(void* to, const void* from, bool exists) {
   using Chunk = Vector<u32, 4>;
   *static_cast<Chunk*>(to) = load(static_cast<const Chunk*>(from), 0, exists);
 }
 
 inline void cp_async_streamed(void* to, const void* from, bool exists) {
+  cp_async(to, from, exists);
+}
+inline void cp_async_whole_lines(void* to, const void* from, bool exists) {
   cp_async(to, from, exists);
 }
 inline void cp_async_word(u32* to, const u32* from, bool exists) { *to = load(from, 0, exists); }
@@ -28,10 +33,13 @@ inline void ldmatrix_transposed(u32 (&to)[4], const void* row) {
   as_one_warp(&own, emulate_matrix_load);
 }
 
-template <class Element>
-void mma_sync(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+template <class Element, class Sum>
+void mma_sync(Sum* d, const u32 (&a)[4], u32 b0, u32 b1) {
   MatrixProduct own = {is_same<Element, half>     ? MatrixProduct::Half
                        : is_same<Element, bfloat> ? MatrixProduct::BFloat
+                       : is_same<Element, e4m3fn> ? MatrixProduct::E4m3
+                       : is_same<Element, i8>     ? MatrixProduct::I8
+                       : is_same<Element, u8>     ? MatrixProduct::U8
                                                   : MatrixProduct::Tf32,
                        d, a, b0, b1};
   as_one_warp(&own, emulate_matrix_product);

@@ -22,7 +22,6 @@ struct FlashDecoding final : AttentionFamily {
   }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
-    if (!gpu.features.clusters) return "the device has no clusters";
     if (Refusal reason = why_not_16_bit_heads(node, gpu, DecodingLaunch::kLargestHead))
       return reason;
     const AttentionSizes sizes(node);
@@ -33,6 +32,7 @@ struct FlashDecoding final : AttentionFamily {
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     Variants variants;
     for (const int splits : {DecodingLaunch::kMostSplits, 1}) {
+      if (splits > 1 && !b.gpu().features.clusters) continue;
       if (may_hold(guards_of(AttentionSizes(op.anchor->node), splits, b.gpu())))
         variants.push_back(variant_for(b, op, splits));
     }

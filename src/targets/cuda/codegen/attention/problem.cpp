@@ -53,8 +53,8 @@ AttentionSizes::AttentionSizes(Value attention)
 Refusal AttentionFamily::why_not(Value node, const Gpu& gpu) const {
   constexpr int kLargestHead = 256;
   if (!gpu.has(Pass::FuseAttention)) return "the pass fuse_attention is off";
-  if (!gpu.features.mma_sync) return "the kernels need sm_80 or later";
   if (node->dtype() == DType::F64) return "there is no kernel for float64";
+  if (!gpu.has_mma_for(node->dtype())) return "before sm_80, the kernels take only float16";
   for (const Dim& size : {node->inputs[0]->dim(-1), node->dim(-1)}) {
     if (!size.is_constant()) return "the head size is not fixed; --fix-dim can fix it";
     if (size.offset() < 1 || size.offset() > kLargestHead)

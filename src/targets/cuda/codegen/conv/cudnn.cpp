@@ -36,8 +36,8 @@ struct Cudnn final : KernelFamily {
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     const DType dtype = node->inputs[0]->dtype();
-    if (!gpu.has_cudnn) return "cuDNN is not installed, or the pass use_cudnn is off";
     if (gpu.forces_ours()) return "our own kernels were asked for";
+    if (!gpu.has_cudnn) return "cuDNN is not installed, or the pass use_cudnn is off";
     if ((!is_narrow_float(dtype) && dtype != DType::F32) || node->dtype() != dtype)
       return "it has no kernel for these types";
     if (node->conv()->pads_weights) return "it cannot tell padding from the weights";

@@ -34,7 +34,9 @@ struct Fp32ImplicitGemm final : KernelFamily {
     return conv.suits_tma() ? conv.add_conv_with_later_bias() : nullptr;
   }
 
-  bool is_laid_out(Value node) const override { return is_implicit_gemm(node); }
+  bool is_laid_out(Value node) const override {
+    return is_implicit_gemm(node) && WindowGeometry(node, 0).suits_tma();
+  }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     auto [problem, maps] = connect_implicit_gemm(b, *op.anchor);

@@ -90,8 +90,7 @@ bool is_implicit_gemm(Value node) {
   const bool groups_are_apart =
       node->conv()->groups == 1 || node->conv()->pads_weights || !is_float(weights->dtype());
   return node->rank() >= 4 && has_k_major_filters(node) && groups_are_apart &&
-         weights->dim(-2).offset() * size_of(weights->dtype()) % 16 == 0 &&
-         WindowGeometry(node, 0).suits_tma();
+         weights->dim(-2).offset() * size_of(weights->dtype()) % 16 == 0;
 }
 
 bool tma_can_read_image(Value node, const StridedView& view) {

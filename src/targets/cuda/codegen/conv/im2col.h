@@ -6,7 +6,7 @@
 /// A convolution as an implicit GEMM, whose A operand TMA gathers from the image.
 namespace kiln::cuda {
 
-/// Whether a convolution is one, as its operands lie.
+/// Whether a convolution is one, as its operands lie. Its windows may yet be beyond TMA.
 bool is_implicit_gemm(Value node);
 /// Whether TMA can read such a node's image in place.
 bool tma_can_read_image(Value node, const StridedView& view);

@@ -1,5 +1,6 @@
-// A convolution in int8, FP8, 16 bits or TF32, as an implicit GEMM on kernels/gemm/wgmma_gemm.cuh.
-// With the 1 x 1 convolution after it, it is the back-to-back GEMM of
+// A convolution in int8, FP8, 16 bits or TF32, as an implicit GEMM. It makes two families:
+// kernels/gemm/wgmma_gemm.cuh where the device has wgmma, and otherwise kernels/gemm/mma_gemm.cuh.
+// With the 1 x 1 convolution after it, the first is the back-to-back GEMM of
 // kernels/conv/back_to_back.cuh.
 
 #include <utility>
@@ -9,6 +10,7 @@
 #include "targets/cuda/codegen/conv/im2col.h"
 #include "targets/cuda/codegen/conv/pairs.h"
 #include "targets/cuda/codegen/conv/shaping.h"
+#include "targets/cuda/codegen/gemm/mma_launch.h"
 #include "targets/cuda/codegen/gemm/wgmma_launch.h"
 
 namespace kiln::cuda {
@@ -114,7 +116,10 @@ void pack_image(WindowedNode& conv, int unit) {
   conv.pixels = sublist(image->shape(), 1, axes + 1);
 }
 
-struct ImplicitGemm final : KernelFamily {
+struct ImplicitGemm : KernelFamily {
+  virtual Refusal why_no_kernel(Value node, const Gpu& gpu) const = 0;
+  virtual bool can_gather(const WindowGeometry& windows) const = 0;
+
   /// The sums that a zero point is multiplied by are a quantised convolution, perhaps depthwise.
   bool serves(Value node) const override {
     return node->conv() && (is_gemm(node) || node->is_quantised());
@@ -122,11 +127,11 @@ struct ImplicitGemm final : KernelFamily {
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (gpu.forced == Forced::Library) return "the library was asked for";
-    if (Refusal reason = why_no_wgmma_kernel(node, gpu)) return reason;
+    if (Refusal reason = why_no_kernel(node, gpu)) return reason;
     if (Refusal reason = why_no_window_kernel(node, 3)) return reason;
     // Packing may bring the windows within reach. A quantised convolution cannot count on that, as
     // it has no other family.
-    if (!WindowGeometry(node, 0).suits_tma() && (node->is_quantised() || !needs_packing(node)))
+    if (!can_gather(WindowGeometry(node, 0)) && (node->is_quantised() || !needs_packing(node)))
       return std::string(kBeyondTma);
     return std::nullopt;
   }
@@ -147,10 +152,12 @@ struct ImplicitGemm final : KernelFamily {
       weights = b.transpose(b.squeeze(filters, sequence(1, conv.axes() + 1)));
       return conv.add(matmul_for(node), node->dtype());
     }
-    return conv.suits_tma() ? conv.add_conv(node->dtype()) : nullptr;
+    return can_gather(conv) ? conv.add_conv(node->dtype()) : nullptr;
   }
 
-  bool is_laid_out(Value node) const override { return is_implicit_gemm(node); }
+  bool is_laid_out(Value node) const override {
+    return is_implicit_gemm(node) && can_gather(WindowGeometry(node, 0));
+  }
 
   bool can_read(Value node, int operand, const StridedView& view) const override {
     return KernelFamily::can_read(node, operand, view) ||
@@ -162,6 +169,28 @@ struct ImplicitGemm final : KernelFamily {
   bool takes_epilogue(const Anchor&, const FusedEpilogue& epilogue, bool,
                       const Gpu&) const override {
     return epilogue.map && epilogue.map->reads_only_its_own();
+  }
+};
+
+struct MmaImplicitGemm final : ImplicitGemm {
+  bool is_superseded(const Gpu& gpu) const override { return gpu.uses_wgmma_gemm(); }
+  bool can_gather(const WindowGeometry&) const override { return true; }
+
+  Refusal why_no_kernel(Value node, const Gpu& gpu) const override {
+    return why_no_mma_kernel(node, gpu);
+  }
+
+  Variants variants(StepBuilder& b, const FusedOp& op) const override {
+    return mma_convolution_variants(b, op);
+  }
+};
+
+struct WgmmaImplicitGemm final : ImplicitGemm {
+  bool is_superseded(const Gpu& gpu) const override { return !gpu.uses_wgmma_gemm(); }
+  bool can_gather(const WindowGeometry& windows) const override { return windows.suits_tma(); }
+
+  Refusal why_no_kernel(Value node, const Gpu& gpu) const override {
+    return why_no_tensor_cores(node, gpu);
   }
 
   /// The gain is in running the first GEMM while the second waits for memory, so that must be wide.
@@ -193,6 +222,7 @@ struct ImplicitGemm final : KernelFamily {
 
 }  // namespace
 
-const KernelFamily& implicit_gemm_family() { return instance_of<ImplicitGemm>(); }
+const KernelFamily& implicit_gemm_family() { return instance_of<WgmmaImplicitGemm>(); }
+const KernelFamily& mma_implicit_gemm_family() { return instance_of<MmaImplicitGemm>(); }
 
 }  // namespace kiln::cuda

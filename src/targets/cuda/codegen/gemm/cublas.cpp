@@ -17,6 +17,10 @@ struct Cublas final : KernelFamily {
     return node->is<op::MatMul>() && is_float(node->dtype());
   }
 
+  Refusal why_not(Value, const Gpu& gpu) const override {
+    return gpu.has_cublas ? Refusal() : "cuBLASLt is not installed, or our kernels were asked for";
+  }
+
   bool can_read(Value node, int operand, const StridedView& view) const override {
     return operand < 2 ? as_matrices(node, operand, view).has_value()
                        : is_plain_row(node, operand, view);

@@ -58,6 +58,14 @@ TensorMap column_map(const WeightColumns& weights, int64_t offset, int64_t bytes
           .is_swizzled = false};
 }
 
+/// Adds the parameter `name` for such a matrix, and returns what the kernel's load_box() takes.
+std::string connect_columns(const std::string& name, const TensorMap& map, const Gpu& gpu,
+                            Parameters& parameters) {
+  if (gpu.features.tma) return parameters.add(name, map);
+  return fmt::format("{{{}, {}, {}, {}}}", parameters.add("const u32*", name, map.address),
+                     map.extents[0], map.extents[1], map.strides[0].offset() / 4);
+}
+
 struct FewRows : KernelFamily {
   /// The fastest first, and only those that the node may have few enough rows for.
   std::vector<GemvTiling> tilings_for(Value node, const Gpu& gpu) const {
@@ -75,6 +83,10 @@ struct FewRows : KernelFamily {
 
   virtual std::vector<GemvTiling> all_tilings_for(Value node) const = 0;
 
+  virtual Refusal why_no_kernel(Value, const Gpu& gpu) const {
+    return gpu.features.mma_sync ? Refusal() : "the device has no mbarriers";
+  }
+
   static Guards guards_of(Value node, const GemvTiling& tiling) {
     return {{rows_of(node), tiling.most_rows, "the number of rows"}};
   }
@@ -84,7 +96,7 @@ struct FewRows : KernelFamily {
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     const Value weights = node->inputs[1];
-    if (!gpu.features.tma || !gpu.features.mma_sync) return "the device has no TMA";
+    if (Refusal reason = why_no_kernel(node, gpu)) return reason;
     if (!gpu.has(Pass::StreamWeights)) return "the pass stream_weights is off";
     if (!is_narrow_float(weights->dtype()) || weights->rank() != 2)
       return "B is not one matrix of 16-bit floats";
@@ -143,6 +155,7 @@ struct FewRows : KernelFamily {
     const int threads = 32 * (layout.warps + 2);
     KernelConfig config = few_rows_config("gemm/gemv", *op.anchor, weights, epilogue);
     config.set_int("BLOCK_M", tiling.block_m)
+        .set_bool("HAS_TMA", gpu.features.tma)
         .set_int("WARPS", layout.warps)
         .set_int("STAGES", layout.stages)
         .set_int("SCALE_WORDS", layout.scale_words)
@@ -152,11 +165,12 @@ struct FewRows : KernelFamily {
     const std::string finish = epilogue.lambda(parameters, 1);
     const int64_t value_bytes = weights.value_bytes();
     const TensorMap values = column_map(weights, 0, value_bytes, GemvLayout::COLUMN_BYTES / 4);
-    parameters.add("values", values);
-    parameters.add("scales",
-                   weights.is_packed()
-                       ? column_map(weights, value_bytes, 4 * weights.groups, layout.scale_words)
-                       : values);
+    const TensorMap scales =
+        weights.is_packed()
+            ? column_map(weights, value_bytes, 4 * weights.groups, layout.scale_words)
+            : values;
+    std::string columns = connect_columns("values", values, gpu, parameters);
+    columns += ", " + connect_columns("scales", scales, gpu, parameters);
     const std::string bias =
         parameters.add_optional(pointer_to_const(call.result_type), "bias", call.bias);
     parameters.add("i64", "rows", call.m);
@@ -166,7 +180,7 @@ struct FewRows : KernelFamily {
     const std::string name = fmt::format("gemv{}", tiling.block_m);
     const Entry entry{
         fmt::format("{}_{}", b.step.name, name),
-        fmt::format("  Kernel::run({}, {{values, scales, {}}}, {}, rows, {}, {});\n", a, next, bias,
+        fmt::format("  Kernel::run({}, {{{}, {}}}, {}, rows, {}, {});\n", a, columns, next, bias,
                     prologue, finish),
         std::min<int64_t>(paired_tiles_of(weights, epilogue), gpu.sms) * minimum(call.m, 1),
         threads, layout.bytes};
@@ -214,6 +228,10 @@ struct SkinnyGemm final : FewRows {
 };
 
 struct MultistageGemm final : FewRows {
+  Refusal why_no_kernel(Value node, const Gpu& gpu) const override {
+    return why_no_tensor_cores(node, gpu);
+  }
+
   /// A tiling's `block_m` is the number of rows at which its CTAs fill the device.
   std::vector<GemvTiling> all_tilings_for(Value node) const override {
     // From there on, writing packed weights out for the wgmma GEMM is as fast.
@@ -232,7 +250,7 @@ struct MultistageGemm final : FewRows {
     constexpr int kMostSkinnyRows = 8;
     Variant variant = multistage_variant(b, *op.anchor, weights, epilogue, tiling.block_m);
     variant.guards = guards_of(op.anchor->node, tiling);
-    if (!weights.is_packed())
+    if (!weights.is_packed() && b.gpu().features.mma_sync)
       variant.guards.push_back({kMostSkinnyRows + 1, weights.call.m, "the least number of rows"});
     return variant;
   }

@@ -4,6 +4,7 @@
 
 #include "ir/products.h"
 #include "support/algorithm.h"
+#include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
 namespace {
@@ -79,6 +80,14 @@ Dim rows_of(Value matmul) {
   return product(sublist(matmul->shape(), first_row_axis(matmul, 0), matmul->rank() - 1));
 }
 
+Refusal why_no_tensor_cores(Value product, const Gpu& gpu) {
+  const DType dtype = product->inputs[0]->dtype();
+  const bool is_allowed = product->is_quantised() || is_narrow_float(dtype) ||
+                          (dtype == DType::F32 && gpu.options.allows_tf32);
+  if (is_allowed && gpu.has_mma_for(dtype)) return std::nullopt;
+  return fmt::format("the tensor cores do not take {}", dtype);
+}
+
 Refusal why_no_own_gemm(Value matmul, const Gpu& gpu) {
   constexpr int kLargest = (1 << 30) - 16;
   if (gpu.forced == Forced::Library) return "the library was asked for";
@@ -118,6 +127,14 @@ GemmCall connect_gemm(StepBuilder& b, const Anchor& anchor) {
 std::optional<Address> read_row(StepBuilder& b, const Anchor& anchor, Value operand) {
   if (!operand) return std::nullopt;
   return b.read(anchor.view_of(operand).base);
+}
+
+std::string connect_scale_and_bias(StepBuilder& b, const Anchor& anchor, const GemmCall& call,
+                                   Parameters& parameters) {
+  const Value scale = ProductOperands::of(anchor.node).scale;
+  const std::string type = pointer_to_const(scale ? DType::F32 : call.result_type);
+  const std::string first = parameters.add_optional(type, "scale", read_row(b, anchor, scale));
+  return first + ", " + parameters.add_optional(type, "bias", call.bias);
 }
 
 void count_flops(StepBuilder& b, const std::vector<Value>& products) {

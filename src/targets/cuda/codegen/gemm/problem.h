@@ -15,6 +15,8 @@ bool is_plain_row(Value matmul, int operand, const StridedView& view);
 /// The M of a matmul. Against one matrix, all the leading axes are rows.
 Dim rows_of(Value matmul);
 
+/// Why the tensor cores cannot multiply the operands of a matmul or a convolution.
+Refusal why_no_tensor_cores(Value product, const Gpu& gpu);
 /// Why none of our GEMM kernels can run a matmul, whatever its type.
 Refusal why_no_own_gemm(Value matmul, const Gpu& gpu);
 
@@ -24,6 +26,9 @@ GemmCall describe_gemm(const Anchor& anchor, const Gpu& gpu);
 GemmCall connect_gemm(StepBuilder& b, const Anchor& anchor);
 /// The address of a product's bias or scale, if it has that.
 std::optional<Address> read_row(StepBuilder& b, const Anchor& anchor, Value operand);
+/// Adds the parameters of a kernel's ColumnOperands, and returns its members.
+std::string connect_scale_and_bias(StepBuilder& b, const Anchor& anchor, const GemmCall& call,
+                                   Parameters& parameters);
 
 /// Notes the flops of a matmul or a convolution for profiles. A pair calls it for each of its two.
 void count_flops(StepBuilder& b, const std::vector<Value>& products);

@@ -4,7 +4,7 @@
 
 namespace kiln::cuda {
 
-/// A pointwise kernel that the wgmma GEMM can run on A once that is in shared memory, as
+/// A pointwise kernel that a tensor core GEMM can run on A once that is in shared memory, as
 /// a batch norm and an activation are. It reads one matrix, and all else by the column alone.
 class Prologue {
  public:

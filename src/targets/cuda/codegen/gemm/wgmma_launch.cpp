@@ -80,7 +80,7 @@ class WgmmaLaunch {
         config_(op.producer ? "conv/back_to_back" : "gemm/wgmma_gemm") {
     configure();
     const std::string finish = epilogue.lambda(parameters_, epilogue.vector_width());
-    const std::string columns = connect_columns();
+    const std::string columns = connect_scale_and_bias(b, *op.anchor, call_, parameters_);
     const std::string residual = connect_residual();
     const std::string first = op.producer ? connect_pair() : connect_prologue(prologue);
     const std::string backwards = b.add_direction(parameters_);
@@ -176,14 +176,6 @@ class WgmmaLaunch {
     set_filter(config_, maps_.taps, maps_.sliding);
   }
 
-  std::string connect_columns() {
-    const ProductOperands operands = ProductOperands::of(op_.anchor->node);
-    const std::string type = pointer_to_const(operands.scale ? DType::F32 : call_.result_type);
-    const std::string scale =
-        parameters_.add_optional(type, "scale", read_row(b_, *op_.anchor, operands.scale));
-    return scale + ", " + parameters_.add_optional(type, "bias", call_.bias);
-  }
-
   std::string connect_residual() {
     const Value residual = epilogue_.residual();
     return residual ? parameters_.add("const char*", "residual", b_.address_of(residual)) : "";
@@ -244,15 +236,6 @@ class WgmmaLaunch {
 };
 
 }  // namespace
-
-Refusal why_no_wgmma_kernel(Value product, const Gpu& gpu) {
-  const DType dtype = product->inputs[0]->dtype();
-  if (!gpu.features.wgmma) return "the device has no wgmma";
-  if (!product->is_quantised() && !is_narrow_float(dtype) &&
-      !(dtype == DType::F32 && gpu.options.allows_tf32))
-    return fmt::format("the tensor cores do not take {}", dtype);
-  return std::nullopt;
-}
 
 Variants wgmma_variants(StepBuilder& b, const FusedOp& op, GemmProblem problem,
                         const OperandMaps& maps, const std::optional<Prologue>& prologue) {

@@ -8,9 +8,6 @@
 /// kernels/conv/back_to_back.cuh.
 namespace kiln::cuda {
 
-/// Why the kernel cannot multiply the operands of this product.
-Refusal why_no_wgmma_kernel(Value product, const Gpu& gpu);
-
 /// One variant for each tiling that is worth compiling. This adds to `problem` what the op's
 /// epilogue and prologue need.
 Variants wgmma_variants(StepBuilder& b, const FusedOp& op, GemmProblem problem,

@@ -1,7 +1,12 @@
-// Mbarriers, and the producer-consumer pipeline that is built from them, from sm_90 on.
+// Mbarriers, and the producer-consumer pipeline that is built from them, from sm_80 on. Only from
+// sm_90 on do they count bytes, or reach across a cluster.
 #pragma once
 
 #include <arch/cluster.cuh>
+
+#if __CUDA_ARCH__ >= 900
+
+#define MBARRIER_WAIT "mbarrier.try_wait.parity.shared::cta.b64"
 
 // True in one lane of the warp, always the same one.
 DEVICE bool elect_one() {
@@ -21,6 +26,16 @@ DEVICE void fence_mbarrier_init() {
   fence_async_proxy();
 }
 
+#else
+
+#define MBARRIER_WAIT "mbarrier.test_wait.parity.shared::cta.b64"
+
+DEVICE bool elect_one() { return thread_index() % 32 == 0; }
+DEVICE void fence_async_proxy() {}
+DEVICE void fence_mbarrier_init() {}
+
+#endif
+
 // A phase ends when all its arrivals have come, and all the bytes that it expects have landed.
 struct Mbarrier {
   u64 state;
@@ -31,10 +46,15 @@ struct Mbarrier {
   }
   // One arrival for the whole warp.
   DEVICE void arrive_warp() {
+#if __CUDA_ARCH__ >= 900
     asm volatile(
         "{ .reg .pred p; elect.sync _|p, -1; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
             shared_address(this))
         : "memory");
+#else
+    __syncwarp();
+    if (elect_one()) arrive();
+#endif
   }
   // These three are one arrival for each thread that calls them.
   DEVICE void arrive() {
@@ -57,19 +77,28 @@ struct Mbarrier {
   }
   // Waits for the phase of this parity to end. After 2^26 tries it traps, rather than hang.
   DEVICE void wait(u32 parity) {
-    asm volatile(
-        "{ .reg .pred p; .reg .u32 tries;\n"
-        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
-        "  mov.u32 tries, 0;\n"
-        "AGAIN:\n"
-        "  mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra.uni DONE;\n"
-        "  add.u32 tries, tries, 1; setp.lt.u32 p, tries, 1 << 26; @p bra.uni AGAIN;\n"
-        "  trap;\n"
-        "DONE: }" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
+    asm volatile("{ .reg .pred p; .reg .u32 tries;\n" MBARRIER_WAIT
+                 " p, [%0], %1; @p bra.uni DONE;\n"
+                 "  mov.u32 tries, 0;\n"
+                 "AGAIN:\n" MBARRIER_WAIT
+                 " p, [%0], %1; @p bra.uni DONE;\n"
+                 "  add.u32 tries, tries, 1; setp.lt.u32 p, tries, 1 << 26; @p bra.uni AGAIN;\n"
+                 "  trap;\n"
+                 "DONE: }" ::"r"(shared_address(this)),
+                 "r"(parity)
+                 : "memory");
   }
 };
+
+#undef MBARRIER_WAIT
+
+// For a whole warp. The phase does not end until all that its lanes have copied with cp.async has
+// landed. That is no arrival.
+DEVICE void expect_cp_async(Mbarrier& full) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&full))
+               : "memory");
+  __syncwarp();
+}
 
 // The mbarriers of a multistage pipeline: a ring buffer in which item n lives in stage n % STAGES.
 //

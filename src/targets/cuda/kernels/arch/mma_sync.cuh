@@ -1,7 +1,13 @@
-// The warp-level tensor core path, from sm_80 on: cp.async, ldmatrix and mma.sync.
+// The warp-level tensor core path: cp.async, ldmatrix and mma.sync. On sm_75 the copies are plain
+// loads and stores, and each product is made of that architecture's smaller ones.
 #pragma once
 
 #include <common/memory.cuh>
+
+#if __CUDA_ARCH__ >= 800
+
+// For a loop of copies. Only plain loads need unrolling to be in flight together.
+#define UNROLL_COPIES NO_UNROLL
 
 // Starts a copy of 16 bytes to shared memory. Unless the source `exists`, it writes zeros.
 DEVICE void cp_async(void* to, const void* from, bool exists) {
@@ -15,6 +21,15 @@ DEVICE void cp_async_streamed(void* to, const void* from, bool exists) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(from), "r"(exists ? 16 : 0)
                : "memory");
+}
+
+// The same where the rest of the source's 128-byte line will soon be wanted.
+DEVICE void cp_async_whole_lines(void* to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred ignores; setp.eq.u32 ignores, %2, 0;"
+      "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignores; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(u32(exists))
+      : "memory");
 }
 
 // The same for 4 bytes.
@@ -35,6 +50,28 @@ DEVICE void cp_async_wait() {
 
 DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+#else
+
+#define UNROLL_COPIES _Pragma("unroll 4")
+
+DEVICE void cp_async(void* to, const void* from, bool exists) {
+  using Chunk = Vector<u32, 4>;
+  *static_cast<Chunk*>(to) = load(static_cast<const Chunk*>(from), 0, exists);
+}
+DEVICE void cp_async_streamed(void* to, const void* from, bool exists) {
+  cp_async(to, from, exists);
+}
+DEVICE void cp_async_whole_lines(void* to, const void* from, bool exists) {
+  cp_async(to, from, exists);
+}
+DEVICE void cp_async_word(u32* to, const u32* from, bool exists) { *to = load(from, 0, exists); }
+DEVICE void cp_async_commit() {}
+template <int PENDING>
+DEVICE void cp_async_wait() {}
+DEVICE void cp_async_wait_all() {}
+
+#endif
+
 // Loads four 8 x 8 matrices of 16-bit elements. Lanes 8i to 8i + 7 name the rows of matrix i, and
 // lane l receives word l % 4 of its row l / 4.
 DEVICE void ldmatrix(u32 (&to)[4], const void* row) {
@@ -51,22 +88,54 @@ DEVICE void ldmatrix_transposed(u32 (&to)[4], const void* row) {
                : "memory");
 }
 
-#define MMA_SYNC(form)                                                       \
-  asm("mma.sync.aligned." form                                               \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+#define MMA_SYNC(form, sum)                                                                       \
+  asm("mma.sync.aligned." form " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : sum(d[0]), sum(d[1]), sum(d[2]), sum(d[3])                                                \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
-// D += A B, with M = 16, N = 8, and 32 bytes of K. A float is truncated to TF32.
+// D += A B, with M = 16, N = 8, and 32 bytes of K. A float is truncated to TF32. Bfloat16 and TF32
+// need sm_80, and FP8 needs sm_89.
 template <class Element>
 DEVICE void mma_sync(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (is_same<Element, half>) {
-    MMA_SYNC("m16n8k16.row.col.f32.f16.f16");
+#if __CUDA_ARCH__ >= 800
+    MMA_SYNC("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+#else
+    EACH(i, 2) {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+          " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+          : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+          : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(i == 0 ? b0 : b1));
+    }
+#endif
   } else if constexpr (is_same<Element, bfloat>) {
-    MMA_SYNC("m16n8k16.row.col.f32.bf16.bf16");
+    MMA_SYNC("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (is_same<Element, e4m3fn>) {
+    MMA_SYNC("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
   } else {
-    MMA_SYNC("m16n8k8.row.col.f32.tf32.tf32");
+    MMA_SYNC("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
   }
 }
 
+#if __CUDA_ARCH__ >= 800
+#define MMA_SYNC_OF_BYTES(type) MMA_SYNC("m16n8k32.row.col.s32." type ".s8.s32", "+r")
+#else
+#define MMA_SYNC_OF_BYTES(type)                                                              \
+  EACH(i, 4)                                                                                 \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." type ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" \
+      : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])                                           \
+      : "r"(a[i]), "r"(i < 2 ? b0 : b1))
+#endif
+
+// The same for an A of i8 or u8, and a B of i8.
+template <class Element>
+DEVICE void mma_sync(i32* d, const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (is_same<Element, i8>) {
+    MMA_SYNC_OF_BYTES("s8");
+  } else {
+    MMA_SYNC_OF_BYTES("u8");
+  }
+}
+
+#undef MMA_SYNC_OF_BYTES
 #undef MMA_SYNC

@@ -276,7 +276,8 @@ struct Kernel {
     EACH(i, 2) {
       if (warp.sees(start + i * KEYS_PER_ROUND)) warp.prefetch(start + i * KEYS_PER_ROUND);
     }
-    cluster_sync();  // A CTA's shared memory may be written only once that CTA has started.
+    // A CTA's shared memory may be written only once that CTA has started.
+    if constexpr (C::SPLITS > 1) cluster_sync();
     await_previous_kernel();
     warp.load_query(q);
     // The first keys are loaded without waiting for their code, and forgotten if they are hidden.

@@ -1,4 +1,4 @@
-// FlashAttention-2 (Dao, 2023, arXiv:2307.08691) on mma.sync, from sm_80 on. The scores are never
+// FlashAttention-2 (Dao, 2023, arXiv:2307.08691) on mma.sync. The scores are never
 // stored. Float32 is multiplied as 3xTF32.
 //
 // A CTA takes BLOCK_M queries of one head and a slice of V's columns. Each warp owns strips of 16
@@ -99,7 +99,7 @@ struct Kernel {
                                int columns) {
     constexpr u32 WIDTH = C::IS_ALIGNED ? CHUNK : 1;
     constexpr u32 PER_ROW = (PITCH - Layout::PADDING) / sizeof(Element) / WIDTH;
-    NO_UNROLL for (u32 i = thread_index(); i < ROWS * PER_ROW; i += THREADS) {
+    UNROLL_COPIES for (u32 i = thread_index(); i < ROWS * PER_ROW; i += THREADS) {
       const int row = i / PER_ROW;
       const int column = i % PER_ROW * WIDTH;
       const bool exists = row < rows && column < columns;

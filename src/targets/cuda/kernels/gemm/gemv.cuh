@@ -20,6 +20,7 @@
 //   prefetch the next weights                                <---  sum_ring.release(m)
 //
 // The Config has what gemm/packed_weights.cuh lists, and:
+//   HAS_TMA          Without it, the producer's lanes load the same boxes with cp.async.
 //   Result, HAS_BIAS
 //   B_IS_WEIGHT      Whether no kernel writes B, so that it can be loaded early.
 //   BLOCK_M          The most rows.
@@ -36,10 +37,34 @@
 
 namespace gemv {
 
-struct Weights {
-  const TensorMap &values, &scales;  // Matrices of words, with a row for each column of B.
-  NextWeights next;
+// Stands in for a tensor map.
+struct WordMatrix {
+  const u32* start;
+  u32 words, rows, pitch;  // A row is read in whole chunks of four words.
 };
+
+// For the producer warp. What lies beyond the matrix arrives as zeros.
+template <int ROWS, int WORDS, class Barrier>
+DEVICE void load_box(u32 (&to)[ROWS][WORDS], Barrier&, const WordMatrix& from, u32 word, u32 row) {
+  constexpr u32 PER_ROW = WORDS / 4;
+  const u32* corner = from.start + i64(row) * from.pitch + word;
+  EACH(round, int((ROWS * PER_ROW + 31) / 32)) {
+    const u32 i = 32 * round + thread_index() % 32;
+    const u32 r = i / PER_ROW;
+    const u32 w = i % PER_ROW * 4;
+    if (r < ROWS) {
+      cp_async_whole_lines(&to[r][w], corner + (r * from.pitch + w),
+                           row + r < from.rows && word + w < from.words);
+    }
+  }
+}
+
+// For one of its lanes.
+template <int ROWS, int WORDS, class Barrier>
+DEVICE void load_box(u32 (&to)[ROWS][WORDS], Barrier& full, const TensorMap& from, u32 word,
+                     u32 row) {
+  tma_load_evict_first(to, full, from, word, row);
+}
 
 template <class Config>
 struct Kernel {
@@ -49,6 +74,12 @@ struct Kernel {
   static constexpr int PRODUCER_WARP = C::WARPS, THREADS = 32 * (C::WARPS + 2);
   using Column = PairedColumn<C::N, C::PAIR_DISTANCE>;
   static constexpr u32 TILES = Column::TILES;
+
+  struct Weights {
+    // Matrices of words, with a row for each column of B.
+    Either<C::HAS_TMA, const TensorMap&, WordMatrix> values, scales;
+    NextWeights next;
+  };
 
   using Sums = float[C::WARPS][C::BLOCK_M][16];
   using WeightRing = Ring<C::STAGES>;
@@ -81,17 +112,16 @@ struct Kernel {
       WeightTile<C>& to = weight_tile(n);
       auto& full = weight_ring().full[n % C::STAGES];
       weight_ring().acquire(n);
-      if (elect_one()) {
+      if (!C::HAS_TMA || elect_one()) {
         EACH(i, 2) {
           const u32 column = Column::column_of(work.tile(n / C::K_TILES), 8 * i);
-          tma_load_evict_first(to.values[i], full, b.values, n % C::K_TILES * C::COLUMN_WORDS,
-                               column);
+          load_box(to.values[i], full, b.values, n % C::K_TILES * C::COLUMN_WORDS, column);
           if (C::IS_PACKED) {
-            tma_load_evict_first(to.scales[i], full, b.scales, C::first_scale(n % C::K_TILES),
-                                 column);
+            load_box(to.scales[i], full, b.scales, C::first_scale(n % C::K_TILES), column);
           }
         }
       }
+      if (!C::HAS_TMA) expect_cp_async(full);
       weight_ring().submit(n);
       if (work.tile((n + 1) / C::K_TILES) >= TILES) b.next.prefetch_by_lines();
     }
@@ -196,7 +226,11 @@ struct Kernel {
     } else {
       await_previous_kernel();
     }
-    if (warp == PRODUCER_WARP) return produce(work, b, C::STAGES, ~0U);
+    if (warp == PRODUCER_WARP) {
+      produce(work, b, C::STAGES, ~0U);
+      if (!C::HAS_TMA) cp_async_wait_all();
+      return;
+    }
     if (warp > PRODUCER_WARP) return run_epilogue(work, bias, epilogue);
     if constexpr (C::A_IS_IN_SHARED) {
       consume(work, shared_a(), C::K / 8);

@@ -1,4 +1,5 @@
 // The persistent tile scheduler of wgmma_gemm.cuh: which tiles of the result each cluster computes.
+// In mma_gemm.cuh, each CTA takes one of those tiles.
 #pragma once
 
 #include <gemm/wgmma_traits.cuh>
@@ -25,9 +26,8 @@ struct Tile {
 // comes last, and there they lie side by side.
 template <class C>
 struct TileScheduler {
-  static constexpr i64 LARGEST_B_IN_L2 = 10 << 20;
   static constexpr bool B_FITS_L2 =
-      i64(C::N) * C::K * C::TAPS * sizeof(typename C::Element) <= LARGEST_B_IN_L2;
+      i64(C::N) * C::K * C::TAPS * sizeof(typename C::Element) <= C::LARGEST_B_IN_L2;
   static constexpr u32 GROUP_M = C::B_IS_RESIDENT || B_FITS_L2 ? 1 : 8;
   // Here a group is one of a convolution's. Any other GEMM has just one.
   static constexpr u32 TILES_PER_GROUP =

@@ -1,5 +1,6 @@
 // The epilogue's side of wgmma_gemm.cuh: it takes a tile's accumulators from shared memory, adds up
 // the partial sums of a split K, and hands the result to generated code in Fragments.
+// mma_gemm.cuh ends in the same way.
 #pragma once
 
 #include <gemm/tile_scheduler.cuh>
@@ -13,9 +14,9 @@ struct Residual {
   const char* start;
 
   // Two threads share a row, and take its cache lines in turn.
-  DEVICE void prefetch(const TileScheduler<C>& tiles, Tile<C> tile) const {
+  DEVICE void prefetch(const TileScheduler<C>& tiles, Tile<C> tile, u32 first_row = 0) const {
     constexpr u32 LINE = 128;
-    const u32 row = tiles.results_before(tile.row) + thread_index() / 2;
+    const u32 row = tiles.results_before(tile.row) + first_row + thread_index() / 2;
     const i64 first = (i64(tile.batch) * tiles.results + row) * C::N + tile.column;
     const u32 width = op::min(C::N - tile.column, C::BLOCK_N);
     EACH(i, (C::BLOCK_N * C::RESIDUAL_SIZE + 2 * LINE - 1) / (2 * LINE)) {

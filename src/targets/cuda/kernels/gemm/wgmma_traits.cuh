@@ -60,6 +60,8 @@ struct Traits : Config {
   static_assert(Config::FILTER_W % Config::SHARED_TAPS == 0);
   static_assert(Config::HALO == 0 || (Config::SPLIT_K == 1 && Config::STRIDE_W == 1));
 
+  static constexpr i64 LARGEST_B_IN_L2 = 10 << 20;  // See gemm/tile_scheduler.cuh.
+
   // The columns of one part, in all and in a tile.
   static constexpr int PART_N = Config::N / Config::PARTS;
   static constexpr int PART_BLOCK_N = Config::BLOCK_N / Config::PARTS;
