@@ -341,7 +341,8 @@ void add_commands(CLI::App& app, Arguments& a) {
       .prefix_command()
       ->fallthrough(false)
       ->set_help_flag();
-  add("doctor", doctor, "Show the GPU and the libraries that were found");
+  add("doctor", doctor, "Show the GPU and the libraries that were found")
+      .add_flag("--self-test", a.tests_itself, "Check each family of GPU kernels against ref");
 }
 
 }  // namespace

@@ -49,6 +49,8 @@ struct Arguments {
   std::optional<double> rtol, atol, rms_tolerance;
   bool ref_uses_double = false, bisects = false, tries_nodes = false, tries_prefixes = false;
   std::string reproducer;
+
+  bool tests_itself = false;
 };
 
 /// Throws InputError on bad usage. After --help or --version, there is no command.

@@ -9,6 +9,7 @@
 #include "support/shared_library.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/gemm/tilings.h"
+#include "tools/self_test.h"
 #include "unit/fixtures.h"
 
 namespace kiln {
@@ -442,6 +443,52 @@ TEST(Nvrtc, OneModelCompilesForOtherArchitectures) {
     expect_shared_memory_fits(blueprint.plan, capability);
     expect_clean(blueprint.modules, capability);
   }
+}
+
+class WithoutWgmma : public testing::TestWithParam<int> {
+ protected:
+  /// Lowers the graph with no library, and in every tiling if it `tunes`.
+  static cuda::Blueprint compiled(const std::string& text, bool tunes, bool allows_tf32 = false) {
+    cuda::Blueprint blueprint = cuda::lower(optimise(parse_graph(text), {}),
+                                            {.capability = GetParam(), .has_cublas = false},
+                                            {.allows_tf32 = allows_tf32, .tunes = tunes});
+    expect_shared_memory_fits(blueprint.plan, GetParam());
+    expect_clean(blueprint.modules, GetParam());
+    return blueprint;
+  }
+};
+
+TEST_P(WithoutWgmma, EveryTilingCompiles) {
+  const cuda::Blueprint blueprint = compiled(R"(
+      %x = input name="x" : float16[s0, s1, s2, 72]
+      %w = constant value=... : float16[3, 3, 72, 256]
+      %v = constant value=... : float16[256, 264]
+      %bias = constant value=... : float16[264]
+      %residual = input name="residual" : float16[s0, s1, s2, 264]
+      %a = conv %x, %w before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 pads_weights=false : float16[s0, s1, s2, 256]
+      %sums = matmul %a, %v, %bias : float16[s0, s1, s2, 264]
+      %active = gelu %sums : float16[s0, s1, s2, 264]
+      %y = add %active, %residual : float16[s0, s1, s2, 264]
+      return %y)",
+                                             true);
+  EXPECT_THAT(step_names(blueprint.plan), testing::SizeIs(2));
+  EXPECT_THAT(blueprint.modules, testing::Contains(HasSubstr("mma_128x128m")).Times(2));
+}
+
+TEST_P(WithoutWgmma, EveryTypeAndFamilyCompiles) {
+  const auto names = {"GEMM, TF32", "GEMM, float32",       "GEMM, int8",
+                      "GEMM, FP8",  "GEMV, 4-bit weights", "attention, decoding"};
+  for (const KernelCheck& check : kernel_checks()) {
+    if (contains(names, check.name))
+      compiled(check.graph, false, check.precision == Precision::Tf32);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Nvrtc, WithoutWgmma, testing::Values(75, 89));
+
+TEST(Nvrtc, AVirtualArchitectureGivesPtx) {
+  EXPECT_THAT(cuda::compile_modules({"__global__ void nothing() {}"}, "compute_86")[0].image,
+              HasSubstr(".target sm_86"));
 }
 
 TEST(Nvrtc, ASecondCompilationComesFromTheCache) {
