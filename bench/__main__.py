@@ -20,6 +20,7 @@ COMMANDS = {
     "experts": "time a mixture of experts and linear attention, layer by layer",
     "zoo": "check and time a model of each family",
     "precision": "time int8 and FP8 beside float16",
+    "mma-gemm": "time the GEMM of the cards that have no wgmma, beside Triton",
     "sizes": "time one compiled BERT at many input sizes",
     "padding": "time text encoders on padded batches, and what batch_invariant costs",
     "first-runs": "time the first run at each new input size",
