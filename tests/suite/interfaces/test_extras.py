@@ -69,6 +69,12 @@ def use_cuda(installed):
     assert [path.name for path in libraries.iterdir()] == ["cu13"]
 
 
+def use_nvrtc(installed):
+    report = installed.shell("LD_LIBRARY_PATH= graphkiln doctor")
+    assert re.search(r"NVRTC: 13.* at .*site-packages/nvidia", report)
+    assert not list(installed.folder.glob("venv/lib/*/site-packages/nvidia/**/libcublas*"))
+
+
 def use_cudnn(installed):
     report = installed.shell("LD_LIBRARY_PATH= graphkiln doctor")
     assert re.search(r"cuDNN: 9.* at .*site-packages/nvidia", report)
