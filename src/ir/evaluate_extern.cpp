@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "ir/evaluate_lowered.h"
+#include "ir/linear_attention.h"
 #include "ir/sampling.h"
 #include "ir/scalar_math.h"
 #include "support/algorithm.h"
@@ -284,21 +285,31 @@ void evaluate_into(Tensor& out, const op::LinearAttention& op, const std::vector
   const int64_t heads = state_shape[1], depth = state_shape[2], width = state_shape[3],
                 length = in[Queries].shape()[1], outputs = std::max(in[Queries].shape()[2], heads);
   const auto numbers = mapped(in, [](const Tensor& x) { return x.values<double>(); });
-  Vector results = numbers[State];
-  results.resize(out.count());
-  parallel_for(state_shape[0] * heads, 1, [&](int64_t item, int64_t) {
-    double* const state = &results[item * depth * width];
+  const bool is_packed = in.size() > LinearAttentionSizes::kSlots;
+  const int64_t sequences = in[is_packed ? LinearAttentionSizes::kSlots : 0].shape()[0],
+                state_size = depth * width;
+  const auto entry = [&](size_t table, int64_t sequence, int64_t unpacked) {
+    return is_packed ? static_cast<int64_t>(numbers[table][sequence]) : unpacked;
+  };
+  const auto start_of = [&](int64_t sequence) {
+    return entry(LinearAttentionSizes::kOffsets, sequence, sequence * length);
+  };
+  Vector results(out.count());
+  parallel_for(sequences * heads, 1, [&](int64_t item, int64_t) {
+    const int64_t own = item / heads, head = item % heads,
+                  slot = entry(LinearAttentionSizes::kSlots, own, own);
+    double* const state = &results[item * state_size];
+    std::copy_n(&numbers[State][(slot * heads + head) * state_size], state_size, state);
     const auto read_state = [&](const double* with, int64_t column) {
       double sum = 0;
       for (int64_t i = 0; i < depth; ++i) sum += with[i] * state[i * width + column];
       return sum;
     };
-    for (int64_t time = 0; time < length; ++time) {
-      const int64_t token = item / heads * length + time, head = item % heads;
+    for (int64_t token = start_of(own); token < start_of(own + 1); ++token) {
       // What an operand has for this token, and for one head of so many.
-      const auto row = [&](int operand, int64_t own, int64_t of) {
+      const auto row = [&](int operand, int64_t wanted, int64_t of) {
         const Extents& shape = in[operand].shape();
-        return &numbers[operand][(token * shape[2] + own * shape[2] / of) *
+        return &numbers[operand][(token * shape[2] + wanted * shape[2] / of) *
                                  (operand == Beta ? 1 : shape[3])];
       };
       const double *key = row(Keys, head, heads), *value = row(Values, head, heads),
@@ -309,7 +320,7 @@ void evaluate_into(Tensor& out, const op::LinearAttention& op, const std::vector
         const double change = beta * (value[j] - (op.corrects ? read_state(key, j) : 0));
         for (int64_t i = 0; i < depth; ++i) state[i * width + j] += key[i] * change;
         for (int64_t o = head * outputs / heads; o < (head + 1) * outputs / heads; ++o)
-          results[in[State].count() + (token * outputs + o) * width + j] =
+          results[sequences * heads * state_size + (token * outputs + o) * width + j] =
               read_state(row(Queries, o, outputs), j);
       }
     }

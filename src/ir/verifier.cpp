@@ -1,3 +1,4 @@
+#include "ir/linear_attention.h"
 #include "ir/operator_rules.h"
 #include "ir/products.h"
 #include "ir/text_form.h"
@@ -193,19 +194,28 @@ struct OperatorRules {
     const auto has_heads = [](Value x) {
       return x->rank() == 4 && is_fixed(x->dim(2), INT32_MAX) && is_fixed(x->dim(3), INT32_MAX);
     };
-    if (in.size() != 6 || !std::all_of(in.begin(), in.begin() + 4, has_heads)) return false;
+    const auto has_axes = [](Value x) { return x->rank() > 0; };
+    if ((in.size() != 6 && in.size() != 8) || !std::all_of(in.begin(), in.begin() + 4, has_heads) ||
+        !std::ranges::all_of(in, has_axes))
+      return false;
+    const LinearAttentionSizes sizes(&node);
     const DType dtype = node.dtype();
-    const Dim batch = in[0]->dim(0), length = in[0]->dim(1), depth = in[0]->dim(3),
-              heads = in[2]->dim(2), width = in[2]->dim(3), outputs = maximum(in[0]->dim(2), heads);
+    const Dim batch = sizes.is_packed ? 1 : sizes.sequences, length = sizes.length,
+              depth = sizes.depth, heads = sizes.heads, width = sizes.width;
+    std::vector<Type> operands = {
+        {dtype, {batch, length, in[0]->dim(2), depth}},
+        {dtype, {batch, length, in[1]->dim(2), depth}},
+        {dtype, {batch, length, heads, width}},
+        {dtype, {batch, length, heads, in[3]->dim(3) == 1 ? 1 : depth}},
+        {dtype, {batch, length, heads}},
+        {dtype, {sizes.is_packed ? in[5]->dim(0) : batch, heads, depth, width}}};
+    if (sizes.is_packed) {
+      operands.push_back({DType::I32, {sizes.sequences + 1}});
+      operands.push_back({DType::I32, {sizes.sequences}});
+    }
     return is_float(dtype) && dtype == widened(dtype) && exact_div(heads, in[1]->dim(2)) &&
-           exact_div(outputs, heads) && exact_div(outputs, in[0]->dim(2)) &&
-           node.shape() == Shape{batch * (heads * depth + length * outputs), width} &&
-           has_operands({{dtype, in[0]->shape()},
-                         {dtype, {batch, length, in[1]->dim(2), depth}},
-                         {dtype, {batch, length, heads, width}},
-                         {dtype, {batch, length, heads, in[3]->dim(3) == 1 ? 1 : depth}},
-                         {dtype, {batch, length, heads}},
-                         {dtype, {batch, heads, depth, width}}});
+           exact_div(sizes.output_heads, heads) && exact_div(sizes.output_heads, in[0]->dim(2)) &&
+           node.shape() == sizes.result() && has_operands(operands);
   }
 
   bool operator()(const op::GroupedMatMul& grouped) const {

@@ -52,6 +52,7 @@ __device__ double ceil(double);
 #include <gemm/grouped_gemv.cuh>
 #include <gemm/multistage.cuh>
 #include <ops/concat.cuh>
+#include <ops/delta_rule_scan.cuh>
 #include <ops/group_norm.cuh>
 #include <ops/linear_attention.cuh>
 #include <ops/nms.cuh>
@@ -179,10 +180,13 @@ struct LinearAttentionConfig {
   using Number = float;
   static constexpr int THREADS = 128, LANES = 8, DEPTH = 128, WIDTH = 128, DECAYS = 1;
   static constexpr int QUERY_HEADS = 16, KEY_HEADS = 16, HEADS = 32, OUTPUT_HEADS = 32;
-  static constexpr bool CORRECTS = true;
+  static constexpr int SHARED_BYTES = 90624, MATRICES_BYTES = 10496;
+  static constexpr bool CORRECTS = true, IS_PACKED = true, IS_3XTF32 = true;
 };
 
 template struct linear_attention::Kernel<LinearAttentionConfig>;
+template struct delta_rule_chunks::Kernel<LinearAttentionConfig>;
+template struct delta_rule_scan::Kernel<LinearAttentionConfig>;
 
 struct DepthwiseConfig : WindowConfig {
   static constexpr int THREADS = 128, CHANNELS = 24, PITCH = 128, N = 24, LANES = 3;

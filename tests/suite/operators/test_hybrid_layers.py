@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import normal, onnxruntime_outputs, single_node
+from harness import normal, onnxruntime_outputs, relative_error, single_node
 from onnx.reference import ReferenceEvaluator
 
 
@@ -43,6 +43,37 @@ def test_linear_attention_at_any_length(engine, heads, depth, width, rule, by_el
     options = {"q_num_heads": heads[0], "kv_num_heads": heads[2], "update_rule": rule}
     proto, _ = single_node("LinearAttention", sets[0], 2, fed=fed_by_token(sets[0]), **options)
     engine.check_with_onnxruntime(proto, *([x for x in s if x is not None] for s in sets))
+
+
+@pytest.mark.targets("emulated", "gpu")
+@pytest.mark.parametrize(
+    ("heads", "depth", "width", "rule", "dtype"),
+    [
+        ((1, 1, 2), 128, 72, "gated_delta", np.float32),
+        ((4, 1, 2), 48, 5, "gated_delta", np.float16),
+        pytest.param((1, 1, 1), 16, 16, "gated", np.float32, marks=pytest.mark.slow("emulated")),
+        pytest.param((2, 2, 2), 32, 32, "delta", np.float32, marks=pytest.mark.slow("emulated")),
+    ],
+)
+def test_a_prompt_goes_through_linear_attention_in_chunks(engine, heads, depth, width, rule, dtype):
+    sets = [recurrence(*x, heads, depth, width, rule, False) for x in [(2, 97), (1, 64)]]
+    if "gated" in rule:
+        sets[0][4][1, 40:50] = -200  # These decays are zero.
+    options = {"q_num_heads": heads[0], "kv_num_heads": heads[2], "update_rule": rule}
+
+    def node_for(inputs):
+        return single_node("LinearAttention", inputs, 2, fed=fed_by_token(inputs), **options)
+
+    def cast(inputs, to):
+        return [x if x is None else x.astype(to) for x in inputs]
+
+    proto, _ = node_for(cast(sets[0], dtype))
+    for inputs in sets:
+        want = onnxruntime_outputs(*node_for(cast(cast(inputs, dtype), np.float32)))
+        got = engine.run(proto, node_for(cast(inputs, dtype))[1])
+        assert max(map(relative_error, got, want)) < (1e-5 if dtype == np.float32 else 1e-3)
+    launches = engine.launches(proto, "--inputs", engine.inputs(node_for(cast(inputs, dtype))[1]))
+    assert any("chunk" in name for name in launches), launches
 
 
 def test_the_state_after_each_token(engine):

@@ -1,14 +1,13 @@
 // Linear attention and the gated delta rule, with the state in registers for all tokens.
 //
 // The columns of a state are independent. LANES threads share one, and a CTA takes COLUMNS columns
-// of one output head. It stages the operands of TOKENS tokens at a time in shared memory. Output
-// heads that share a state each keep a copy of it.
+// of one output head. It stages the operands of TOKENS tokens at a time in shared memory.
 //
-// The Config has Number, THREADS, LANES, CORRECTS, the sizes DEPTH and WIDTH of a state,
-// QUERY_HEADS, KEY_HEADS, HEADS, OUTPUT_HEADS, and DECAYS, which is 1 or DEPTH.
+// The Config is that of a Problem, and has THREADS and LANES.
 #pragma once
 
 #include <common/reduce.cuh>
+#include <ops/linear_attention_problem.cuh>
 
 namespace linear_attention {
 
@@ -24,12 +23,6 @@ struct Kernel {
   static constexpr int TOKEN_BYTES = (2 * PITCH + DECAY_PITCH + COLUMNS + 1) * sizeof(Number);
   static constexpr int TOKENS = STAGED_BYTES / TOKEN_BYTES < 32 ? STAGED_BYTES / TOKEN_BYTES : 32;
   static_assert(TOKENS > 0);
-
-  struct Problem {
-    const Number *queries, *keys, *values, *decay, *beta, *first_state;
-    Number* result;
-    i64 batch, length;
-  };
 
   // Copies `size` elements of each of `count` tokens, which lie `stride` apart, and zeros after
   // them. Where ALIGNED to that many elements, it moves vectors.
@@ -98,29 +91,27 @@ struct Kernel {
     return column_total(output);
   }
 
-  DEVICE static void recur(const Problem& p) {
+  DEVICE static void run(const Problem<C>& p) {
     constexpr int STRIPS = (WIDTH + COLUMNS - 1) / COLUMNS, OUTPUTS = C::OUTPUT_HEADS;
     BLOCK_SHARED Staged staged;
     const int first_column = block_index() % STRIPS * COLUMNS;
     const int column = first_column + thread_index() / LANES;
     const int output = block_index() / STRIPS % OUTPUTS;
-    const i64 item = block_index() / STRIPS / OUTPUTS;
-    const i64 own_state = (item * HEADS + output / (OUTPUTS / HEADS)) * DEPTH * WIDTH + column;
+    const i64 sequence = block_index() / STRIPS / OUTPUTS;
     const auto is_inside = [&](int row) { return row < DEPTH && column < WIDTH; };
     await_previous_kernel();
+    const i64 start = p.start_of(sequence), end = p.start_of(sequence + 1);
+    const Number* const first_state = p.first_state(sequence, output);
     Number state[ITEMS][V];
     EACH(i, ITEMS) {
       EACH(e, V) {
         const int row = row_of(i) + e;
-        state[i][e] = load(p.first_state, own_state + i64(row) * WIDTH, is_inside(row));
+        state[i][e] = load(first_state, i64(row) * WIDTH + column, is_inside(row));
       }
     }
-    Number* const outputs = p.result + p.batch * HEADS * DEPTH * WIDTH;
-    for (i64 time = 0; time < p.length; time += TOKENS) {
-      const int count = op::min<i64>(TOKENS, p.length - time);
-      const i64 first = item * p.length + time;
-      // Among all the heads of an operand that has so many for each token.
-      const auto head = [&](int heads) { return first * heads + output / (OUTPUTS / heads); };
+    for (i64 first = start; first < end; first += TOKENS) {
+      const int count = op::min<i64>(TOKENS, end - first);
+      const auto head = [&](int heads) { return p.head_of(first, output, heads); };
       stage<DEPTH>(staged.queries, p.queries + head(C::QUERY_HEADS) * DEPTH,
                    i64(C::QUERY_HEADS) * DEPTH, DEPTH, count);
       stage<DEPTH>(staged.keys, p.keys + head(C::KEY_HEADS) * DEPTH, i64(C::KEY_HEADS) * DEPTH,
@@ -132,16 +123,17 @@ struct Kernel {
       stage<1>(staged.beta, p.beta + head(HEADS), HEADS, 1, count);
       block_barrier();
       for (int token = 0; token < count; ++token) {
-        store(outputs, ((first + token) * OUTPUTS + output) * WIDTH + column,
-              advance(state, staged, token), thread_index() % LANES == 0 && column < WIDTH);
+        store(p.output_of(first + token, output), column, advance(state, staged, token),
+              thread_index() % LANES == 0 && column < WIDTH);
       }
       block_barrier();
     }
-    if (output % (OUTPUTS / HEADS) != 0) return;
+    if (!p.stores_state(output)) return;
     EACH(i, ITEMS) {
       EACH(e, V) {
         const int row = row_of(i) + e;
-        store(p.result, own_state + i64(row) * WIDTH, state[i][e], is_inside(row));
+        store(p.last_state(sequence, output), i64(row) * WIDTH + column, state[i][e],
+              is_inside(row));
       }
     }
   }
