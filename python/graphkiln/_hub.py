@@ -23,6 +23,12 @@ Model = TypeVar("Model")
 _NAME = re.compile(r"hf://?([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|[^/]+))?(?:/(.*))?")
 _PLAIN_MODEL = "model.onnx"
 _PLAIN_DECODERS = ("decoder_model_merged.onnx", "decoder_with_past_model.onnx")
+# The files that may go with a decoder, by how their names start.
+_PARTS = {
+    "decoder_model_merged": ("embed_tokens", "encoder_model"),
+    "decoder_with_past_model": ("embed_tokens", "encoder_model", "decoder_model"),
+    "model": ("embed_tokens",),
+}
 # Tokenizers, chat templates, and the settings of generation, preprocessing and pooling. The
 # layers that sentence-transformers puts after pooling have weights of their own.
 _SETTINGS = re.compile(
@@ -208,14 +214,13 @@ def _settings_of(model: str, files: list[str]) -> list[str]:
 
 
 def _parts_of(decoder: str, files: list[str]) -> list[str]:
-    """The other graphs that generation reads: the encoder, and any second decoder for prompts."""
-    found = re.fullmatch(r"(.*/)?(decoder_model_merged|decoder_with_past_model)([^/]*)", decoder)
+    """The other graphs that generation reads: the embeddings, the encoder, and a first decoder."""
+    found = re.fullmatch(rf"(.*/)?({'|'.join(_PARTS)})([^/]*)", decoder)
     if not found:
         return []
     folder, stem, variant = found.groups("")
-    parts = ["encoder_model"] if stem.endswith("merged") else ["encoder_model", "decoder_model"]
     chosen = []
-    for part in parts:
+    for part in _PARTS[stem]:
         candidates = [folder + part + variant, f"{folder}{part}.onnx"]
         chosen += [file for file in candidates if file in files][:1]
     return chosen

@@ -24,6 +24,11 @@ struct TokenSequence {
   int64_t prefix_pages = 0;  ///< How many of them `prefix` names.
   PagePool::Prefix prefix = PagePool::kEmptyPrefix;
 
+  /// Where its states are after those tokens, if the model has any. Beams share one until they go
+  /// on.
+  int32_t state_slot = PagePool::kSparePage;
+  bool table_condition = false;  ///< As it was for those tokens. See StepInterface.
+
   bool has_started = false, has_ended = false;
   bool has_seen_overflow = false;
   PromptLookup lookup;
@@ -43,6 +48,7 @@ struct Batch {
     Extents draft;  ///< Guesses at the tokens after those.
     /// How many of its last tokens get a next one, and the first of them among the step's.
     int64_t sampled = 0, first_sampled = 0;
+    int32_t old_state_slot = PagePool::kSparePage;  ///< Where its states are before the step.
   };
 
   std::vector<Entry> entries;

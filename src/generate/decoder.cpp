@@ -1,7 +1,7 @@
 #include "generate/decoder.h"
 
+#include "generate/model_edits.h"
 #include "generate/sizes.h"
-#include "import/attribute_reader.h"
 #include "passes/match.h"
 #include "program/program.h"
 #include "support/algorithm.h"
@@ -13,7 +13,7 @@ namespace {
 using onnx::ValueInfo;
 
 /// What an input of a decoder is for.
-enum class Role : uint8_t { Tokens, Mask, Positions, Slots, KvCache, Other };
+enum class Role : uint8_t { Tokens, Mask, Positions, Slots, TableSwitch, KvCache, State, Other };
 
 /// The decoder in its own sizes, with one new token in each row.
 struct Imported {
@@ -22,6 +22,9 @@ struct Imported {
   Graph graph;
   Value logits = nullptr;
   Values caches;
+  std::vector<Decoder::State> states;
+  Dim table_condition;
+  std::optional<Dim> table_rows;  ///< Of the rotary tables that the condition picks.
   std::vector<Check> checks;
   std::map<std::string, Role> roles;
   Shape meanings;  ///< Of its size symbols, in those of sizes.h.
@@ -33,9 +36,13 @@ const std::string& name_of_input(Value input) { return input->as<op::Input>()->n
 /// Only the KV cache shows in the graph's structure. For the rest, exporters agree on names.
 std::map<std::string, Role> roles_by_name(const onnx::Model& model) {
   static const std::map<std::string, Role> known = {
-      {"input_ids", Role::Tokens},       {"decoder_input_ids", Role::Tokens},
-      {"attention_mask", Role::Mask},    {"decoder_attention_mask", Role::Mask},
-      {"position_ids", Role::Positions}, {"cache_position", Role::Slots}};
+      {"input_ids", Role::Tokens},
+      {"decoder_input_ids", Role::Tokens},
+      {"attention_mask", Role::Mask},
+      {"decoder_attention_mask", Role::Mask},
+      {"position_ids", Role::Positions},
+      {"cache_position", Role::Slots},
+      {std::string(TableSwitch::kInput), Role::TableSwitch}};
   std::map<std::string, Role> roles;
   bool has_tokens = std::ranges::any_of(model.inputs, [](const ValueInfo& input) {
     return known.contains(input.name) && known.at(input.name) == Role::Tokens;
@@ -50,8 +57,10 @@ std::map<std::string, Role> roles_by_name(const onnx::Model& model) {
       role = Role::Tokens;
       has_tokens = true;
     }
-    const size_t rank = role == Role::Slots ? 1 : 2;
-    if (role != Role::Other && input.shape->size() != rank)
+    const size_t rank = role == Role::Slots ? 1 : role == Role::TableSwitch ? 0 : 2;
+    // Multimodal RoPE has several positions for each token, which are all the same in a text.
+    const bool is_multimodal = role == Role::Positions && input.shape->size() == 3;
+    if (role != Role::Other && input.shape->size() != rank && !is_multimodal)
       reject("the input '{}' must have {} axes, found {}", input.name, rank, input.describe());
   }
   return roles;
@@ -96,40 +105,54 @@ bool can_feed(Value output, Value input) {
                             });
 }
 
-/// A recurrent or convolutional state is an input that must be given one of the `spare` outputs of
-/// the step before. Held constant like other inputs, it would spoil every token but the first.
-void refuse_states(const Imported& decoder, const Values& spare) {
-  const std::vector<bool> follows_tokens = decoder.graph.depends_on([&](Value node) {
-    return node->is<op::Input>() && decoder.roles.contains(name_of_input(node)) &&
-           decoder.roles.at(name_of_input(node)) == Role::Tokens;
-  });
-  std::vector<std::string> states;
-  for (const Value input : decoder.graph.inputs) {
-    const std::string& name = name_of_input(input);
-    if (!decoder.roles.contains(name) || decoder.roles.at(name) != Role::Other) continue;
-    // Open sizes beside the batch fit too much, so the name must then say that it is a state.
-    const auto open_sizes =
-        std::ranges::count_if(input->shape(), [](const Dim& dim) { return !dim.is_constant(); });
-    if (open_sizes > 1 && !name.starts_with("past")) continue;
-    if (std::ranges::any_of(spare, [&](Value output) {
-          return follows_tokens[output->id] && can_feed(output, input);
-        }))
-      states.push_back(name);
-  }
-  if (!states.empty())
-    reject(
-        "it cannot generate: the inputs {} are a state that each step hands to the next, and only "
-        "a KV cache that grows with the sequence is carried",
-        bracketed(states));
+/// GenAI's past.0.conv goes with present.0.conv, and transformers.js's past_ssm.0 with
+/// present_ssm.0.
+bool are_past_and_present(std::string_view input, std::string_view output) {
+  return std::ranges::any_of(std::array<std::string_view, 2>{"past_key_values", "past"},
+                             [&](std::string_view past) {
+                               return input.starts_with(past) &&
+                                      output == "present" + std::string(input.substr(past.size()));
+                             });
 }
 
-/// Its GroupQueryAttention nodes learn that no padding follows the past, so their present is a
-/// plain Concat.
-void pad_on_the_left(onnx::Model& model) {
-  for (onnx::ModelNode& node : model.nodes) {
-    if (node.domain != "com.microsoft" || node.op_type != "GroupQueryAttention") continue;
-    node.attributes[std::string(kPaddedOnTheLeft)] = int64_t{1};
+/// A recurrent or convolutional state is an input that must be given one of the `spare` outputs of
+/// the step before. Held constant like other inputs, it would spoil every token but the first, so
+/// it is refused unless the names say which output that is.
+void find_states(Imported& decoder, const std::map<std::string, Value>& spare) {
+  const auto has_role = [&](Value node, Role role) {
+    return node->is<op::Input>() && decoder.roles.contains(name_of_input(node)) &&
+           decoder.roles.at(name_of_input(node)) == role;
+  };
+  const std::vector<bool> follows_tokens =
+      decoder.graph.depends_on([&](Value node) { return has_role(node, Role::Tokens); });
+  const auto is_open = [&](const Dim& dim) {
+    return !decoder.graph.symbols->resolve(dim).is_constant();
+  };
+  std::vector<std::string> refused;
+  for (const Value input : decoder.graph.inputs) {
+    if (!has_role(input, Role::Other)) continue;
+    const std::string& name = name_of_input(input);
+    // Open sizes beside the batch fit too much, so the name must then say that it is a state.
+    const auto open_sizes = std::ranges::count_if(input->shape(), is_open);
+    if (open_sizes > 1 && !name.starts_with("past")) continue;
+    const bool has_fixed_size = open_sizes == 0 || (open_sizes == 1 && is_open(input->dim(0)));
+    bool may_be_state = false;
+    for (const auto& [output_name, output] : spare) {
+      if (!follows_tokens[output->id]) continue;
+      const bool is_named = are_past_and_present(name, output_name), fits = can_feed(output, input);
+      may_be_state |= is_named || fits;
+      if (!is_named || !fits || !has_fixed_size) continue;
+      decoder.states.push_back({input, output});
+      decoder.roles[name] = Role::State;
+    }
+    if (may_be_state && !has_role(input, Role::State)) refused.push_back(name);
   }
+  if (!refused.empty())
+    reject(
+        "it cannot generate: the inputs {} are a state that each step hands to the next. Such an "
+        "input must have fixed sizes beside its batch, and an output of its type whose name has "
+        "'present' for its 'past'",
+        bracketed(refused));
 }
 
 Dim in_step_symbols(const Dim& old, const Shape& meanings) {
@@ -172,10 +195,12 @@ Shape meanings_of(const Imported& decoder, const Signature& signature) {
   return meanings;
 }
 
-Imported::Imported(const onnx::Model& written, const CompileOptions& options)
-    : roles(roles_by_name(written)) {
+Imported::Imported(const onnx::Model& written, const CompileOptions& options) {
   onnx::Model model = written;
   pad_on_the_left(model);
+  keep_last_logits(model);
+  const std::optional<TableSwitch> tables = expose_table_switch(model);
+  roles = roles_by_name(model);
   Signature signature = signature_of(model, options);
   const auto tokens = std::ranges::find(
       signature.inputs, Role::Tokens, [&](const ValueInfo& input) { return roles.at(input.name); });
@@ -189,26 +214,34 @@ Imported::Imported(const onnx::Model& written, const CompileOptions& options)
   length = 1;
   auto first = import_model(model, signature);
   const auto* segment = std::get_if<Segment>(&first);
-  if (!segment || !segment->is_whole() || !segment->graph.symbols->counts.empty())
+  const bool is_one_graph =
+      segment && segment->is_whole() && segment->graph.symbols->counts.empty();
+  const auto condition =
+      is_one_graph && tables ? known_dims(segment->graph.outputs.back()) : Shape{0};
+  if (!is_one_graph || !condition || condition->size() != 1)
     reject("it cannot generate: its branches or its shapes depend on the values of its inputs");
+  table_condition = condition->front();
   graph = prepare_graph(segment->graph, options);
   checks_overflow = needs_overflow_check(segment->graph, graph, options);
 
-  Values spare;
+  std::map<std::string, Value> spare;
   for (size_t i = 0; i < graph.outputs.size(); ++i) {
     const Value output = graph.outputs[i];
     const size_t before = caches.size();
     find_caches(output, *this);
     if (caches.size() != before) continue;
-    spare.push_back(output);
-    if (is_float(output->dtype()) && (!logits || model.outputs.at(i).name == "logits"))
+    const std::string& name = model.outputs.at(i).name;
+    spare[name] = output;
+    if (is_float(output->dtype()) && !name.starts_with("present") && (!logits || name == "logits"))
       logits = output;
   }
   for (const Value cache : caches)
     roles[name_of_input(input_beneath(cache->inputs[0]))] = Role::KvCache;
-  std::erase(spare, logits);
-  refuse_states(*this, spare);
-  if (caches.empty())
+  std::erase_if(spare, [&](const auto& output) {
+    return output.second == logits && !output.first.starts_with("present");
+  });
+  find_states(*this, spare);
+  if (caches.empty() && states.empty())
     reject(
         "no KV cache was found: looked for past inputs that are concatenated into "
         "outputs, by Concat or by an attention operator; export the model with its KV cache");
@@ -216,6 +249,9 @@ Imported::Imported(const onnx::Model& written, const CompileOptions& options)
     reject("its first output must be the logits, [batch, length, vocabulary], found {}",
            logits ? logits->type.to_string() : "only a cache");
   meanings = meanings_of(*this, signature);
+  if (tables)
+    table_rows =
+        tables->rows_if_false + table_condition * (tables->rows_if_true - tables->rows_if_false);
 }
 
 /// What takes the place of an input, given its type for one token.
@@ -225,7 +261,8 @@ Value specialised_input(Builder& b, Value old, const Type& type, const Imported&
   if (!imported.roles.contains(name))
     reject("a decoder that draws random numbers is not supported");
   const Role role = imported.roles.at(name);
-  if (role == Role::KvCache) return b.add(old->op, {}, type);
+  if (role == Role::KvCache || role == Role::State) return b.add(old->op, {}, type);
+  if (role == Role::TableSwitch) return decoder.table_switch = b.add(old->op, {}, type);
   if (role == Role::Other) {
     const bool is_per_row =
         old->rank() > 0 && type.shape[0] == 1 && (old->dim(0) != 1 || imported.logits->dim(0) == 1);
@@ -261,9 +298,15 @@ Decoder::Decoder(const onnx::Model& model, const CompileOptions& options) {
   caches = mapped(imported.caches, [&](Value cache) { return copies[cache->id]; });
   logits = copies[imported.logits->id];
   const Dim batch = logits->dim(0);
-  if (batch != 1 && !others.empty())
+  for (const auto& [input, next] : imported.states) {
+    const State& state = states.emplace_back(State{copies[input->id], copies[next->id]});
+    if (state.next->type != state.input->type || !static_extents(state.input->shape()))
+      reject("the state '{}' is {} for one row, and comes back as {}", name_of_input(input),
+             state.input->type.to_string(), state.next->type.to_string());
+  }
+  if (batch != 1 && !(others.empty() && states.empty()))
     reject("with the input '{}', its batch size must be open or 1, found {}",
-           name_of_input(others[0].input), batch);
+           name_of_input(others.empty() ? states[0].input : others[0].input), batch);
   if (logits->rank() == 3) logits = b.slice(logits, 1, logits->dim(1) - 1, 1);
   logits = b.reshape(b.slice(logits, 0, 0, 1), {logits->dim(-1)});
   for (Check check : joined(imported.graph.symbols->checks(), imported.checks)) {
@@ -271,28 +314,14 @@ Decoder::Decoder(const onnx::Model& model, const CompileOptions& options) {
     check.right = exact(check.right);
     if (check.left != check.right) checks.push_back(check);
   }
-  checks_overflow = imported.checks_overflow;
-}
-
-std::optional<onnx::Model> with_branch(const onnx::Model& model, const std::string& condition,
-                                       bool is_true) {
-  const auto is_branch = [&](const onnx::ModelNode& node) {
-    return node.op_type == "If" && node.inputs == std::vector{condition};
-  };
-  if (std::ranges::none_of(model.nodes, is_branch)) return std::nullopt;
-  onnx::Model result = model;
-  result.nodes.clear();
-  for (const onnx::ModelNode& node : model.nodes) {
-    result.nodes =
-        joined(std::move(result.nodes),
-               is_branch(node) ? AttributeReader(node)
-                                     .get<onnx::Subgraph>(is_true ? "then_branch" : "else_branch")
-                                     ->nodes
-                               : std::vector{node});
+  table_condition = exact(imported.table_condition);
+  if (imported.table_rows) {
+    checks.push_back({Check::AtMost, symbol(kCachedTokens) + 1, exact(*imported.table_rows),
+                      "each position must be in the rotary tables"});
   }
-  std::erase_if(result.inputs, [&](const ValueInfo& input) { return input.name == condition; });
-  result.initializers[condition] = Tensor::of<int64_t>(DType::Bool, {1}, {is_true});
-  return result;
+  checks_overflow = imported.checks_overflow;
+  graph.outputs = joined(joined({logits}, caches),
+                         mapped(states, [](const State& state) { return state.next; }));
 }
 
 }  // namespace kiln::generate

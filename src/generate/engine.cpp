@@ -15,6 +15,9 @@ constexpr int64_t kGpuTokenBudget = 2048, kHostTokenBudget = 512;
 /// Where each token gets a copy of its sequence's cache, a layer's copies have this many elements.
 constexpr int64_t kMostGatheredOnGpu = 1 << 28, kMostGatheredOnHost = 1 << 24;
 
+/// The spare one, and one for a sequence.
+constexpr int64_t kLeastStateSlots = 2;
+
 /// Ends a step whose results cannot be trusted.
 struct HalfOverflow : std::exception {};
 
@@ -53,8 +56,8 @@ Engine::Engine(const StepCompiler& steps, Backend& backend, int device)
     : steps_(steps),
       backend_(backend),
       allowance_(backend, device),
-      page_bytes_(KvCache::page_bytes(steps.latest()->step.caches)),
-      scheduler_([this](int64_t pages) { return grow_cache(pages); }) {
+      scheduler_([this](CacheUnit unit, int64_t count) { return grow_cache(unit, count); }) {
+  note_sizes(steps.latest()->step);
   const std::scoped_lock lock(registry().mutex);
   registry().engines.push_back(this);
 }
@@ -75,7 +78,12 @@ void Engine::free_cache_if_idle() {
   const std::scoped_lock lock(mutex_);
   if (has_thread()) return;
   runner_.reset();
-  scheduler_.start_again(0);
+  scheduler_.start_again();
+}
+
+void Engine::note_sizes(const StepInterface& step) {
+  page_bytes_ = KvCache::bytes_of(CacheUnit::Page, step);
+  least_state_bytes_ = kLeastStateSlots * KvCache::bytes_of(CacheUnit::StateSlot, step);
 }
 
 // A text whose length the caller has left open ends where the memory does.
@@ -86,7 +94,7 @@ void Engine::fit_to_memory(Job& job) const {
     longest_prompt = std::max(longest_prompt, std::ssize(job.rows[row].prompt));
   }
   const auto tokens_in = [&](int64_t bytes) {
-    return std::max<int64_t>(bytes / page_bytes_ - 1, 0) * kPageTokens;
+    return std::max<int64_t>((bytes - least_state_bytes_) / page_bytes_ - 1, 0) * kPageTokens;
   };
   if (longest <= tokens_in(allowance_.held())) return;
   const int64_t bytes = std::max(allowance_.most(), allowance_.held());
@@ -95,7 +103,8 @@ void Engine::fit_to_memory(Job& job) const {
     reject(
         "the request needs a KV cache of {} tokens, which takes {} bytes, and there is room for {} "
         "tokens in {} bytes",
-        needed, (ceil_div(needed, kPageTokens) + 1) * page_bytes_, tokens_in(bytes), bytes);
+        needed, (ceil_div(needed, kPageTokens) + 1) * page_bytes_ + least_state_bytes_,
+        tokens_in(bytes), bytes);
   job.capacity = std::min(job.capacity, tokens_in(bytes));
 }
 
@@ -169,17 +178,18 @@ void Engine::choose_runner() {
     return;
   runner_.reset();
   in_flight_.clear();
-  scheduler_.start_again(0);
+  scheduler_.start_again();
   runner_.emplace(measures ? steps_.measuring() : steps_.latest(), backend_, allowance_,
                   steps_.wide_nodes());
-  if (!measures) page_bytes_ = KvCache::page_bytes(runner_->compiled().step.caches);
+  scheduler_.schedule_for(runner_->compiled().step);
+  if (!measures) note_sizes(runner_->compiled().step);
 }
 
 int64_t Engine::token_budget() const {
   const bool is_on_gpu = runner_->is_on_gpu();
   const int64_t budget = std::min(is_on_gpu ? kGpuTokenBudget : kHostTokenBudget, most_tokens_);
   const StepInterface& step = runner_->compiled().step;
-  if (!step.gathers_cache) return budget;
+  if (!step.gathers_cache || step.caches.empty()) return budget;
   int64_t longest = kPageTokens;
   for (const auto& sequence : scheduler_.sequences())
     longest = std::max(longest, sequence->length());
@@ -188,10 +198,14 @@ int64_t Engine::token_budget() const {
   return std::clamp<int64_t>(most / std::max<int64_t>(longest * width, 1), 1, budget);
 }
 
-int64_t Engine::grow_cache(int64_t pages) {
+int64_t Engine::grow_cache(CacheUnit unit, int64_t count) {
   KvCache& cache = runner_->cache();
-  if (allowance_.held_by_others() > 0 &&
-      allowance_.most() - allowance_.held_by_others() < pages * page_bytes_) {
+  const int64_t unit_bytes = KvCache::bytes_of(unit, runner_->compiled().step);
+  // A pool never shrinks, so the states must leave room for the pages that their sequences need.
+  if (unit == CacheUnit::StateSlot)
+    count = std::min(count, std::max(allowance_.most() / 2 / unit_bytes, kLeastStateSlots));
+  const int64_t bytes = allowance_.held() + (count - cache.count(unit)) * unit_bytes;
+  if (allowance_.held_by_others() > 0 && allowance_.most() - allowance_.held_by_others() < bytes) {
     // The registry is locked at exit, while that waits for this thread.
     const std::unique_lock lock(registry().mutex, std::try_to_lock);
     for (Engine* other : lock ? registry().engines : std::vector<Engine*>()) {
@@ -199,17 +213,18 @@ int64_t Engine::grow_cache(int64_t pages) {
     }
   }
   // Another process may have taken the memory meanwhile, and less may still be there.
-  for (; pages > cache.pages(); pages = (pages + cache.pages()) / 2) {
+  for (; count > cache.count(unit); count = (count + cache.count(unit)) / 2) {
     try {
-      cache.grow_to(pages, runner_->session());
+      cache.grow_to(unit, count, runner_->session());
       break;
     } catch (const graphkiln::DeviceLost&) {
       throw;
     } catch (const SystemError& error) {
-      log(LogLevel::Debug, "the KV cache cannot grow to {} pages: {}", pages, error.what());
+      log(LogLevel::Debug, "the KV cache cannot grow to {} units of {} bytes: {}", count,
+          unit_bytes, error.what());
     }
   }
-  return cache.pages();
+  return cache.count(unit);
 }
 
 // Nothing runs, and no sequence can get its pages.
@@ -218,17 +233,18 @@ void Engine::wait_for_memory() {
   if (scheduler_.sequences().empty()) return;
   const std::shared_ptr<TokenSequence> stuck = scheduler_.make_way();
   if (!stuck) return;
-  const int64_t bytes = (ceil_div(stuck->length(), kPageTokens) + 1) *
-                        KvCache::page_bytes(runner_->compiled().step.caches);
+  const StepInterface& step = runner_->compiled().step;
+  const int64_t bytes =
+      (ceil_div(stuck->length(), kPageTokens) + 1) * KvCache::bytes_of(CacheUnit::Page, step) +
+      kLeastStateSlots * KvCache::bytes_of(CacheUnit::StateSlot, step);
   if (allowance_.held_by_others() > 0 && bytes <= allowance_.most()) {
     // The generators that it waits for may need its own memory to finish.
     runner_.reset();
-    scheduler_.start_again(0);
+    scheduler_.start_again();
     return std::this_thread::sleep_for(kNap);
   }
   // A pool that cannot grow beside itself may still be made anew.
-  if (runner_->cache().pages() > 0 && !std::exchange(has_remade_pool_, true))
-    return runner_.reset();
+  if (allowance_.held() > 0 && !std::exchange(has_remade_pool_, true)) return runner_.reset();
   const SystemError error(
       fmt::format("out of memory: a KV cache of {} tokens needs {} bytes, and {} are left for it",
                   stuck->length(), bytes, allowance_.held()));
@@ -311,7 +327,7 @@ void Engine::recover(const std::exception_ptr& error) {
   }
   runner_.reset();
   in_flight_.clear();
-  scheduler_.start_again(0);
+  scheduler_.start_again();
 
   if (is_fatal) {
     for (const auto& sequence : scheduler_.sequences()) {

@@ -32,6 +32,7 @@ class Engine {
   struct Registry;
   static Registry& registry();
 
+  void note_sizes(const StepInterface& step);
   void fit_to_memory(Job& job) const;
   /// A forked child has none.
   bool has_thread() const { return thread_owner_ == getpid(); }
@@ -46,7 +47,7 @@ class Engine {
   void step();
   void choose_runner();
   int64_t token_budget() const;
-  int64_t grow_cache(int64_t pages);
+  int64_t grow_cache(CacheUnit unit, int64_t count);
   void wait_for_memory();
   void complete_oldest();
   void accept_tokens(const Batch::Entry& entry, const Extents& sampled);
@@ -57,7 +58,7 @@ class Engine {
   const StepCompiler& steps_;
   Backend& backend_;
   CacheAllowance allowance_;
-  std::atomic<int64_t> page_bytes_, held_pages_ = 0;
+  std::atomic<int64_t> page_bytes_ = 0, least_state_bytes_ = 0, held_pages_ = 0;
   std::atomic<bool> is_stopping_ = false;
 
   std::mutex mutex_;  ///< For these three.

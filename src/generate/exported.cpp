@@ -1,5 +1,6 @@
 #include "generate/exported.h"
 
+#include "support/algorithm.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -23,9 +24,9 @@ Path first_in(const std::vector<Path>& folders, const FileNames& names) {
 
 /// The file of another part of the same variant, as encoder_model_fp16.onnx is for
 /// decoder_model_merged_fp16.onnx.
-Path sibling_of(const Path& decoder, const std::string& part) {
+Path sibling_of(const Path& decoder, const FileNames& stems, const std::string& part) {
   const std::string name = decoder.filename();
-  for (const std::string stem : {"decoder_model_merged", "decoder_with_past_model"}) {
+  for (const std::string& stem : stems) {
     if (name.starts_with(stem))
       return first_in({decoder.parent_path()}, {part + name.substr(stem.size()), part + ".onnx"});
   }
@@ -56,9 +57,29 @@ Exported::Exported(const Path& path) {
   if (is_folder && !named.empty() && std::filesystem::is_regular_file(path / named))
     decoder = path / named;
   if (decoder.empty())
-    reject("{}: the folder holds none of {}", path.string(), bracketed(kDecoderNames));
-  encoder = sibling_of(decoder, "encoder_model");
-  first_decoder = sibling_of(decoder, "decoder_model");
+    reject("{}: the folder holds none of {}; give the path of the decoder's file. It holds {}",
+           path.string(), bracketed(kDecoderNames), files_in(path));
+  const FileNames stems = {"decoder_model_merged", "decoder_with_past_model"};
+  encoder = sibling_of(decoder, stems, "encoder_model");
+  first_decoder = sibling_of(decoder, stems, "decoder_model");
+  embeddings = sibling_of(decoder, joined(stems, {"model"}), "embed_tokens");
+}
+
+std::string files_in(const Path& folder) {
+  constexpr size_t kMostListed = 30;
+  FileNames names;
+  for (const Path& inner : {Path(), Path("onnx")}) {
+    std::error_code ignored;  // A folder that cannot be read adds nothing.
+    for (const auto& entry : std::filesystem::directory_iterator(folder / inner, ignored)) {
+      if (entry.is_regular_file(ignored)) names.push_back(inner / entry.path().filename());
+    }
+  }
+  const auto is_model = [](const std::string& name) { return name.ends_with(".onnx"); };
+  if (std::ranges::any_of(names, is_model)) std::erase_if(names, std::not_fn(is_model));
+  if (names.empty()) return "no file";
+  std::ranges::sort(names);
+  if (names.size() > kMostListed) names = joined(sublist(names, 0, kMostListed), {"..."});
+  return bracketed(names);
 }
 
 }  // namespace kiln::generate

@@ -10,11 +10,15 @@ struct Exported {
   explicit Exported(const Path& path);
 
   Path decoder;
-  /// These three are empty where there is none.
+  /// These four are empty where there is none.
+  Path embeddings;  ///< It makes the decoder's inputs_embeds of the tokens.
   Path encoder;
   Path first_decoder;  ///< It takes no KV cache, and makes the cross-attention keys and values.
   Path tokenizer;
   Configuration configuration;
 };
+
+/// For a message: the files in a folder and in its `onnx`. If any are models, only those.
+std::string files_in(const Path& folder);
 
 }  // namespace kiln::generate

@@ -107,7 +107,10 @@ void Job::admit_others(const StepInterface& step, Backend& backend, NamedTensors
 
 void Job::settle_capacity(const StepInterface& step, const Settings& settings) {
   model_limit = find_model_limit(step.checks, sizes);
-  const int64_t short_rope = configuration.short_rope_positions.value_or(model_limit);
+  // A model that switches between rotary tables has the long factors too.
+  const int64_t short_rope = step.table_condition.is_constant()
+                                 ? configuration.short_rope_positions.value_or(model_limit)
+                                 : model_limit;
   capacity = settings.capacity.value_or(
       std::min({model_limit, short_rope, configuration.positions.value_or(model_limit)}));
   if (capacity > model_limit)

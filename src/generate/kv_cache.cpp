@@ -3,7 +3,7 @@
 #include <mutex>
 #include <utility>
 
-#include "generate/sizes.h"
+#include "support/algorithm.h"
 #include "support/machine.h"
 
 namespace kiln::generate {
@@ -42,11 +42,12 @@ int64_t CacheAllowance::held_by_others() const {
   return backend_.budget.room() ? 0 : holdings().bytes[device_] - held_;
 }
 
-int64_t CacheAllowance::hold(int64_t units, int64_t unit_bytes) {
+int64_t CacheAllowance::hold(int64_t units, int64_t unit_bytes, int64_t beside) {
   const std::scoped_lock lock(holdings().mutex);
-  units = std::max(std::min(units, (most() - held_by_others()) / unit_bytes), held_ / unit_bytes);
-  holdings().bytes[device_] += units * unit_bytes - held_;
-  held_ = units * unit_bytes;
+  units = std::max(std::min(units, (most() - held_by_others() - beside) / unit_bytes),
+                   (held_ - beside) / unit_bytes);
+  const int64_t bytes = beside + units * unit_bytes;
+  holdings().bytes[device_] += bytes - held_.exchange(bytes);
   return units;
 }
 
@@ -55,40 +56,55 @@ void CacheAllowance::give_back(int64_t but_for) {
   holdings().bytes[device_] -= held_.exchange(but_for) - but_for;
 }
 
-int64_t KvCache::page_bytes(const std::vector<StepInterface::Cache>& caches) {
+KvCache::KvCache(const StepInterface& step, Backend& backend, CacheAllowance& allowance)
+    : backend_(backend),
+      allowance_(allowance),
+      pages_{step.caches, kPageTokens, bytes_of(CacheUnit::Page, step)},
+      states_{step.states, 1, bytes_of(CacheUnit::StateSlot, step)} {}
+
+// A model with nothing but states has pages too, which are empty.
+int64_t KvCache::bytes_of(CacheUnit unit, const StepInterface& step) {
+  const bool is_page = unit == CacheUnit::Page;
   int64_t bytes = 0;
-  for (const auto& [dtype, width] : caches) bytes += kPageTokens * width * size_of(dtype);
-  return std::max<int64_t>(bytes, 1);
+  for (const auto& [dtype, width] : is_page ? step.caches : step.states)
+    bytes += (is_page ? kPageTokens : 1) * width * size_of(dtype);
+  return std::max<int64_t>(bytes, is_page || !step.states.empty() ? 1 : 0);
 }
 
-void KvCache::grow_to(int64_t pages, Session& session) {
-  const int64_t bytes = page_bytes(caches_), tensors = std::ssize(caches_);
+std::vector<Tensor> KvCache::tensors() const { return joined(pages_.tensors, states_.tensors); }
+
+void KvCache::grow_to(CacheUnit unit, int64_t count, Session& session) {
+  Pool& pool = unit == CacheUnit::Page ? pages_ : states_;
+  const int64_t bytes = pool.unit_bytes, old_bytes = pool.count * bytes,
+                beside = allowance_.held() - old_bytes;
   // While it grows, one of its tensors is there twice.
-  if (const auto room = backend_.budget.room())
-    pages = std::min(pages, pages_ + (*room - pages_ * bytes / tensors) / bytes);
-  pages = allowance_.hold(pages, bytes);
-  if (pages <= pages_) return;
-  tensors_.resize(caches_.size());
-  const int64_t old_slots = pages_ * kPageTokens, slots = pages * kPageTokens;
+  if (const auto room = backend_.budget.room()) {
+    const int64_t tensors = std::max<int64_t>(std::ssize(pool.types), 1);
+    count = std::min(count, pool.count + (*room - old_bytes / tensors) / bytes);
+  }
+  count = allowance_.hold(count, bytes, beside);
+  if (count <= pool.count) return;
+  pool.tensors.resize(pool.types.size());
+  const int64_t old_rows = pool.count * pool.unit_rows, rows = count * pool.unit_rows;
   try {
-    for (size_t i = 0; i < caches_.size(); ++i) {
-      const Tensor larger = backend_.allocate(caches_[i].dtype, {slots, caches_[i].width});
-      if (old_slots > 0) session.copy(rows_of(larger, 0, old_slots), tensors_[i]);
+    for (size_t i = 0; i < pool.types.size(); ++i) {
+      const Tensor larger = backend_.allocate(pool.types[i].dtype, {rows, pool.types[i].width});
+      if (old_rows > 0) session.copy(rows_of(larger, 0, old_rows), pool.tensors[i]);
       // The host's memory counts as taken only once it has been written.
-      session.clear(rows_of(larger, old_slots, slots - old_slots));
-      const Tensor smaller = std::exchange(tensors_[i], larger);
-      if (old_slots > 0) session.wait();
+      session.clear(rows_of(larger, old_rows, rows - old_rows));
+      const Tensor smaller = std::exchange(pool.tensors[i], larger);
+      if (old_rows > 0) session.wait();
     }
-    pages_ = pages;
+    pool.count = count;
   } catch (...) {
-    for (Tensor& tensor : tensors_) tensor = rows_of(tensor, 0, old_slots);
-    allowance_.give_back(pages_ * bytes);
+    for (Tensor& tensor : pool.tensors) tensor = rows_of(tensor, 0, old_rows);
+    allowance_.give_back(beside + old_bytes);
     throw;
   }
 }
 
 void KvCache::copy_page(int32_t from, int32_t to, Session& session) const {
-  for (const Tensor& pool : tensors_) {
+  for (const Tensor& pool : pages_.tensors) {
     session.copy(rows_of(pool, to * kPageTokens, kPageTokens),
                  rows_of(pool, from * kPageTokens, kPageTokens));
   }

@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "generate/sizes.h"
 #include "generate/step.h"
 #include "targets/backend.h"
 
@@ -25,7 +26,8 @@ class CacheAllowance {
   int device() const { return device_; }
 
   /// Holds as many whole `units` as it may, up to that number in all, and returns their number.
-  int64_t hold(int64_t units, int64_t unit_bytes);
+  /// It goes on holding the bytes `beside` them.
+  int64_t hold(int64_t units, int64_t unit_bytes, int64_t beside);
   void give_back(int64_t but_for = 0);
 
  private:
@@ -34,31 +36,37 @@ class CacheAllowance {
   std::atomic<int64_t> held_ = 0;
 };
 
-/// The pages of the KV cache on the device: a tensor for each layer's keys, and one for its values.
+/// The pages of the KV cache on the device, with a tensor for each layer's keys and one for its
+/// values, and beside them the slots of any states, with a tensor for each state.
 class KvCache {
  public:
-  KvCache(std::vector<StepInterface::Cache> caches, Backend& backend, CacheAllowance& allowance)
-      : caches_(std::move(caches)), backend_(backend), allowance_(allowance) {}
+  KvCache(const StepInterface& step, Backend& backend, CacheAllowance& allowance);
   ~KvCache() { allowance_.give_back(); }
   KvCache(const KvCache&) = delete;
   KvCache& operator=(const KvCache&) = delete;
 
-  static int64_t page_bytes(const std::vector<StepInterface::Cache>& caches);
+  static int64_t bytes_of(CacheUnit unit, const StepInterface& step);
 
-  int64_t pages() const { return pages_; }
-  /// Each is [pages * kPageTokens, width].
-  const std::vector<Tensor>& tensors() const { return tensors_; }
+  int64_t count(CacheUnit unit) const { return (unit == CacheUnit::Page ? pages_ : states_).count; }
+  /// The caches, as [pages * kPageTokens, width], and then the states, as [slots, width].
+  std::vector<Tensor> tensors() const;
 
-  /// As far as the memory allows. It keeps what the pages hold, and waits for the session.
-  void grow_to(int64_t pages, Session& session);
+  /// As far as the memory allows. It keeps what they hold, and waits for the session.
+  void grow_to(CacheUnit unit, int64_t count, Session& session);
   void copy_page(int32_t from, int32_t to, Session& session) const;
 
  private:
-  std::vector<StepInterface::Cache> caches_;
+  /// The tensors of one kind of unit.
+  struct Pool {
+    std::vector<StepInterface::Cache> types;
+    int64_t unit_rows, unit_bytes;
+    int64_t count = 0;
+    std::vector<Tensor> tensors = {};
+  };
+
   Backend& backend_;
   CacheAllowance& allowance_;
-  std::vector<Tensor> tensors_;
-  int64_t pages_ = 0;
+  Pool pages_, states_;
 };
 
 /// Some rows of a tensor, wherever it lies.

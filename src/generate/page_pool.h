@@ -10,7 +10,8 @@
 
 namespace kiln::generate {
 
-/// Who holds which page of the KV cache. It knows nothing of the device.
+/// Who holds which page of the KV cache. It knows nothing of the device. The slots of states are
+/// kept in the same way.
 ///
 /// Pages are reference-counted. A full one can be published under its tokens and all those before
 /// them, and it then outlives its holders, until it is the least recently used and is needed.
@@ -22,6 +23,8 @@ class PagePool {
   /// its tokens themselves, so unlike hashes, two prefixes cannot collide.
   using Prefix = uint64_t;
   static constexpr Prefix kEmptyPrefix = 0;
+  /// Another start, for the keys that a model makes when its table condition holds.
+  static constexpr Prefix kOtherEmptyPrefix = ~kEmptyPrefix;
   using PageTokens = std::span<const int64_t, kPageTokens>;
 
   int64_t size() const { return std::ssize(pages_); }

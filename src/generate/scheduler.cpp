@@ -17,9 +17,6 @@ const Job* own_turn_of(const TokenSequence& sequence) {
   return !job.others.empty() || job.is_suspect ? &job : nullptr;
 }
 
-/// Other inputs, such as the encoder's results, go into the keys and values too.
-bool shares_prefixes(const TokenSequence& sequence) { return sequence.job->others.empty(); }
-
 PagePool::PageTokens tokens_of_page(const TokenSequence& sequence, int64_t page) {
   return std::span(sequence.tokens).subspan(page * kPageTokens).first<kPageTokens>();
 }
@@ -45,9 +42,14 @@ void Scheduler::remove_ended() {
 }
 
 Batch Scheduler::schedule(int64_t token_budget) {
-  can_grow_ = true;
+  can_grow_ = can_add_slots_ = true;
   std::vector<const Job*> turns;
-  for (const auto& sequence : sequences_) find_or_append(turns, own_turn_of(*sequence));
+  for (const auto& sequence : sequences_) {
+    find_or_append(turns, own_turn_of(*sequence));
+    // With other rotary tables, all its tokens are computed again.
+    const bool condition = table_condition_at(*sequence, sequence->length());
+    if (std::exchange(sequence->table_condition, condition) != condition) evict(*sequence);
+  }
   for (size_t tries = 0; tries < turns.size(); ++tries) {
     Batch batch = fill(turns[turn_++ % turns.size()], token_budget);
     if (batch.entries.empty()) continue;
@@ -79,14 +81,32 @@ Batch Scheduler::fill(const Job* alone, int64_t token_budget) {
       if (is_waiting)
         admits = admits && admit(*sequence, ceil_div(entries, kSequencesPerSparePage));
       if ((!is_waiting || admits) && extend(*sequence, sequence->length(), batch, is_decoding))
-        add_entry(sequence, token_budget - batch.tokens, batch);
+        add_entry(sequence, step_.stepwise_state.empty() ? token_budget - batch.tokens : 1, batch);
     }
   }
   return batch;
 }
 
+// Other inputs, such as the encoder's results, go into the keys and values too.
+bool Scheduler::shares_prefixes(const TokenSequence& sequence) const {
+  return sequence.job->others.empty() && step_.states.empty();
+}
+
+bool Scheduler::table_condition_at(const TokenSequence& sequence, int64_t length) const {
+  if (step_.table_condition == 0) return false;
+  Extents sizes = sequence.job->sizes;
+  sizes[kCachedTokens] = length - 1;
+  return step_.table_condition.evaluate(sizes) != 0;
+}
+
+bool Scheduler::needs_state_slot(const TokenSequence& sequence) const {
+  return !step_.states.empty() && (sequence.state_slot == PagePool::kSparePage ||
+                                   state_slots_.is_shared(sequence.state_slot));
+}
+
 // The last token is always computed, as its logits are wanted.
 bool Scheduler::admit(TokenSequence& sequence, int64_t spare_pages) {
+  if (needs_state_slot(sequence) && !make_state_slot_available()) return false;
   const int64_t full_pages =
       shares_prefixes(sequence) ? (std::ssize(sequence.tokens) - 1) / kPageTokens : 0;
   for (; sequence.prefix_pages < full_pages; ++sequence.prefix_pages) {
@@ -112,7 +132,8 @@ bool Scheduler::extend(TokenSequence& sequence, int64_t length, Batch& batch, bo
     return sequence.search && sequence.computed % kPageTokens != 0 &&
            pool_.is_shared(sequence.pages[written]);
   };
-  while (!make_room(std::max<int64_t>(pages - std::ssize(sequence.pages), 0) + must_copy())) {
+  while ((needs_state_slot(sequence) && !make_state_slot_available()) ||
+         !make_room(std::max<int64_t>(pages - std::ssize(sequence.pages), 0) + must_copy())) {
     if (!may_evict || !evict_for(sequence, true)) return false;
   }
   if (must_copy()) {
@@ -130,7 +151,9 @@ void Scheduler::add_entry(const std::shared_ptr<TokenSequence>& sequence, int64_
                           Batch& batch) {
   TokenSequence& own = *sequence;
   const int64_t end = std::min(own.length(), own.computed + most_tokens);
-  batch.entries.push_back({sequence, own.computed, end, {}, end == own.length() ? 1 : 0});
+  batch.entries.push_back(
+      {sequence, own.computed, end, {}, end == own.length() ? 1 : 0, 0, own.state_slot});
+  if (needs_state_slot(own)) release_state(std::exchange(own.state_slot, state_slots_.take()));
   batch.tokens += end - own.computed;
   const int64_t full_pages =
       shares_prefixes(own) ? std::min(end, std::ssize(own.tokens)) / kPageTokens : 0;
@@ -140,9 +163,14 @@ void Scheduler::add_entry(const std::shared_ptr<TokenSequence>& sequence, int64_
 
 Extents Scheduler::draft_for(const TokenSequence& sequence, int64_t most) const {
   const Job& job = *sequence.job;
-  if (std::ssize(sequences_) > kMostSpeculatingSequences || job.chooses_on_host()) return {};
+  if (std::ssize(sequences_) > kMostSpeculatingSequences || job.chooses_on_host() ||
+      !step_.states.empty())
+    return {};
   most = std::min({most, job.configuration.prompt_lookup_tokens.value_or(most),
                    job.final_length(sequence.row) - sequence.length() - 1});
+  while (most > 0 &&
+         table_condition_at(sequence, sequence.length() + most) != sequence.table_condition)
+    --most;
   return most > 0 ? sequence.lookup.draft(sequence.tokens, most) : Extents();
 }
 
@@ -193,9 +221,23 @@ void Scheduler::branch(const BeamSearch& search,
     child.beam = static_cast<int>(children.size()) - 1;
     child.awaits_beams = false;
     for (const int32_t page : child.pages) pool_.share(page);
+    if (child.state_slot != PagePool::kSparePage) state_slots_.share(child.state_slot);
   }
   sequences_.insert(first, children.begin(), children.end());
   for (const auto& parent : parents) parent->has_ended = true;
+}
+
+bool Scheduler::make_state_slot_available() {
+  if (state_slots_.available() == 0 && can_add_slots_) {
+    const int64_t wanted = 2 * std::max<int64_t>(state_slots_.size(), 1);
+    state_slots_.grow_to(grow_(CacheUnit::StateSlot, wanted));
+    can_add_slots_ = state_slots_.size() >= wanted;
+  }
+  return state_slots_.available() > 0;
+}
+
+void Scheduler::release_state(int32_t slot) {
+  if (slot != PagePool::kSparePage) state_slots_.release(slot);
 }
 
 bool Scheduler::make_room(int64_t pages) {
@@ -206,7 +248,7 @@ bool Scheduler::make_room(int64_t pages) {
   if (can_grow_ && (keeps_prefixes ? pool_.unused() : pool_.available()) < pages) {
     const int64_t least = std::max<int64_t>(pool_.size(), 1) + pages - pool_.unused();
     const int64_t wanted = std::max(wanted_pages(), least);
-    pool_.grow_to(grow_(wanted));
+    pool_.grow_to(grow_(CacheUnit::Page, wanted));
     can_grow_ = pool_.size() >= wanted;
   }
   return pool_.available() >= pages;
@@ -241,7 +283,8 @@ void Scheduler::evict(TokenSequence& sequence) {
   for (const int32_t page : std::views::reverse(sequence.pages)) pool_.release(page);
   sequence.pages.clear();
   sequence.computed = sequence.prefix_pages = 0;
-  sequence.prefix = PagePool::kEmptyPrefix;
+  sequence.prefix = sequence.table_condition ? PagePool::kOtherEmptyPrefix : PagePool::kEmptyPrefix;
+  release_state(std::exchange(sequence.state_slot, PagePool::kSparePage));
 }
 
 std::shared_ptr<TokenSequence> Scheduler::make_way() {
@@ -250,13 +293,13 @@ std::shared_ptr<TokenSequence> Scheduler::make_way() {
   return evict_for(**first, false) ? nullptr : *first;
 }
 
-void Scheduler::start_again(int64_t pages) {
+void Scheduler::start_again() {
   for (const auto& sequence : sequences_) {
     evict(*sequence);
     sequence->unseen = 0;
   }
   pool_ = {};
-  pool_.grow_to(pages);
+  state_slots_ = {};
 }
 
 }  // namespace kiln::generate

@@ -11,11 +11,14 @@ namespace kiln::generate {
 /// Under a budget of tokens, decoding sequences come first, and pieces of prompts fill the rest,
 /// both in their order of arrival. When no page is left, the newest sequence gives up its own, and
 /// is computed again later.
+///
+/// If the model has states, a sequence with pages has a slot for those too. A state cannot be cut
+/// back to an earlier token, so such a model reuses no prefix, and checks no draft.
 class Scheduler {
  public:
   using Sequences = std::vector<std::shared_ptr<TokenSequence>>;
-  /// Makes the KV cache hold as many pages as it can, up to that number. Returns how many it does.
-  using Grow = std::function<int64_t(int64_t pages)>;
+  /// Makes the KV cache hold as many units as it can, up to that number. Returns how many it does.
+  using Grow = std::function<int64_t(CacheUnit, int64_t count)>;
 
   explicit Scheduler(Grow grow) : grow_(std::move(grow)) {}
 
@@ -39,8 +42,10 @@ class Scheduler {
   /// When nothing can run, takes the pages of a sequence for the first that is ready. Returns that
   /// one if no other had any, and otherwise null.
   std::shared_ptr<TokenSequence> make_way();
-  /// Forgets the steps in flight, and all that the pages hold. The pool then has this size.
-  void start_again(int64_t pages);
+  /// Forgets the steps in flight, and all that the KV cache holds, which is then empty.
+  void start_again();
+  /// Says which step the batches are for, from an empty KV cache on.
+  void schedule_for(const StepInterface& step) { step_ = step; }
 
  private:
   Batch fill(const Job* alone, int64_t token_budget);
@@ -49,6 +54,11 @@ class Scheduler {
   void add_entry(const std::shared_ptr<TokenSequence>& sequence, int64_t most_tokens, Batch& batch);
   void add_drafts(Batch& batch, int64_t token_budget);
   Extents draft_for(const TokenSequence& sequence, int64_t most) const;
+  bool shares_prefixes(const TokenSequence& sequence) const;
+  bool table_condition_at(const TokenSequence& sequence, int64_t length) const;
+  bool needs_state_slot(const TokenSequence& sequence) const;
+  bool make_state_slot_available();
+  void release_state(int32_t slot);
   bool make_room(int64_t pages);
   int64_t wanted_pages() const;
   /// Evicts the newest other sequence that has pages, and says whether there was one.
@@ -57,9 +67,11 @@ class Scheduler {
 
   Grow grow_;
   Sequences sequences_;  ///< In their order of arrival.
-  PagePool pool_;
+  StepInterface step_;
+  PagePool pool_, state_slots_;
   int64_t most_held_ = 0;
-  bool can_grow_ = true;  ///< False for the rest of a step, once that has failed.
+  /// Each is false for the rest of a step, once that has failed.
+  bool can_grow_ = true, can_add_slots_ = true;
   size_t turn_ = 0;
   int ring_half_ = 0;
 };

@@ -7,6 +7,8 @@
 #include "generate/kv_window.h"
 #include "generate/packing.h"
 #include "generate/sizes.h"
+#include "generate/state_pool.h"
+#include "ir/linear_attention.h"
 #include "ir/sampling.h"
 #include "kernel/indexing.h"
 #include "passes/hidden_keys.h"
@@ -24,6 +26,9 @@ Dim length_of(Field field) {
     case Field::SampledRows: return symbol(kSampled) * (sizeof(SampledRow) / sizeof(int32_t));
     case Field::Sampled: return symbol(kSampled);
     case Field::RingStart: return 1;
+    case Field::Offsets: return symbol(kSequences) + 1;
+    case Field::OldSlots:
+    case Field::NewSlots: return symbol(kSequences);
     case Field::Runs: return 2 * symbol(kRuns);
     case Field::RowOfRun: return symbol(kRuns);
     case Field::Pages: return symbol(kRuns) * pages_in_window();
@@ -60,6 +65,7 @@ std::vector<bool> find_head(const Decoder& decoder) {
   std::vector<bool> is_head(nodes.size()), is_body(nodes.size()), feeds_matmul(nodes.size());
   is_head[decoder.logits->id] = true;
   for (const Value cache : decoder.caches) is_body[cache->id] = true;
+  for (const Decoder::State& state : decoder.states) is_body[state.next->id] = true;
   for (size_t id = nodes.size(); id-- > 0;) {
     const Value node = nodes[id];
     const bool can_be_head = node->is_view() || node->is<op::Elementwise, op::Norm>() ||
@@ -97,23 +103,22 @@ class DecoderStepBuilder {
         ring_(input("ring", {DType::I32, {2 * kMostSampled, 1}})),
         packer_(b_, field(Field::RowOf), field(Field::Sampled)),
         window_(one_, leaf({DType::I64, {}}, field(Field::Lengths).as(DType::I64) - 1)),
+        is_head_(find_head(decoder)),
         copies_(decoder.graph.size()) {
     for_one_token_.origins = decoder.graph.origins;
   }
 
   void run() {
     add_inputs();
-    const std::vector<bool> is_needed = find_needed(), is_head = find_head(decoder_);
+    const std::vector<bool> is_needed = find_needed();
     for (const Value old : decoder_.graph.nodes()) {
-      if (!is_needed[old->id] || copies_[old->id]) continue;
-      one_.origins = b_.origins = old->origins;
-      within(decoder_.graph.origin_of(old), [&] {
-        copies_[old->id] = copy(old);
-        packer_.pack(copies_[old->id], is_head[old->id] ? Level::Sampled : Level::Shared);
-      });
+      if (is_needed[old->id] && !old->is<op::Input>()) copy_of(old);
+    }
+    for (StatePool& state : states_) {
+      if (state.form.kind == StateForm::Recurrence) state.replace(for_each_token(state.form.node));
     }
     b_.origins = {};
-    const Value logits = packer_.at(copies_[decoder_.logits->id], Level::Sampled);
+    const Value logits = packer_.at(copy_of(decoder_.logits), Level::Sampled);
     const Value tokens = b_.add(op::Sample{}, {logits, words_, ring_.squeeze({1})},
                                 {DType::I32, {symbol(kSampled)}});
     const Formula places = field(Field::RingStart).as(DType::I64) + b_.iota(tokens->shape(), 0);
@@ -121,9 +126,11 @@ class DecoderStepBuilder {
         b_.add(op::Update{}, {ring_, b_.unsqueeze(tokens, {1}), places}, ring_->type);
     step_.graph.outputs =
         joined({logits, ring}, mapped(decoder_.caches, [&](Value x) { return pools_.at(x); }));
+    for (const StatePool& state : states_) step_.graph.outputs.push_back(state.tensor());
     step_.vocabulary = logits->dim(1).offset();
     step_.logits_type = logits->dtype();
     step_.checks = joined(step_.checks, decoder_.checks);
+    step_.table_condition = decoder_.table_condition;
     step_.window_checks = window_.checks;
   }
 
@@ -151,6 +158,7 @@ class DecoderStepBuilder {
                             {cache->dtype(), {symbol(kPoolPages) * kPageTokens, width}});
       step_.caches.push_back({cache->dtype(), width.offset()});
     }
+    add_states();
     for (const auto& [old, is_per_row] : decoder_.others) {
       Type type = old->type;
       if (is_per_row) type.shape[0] = symbol(kRows);
@@ -160,30 +168,96 @@ class DecoderStepBuilder {
       copies_[old->id] = is_per_row ? leaf(old->type, given.unsqueeze({1}), Level::Row)
                                     : leaf(old->type, given, Level::Shared);
     }
+    if (const Value old = decoder_.table_switch)
+      copies_[old->id] = leaf(old->type, field(Field::TableConditions) > 0);
     const Formula ids = field(Field::Ids);
     const Value unseen = b_.take(ring_.squeeze({1}), 0, (-1 - ids).max(0));
     copies_[decoder_.token->id] =
         leaf(decoder_.token->type, (ids < 0).choose(unseen, ids).as(DType::I64));
   }
 
+  void add_states() {
+    const PackedSequences sequences{field(Field::Offsets), field(Field::SequenceOf),
+                                    field(Field::OldSlots), field(Field::NewSlots)};
+    for (const StateForm& form : find_state_forms(decoder_)) {
+      const Value pool = states_.emplace_back(b_, form, sequences).tensor();
+      step_.states.push_back({pool->dtype(), pool->dim(1).offset()});
+      if (form.kind == StateForm::Recurrence)
+        step_.stepwise_state = form.input->as<op::Input>()->name;
+    }
+  }
+
+  /// The state that has a node as its input, or as its form's node. Null if there is none.
+  StatePool* state_with(Value StateForm::* part, Value old, StateForm::Kind kind) {
+    const auto found = std::ranges::find_if(states_, [&](const StatePool& state) {
+      return state.form.*part == old && state.form.kind == kind;
+    });
+    return found == states_.end() ? nullptr : &*found;
+  }
+
+  /// Whether the copy of a node is made without that operand.
+  bool ignores(Value old, size_t operand) {
+    return KvWindow::ignores(old, operand) || (operand == 0 && contains(decoder_.caches, old)) ||
+           (operand == op::LinearAttention::State &&
+            state_with(&StateForm::node, old, StateForm::LinearAttention));
+  }
+
   /// What no output needs is dropped first: the model's own KV cache inputs, for one, have no copy.
-  std::vector<bool> find_needed() const {
+  std::vector<bool> find_needed() {
     std::vector<bool> is_needed(decoder_.graph.size());
     for (const Value root : joined(decoder_.caches, {decoder_.logits})) is_needed[root->id] = true;
+    for (const StatePool& state : states_) is_needed[state.form.node->id] = true;
     for (size_t id = is_needed.size(); id-- > 0;) {
       const Value node = decoder_.graph.nodes()[id];
-      const size_t first = contains(decoder_.caches, node) ? 1 : 0;
-      for (size_t i = first; is_needed[id] && i < node->inputs.size(); ++i) {
-        if (!KvWindow::ignores(node, i)) is_needed[node->inputs[i]->id] = true;
+      for (size_t i = 0; is_needed[id] && i < node->inputs.size(); ++i) {
+        if (!ignores(node, i)) is_needed[node->inputs[i]->id] = true;
       }
     }
     return is_needed;
   }
 
-  Value copy(Value old) {
-    if (const auto* past = old->as<op::Input>())
-      reject("the KV cache '{}' is also read apart from the new keys and values", past->name);
-    const Values operands = mapped(old->inputs, [&](Value x) { return copies_[x->id]; });
+  /// Nodes are copied in their order, except that a window's entries come before its first reader.
+  Value copy_of(Value old) {
+    if (copies_[old->id]) return copies_[old->id];
+    Values operands;
+    for (const Value operand : old->inputs)
+      operands.push_back(ignores(old, operands.size()) ? nullptr : copy_of(operand));
+    if (const StatePool* window = state_with(&StateForm::input, old, StateForm::Window))
+      copy_of(window->form.node);
+    one_.origins = b_.origins = old->origins;
+    within(decoder_.graph.origin_of(old), [&] {
+      copies_[old->id] = copy(old, operands);
+      packer_.pack(copies_[old->id], is_head_[old->id] ? Level::Sampled : Level::Shared);
+    });
+    return copies_[old->id];
+  }
+
+  Value for_each_token(Value old) { return packer_.at(copy_of(old), Level::Token); }
+
+  Value read_state(Value input) {
+    if (StatePool* state = state_with(&StateForm::input, input, StateForm::Window))
+      return leaf(input->type, state->slide(for_each_token(state->form.node)));
+    if (const StatePool* state = state_with(&StateForm::input, input, StateForm::Recurrence))
+      return leaf(input->type, state->states_of_tokens());
+    reject("the KV cache '{}' is also read apart from the new keys and values",
+           input->as<op::Input>()->name);
+  }
+
+  /// Zeros stand for the rows of the last state, which nothing reads.
+  Value attend_linearly(Value old, StatePool& state) {
+    const LinearAttentionSizes sizes(old);
+    const Values operands = mapped(sublist(old->inputs, 0, op::LinearAttention::State),
+                                   [&](Value x) { return for_each_token(x); });
+    return one_.concat(
+        {one_.splat({old->dtype(), {sizes.state_rows(), sizes.width}}, 0),
+         leaf({old->dtype(), {sizes.output_heads, sizes.width}}, state.attend(operands))},
+        0);
+  }
+
+  Value copy(Value old, const Values& operands) {
+    if (old->is<op::Input>()) return read_state(old);
+    if (StatePool* state = state_with(&StateForm::node, old, StateForm::LinearAttention))
+      return attend_linearly(old, *state);
     if (contains(decoder_.caches, old)) return extend(old, operands);
     if (const Value paged = old->is<op::Attention>() ? attend_in_pages(old, operands) : nullptr)
       return leaf(old->type, paged);
@@ -320,6 +394,8 @@ class DecoderStepBuilder {
   Graph for_one_token_;
   Builder one_{for_one_token_};
   KvWindow window_;
+  std::vector<bool> is_head_;
+  std::vector<StatePool> states_;
   Values copies_;                 ///< Of the decoder's nodes, in the graph for one token.
   std::map<Value, Value> pools_;  ///< For each of the decoder's caches.
 };

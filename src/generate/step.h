@@ -15,7 +15,13 @@ enum class Field : uint8_t {
   Slots,    ///< For each token, where in the pool its keys and values go.
   RunOf,    ///< For each token, as in op::PagedAttention.
   RowOf,    ///< For each token, its row of the other inputs.
-  Runs,     ///< For each run, its first token and their number.
+  /// For each token, what its sequence makes of the StepInterface's table_condition.
+  TableConditions,
+  SequenceOf,  ///< This and the next three are the PackedSequences.
+  Offsets,
+  OldSlots,
+  NewSlots,
+  Runs,  ///< For each run, its first token and their number.
   RowOfRun,
   Pages,  ///< For each run, its sequence's page table.
   Edits,  ///< The LogitEdits of all the sampled tokens, as many as they are.
@@ -28,17 +34,22 @@ Dim pages_in_window();
 
 /// All that the engine must know of a step's graph.
 ///
-/// Its inputs are the description, the ring, the caches and the others. Its outputs are the logits
-/// [kSampled, V], the ring and the caches. The ring holds the tokens that the last two steps have
-/// sampled, as int32 [2 * kMostSampled, 1].
+/// Its inputs are the description, the ring, the caches, the states and the others. Its outputs are
+/// the logits [kSampled, V], the ring, the caches and the states. The ring holds the tokens that
+/// the last two steps have sampled, as int32 [2 * kMostSampled, 1].
 struct StepInterface {
-  /// A pool of pages, as [slots, width].
+  /// A pool of pages or of states, as [slots, width].
   struct Cache {
     DType dtype;
     int64_t width;
   };
 
-  std::vector<Cache> caches;
+  std::vector<Cache> caches, states;
+  /// The name of a state that allows a step only one token of each sequence. Empty if none does.
+  std::string stepwise_state;
+  /// Which of two rotary tables the model uses, for a sequence whose last token has kCachedTokens
+  /// before it. When that changes, all its keys do.
+  Dim table_condition;
   std::vector<std::pair<std::string, Type>> others;  ///< Inputs that stay the same in every step.
   int64_t vocabulary = 0;
   DType logits_type = DType::F32;

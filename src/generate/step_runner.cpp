@@ -23,7 +23,8 @@ int64_t bucket_of(int64_t count) {
   return std::min(power, round_up(count, std::max(kLeastStep, power / 2 / kStepsPerDoubling)));
 }
 
-/// Writes the words that describe a step. Its padding is tokens 0 at position 0 of the spare page.
+/// Writes the words that describe a step. Its padding is tokens 0 at position 0 of the spare page,
+/// and sequences without tokens in the spare slot.
 class Description {
  public:
   Description(const Batch& batch, const Extents& sizes, int64_t longest_run)
@@ -35,9 +36,11 @@ class Description {
     words_.resize(starts_.back());
     set(Field::RingStart, 0, batch.ring_half * kMostSampled);
     for (const Batch::Entry& entry : batch.entries) {
+      if (sizes[kSequences] > 0) add_sequence(entry);
       add_tokens(entry);
       add_choices(entry);
     }
+    for (; sequences_ <= sizes[kSequences]; ++sequences_) set(Field::Offsets, sequences_, tokens_);
     for (int64_t row = batch.sampled; row < sizes[kSampled]; ++row) set_row(row, {});
     add_runs(sizes[kTokens] - tokens_, {}, 0);
     for (; tokens_ < sizes[kTokens]; ++tokens_) set(Field::Lengths, tokens_, 1);
@@ -71,6 +74,13 @@ class Description {
     }
   }
 
+  void add_sequence(const Batch::Entry& entry) {
+    std::fill_n(start(Field::SequenceOf) + tokens_, entry.tokens(), sequences_);
+    set(Field::Offsets, sequences_, tokens_);
+    set(Field::OldSlots, sequences_, entry.old_state_slot);
+    set(Field::NewSlots, sequences_++, entry.sequence->state_slot);
+  }
+
   void add_tokens(const Batch::Entry& entry) {
     const TokenSequence& own = *entry.sequence;
     add_runs(entry.tokens(), own.pages, own.job->others.empty() ? 0 : own.row);
@@ -80,6 +90,7 @@ class Description {
           : place < std::ssize(own.tokens) ? own.tokens[place]
                                            : ~own.unseen_place);
       set(Field::Lengths, tokens_, place + 1);
+      set(Field::TableConditions, tokens_, own.table_condition);
       set(Field::Slots, tokens_,
           own.pages[place / kPageTokens] * kPageTokens + place % kPageTokens);
     }
@@ -107,7 +118,7 @@ class Description {
   int64_t longest_run_, table_length_;
   Extents starts_;
   std::vector<int32_t> words_;
-  int64_t tokens_ = 0, runs_ = 0;
+  int64_t tokens_ = 0, runs_ = 0, sequences_ = 0;
 };
 
 }  // namespace
@@ -119,7 +130,7 @@ StepRunner::StepRunner(std::shared_ptr<const CompiledStep> compiled, Backend& ba
       wide_nodes_(wide_nodes),
       stepper_(backend.open({})),
       reader_(backend.open({})),
-      cache_(compiled_->step.caches, backend, allowance),
+      cache_(compiled_->step, backend, allowance),
       ring_(backend.allocate(DType::I32, {2 * kMostSampled, 1})) {
   stepper_->clear(ring_);
 }
@@ -151,7 +162,9 @@ Extents StepRunner::sizes_for(const Batch& batch) const {
   sizes[kTokens] = is_on_gpu() ? bucket_of(batch.tokens) : batch.tokens;
   sizes[kSampled] = std::max<int64_t>(batch.sampled, 1);
   sizes[kRuns] = ceil_div(sizes[kTokens] - batch.tokens, step.longest_run);
-  sizes[kPoolPages] = cache_.pages();
+  sizes[kSequences] = step.states.empty() ? 0 : std::ssize(batch.entries);
+  sizes[kPoolPages] = cache_.count(CacheUnit::Page);
+  sizes[kStateSlots] = cache_.count(CacheUnit::StateSlot);
   int64_t window = 0;
   for (const Batch::Entry& entry : batch.entries) {
     sizes[kRuns] += ceil_div(entry.tokens(), step.longest_run);
@@ -159,6 +172,7 @@ Extents StepRunner::sizes_for(const Batch& batch) const {
   }
   if (is_on_gpu()) {
     sizes[kSampled] = bucket_of(sizes[kSampled]);
+    sizes[kSequences] = bucket_of(sizes[kSequences]);
     sizes[kRuns] = std::min(next_power_of_two(sizes[kRuns]), sizes[kTokens]);
     window = std::max(next_power_of_two(window), step.gathers_cache ? 0 : kLeastGpuWindow);
   }

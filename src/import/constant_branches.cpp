@@ -31,20 +31,26 @@ std::vector<Tensor> tables_of(const onnx::ModelGraph& branch, const NamedTensors
 
 }  // namespace
 
-Values choose_between_tables(NodeContext& n, const NamedTensors& initializers) {
-  const auto condition = known_dims(n.input(0));
-  if (!condition || condition->size() != 1 || n[0]->dtype() != DType::Bool) return {};
-  const auto if_true = tables_of(*n.get<onnx::Subgraph>("then_branch"), initializers),
-             if_false = tables_of(*n.get<onnx::Subgraph>("else_branch"), initializers);
+std::vector<TableChoice> tables_in_branches(AttributeReader& node,
+                                            const NamedTensors& initializers) {
+  const auto if_true = tables_of(*node.get<onnx::Subgraph>("then_branch"), initializers),
+             if_false = tables_of(*node.get<onnx::Subgraph>("else_branch"), initializers);
   const auto can_join = [](const Tensor& a, const Tensor& b) {
     return a.dtype() == b.dtype() && a.shape()[1] == b.shape()[1];
   };
   if (!std::ranges::equal(if_true, if_false, can_join)) return {};
+  return mapped(sequence(0, static_cast<int>(if_true.size())),
+                [&](int i) { return TableChoice{if_true[i], if_false[i]}; });
+}
+
+Values choose_between_tables(NodeContext& n, const NamedTensors& initializers) {
+  const auto condition = known_dims(n.input(0));
+  if (!condition || condition->size() != 1 || n[0]->dtype() != DType::Bool) return {};
   const Dim holds = condition->front();
   Values outputs;
-  for (size_t i = 0; i < if_true.size(); ++i) {
-    const int64_t first_rows = if_false[i].shape()[0], second_rows = if_true[i].shape()[0];
-    const Value both = n.concat({n.constant(if_false[i]), n.constant(if_true[i])}, 0);
+  for (const auto& [if_true, if_false] : tables_in_branches(n, initializers)) {
+    const int64_t first_rows = if_false.shape()[0], second_rows = if_true.shape()[0];
+    const Value both = n.concat({n.constant(if_false), n.constant(if_true)}, 0);
     outputs.push_back(
         n.slice(both, 0, holds * first_rows, holds * second_rows + (1 - holds) * first_rows));
   }

@@ -115,12 +115,27 @@ def seeded(family):
 
 
 def record(model, folder):
-    """`longer` is for the text twice over, which is past longrope's switch of tables."""
-    text = list(range(5, 5 + PROMPT))
-    while len(text) < LENGTH:
-        text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
-    logits, longer = (model(torch.tensor([text * n]), use_cache=False).logits[0] for n in (1, 2))
-    np.savez(folder / "expected.npz", prompt=PROMPT, tokens=text, logits=logits, longer=longer)
+    """`longer` is for the text twice over, which is past longrope's switch of tables.
+
+    `generated` follows the prompt, and goes past that switch too. `steps` has its tokens' logits.
+    """
+
+    def logits_of(text):
+        return model(torch.tensor([text]), use_cache=False).logits[0]
+
+    text, steps = list(range(5, 5 + PROMPT)), []
+    while len(text) < LENGTH + WINDOW:
+        steps.append(logits_of(text)[-1])
+        text.append(int(steps[-1].argmax()))
+    np.savez(
+        folder / "expected.npz",
+        prompt=PROMPT,
+        tokens=text[:LENGTH],
+        logits=logits_of(text[:LENGTH]),
+        longer=logits_of(text[:LENGTH] * 2),
+        generated=text[PROMPT:],
+        steps=torch.stack(steps),
+    )
 
 
 def add_mxfp4_experts(path):

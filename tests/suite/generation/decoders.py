@@ -228,23 +228,19 @@ def write_encoder_decoder(folder):
     return logits_for
 
 
+def first_value(declared, text):
+    """Of an input, for a whole text with no past."""
+    kind = declared.type.tensor_type
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
+    rows = {"input_ids": text, "attention_mask": [1] * len(text), "position_ids": range(len(text))}
+    if declared.name in rows:
+        return np.array([rows[declared.name]], dtype)
+    return np.zeros(
+        [axis.dim_value or int(axis.dim_param.startswith("b")) for axis in kind.shape.dim], dtype
+    )
+
+
 def without_cache(proto):
     """The function from a whole text to its next logits, by ONNX Runtime."""
     run = onnxruntime_session(proto)
-
-    def feed(declared, text):
-        kind = declared.type.tensor_type
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)
-        rows = {
-            "input_ids": text,
-            "attention_mask": [1] * len(text),
-            "position_ids": range(len(text)),
-        }
-        if declared.name in rows:
-            return np.array([rows[declared.name]], dtype)
-        return np.zeros(
-            [axis.dim_value or int(axis.dim_param.startswith("b")) for axis in kind.shape.dim],
-            dtype,
-        )
-
-    return lambda text: run([feed(declared, text) for declared in proto.graph.input])[0][0, -1]
+    return lambda text: run([first_value(x, text) for x in proto.graph.input])[0][0, -1]

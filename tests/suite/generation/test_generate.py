@@ -231,19 +231,22 @@ def test_log_probabilities_are_the_models_own(engine):
     np.testing.assert_allclose(report["top_logprobs"][0][1], [[1, -0.5108], [3, -1.3863]], 1e-4)
 
 
-def test_beams_that_share_pages_find_what_a_search_without_a_cache_does(engine):
-    logits_for, prompt = decoders.without_cache(onnx.load(LLAMA)), list(range(2, 63))
+def best_beam(logits_for, prompt, width, steps):
     beams = [(0, [])]
-    for _ in range(6):
+    for _ in range(steps):
         longer = []
         for score, tokens in beams:
             logits = logits_for(prompt + tokens)
             scores = score + logits - np.logaddexp.reduce(logits)
             longer += [(x, [*tokens, token]) for token, x in enumerate(scores)]
-        beams = sorted(longer, reverse=True)[:3]
-    assert (
-        tokens_of(engine, LLAMA, [prompt, [7]], "-n", 6, "--set", "num_beams=3")[0] == beams[0][1]
-    )
+        beams = sorted(longer, reverse=True)[:width]
+    return beams[0][1]
+
+
+def test_beams_that_share_pages_find_what_a_search_without_a_cache_does(engine):
+    prompt = list(range(2, 63))
+    want = best_beam(decoders.without_cache(onnx.load(LLAMA)), prompt, 3, 6)
+    assert tokens_of(engine, LLAMA, [prompt, [7]], "-n", 6, "--set", "num_beams=3")[0] == want
 
 
 @pytest.mark.parametrize("flags", [[], ["--top-k", 2, "--temperature", 0.01, "--seed", 1]])
@@ -293,25 +296,6 @@ def test_a_cache_that_drops_entries_ends_the_text_there(engine):
     )
     report = generate(engine, proto, [[1]], "-n", 9)
     assert (len(report["tokens"][0]), report["endings"]) == (4, ["capacity"])
-
-
-@pytest.mark.parametrize("state", ["float[b, 1, 4] memory", "float[b, m, 4] past_conv"])
-def test_a_state_that_is_no_cache_is_refused_by_name(ref, state):
-    name = state.split()[-1]
-    proto = model(
-        f"""(int64[b, s] input_ids, float[b, p, 4] past, {state}) => (later, logits, present) {{
-        x = Gather(table, input_ids)
-        present = Concat <axis = 1> (past, x)
-        mean = ReduceMean(x, axes)
-        later = Add({name}, mean)
-        history = ReduceSum(later, axes)
-        logits = Add(x, history) }}""",
-        table=normal(4, 4),
-        axes=np.int64([1]),
-    )
-    np.save(ref.folder / "zeros.npy", np.zeros((1, 1, 4), np.float32))
-    words = ["--tokens", 1, "--input", f"{name}={ref.folder}/zeros.npy"]
-    assert f"[{name}] are a state" in ref("generate", ref.save(proto), *words, status=2).stderr
 
 
 @pytest.mark.parametrize(

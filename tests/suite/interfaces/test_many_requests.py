@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import decoders
 import graphkiln
+import hybrids
 import numpy as np
 import onnx
 import pytest
@@ -31,6 +32,25 @@ def saved(proto, folder):
     return folder
 
 
+def check_in_a_crowd(path, target, requests, draw):
+    alone = graphkiln.Generator(path, target=target, batch_invariant=True)
+    want = [ids(alone, **request) for request in requests]
+    # There is room for about as much as the largest request has needed.
+    limit = alone.peak_bytes
+    crowded = graphkiln.Generator(path, target=target, batch_invariant=True, memory_limit=limit)
+    cuts = [draw.choice([None, None, draw.randrange(20)]) for _ in requests]
+
+    def client(request, cut):
+        with graphkiln.generate(crowded, **request) as stream:
+            return [token.id for token, _ in zip(stream, range(cut or 99), strict=False)]
+
+    with ThreadPoolExecutor(50) as pool:
+        got = list(pool.map(client, requests, cuts))
+    assert got == [tokens[: cut or 99] for tokens, cut in zip(want, cuts, strict=True)]
+    assert crowded.peak_bytes <= limit
+    await_idleness(crowded)
+
+
 @pytest.mark.targets("cpu", "gpu")
 def test_requests_that_arrive_are_cancelled_and_are_evicted_at_random(target):
     draw = random.Random(0)
@@ -47,22 +67,7 @@ def test_requests_that_arrive_are_cancelled_and_are_evicted_at_random(target):
         }
         for seed in range(200)
     ]
-    alone = graphkiln.Generator(LLAMA, target=target, batch_invariant=True)
-    want = [ids(alone, **request) for request in requests]
-    # There is room for about as much as the largest request has needed.
-    limit = alone.peak_bytes
-    crowded = graphkiln.Generator(LLAMA, target=target, batch_invariant=True, memory_limit=limit)
-    cuts = [draw.choice([None, None, draw.randrange(20)]) for _ in requests]
-
-    def client(request, cut):
-        with graphkiln.generate(crowded, **request) as stream:
-            return [token.id for token, _ in zip(stream, range(cut or 99), strict=False)]
-
-    with ThreadPoolExecutor(50) as pool:
-        got = list(pool.map(client, requests, cuts))
-    assert got == [tokens[: cut or 99] for tokens, cut in zip(want, cuts, strict=True)]
-    assert crowded.peak_bytes <= limit
-    await_idleness(crowded)
+    check_in_a_crowd(LLAMA, target, requests, draw)
 
 
 @pytest.mark.targets("cpu", "gpu")
@@ -85,6 +90,21 @@ def test_rows_that_outgrow_the_pool_take_turns(tmp_path, target):
             text.append(np.bincount(text, minlength=64).argmin())
         assert [token.id for token in tokens if token.row == row] == text[2:]
     await_idleness(generator)
+
+
+@pytest.mark.targets("cpu", "gpu")
+@pytest.mark.parametrize("form", ["operators", "state space"])
+def test_requests_with_states_are_cancelled_and_are_evicted_at_random(tmp_path, target, form):
+    draw, folder = random.Random(0), saved(hybrids.FORMS[form](), tmp_path)
+    requests = [
+        {
+            "prompt": hybrids.prompts_of(draw.randrange(1, 100))[0],
+            "max_new_tokens": draw.randrange(1, 90),
+            "num_beams": draw.choice([1, 1, 1, 3]),
+        }
+        for _ in range(60)
+    ]
+    check_in_a_crowd(folder, target, requests, draw)
 
 
 def test_a_second_turn_reuses_the_pages_of_the_first(target):

@@ -55,6 +55,12 @@ Value rotate(Builder& b, Value x, Value cos, Value sin, bool interleaved) {
 }
 
 Value rows_at(Builder& b, Value table, Value positions) {
+  // A choice between two whole tables is made after the lookup, on far fewer elements.
+  if (const Values& in = table->inputs;
+      table->applies(Select) && in[0]->is<op::Broadcast>() && in[0]->inputs[0]->type.count() == 1) {
+    return b.apply(Select, {b.reshape(in[0]->inputs[0], {}), rows_at(b, in[1], positions),
+                            rows_at(b, in[2], positions)});
+  }
   return b.take(table, 0, positions, "a position must be a row of the rotary tables");
 }
 
