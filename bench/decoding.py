@@ -58,9 +58,9 @@ def with_logits(driver: Driver, prompt: list[int], count: int, *flags: str) -> t
     return report, driver.last_output()[:, 0]
 
 
-def fresh_prompt(length: int) -> list[int]:
+def fresh_prompt(length: int, vocabulary: int = VOCABULARY) -> list[int]:
     """It shares no prefix with another, which would spare its prefill and its pages."""
-    return random.choices(range(3, VOCABULARY), k=length)
+    return random.choices(range(3, vocabulary), k=length)
 
 
 def arrivals_ms(
@@ -75,18 +75,20 @@ def arrivals_ms(
     return [1000 * (time.perf_counter() - start) for token in tokens if token.row == last]
 
 
-def token_ms(generator: graphkiln.Generator, rows: int = 1) -> float:
+def token_ms(generator: graphkiln.Generator, rows: int = 1, vocabulary: int = VOCABULARY) -> float:
     """The first few tokens are left out, as they record the CUDA graph.
 
     The first rows start to decode while the last are read, so all are given time to go on.
     """
-    prompts = [fresh_prompt(CONTEXT - TIMED_TOKENS // 2 - 4) for _ in range(rows)]
+    prompts = [fresh_prompt(CONTEXT - TIMED_TOKENS // 2 - 4, vocabulary) for _ in range(rows)]
     times = arrivals_ms(generator, prompts, TIMED_TOKENS + 5 + rows // 4)
     return (times[4 + TIMED_TOKENS] - times[4]) / TIMED_TOKENS
 
 
-def prompt_ms(generator: graphkiln.Generator) -> float:
-    return min(arrivals_ms(generator, [fresh_prompt(CONTEXT)], 1)[0] for _ in range(4))
+def prompt_ms(
+    generator: graphkiln.Generator, length: int = CONTEXT, vocabulary: int = VOCABULARY
+) -> float:
+    return min(arrivals_ms(generator, [fresh_prompt(length, vocabulary)], 1)[0] for _ in range(4))
 
 
 class DecodingContest:

@@ -1,7 +1,11 @@
-"""Times the layers of Qwen3-30B-A3B's experts and of Qwen3.5-4B's linear attention, in float16."""
+"""Times decoders of the shapes of Qwen3-30B-A3B and Qwen3.5-4B in float16, whole and by layer."""
 
+import tempfile
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import graphkiln
 import onnx.parser
@@ -11,11 +15,27 @@ from torch.nn import functional
 
 from bench import timing
 from bench.accuracy import relative_error
+from bench.arguments import add_names, chosen
+from bench.decoding import fresh_prompt, prompt_ms, token_ms
 from bench.devices import require_gpu
+from bench.roofline import measured_roofline
+from bench.workloads.qwen import (
+    QWEN3_5_4B,
+    QWEN3_30B_A3B,
+    EagerMixture,
+    QwenWriter,
+    grouped_experts,
+)
 
-LAYERS, EXPERTS, CHOSEN, HIDDEN, INNER = 8, 128, 8, 2048, 768
-KEY_HEADS, HEADS, SIZE = 16, 32, 128
+LAYERS, EXPERTS, CHOSEN = QWEN3_30B_A3B.layers, QWEN3_30B_A3B.experts, QWEN3_30B_A3B.chosen
+HIDDEN, INNER = QWEN3_30B_A3B.width, QWEN3_30B_A3B.mlp
+KEY_HEADS, HEADS, SIZE = (
+    QWEN3_5_4B.linear_key_heads,
+    QWEN3_5_4B.linear_heads,
+    QWEN3_5_4B.linear_size,
+)
 TOLERANCE = 0.01
+LOGPROB_TOLERANCE = 0.2  # The logits of these models have a deviation of about 1.
 
 
 def compiled(signature: str, body: str, target: str = "gpu") -> graphkiln.Program:
@@ -33,16 +53,9 @@ def our_ms(program: graphkiln.Program, feed: dict[str, Tensor], seconds: float) 
 
 
 def eager_experts(feed: dict[str, Tensor]) -> Tensor:
-    """The same layers by PyTorch's grouped matmul, as transformers calls it."""
     x = feed["x0"]
     for layer in range(LAYERS):
-        best, chosen = feed[f"logits{layer}"].topk(CHOSEN)
-        experts, order = chosen.flatten().sort()
-        ends = torch.histc(experts.float(), EXPERTS, 0, EXPERTS - 1).cumsum(0, dtype=torch.int32)
-        gate, up = torch._grouped_mm(x[order // CHOSEN], feed["first"].mT, ends).chunk(2, -1)
-        results = torch._grouped_mm(functional.silu(gate) * up, feed["second"].mT, ends)
-        results = results * best.softmax(-1).flatten()[order, None]
-        x = x + results[order.argsort()].view(-1, CHOSEN, HIDDEN).sum(1)
+        x = x + grouped_experts(x, feed[f"logits{layer}"], feed["first"], feed["second"], CHOSEN)
     return x
 
 
@@ -106,7 +119,7 @@ def time_linear_attention(seconds: float) -> bool:
             "beta": drawn(1, tokens, HEADS).sigmoid(),
         }
 
-    program, sample = layer(), feed_for(70)
+    program, sample = layer(), feed_for(100)
     want = layer("ref").run({name: x.cpu() for name, x in sample.items()})
     error = max(relative_error(x.cpu(), want[name]) for name, x in program.run(sample).items())
     print(f"\nLinear attention differs from ref by {error:.1e}.\n")
@@ -117,12 +130,93 @@ def time_linear_attention(seconds: float) -> bool:
     return error < TOLERANCE
 
 
+@contextmanager
+def loaded(writer: QwenWriter) -> Iterator[tuple[graphkiln.Generator, dict[str, Tensor]]]:
+    """Gives the weights too."""
+    with tempfile.TemporaryDirectory() as folder:
+        weights = writer.write(Path(folder), "cuda")
+        generator = graphkiln.Generator(folder, target="gpu")
+        yield generator, weights
+        if generator.peak_bytes < sum(x.nbytes for x in weights.values()):
+            raise RuntimeError("the layers have shared their weights on the GPU")
+
+
+def likeliest_after(
+    generator: graphkiln.Generator, prompt: list[int], count: int
+) -> list[graphkiln.Token]:
+    settings = {"max_new_tokens": count, "logprobs": 20, "prompt_lookup_num_tokens": 0}
+    return list(graphkiln.generate(generator, prompt, stop_tokens=[], **settings))
+
+
+def time_decoding(generator: graphkiln.Generator, vocabulary: int, step_bytes: int) -> None:
+    floor = step_bytes / measured_roofline("cuda").bytes_per_ms
+    ours = min(token_ms(generator, 1, vocabulary) for _ in range(2))
+    print(
+        f"A token of one row takes {ours:.3f} ms. Its {step_bytes / 1e9:.2f} GB of weights take "
+        f"{floor:.3f} ms to copy, which is {floor / ours:.0%} of that.",
+        flush=True,
+    )
+
+
+def time_mixture(seconds: float) -> bool:
+    """The floor leaves out the vocabulary's product. The step has one, of next to no tokens."""
+    shape, length = QWEN3_30B_A3B, 2048
+    writer = QwenWriter(shape)
+    with loaded(writer) as (generator, weights):
+        time_decoding(generator, shape.vocabulary, writer.step_bytes)
+        prompt = fresh_prompt(length, shape.vocabulary)
+        read_prompt = partial(EagerMixture(shape, weights), torch.tensor(prompt, device="cuda"))
+        ours = prompt_ms(generator, length, shape.vocabulary)
+        peer = timing.replay_ms(read_prompt, seconds)
+        want = read_prompt().float().log_softmax(0).tolist()
+        (token,) = likeliest_after(generator, prompt, 1)
+    gap = max(abs(want[other.id] - other.logprob) for other in token.top_logprobs)
+    print(
+        f"A prompt of {length} takes {ours:.2f} ms, and {peer:.2f} ms in PyTorch: a ratio of "
+        f"{peer / ours:.2f}. Log-probabilities differ by up to {gap:.3f}."
+    )
+    return gap < LOGPROB_TOLERANCE
+
+
+def time_hybrid(_seconds: float) -> bool:
+    """Decoding and prompts take different kernels, so each checks the other."""
+    shape = QWEN3_5_4B
+    writer = QwenWriter(shape)
+    with loaded(writer) as (generator, weights):
+        time_decoding(generator, shape.vocabulary, writer.step_bytes + weights["head"].nbytes)
+        for length in 2000, 20_000:
+            ours = prompt_ms(generator, length)
+            print(
+                f"A prompt of {length} takes {ours:.1f} ms: {1000 * ours / length:.1f} µs a token."
+            )
+        prompt = fresh_prompt(5)
+        *earlier, decoded = likeliest_after(generator, prompt, 100)
+        (read,) = likeliest_after(generator, prompt + [token.id for token in earlier], 1)
+    pairs = zip(decoded.top_logprobs, read.top_logprobs, strict=True)
+    gap = max(abs(first.logprob - second.logprob) for first, second in pairs)
+    print(f"Log-probabilities after decoding and after a prompt differ by up to {gap:.3f}.")
+    return gap < LOGPROB_TOLERANCE
+
+
+PARTS: dict[str, Callable[[float], bool]] = {
+    "mixture": time_mixture,
+    "hybrid": time_hybrid,
+    "expert-layers": time_experts,
+    "linear-attention": time_linear_attention,
+}
+
+
 def add_arguments(parser: ArgumentParser) -> None:
+    add_names(parser, PARTS, "PART")
     parser.add_argument("--seconds", type=float, default=0.2, help="for each side, at each size")
 
 
 def main(arguments: Namespace) -> int:
+    names = chosen(arguments.names or PARTS, PARTS)
     require_gpu()
     torch.manual_seed(0)
-    verdicts = [time_experts(arguments.seconds), time_linear_attention(arguments.seconds)]
-    return 0 if all(verdicts) else 1
+    holds = True
+    for name in names:
+        print(f"\n## {name}\n", flush=True)
+        holds &= PARTS[name](arguments.seconds)
+    return 0 if holds else 1
