@@ -150,14 +150,22 @@ TEST_P(OnMainArchitectures, ExpertsAndLinearAttentionCompile) {
         %floats = input name="floats" : {0}[128, 1536, 2048]
         %words = input name="words" : uint32[128, 64, 5, 1536]
         %q = input name="q" : float32[s0, s1, 16, 128]
-        %v = input name="v" : float32[s0, s1, 32, 128]
+        %given = input name="given" : {0}[s0, s1, 32, 128]
         %decay = input name="decay" : float32[s0, s1, 32, 1]
         %beta = input name="beta" : float32[s0, s1, 32]
         %state = input name="state" : float32[s0, 32, 128, 128]
+        %v = cast %given : float32[s0, s1, 32, 128]
         %a = grouped_matmul %x, %floats, %chosen : {0}[s0, 8, 1536]
         %b = grouped_matmul %x, %words, %chosen bits=4 zero_point=8 : {0}[s0, 8, 1536]
         %c = linear_attention %q, %q, %v, %decay, %beta, %state corrects=true : float32[32*s0*s1 + 4096*s0, 128]
-        return %a, %b, %c)",
+        %few = input name="few" : float32[1, s1, 1, 16]
+        %gate = input name="gate" : float32[1, s1, 1, 1]
+        %share = input name="share" : float32[1, s1, 1]
+        %pool = input name="pool" : float32[s2, 1, 16, 16]
+        %offsets = input name="offsets" : int32[s0 + 1]
+        %slots = input name="slots" : int32[s0]
+        %d = linear_attention %few, %few, %few, %gate, %share, %pool, %offsets, %slots corrects=false : float32[16*s0 + s1, 16]
+        return %a, %b, %c, %d)",
                                                 type));
     expect_clean(lower_graph(graph, {}, GetParam()).modules, GetParam());
   }

@@ -20,10 +20,11 @@ def words_for(prompts):
 
 
 def generate(engine, proto, prompts, *flags):
-    """The report, with the logits [steps, rows, vocabulary]."""
+    """The report, with the logits [steps, rows, vocabulary] and the messages."""
     words = [engine.save(proto), *words_for(prompts), "--json", "--outputs", engine.folder, *flags]
-    report = json.loads(engine("generate", *words).stdout)
-    return report | {"logits": read_tensors(engine.folder, "output")[0]}
+    result = engine("generate", *words)
+    logits = read_tensors(engine.folder, "output")[0]
+    return json.loads(result.stdout) | {"logits": logits, "messages": result.stderr}
 
 
 def tokens_of(engine, proto, prompts, *flags):

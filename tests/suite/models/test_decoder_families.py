@@ -80,6 +80,7 @@ def check_generation(engine, folder, expected, tolerance, count=None):
     length = len(prompt) + len(tokens)
     prompts = [prompt + tokens[:start] for start in starts]
     report = generate(engine, folder, prompts, "--capacity", length - 1, *flags)
+    assert "a token at a time" not in report["messages"]
     assert report["tokens"] == [tokens[start:] for start in starts]
     for row, start in enumerate(starts):
         check_logits(report["logits"][:, row], expected["steps"][start : len(tokens)], tolerance)

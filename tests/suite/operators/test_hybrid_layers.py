@@ -73,7 +73,7 @@ def test_a_prompt_goes_through_linear_attention_in_chunks(engine, heads, depth, 
         got = engine.run(proto, node_for(cast(inputs, dtype))[1])
         assert max(map(relative_error, got, want)) < (1e-5 if dtype == np.float32 else 1e-3)
     launches = engine.launches(proto, "--inputs", engine.inputs(node_for(cast(inputs, dtype))[1]))
-    assert any("chunk" in name for name in launches), launches
+    assert launches["linear_attention"] == 2  # The recurrent kernel is a single launch.
 
 
 def test_the_state_after_each_token(engine):

@@ -12,8 +12,10 @@ struct SortFamily final : KernelFamily {
     constexpr int kThreads = 512, kRun = 2048, kItemBytes = 16;
     const Value node = op.anchor->node, keys = node->inputs[0];
     const Dim rows = keys->dim(0), length = keys->dim(1);
-    // A short row is padded to a power of two, which is less than twice its length.
-    const Dim runs_per_block = maximum(floor_div(kRun / 2, maximum(length, 1)), 1);
+    // A short row is padded to a power of two, which is less than twice its length. Few rows, such
+    // as a router's while decoding, each get an SM, as a CTA also sorts the runs that it lacks.
+    const Dim runs_per_block =
+        maximum(minimum(floor_div(kRun / 2, maximum(length, 1)), ceil_div(rows, b.gpu().sms)), 1);
     Dim merges = 0;
     for (int64_t run = kRun; run <= INT32_MAX; run *= 2) merges += indicate_less(run, length);
     ProblemLauncher launcher(b, "ops/sort", kThreads, keys->dtype());

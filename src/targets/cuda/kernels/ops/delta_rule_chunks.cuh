@@ -41,20 +41,18 @@ DEVICE i64 first_chunk_of(const linear_attention::Problem<C>& p, i64 sequence) {
 // one product's result is the next one's operand as it lies. `b` has the same pair of rows of B.
 template <class C>
 DEVICE void multiply(float (&d)[4], const float (&a)[4], const float (&b)[2]) {
-  const auto accumulate = [&](auto from_a, auto from_b) {
-    mma_sync<float>(d, {from_a(a[0]), from_a(a[2]), from_a(a[1]), from_a(a[3])}, from_b(b[0]),
-                    from_b(b[1]));
+  const auto word = [](float x) {
+    return C::IS_3XTF32 ? bit_cast<u32>(x) : round_to_tf32(bit_cast<u32>(x));
   };
+  const u32 x[4] = {word(a[0]), word(a[2]), word(a[1]), word(a[3])},
+            y[2] = {word(b[0]), word(b[1])};
   if constexpr (C::IS_3XTF32) {
-    const auto leading = [](float x) { return bit_cast<u32>(x); };
-    const auto residual = [](float x) { return bit_cast<u32>(tf32_residual(bit_cast<u32>(x))); };
-    accumulate(residual, leading);
-    accumulate(leading, residual);
-    accumulate(leading, leading);
-  } else {
-    const auto rounded = [](float x) { return round_to_tf32(bit_cast<u32>(x)); };
-    accumulate(rounded, rounded);
+    const auto residual = [](u32 whole) { return bit_cast<u32>(tf32_residual(whole)); };
+    mma_sync<float>(d, {residual(x[0]), residual(x[1]), residual(x[2]), residual(x[3])}, y[0],
+                    y[1]);
+    mma_sync<float>(d, x, residual(y[0]), residual(y[1]));
   }
+  mma_sync<float>(d, x, y[0], y[1]);
 }
 
 template <class C>
