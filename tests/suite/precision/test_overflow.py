@@ -3,11 +3,12 @@
 import json
 
 import decoders
+import hybrids
 import numpy as np
 import onnx
 import pytest
 from harness import CASES, model, normal, onnxruntime_outputs, read_tensors, relative_error
-from test_generate import check_steps, words_for
+from test_generate import check_steps, generate, words_for
 from test_quantize import samples_in
 
 WARNING = "overflows float16"
@@ -261,3 +262,17 @@ def test_generation_reads_its_text_again(engine, prompt):
     assert result.stderr.count(WARNING) == warnings_due(engine)
     # Without logits to keep, a GPU takes steps ahead of the host.
     assert json.loads(engine("generate", *words).stdout)["tokens"] == report["tokens"]
+
+
+@pytest.mark.slow("emulated")
+def test_generation_makes_its_states_again(engine):
+    """The attention's values overflow, after the first layer has replaced its states."""
+    proto, prompts = hybrids.with_operators(), hybrids.prompts_of(6, 2)
+    weights = {x.name: onnx.numpy_helper.to_array(x).copy() for x in proto.graph.initializer}
+    weights["wv"][:, 0] = 5e4 * np.sign(weights["wv"][:, 0])
+    weights["head"][0] /= 5e5
+    for tensor in proto.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(weights[tensor.name], tensor.name))
+    report = generate(engine, proto, prompts, "-n", 4, "--fp16")
+    check_steps(report, prompts, hybrids.token_by_token(proto), 0.01)
+    assert (WARNING in report["messages"]) == bool(warnings_due(engine))

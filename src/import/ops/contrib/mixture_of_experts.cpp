@@ -22,13 +22,25 @@ class MixtureOfExperts {
     const Dim hidden = n_.fixed(n_[0]->dim(to_axis(-1, n_[0]->rank())));
     const Dim tokens = product(sublist(n_[0]->shape(), 0, n_[0]->rank() - 1));
     const Formula x = n_[0].reshape({tokens, 1, hidden});
+    // The shares come first, so that their kernel also stores the choices for the projections.
+    const Formula weights = shares().unsqueeze({2});
     const Formula results = project(2, activated(x).as(x->dtype()));
     n_.require(Check::Equal, results->dim(2), hidden, "the experts must keep the hidden size");
-    return (results * shares().unsqueeze({2})).sum({1}).reshape(n_[0]->shape()).as(x->dtype());
+    return weighted_sum(results, weights).reshape(n_[0]->shape()).as(x->dtype());
   }
 
  private:
   static constexpr int kRouterWeights = 14;
+
+  /// Over the chosen experts. A few terms are pointwise work, which joins the norm that follows.
+  static Formula weighted_sum(const Formula& results, const Formula& weights) {
+    constexpr int64_t kFewExperts = 12;
+    if (!is_fixed(results->dim(1), kFewExperts)) return (results * weights).sum({1});
+    Formula sum = results.at(1, 0) * weights.at(1, 0);
+    for (int64_t i = 1; i < results->dim(1).offset(); ++i)
+      sum = sum + results.at(1, i) * weights.at(1, i);
+    return sum;
+  }
 
   Formula choose() const {
     const int64_t k = n_.positive("k", 1);
