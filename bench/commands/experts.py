@@ -144,8 +144,16 @@ def loaded(writer: QwenWriter) -> Iterator[tuple[graphkiln.Generator, dict[str, 
 def likeliest_after(
     generator: graphkiln.Generator, prompt: list[int], count: int
 ) -> list[graphkiln.Token]:
-    settings = {"max_new_tokens": count, "logprobs": 20, "prompt_lookup_num_tokens": 0}
-    return list(graphkiln.generate(generator, prompt, stop_tokens=[], **settings))
+    return list(
+        graphkiln.generate(
+            generator,
+            prompt,
+            max_new_tokens=count,
+            stop_tokens=[],
+            logprobs=20,
+            prompt_lookup_num_tokens=0,
+        )
+    )
 
 
 def time_decoding(generator: graphkiln.Generator, vocabulary: int, step_bytes: int) -> None:
@@ -170,7 +178,7 @@ def time_mixture(seconds: float) -> bool:
         peer = timing.replay_ms(read_prompt, seconds)
         want = read_prompt().float().log_softmax(0).tolist()
         (token,) = likeliest_after(generator, prompt, 1)
-    gap = max(abs(want[other.id] - other.logprob) for other in token.top_logprobs)
+    gap: float = max(abs(want[other.id] - other.logprob) for other in token.top_logprobs)
     print(
         f"A prompt of {length} takes {ours:.2f} ms, and {peer:.2f} ms in PyTorch: a ratio of "
         f"{peer / ours:.2f}. Log-probabilities differ by up to {gap:.3f}."

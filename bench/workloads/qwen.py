@@ -59,7 +59,7 @@ class QwenWriter:
 
         ids = self.input("input_ids", TensorProto.INT64, ["batch", "length"])
         mask = self.input("attention_mask", TensorProto.INT64, ["batch", "total"])
-        lengths = self.node("Sub", self.node("ReduceSum", mask, np.int64([1])), np.int64(1))
+        lengths = self.node("Sub", self.node("ReduceSum", mask, [1]), np.int64(1))
         total = self.node("Gather", self.node("Shape", mask), np.int64(1))
         self.lengths = [self.node("Cast", x, to=TensorProto.INT32) for x in (lengths, total)]
         self.tables = [self.constant(x.numpy()) for x in rotary_tables(shape)]
@@ -135,7 +135,7 @@ class QwenWriter:
         return self.node(
             "com.microsoft.MoE",
             x,
-            self.node("Reshape", logits, np.int64([-1, s.experts])),
+            self.node("Reshape", logits, [-1, s.experts]),
             self.weight(f"{layer}.gate_up", s.experts, 2 * s.mlp, s.width),
             "",
             self.weight(f"{layer}.down", s.experts, s.width, s.mlp),
@@ -171,8 +171,8 @@ class QwenWriter:
         return self.project(f"{layer}.out", y, inner, s.width)
 
     def unit_heads(self, x: str) -> str:
-        heads = self.node("Reshape", x, np.int64([0, 0, -1, self.shape.linear_size]))
-        return self.node("Reshape", self.node("LpNormalization", heads), np.int64([0, 0, -1]))
+        heads = self.node("Reshape", x, [0, 0, -1, self.shape.linear_size])
+        return self.node("Reshape", self.node("LpNormalization", heads), [0, 0, -1])
 
     def linear_attention(self, layer: int, x: str) -> str:
         s = self.shape
@@ -193,7 +193,7 @@ class QwenWriter:
             activation="silu",
         )
         mixed = self.node("Transpose", mixed, perm=[0, 2, 1])
-        q, k, v = self.results(3, "Split", mixed, np.int64([keys, keys, values]), axis=-1)
+        q, k, v = self.results(3, "Split", mixed, [keys, keys, values], axis=-1)
         rates = -np.geomspace(0.001, 1, heads, dtype=np.float32)
         y, state = self.results(
             2,

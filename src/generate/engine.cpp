@@ -143,6 +143,7 @@ bool Engine::has_work() {
   const std::scoped_lock lock(mutex_);
   if (!new_jobs_.empty() || !scheduler_.sequences().empty() || !in_flight_.empty()) return true;
   most_tokens_ = INT64_MAX;
+  promised_pages_ = 0;
   thread_owner_ = 0;
   has_stopped_.notify_all();
   return false;
@@ -198,12 +199,23 @@ int64_t Engine::token_budget() const {
   return std::clamp<int64_t>(most / std::max<int64_t>(longest * width, 1), 1, budget);
 }
 
+// Neither pool ever shrinks, so each must leave room for the other. Otherwise a few long texts
+// would take all the memory as pages, and later requests would find no slots.
+int64_t Engine::share_of_memory(CacheUnit unit) const {
+  constexpr int64_t kSlotsToLeaveRoomFor = 64;
+  const StepInterface& step = runner_->compiled().step;
+  if (step.states.empty()) return INT64_MAX;
+  const int64_t most = allowance_.most(), page = KvCache::bytes_of(CacheUnit::Page, step),
+                slot = KvCache::bytes_of(CacheUnit::StateSlot, step);
+  if (unit == CacheUnit::StateSlot)
+    return std::max(std::min(most / 2, most - promised_pages_ * page) / slot, kLeastStateSlots);
+  return std::max((most - std::min(most / 4, kSlotsToLeaveRoomFor * slot)) / page, promised_pages_);
+}
+
 int64_t Engine::grow_cache(CacheUnit unit, int64_t count) {
   KvCache& cache = runner_->cache();
   const int64_t unit_bytes = KvCache::bytes_of(unit, runner_->compiled().step);
-  // A pool never shrinks, so the states must leave room for the pages that their sequences need.
-  if (unit == CacheUnit::StateSlot)
-    count = std::min(count, std::max(allowance_.most() / 2 / unit_bytes, kLeastStateSlots));
+  count = std::min(count, share_of_memory(unit));
   const int64_t bytes = allowance_.held() + (count - cache.count(unit)) * unit_bytes;
   if (allowance_.held_by_others() > 0 && allowance_.most() - allowance_.held_by_others() < bytes) {
     // The registry is locked at exit, while that waits for this thread.
@@ -243,6 +255,7 @@ void Engine::wait_for_memory() {
     scheduler_.start_again();
     return std::this_thread::sleep_for(kNap);
   }
+  promised_pages_ = ceil_div(stuck->job->final_length(stuck->row), kPageTokens) + 1;
   // A pool that cannot grow beside itself may still be made anew.
   if (allowance_.held() > 0 && !std::exchange(has_remade_pool_, true)) return runner_.reset();
   const SystemError error(

@@ -47,6 +47,8 @@ class Engine {
   void step();
   void choose_runner();
   int64_t token_budget() const;
+  /// The most of these units that the KV cache may have.
+  int64_t share_of_memory(CacheUnit unit) const;
   int64_t grow_cache(CacheUnit unit, int64_t count);
   void wait_for_memory();
   void complete_oldest();
@@ -72,6 +74,7 @@ class Engine {
   std::optional<StepRunner> runner_;
   bool has_remade_pool_ = false;     ///< Since the last step.
   int64_t most_tokens_ = INT64_MAX;  ///< Of a step, once a larger one has run out of memory.
+  int64_t promised_pages_ = 0;  ///< For a sequence that has found too few, with all others evicted.
 };
 
 }  // namespace kiln::generate

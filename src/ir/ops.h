@@ -278,8 +278,8 @@ struct Recurrent {
 ///
 /// (q [B, T, Hq, K], k [B, T, Hk, K], v [B, T, H, V], decay [B, T, H, 1 or K], beta [B, T, H],
 /// first state [B, H, K, V]) gives rows of V: the last state, and then the outputs [B, T, Ho],
-/// where Ho is the greater of Hq and H. Where one count of heads is a multiple of another,
-/// neighbouring heads share. All are float32 or wider, and only B and T are open.
+/// with Ho = max(Hq, H). Where one count of heads is a multiple of another, neighbours share. All
+/// are float32 or wider, and only B and T are open. ir/linear_attention.h has a packed form.
 struct LinearAttention {
   static constexpr std::string_view kName = "linear_attention";
   enum Operand : uint8_t { Queries, Keys, Values, Decay, Beta, State };

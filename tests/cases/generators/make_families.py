@@ -58,6 +58,7 @@ LONGROPE = {
         "long_factor": np.linspace(2, 9, 16).tolist(),
     },
 }
+ALIBI = {"vocab_size": 160, "num_hidden_layers": 2, "tie_word_embeddings": False}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 FAMILIES = {
     "qwen3": lambda: tr.Qwen3ForCausalLM(tr.Qwen3Config(**SMALL)),
@@ -85,6 +86,9 @@ FAMILIES = {
             **SMALL, layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False
         )
     ),
+    # These two take no position_ids, and make ALiBi's biases of the mask.
+    "bloom": lambda: tr.BloomForCausalLM(tr.BloomConfig(**ALIBI, hidden_size=128, n_head=4)),
+    "mpt": lambda: tr.MptForCausalLM(tr.MptConfig(**ALIBI, d_model=128, n_heads=4, max_seq_len=64)),
     "gpt-oss": lambda: tr.GptOssForCausalLM(
         tr.GptOssConfig(**SMALL, **SLIDING, num_local_experts=6, num_experts_per_tok=2)
     ),

@@ -107,6 +107,20 @@ def test_requests_with_states_are_cancelled_and_are_evicted_at_random(tmp_path, 
     check_in_a_crowd(folder, target, requests, draw)
 
 
+@pytest.mark.targets("cpu")
+def test_pages_leave_room_for_the_states_of_other_rows(tmp_path, target):
+    """A page takes 8 KB. The rows would fill the memory with those, and the long text does."""
+    folder, limit = saved(hybrids.with_operators(), tmp_path), 1_000_000
+    generator = graphkiln.Generator(folder, target=target, memory_limit=limit)
+    tokens = list(
+        graphkiln.generate(generator, [[row % 24] for row in range(40)], max_new_tokens=300)
+    )
+    assert len({token.row for token in tokens[:100]}) > 8
+    *_, last = graphkiln.generate(generator, [1], max_length=10**5, stop_tokens=[])
+    assert last.ending == "capacity"
+    assert generator.peak_bytes <= limit
+
+
 def test_a_second_turn_reuses_the_pages_of_the_first(target):
     llama, first = graphkiln.Generator(LLAMA, target=target), list(range(120))
     second = [*first, *ids(llama, first, max_new_tokens=12), 4, 5]

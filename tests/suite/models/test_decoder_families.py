@@ -135,7 +135,7 @@ def test_optimum(target, family):
     check_steps(target, folder / "optimum/model.onnx", expected, 1e-4)
 
 
-@pytest.mark.parametrize("family", OPTIMUM)
+@pytest.mark.parametrize("family", [*OPTIMUM, "bloom", "mpt"])
 def test_optimums_folder_generates(engine, family):
     folder, expected = exported("optimum", family)
     # The export has only longrope's short factors, which serve for as long as `tokens` is.
