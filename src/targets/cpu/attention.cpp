@@ -74,6 +74,11 @@ struct Problem {
   bool has_pairs(int64_t count) const {
     return p.arithmetic.allows_bf16 && count > 1 && is_in_pairs(DType::BF16, key_size);
   }
+  /// Whole tiles of the GEMM that makes the scores. It is at most kKeyBlock.
+  int64_t key_block() const {
+    const bool uses_amx = kernels.has_amx && has_pairs(kQueryBlock);
+    return uses_amx ? kKeyBlock - kKeyBlock % VectorKernels::kAmxRows : kKeyBlock;
+  }
 };
 
 /// The running softmax of as many queries as a product has columns.
@@ -121,14 +126,15 @@ class Panel : Problem {
       return p.bias && p.skips_hidden_keys &&
              std::equal(best_mask_, best_mask_ + width_, masks_ + key * width_, is_far_below);
     };
+    const int64_t first = block.first;
     while (block.size() > 0 && is_hidden(block.first)) ++block.first;
     while (block.size() > 0 && is_hidden(block.last - 1)) --block.last;
-    // In bfloat16, keys are added in pairs, which must not depend on the other queries.
-    if (p.arithmetic.batch_invariant && block.size() > 0) block.first -= block.first % 2;
+    // In bfloat16, keys are added in groups, which must not depend on the other queries.
+    if (p.arithmetic.batch_invariant && has_pairs(width_) && block.size() > 0) block.first = first;
     return block;
   }
 
-  /// `k` and `v` start at the first of these keys. `pairs` has room for either in bfloat16.
+  /// `k` and `v` start at the first of these keys. `pairs` has room for either in bfloat16, twice.
   void attend(const Grid& k, const Grid& v, Range block, float* scores, float* pairs) {
     if (width_ == 1) {
       kernels.score_alone(q_, k, {block.size(), key_size}, scores);
@@ -156,8 +162,13 @@ class Panel : Problem {
           {value_size, width_, block.size(), v.row<float>(0), 1, v.pitch, scores, sink});
     kernels.pair_rows(grid(scores), grid(scores), {block.size(), width_});
     kernels.pair_rows({pairs, value_size}, v, {block.size(), value_size});
-    kernels.multiply_pairs(
-        {value_size, width_, ceil_div(block.size(), 2), pairs, 1, value_size, scores, sink});
+    const int64_t words = ceil_div(block.size(), 2);
+    if (!kernels.has_amx)
+      return kernels.multiply_pairs(
+          {value_size, width_, words, pairs, 1, value_size, scores, sink});
+    float* const transposed = pairs + words * value_size;
+    kernels.transpose({transposed, words, true}, {pairs, value_size, true}, {words, value_size});
+    kernels.multiply_pairs({value_size, width_, words, transposed, words, 1, scores, sink});
   }
 
   void finish(const Matrix& result, float* room) {
@@ -234,14 +245,14 @@ class Worker : Problem {
     thread_local Scratch room;
     const int64_t count = ceil_div(std::min(queries, kQueryBlock), kernels.panel);
     scores_ = room.room_for<float>(kKeyBlock * kernels.panel + count * Panel::room_for(problem) +
-                                   kKeyBlock * (key_size + value_size) + key_size +
-                                   kKeyBlock / 2 * std::max(key_size, value_size));
+                                   kKeyBlock * (key_size + value_size) +
+                                   kKeyBlock * std::max(key_size, value_size) + key_size);
     k_ = scores_ + kKeyBlock * kernels.panel;
     for (int64_t i = 0; i < count; ++i)
       panels_.at(i).emplace(problem, std::exchange(k_, k_ + Panel::room_for(problem)));
     v_ = k_ + kKeyBlock * key_size;
-    peaks_ = v_ + kKeyBlock * value_size;
-    pairs_ = peaks_ + key_size;
+    pairs_ = v_ + kKeyBlock * value_size;
+    peaks_ = pairs_ + kKeyBlock * std::max(key_size, value_size);
   }
 
   void run(int64_t task) {
@@ -265,8 +276,8 @@ class Worker : Problem {
       }
       return *is_small;
     };
-    for (int64_t key = 0; key < keys; key += kKeyBlock)
-      attend(panels, k, v, {key, std::min(key + kKeyBlock, keys)}, has_small_scores);
+    for (int64_t key = 0; key < keys; key += key_block())
+      attend(panels, k, v, {key, std::min(key + key_block(), keys)}, has_small_scores);
     for (std::optional<Panel>& panel : panels) panel->finish(matrix_of(p.result, item, head), v_);
   }
 

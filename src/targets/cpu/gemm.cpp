@@ -214,15 +214,17 @@ std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range ter
           static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
 }
 
-Blocking::Blocking(const ProductShape& p, int64_t most_rows, int threads)
+Blocking::Blocking(const ProductShape& p, bool has_words, int64_t most_rows, int threads)
     : rows_(p.rows),
-      tiles_(ceil_div(p.rows, kTileRows)),
+      tile_rows_(has_words && vector_kernels().has_amx ? 2 * VectorKernels::kAmxRows : kTileRows),
+      tiles_(ceil_div(p.rows, tile_rows_)),
       panels_(ceil_div(p.columns, vector_kernels().panel)),
-      row_blocks_(ceil_div(tiles_, ceil_div(most_rows, kTileRows))) {
+      row_blocks_(ceil_div(tiles_, ceil_div(most_rows, tile_rows_))) {
   constexpr double kLeastWork = 1 << 17;
   constexpr int kManyTasks = 8;
   // Few rows take as long as a tile of them, as their time goes in reading the weights.
-  if (static_cast<double>(p.count * tiles_ * kTileRows) * static_cast<double>(p.columns * p.depth) <
+  if (static_cast<double>(p.count * round_up(p.rows, kTileRows)) *
+          static_cast<double>(p.columns * p.depth) <
       kLeastWork)
     return;
   const auto is_balanced = [&] {
@@ -237,7 +239,7 @@ Blocking::Blocking(const ProductShape& p, int64_t most_rows, int threads)
 
 Range Blocking::rows_of(int64_t block) const {
   const Range tiles = Range{0, tiles_}.part(block % row_blocks_, row_blocks_);
-  return {tiles.first * kTileRows, std::min(tiles.last * kTileRows, rows_)};
+  return {tiles.first * tile_rows_, std::min(tiles.last * tile_rows_, rows_)};
 }
 
 Range Blocking::panels_of(int64_t block) const {
@@ -365,7 +367,8 @@ void multiply(const Products& p, const Destination& destination, const TaskFrame
   const int64_t row_words = is_int8 ? p.depth / (vector_kernels().split_quads ? 2 : 4) +
                                           (destination.pointwise ? p.columns : 0)
                                     : passes.terms_of(0).size() / passes.per_word;
-  const Blocking blocking(p, std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
+  const Blocking blocking(p, is_int8 || passes.per_word == 2,
+                          std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
                           frame.team.threads());
   const int64_t blocks = blocking.blocks();
   share_out(frame.team, p.count * blocks, (p.rows + kTileRows) * p.columns * p.depth / blocks / 16,

@@ -87,14 +87,15 @@ struct ProductShape {
 /// Divides a product into blocks of rows and panels, in a number that threads can share evenly.
 class Blocking {
  public:
-  Blocking(const ProductShape& shape, int64_t most_rows, int threads);
+  /// `has_words` says that the operands are pairs of bfloat16, or int8, which AMX may multiply.
+  Blocking(const ProductShape& shape, bool has_words, int64_t most_rows, int threads);
 
   int64_t blocks() const { return row_blocks_ * column_blocks_; }
   Range rows_of(int64_t block) const;
   Range panels_of(int64_t block) const;
 
  private:
-  int64_t rows_, tiles_, panels_, row_blocks_, column_blocks_ = 1;
+  int64_t rows_, tile_rows_, tiles_, panels_, row_blocks_, column_blocks_ = 1;
 };
 
 /// Neighbouring rows of a left matrix, some of whose terms are either all padding or not.

@@ -130,8 +130,8 @@ void convolve_by_winograd(const Windows& windows, int64_t filters,
   const bool has_pairs = by_group[0].dtype == DType::BF16;
   const int64_t words = has_pairs ? channels / 2 : channels;
   const auto multiply_plane = has_pairs ? kernels.multiply_pairs : kernels.multiply;
-  const Blocking blocking({groups, squares.count(), filters, kPlanes * channels}, kMostSquares,
-                          frame.team.threads());
+  const Blocking blocking({groups, squares.count(), filters, kPlanes * channels}, has_pairs,
+                          kMostSquares, frame.team.threads());
   frame.team.run(groups * blocking.blocks(), [&](int64_t task) {
     const int64_t group = task / blocking.blocks(), block = task % blocking.blocks();
     const Stack weights = by_group[group].bind(frame);

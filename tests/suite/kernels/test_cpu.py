@@ -11,13 +11,17 @@ from harness import CASES, FLOATS, model, normal, onnxruntime_outputs, read_tens
 pytestmark = pytest.mark.targets("cpu")
 
 
-@pytest.fixture(params=["avx512", "avx2", "sse2", "neon"])
-def isa(request, engine, monkeypatch):
-    monkeypatch.setenv("GRAPHKILN_CPU_ISA", request.param)
+def choose_isa(name, engine, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CPU_ISA", name)
     result = engine.command("doctor", status=None)
     if "on this processor" in result.stderr:
-        pytest.skip(f"this processor has no {request.param}")
-    assert f"cores, {request.param}" in result.stdout
+        pytest.skip(f"this processor has no {name}")
+    assert f"cores, {name}" in result.stdout
+
+
+@pytest.fixture(params=["amx", "avx512", "avx2", "sse2", "neon"])
+def isa(request, engine, monkeypatch):
+    choose_isa(request.param, engine, monkeypatch)
 
 
 def test_every_instruction_set_passes_every_case(engine, isa):

@@ -2,9 +2,14 @@
 
 #include "targets/cpu/vectors/kernels.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <cstring>
+#include <limits>
 #include <numbers>
 #include <utility>
 #include <vector>
@@ -45,6 +50,7 @@ namespace hn = hwy::HWY_NAMESPACE;
 #include "targets/cpu/vectors/chains-inl.h"
 #include "targets/cpu/vectors/windows-inl.h"
 #include "targets/cpu/vectors/int8-inl.h"
+#include "targets/cpu/vectors/amx-inl.h"
 #include "targets/cpu/vectors/packed-inl.h"
 #include "targets/cpu/vectors/softmax-inl.h"
 #include "targets/cpu/vectors/linear_attention-inl.h"
@@ -93,6 +99,19 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           join_square};
 }
 
+template <class Tiles>
+constexpr VectorKernels with_amx(VectorKernels kernels) {
+  kernels.multiply_pairs = multiply_pairs_on_amx<Tiles>;
+  kernels.round_to_pairs = round_to_pairs;
+  kernels.pair_rows = pair_rows;
+  kernels.multiply_int8 = multiply_int8_on_amx<Tiles>;
+  kernels.split_quads = nullptr;
+  kernels.has_amx = true;
+  return kernels;
+}
+
+constexpr VectorKernels kEmulatedAmx = with_amx<EmulatedTiles>(kernels_named("amx-emulated"));
+
 }  // namespace
 }  // namespace kiln::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -101,32 +120,48 @@ HWY_AFTER_NAMESPACE();
 namespace kiln::cpu {
 namespace {
 
-/// The best comes first.
-std::vector<VectorKernels> usable_kernels() {
+#ifdef __x86_64__
+/// Linux lets a process use the tile registers only once it has asked to, as they enlarge the
+/// frames of its signals. It refuses if a thread's alternate signal stack is too small for that.
+bool acquire_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, XTILEDATA.
+  return __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
+
+/// The default comes first.
+std::vector<VectorKernels> usable_kernels([[maybe_unused]] std::string_view wanted) {
 #ifdef __x86_64__
   constexpr std::array kAvx512 = {N_AVX3::kernels_named("avx512"),
                                   N_AVX3::kernels_named<true>("avx512"),
                                   N_AVX3::kernels_named<true, true>("avx512")};
   constexpr std::array kAvx2 = {N_AVX2::kernels_named("avx2"), N_AVX2::kernels_named<true>("avx2")};
+  constexpr auto kAmx = N_AVX3::with_amx<N_AVX3::AmxTiles>(N_AVX3::kernels_named<true>("amx"));
   std::vector<VectorKernels> usable;
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
                         __builtin_cpu_supports("bmi2");
-  if (has_avx2 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-      __builtin_cpu_supports("avx512bw"))
-    usable.push_back(kAvx512[!__builtin_cpu_supports("avx512vnni")  ? 0
-                             : __builtin_cpu_supports("avx512bf16") ? 2
-                                                                    : 1]);
+  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512vl") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni"),
+             has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
+  if (has_avx512) usable.push_back(kAvx512[has_bf16 ? 2 : has_vnni ? 1 : 0]);
+  if (has_bf16 && wanted == kAmx.name && acquire_amx()) usable.push_back(kAmx);
   if (has_avx2) usable.push_back(kAvx2[__builtin_cpu_supports("avxvnni") != 0]);
-  return joined(usable, {N_SSE2::kernels_named("sse2")});
+  return joined(usable, {N_SSE2::kernels_named("sse2"), has_bf16   ? N_AVX3::kEmulatedAmx
+                                                        : has_avx2 ? N_AVX2::kEmulatedAmx
+                                                                   : N_SSE2::kEmulatedAmx});
 #else
-  return {HWY_NAMESPACE::kernels_named(HWY_ARCH_ARM ? "neon" : "portable")};
+  return {HWY_NAMESPACE::kernels_named(HWY_ARCH_ARM ? "neon" : "portable"),
+          HWY_NAMESPACE::kEmulatedAmx};
 #endif
 }
 
 VectorKernels choose_kernels() {
-  const std::vector<VectorKernels> usable = usable_kernels();
-  const char* wanted = std::getenv("GRAPHKILN_CPU_ISA");
-  if (!wanted || !*wanted) return usable[0];
+  const char* setting = std::getenv("GRAPHKILN_CPU_ISA");
+  const std::string_view wanted = setting ? setting : "";
+  const std::vector<VectorKernels> usable = usable_kernels(wanted);
+  if (wanted.empty()) return usable[0];
   const auto found = std::ranges::find(usable, wanted, &VectorKernels::name);
   if (found == usable.end()) {
     reject("GRAPHKILN_CPU_ISA must be one of {} on this processor, found '{}'",

@@ -169,7 +169,7 @@ struct StateStrip {
 };
 
 struct VectorKernels {
-  static constexpr int kTileRows = 6;
+  static constexpr int kTileRows = 6, kAmxRows = 16;
 
   std::string_view name;
   int lanes;
@@ -244,6 +244,8 @@ struct VectorKernels {
                         int64_t plane_size);
   int64_t (*join_square)(const float* planes, int64_t plane_size, int64_t channels, const Sink&,
                          const std::array<int64_t, 4>& rows);
+  /// Whether multiply_pairs and multiply_int8 use AMX's tiles. The first then needs an a_step of 1.
+  bool has_amx = false;
 };
 
 /// The best that this processor has, or those that GRAPHKILN_CPU_ISA names.
