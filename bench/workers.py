@@ -52,7 +52,8 @@ def new_workers(job: Callable[..., object], count: int = 1) -> ProcessPoolExecut
         "HF_HUB_OFFLINE": "1",  # Some default configurations would download others.
     }
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([job.__module__, "torch._dynamo", "onnxscript"])
+    module = (job.func if isinstance(job, partial) else job).__module__
+    context.set_forkserver_preload([module, "torch._dynamo", "onnxscript"])
     return ProcessPoolExecutor(count, context)
 
 

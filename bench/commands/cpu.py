@@ -4,7 +4,6 @@ They take turns. A ratio is the median over the turns of the faster peer's time 
 Exits with 1 if an answer is wrong.
 """
 
-import dataclasses
 import json
 import os
 import statistics
@@ -14,6 +13,7 @@ import tempfile
 import time
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,15 +27,17 @@ from bench.cpu_engines import ENGINES, PEERS, Call, onnxruntime_call
 from bench.exporting import export, named_arrays
 from bench.paths import ROOT
 from bench.quantisers import QUANTISERS
-from bench.results import Row, correctness, print_row, ratio_summary, save_results
+from bench.results import Row, correctness, print_row, ratio_summary, save_results, summary_of
 from bench.timing import median_ms, waited_ms
-from bench.workloads.cpu import CPU_GROUPS, CPU_WORKLOADS
-from bench.workloads.weights import instantiate
+from bench.workers import time_limit
+from bench.workloads.cpu import CPU_GROUPS, CPU_WORKLOADS, instantiate_on_cpu
+from bench.workloads.drawn import draw, is_drawable
 
 ERROR_LIMITS = {"fp32": 1e-4, "bf16": 1e-2}
 # A quantised model, or one that magnifies rounding, may reach this multiple of a peer's error.
 ERROR_FACTORS = {"fp32": 2, "bf16": 2, "int8": 1.25}
 REST_SECONDS, LEAST_CALLS, LEAST_TURN_MS = 0.05, 3, 300
+DRAWN_COUNT, MOST_EXPORT_SECONDS = 8, 600
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,26 @@ def files_of(name: str, models: Path) -> tuple[Path, Path]:
         return Path(name).absolute(), Path(name).absolute().with_suffix(".npz")
     path, sample = models / name / "model.onnx", models / name / "inputs.npz"
     if not sample.exists():
-        workload = dataclasses.replace(CPU_WORKLOADS[name], dtype=torch.float32)
-        model, inputs = instantiate(workload, "cpu")
+        model, inputs = instantiate_on_cpu(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         export(model, inputs, path)
         np.savez(sample, allow_pickle=False, **named_arrays(inputs))
     return path, sample
+
+
+def objection_to(name: str, models: Path, peers: list[str]) -> str | None:
+    """Why a drawn architecture cannot be exported, or the peers cannot run it."""
+    torch.set_num_threads(1)
+    try:
+        with time_limit(MOST_EXPORT_SECONDS):
+            model, sample = files_of(name, models)
+            for peer in peers:
+                answer = ENGINES[peer](model, dict(np.load(sample)), 1, "fp32")()
+                if not 0 < np.abs(answer).max() < np.inf:
+                    return f"with random weights, {peer}'s output is zero or not finite"
+    except Exception as error:
+        return summary_of(error)
+    return None
 
 
 def race_of(name: str, models: Path, peers: list[str], arguments: Namespace) -> Race:
@@ -76,10 +92,18 @@ def race_of(name: str, models: Path, peers: list[str], arguments: Namespace) -> 
     return Race(original, model, sample, "bf16" if arguments.bf16 else "fp32", peers)
 
 
-def turn_ms(call: Call) -> float:
+def processor_ms(call: Call) -> float:
+    start = time.process_time()
+    call()
+    return 1000 * (time.process_time() - start)
+
+
+def turn_ms(call: Call, by_processor: bool) -> float:
     """It starts with a rest, as the last engine's threads may still spin."""
     time.sleep(REST_SECONDS)
-    return median_ms(lambda: waited_ms(call), LEAST_CALLS, LEAST_TURN_MS)
+    return median_ms(
+        partial(processor_ms if by_processor else waited_ms, call), LEAST_CALLS, LEAST_TURN_MS
+    )
 
 
 def errors(race: Race, calls: dict[str, Call]) -> Row:
@@ -92,8 +116,11 @@ def errors(race: Race, calls: dict[str, Call]) -> Row:
     return row | {"correct": found["graphkiln"] < limit}
 
 
-def times(race: Race, calls: dict[str, Call], count: int) -> Row:
-    turns = [{engine: turn_ms(call) for engine, call in calls.items()} for _ in range(count)]
+def times(race: Race, calls: dict[str, Call], arguments: Namespace) -> Row:
+    turns = [
+        {engine: turn_ms(call, arguments.processor_time) for engine, call in calls.items()}
+        for _ in range(arguments.turns)
+    ]
     medians = {engine: statistics.median(turn[engine] for turn in turns) for engine in calls}
     faster = min(race.peers, key=medians.__getitem__)
     ratios = [turn[faster] / turn["graphkiln"] for turn in turns]
@@ -115,17 +142,17 @@ def first_answers(race: Race, threads: int) -> Row:
 def run_race(race: Race, threads: int, arguments: Namespace) -> Row:
     inputs = dict(np.load(race.sample))
     calls = {x: ENGINES[x](race.model, inputs, threads, race.precision) for x in race.engines}
-    row = errors(race, calls) | times(race, calls, arguments.turns)
+    row = errors(race, calls) | times(race, calls, arguments)
     return row | first_answers(race, threads) if arguments.start else row
 
 
 def chosen_names(given: list[str]) -> list[str]:
-    names = [member for name in given or CPU_GROUPS for member in CPU_GROUPS.get(name, [name])]
+    names = [member for name in given for member in CPU_GROUPS.get(name, [name])]
     files = [name for name in names if name.endswith(".onnx")]
     for file in map(Path, files):
         if not file.is_file() or not file.with_suffix(".npz").is_file():
             raise UsageError(f"needs {file}, and its inputs in {file.with_suffix('.npz')}")
-    return chosen(names, [*CPU_WORKLOADS, *files])
+    return chosen(names, [*CPU_WORKLOADS, *files, *filter(is_drawable, names)])
 
 
 def chosen_peers(arguments: Namespace) -> list[str]:
@@ -141,6 +168,9 @@ def chosen_peers(arguments: Namespace) -> list[str]:
 def add_arguments(parser: ArgumentParser) -> None:
     add_names(parser, [*CPU_GROUPS, *CPU_WORKLOADS, "or FILE.onnx, with its inputs in FILE.npz"])
     parser.add_argument(
+        "--draw", type=int, metavar="SEED", help="add architectures of timm and transformers"
+    )
+    parser.add_argument(
         "--threads", type=at_least(1), action="append", help="by default 1, and all"
     )
     parser.add_argument("--peer", choices=PEERS, action="append", help="by default both")
@@ -149,6 +179,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     precision.add_argument("--bf16", action="store_true", help="beside OpenVINO's bfloat16")
     parser.add_argument("--turns", type=at_least(1), default=5)
     parser.add_argument(
+        "--processor-time", action="store_true", help="for one thread of a busy machine"
+    )
+    parser.add_argument(
         "--start", action="store_true", help="also the first answer's time and peak memory"
     )
     parser.add_argument("--models", type=Path, help="keeps the exported models for another time")
@@ -156,11 +189,18 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    names, peers = chosen_names(arguments.names), chosen_peers(arguments)
+    if arguments.processor_time and arguments.threads != [1]:
+        raise UsageError("--processor-time needs --threads 1")
+    usual = list(CPU_GROUPS) if arguments.draw is None else []
+    names, peers = chosen_names(arguments.names or usual), chosen_peers(arguments)
     by_threads: dict[int, dict[str, Row]] = {}
-    results = {peer: version(peer) for peer in peers} | {"threads": by_threads}
+    results: Row = {peer: version(peer) for peer in peers} | {"threads": by_threads}
     with tempfile.TemporaryDirectory() as temporary:
         models = (arguments.models or Path(temporary)).absolute()
+        if arguments.draw is not None:
+            objection = partial(objection_to, models=models, peers=peers)
+            results |= draw(arguments.draw, DRAWN_COUNT, objection, jobs=1)
+            names += results["drawn"]
         races = {name: race_of(name, models, peers, arguments) for name in names}
         for threads in arguments.threads or sorted({1, len(os.sched_getaffinity(0))}):
             rows = by_threads[threads] = {}

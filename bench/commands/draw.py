@@ -5,11 +5,10 @@ and listed, if PyTorch cannot run or export it. Graphkiln has no say in that, an
 """
 
 import json
-import math
 import tempfile
 import warnings
 from argparse import ArgumentParser, Namespace
-from importlib.metadata import version
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,8 +19,8 @@ from bench.devices import require_gpu
 from bench.exporting import export_by_dynamo, open_axes_of, sample_of
 from bench.gpu_runs import add_run_arguments, run_workloads
 from bench.results import Row, save_results, summary_of
-from bench.workers import in_own_process, time_limit
-from bench.workloads.drawn import LIBRARIES, Unsuitable, candidates, workload_named
+from bench.workers import time_limit
+from bench.workloads.drawn import LIBRARIES, Unsuitable, draw, workload_named
 from bench.workloads.weights import cast_floats, enliven
 
 
@@ -52,30 +51,6 @@ def objection_to(name: str, seconds: int) -> str | None:
     return None
 
 
-def draw(arguments: Namespace) -> Row:
-    """Candidates are tried several at a time, but are taken in the seed's order."""
-    drawn: dict[str, str] = {}  # By family.
-    skipped: dict[str, str] = {}
-    for number, library in enumerate(LIBRARIES, 1):
-        wanted = math.ceil(arguments.count * number / len(LIBRARIES))
-        queue = [pair for pair in candidates(library, arguments.seed) if pair[0] not in drawn]
-        while len(drawn) < wanted:
-            if not queue:
-                raise UsageError(f"{library} has too few families for {arguments.count} models")
-            count = min(arguments.jobs, wanted - len(drawn))
-            tried, queue = queue[:count], queue[count:]
-            jobs = [in_own_process(objection_to, name, arguments.time_limit) for _, name in tried]
-            for (family, name), job in zip(tried, jobs, strict=True):
-                objection = "it crashed or took too long" if job.exception() else job.result()
-                if objection:
-                    skipped[name] = objection
-                else:
-                    drawn[family] = name
-                print(name, f"is skipped: {objection}" if objection else "is drawn", flush=True)
-    versions = {library: version(library) for library in LIBRARIES}
-    return {"seed": arguments.seed, **versions, "drawn": list(drawn.values()), "skipped": skipped}
-
-
 def earlier_draw(path: Path, seed: int) -> Row:
     try:
         results: Row = json.loads(path.read_text())
@@ -98,8 +73,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 def main(arguments: Namespace) -> int:
     if not arguments.choose_only:
         require_gpu()
-    results = (
-        earlier_draw(arguments.chosen, arguments.seed) if arguments.chosen else draw(arguments)
-    )
+    if arguments.chosen:
+        results = earlier_draw(arguments.chosen, arguments.seed)
+    else:
+        objection = partial(objection_to, seconds=arguments.time_limit)
+        results = draw(arguments.seed, arguments.count, objection, arguments.jobs)
     save_results(results, arguments.json)
     return 0 if arguments.choose_only else run_workloads(results, results["drawn"], arguments)

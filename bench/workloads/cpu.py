@@ -1,12 +1,18 @@
 """The workloads of the cpu target, where requests mostly come one at a time."""
 
+import dataclasses
+
 import torch
 from torch import nn
 
 from bench.workloads import builders as build
 from bench.workloads import popular
+from bench.workloads.drawn import workload_named
 from bench.workloads.kinds import Built, Workload
 from bench.workloads.table import MINILM, WORKLOADS
+from bench.workloads.weights import instantiate
+
+MOST_DRAWN_WEIGHTS = 15 * 10**7
 
 
 class Segmentation(nn.Module):
@@ -60,3 +66,19 @@ CPU_GROUPS = {
     ],
     "families": list(FAMILIES),
 }
+
+
+def instantiate_on_cpu(name: str) -> Built:
+    """In float32. An architecture of timm or transformers gets one item of its batch."""
+    if name in CPU_WORKLOADS:
+        return instantiate(dataclasses.replace(CPU_WORKLOADS[name], dtype=torch.float32), "cpu")
+    workload = workload_named(name, MOST_DRAWN_WEIGHTS)
+
+    def with_two_items() -> Built:
+        """Batch norms need two to be calibrated."""
+        model, inputs = workload.build()
+        return model, tuple(x[:2] for x in inputs)
+
+    small = dataclasses.replace(workload, build=with_two_items, dtype=torch.float32)
+    model, inputs = instantiate(small, "cpu")
+    return model, tuple(x[:1] for x in inputs)

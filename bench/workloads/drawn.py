@@ -4,14 +4,18 @@ The names are like timm:resnet18 and transformers:albert.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import nn
 
-from bench.arguments import chosen
+from bench.arguments import UsageError, chosen
+from bench.results import Row
+from bench.workers import in_own_process
 from bench.workloads.builders import masked_tokens
 from bench.workloads.groups import expanded
 from bench.workloads.kinds import Built, Inputs, Workload
@@ -68,12 +72,36 @@ def candidates(library: str, seed: int) -> Iterator[tuple[str, str]]:
             yield family, f"{library}:{member}"
 
 
+def draw(seed: int, count: int, objection_to: Callable[[str], str | None], jobs: int) -> Row:
+    """Candidates are tried several at a time, but are taken in the seed's order."""
+    drawn: dict[str, str] = {}  # By family.
+    skipped: dict[str, str] = {}
+    for number, library in enumerate(LIBRARIES, 1):
+        wanted = math.ceil(count * number / len(LIBRARIES))
+        queue = [pair for pair in candidates(library, seed) if pair[0] not in drawn]
+        while len(drawn) < wanted:
+            if not queue:
+                raise UsageError(f"{library} has too few families for {count} models")
+            at_once = min(jobs, wanted - len(drawn))
+            tried, queue = queue[:at_once], queue[at_once:]
+            trials = [in_own_process(objection_to, name) for _, name in tried]
+            for (family, name), job in zip(tried, trials, strict=True):
+                objection = "it crashed or took too long" if job.exception() else job.result()
+                if objection:
+                    skipped[name] = objection
+                else:
+                    drawn[family] = name
+                print(name, f"is skipped: {objection}" if objection else "is drawn", flush=True)
+    versions = {library: version(library) for library in LIBRARIES}
+    return {"seed": seed, **versions, "drawn": list(drawn.values()), "skipped": skipped}
+
+
 def weight_count(model: nn.Module) -> int:
     return sum(x.numel() for x in model.parameters())
 
 
-def require_fit_size(count: int) -> None:
-    if not LEAST_WEIGHTS <= count <= MOST_WEIGHTS:
+def require_fit_size(count: int, most_weights: int) -> None:
+    if not LEAST_WEIGHTS <= count <= most_weights:
         raise Unsuitable(f"it has {count:,} weights")
 
 
@@ -82,16 +110,16 @@ def images(channels: int, height: int, width: int) -> Inputs:
     return (torch.randn(batch, channels, height, width),)
 
 
-def from_timm(name: str) -> Built:
+def from_timm(name: str, most_weights: int) -> Built:
     import timm
 
     with torch.device("meta"):
-        require_fit_size(weight_count(timm.create_model(name)))
+        require_fit_size(weight_count(timm.create_model(name)), most_weights)
     model = timm.create_model(name)
     return model, images(*model.pretrained_cfg["input_size"])
 
 
-def fitting_configuration(family: str) -> Any:
+def fitting_configuration(family: str, most_weights: int) -> Any:
     """The default one, with its layers halved until it is small enough."""
     from transformers import AutoConfig, AutoModel
 
@@ -102,20 +130,20 @@ def fitting_configuration(family: str) -> Any:
         with torch.device("meta"):
             count = weight_count(AutoModel.from_config(config))
         layers = getattr(config, "num_hidden_layers", 1)
-        if count <= MOST_WEIGHTS or layers == 1:
+        if count <= most_weights or layers == 1:
             break
         config = AutoConfig.for_model(family, num_hidden_layers=layers // 2)
         if config.num_hidden_layers == layers:
             break
-    require_fit_size(count)
+    require_fit_size(count, most_weights)
     config.use_cache = False
     return config
 
 
-def from_transformers(family: str) -> Built:
+def from_transformers(family: str, most_weights: int) -> Built:
     from transformers import AutoModel
 
-    config = fitting_configuration(family)
+    config = fitting_configuration(family, most_weights)
     model = AutoModel.from_config(config, dtype=torch.float32)
     match model.main_input_name:
         case "pixel_values":
@@ -151,9 +179,9 @@ def chosen_workloads(words: Iterable[str]) -> list[str]:
     return chosen(names, [*WORKLOADS, *filter(is_drawable, names)])
 
 
-def workload_named(name: str) -> Workload:
+def workload_named(name: str, most_weights: int = MOST_WEIGHTS) -> Workload:
     if name in WORKLOADS:
         return WORKLOADS[name]
     library, _, member = name.partition(":")
-    build = partial(from_timm if library == "timm" else from_transformers, member)
+    build = partial(from_timm if library == "timm" else from_transformers, member, most_weights)
     return Workload(build, norm_bias=NORM_BIAS)

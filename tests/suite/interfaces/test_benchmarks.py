@@ -122,7 +122,7 @@ def test_the_cpu_races_a_file_beside_its_peer(engine):
     words = ["cpu", path, "--peer", "onnxruntime", "--threads", 1, "--turns", 1, "--json", results]
     assert "its inputs in" in bench(*words).stderr
     np.savez(path.with_suffix(".npz"), x=normal(3, 64))
-    assert bench(*words, "--start").returncode == 0
+    assert bench(*words, "--start", "--processor-time").returncode == 0
     row = json.loads(results.read_text())["threads"]["1"][str(path)]
     assert row["ratio"] == pytest.approx(row["onnxruntime_ms"] / row["graphkiln_ms"])
     assert 0 < row["graphkiln_peak_mb"] < 200
@@ -187,6 +187,17 @@ for name in "transformers:clip", "timm:test_resnet", "timm:lcnet_100":
         "Unsuitable: it has 469,688 weights",
         "None",
     ]
+
+
+def test_the_cpu_draws_small_models_and_gives_them_one_item(tmp_path):
+    pytest.importorskip("timm")
+    printed = in_bench(f"""
+from pathlib import Path
+from bench.commands.cpu import objection_to
+for name in "timm:vit_large_patch16_224", "timm:lcnet_100":
+    print(objection_to(name, Path({str(tmp_path)!r}), ["onnxruntime"]))""")
+    assert printed.splitlines() == ["Unsuitable: it has 304,326,632 weights", "None"]
+    assert np.load(tmp_path / "timm:lcnet_100/inputs.npz")["input0"].shape == (1, 3, 224, 224)
 
 
 def test_the_headline_is_the_mean_of_the_whole_group(tmp_path):
