@@ -1,5 +1,7 @@
 // The loops of a generated kernel: which variables span a tile, and how threads share the tiles.
 
+#include <cstring>
+
 #include "support/algorithm.h"
 #include "support/arithmetic.h"
 #include "targets/cpu/loop_nest.h"
@@ -12,6 +14,7 @@ namespace {
 using namespace kernel;
 
 constexpr int kFewLanes = 8, kShortRow = 64, kLeastTile = 256;
+constexpr int64_t kFewTiles = 16, kLeastPart = 16 * kTileElements;
 
 /// With `open_rows_are_few`, an extent that is not known yet makes poor rows.
 TileLayout choose_tiling(const Kernel& kernel, bool open_rows_are_few) {
@@ -91,24 +94,19 @@ class Generated {
     const Loops outer{*this, extents, {0, tiling_.outer}, size},
         inner{*this, extents, {tiling_.outer, std::ssize(extents_)}, size};
     const int64_t passes = inner.count();
-    share_out(frame.team, outer.count(), passes * size.rows * size.lanes, [&](Range tiles) {
+    const int64_t cost = passes * size.rows * size.lanes;
+    if (const int64_t parts = count_parts(outer.count(), cost); parts > 1)
+      return run_in_parts(outer, inner, parts, frame);
+    share_out(frame.team, outer.count(), cost, [&](Range tiles) {
       Tile tile(program_, frame);
-      int64_t visits = 0;
-      const auto over_columns = [&](const Operations& operations) {
-        for (int64_t pass = 0; pass < passes && !operations.empty(); ++pass) {
-          if (++visits % 1024 == 0) check_deadline_if_due();
-          inner.move(tile, pass);
-          tile.run(operations);
-        }
-      };
       for (int64_t number = tiles.first; number < tiles.last; ++number) {
         outer.move(tile, number);
         for (const TileProgram::Phase& phase : program_.phases) {
           tile.run(phase.start);
-          over_columns(phase.each);
+          inner.run(tile, {0, passes}, phase.each);
           tile.run(phase.finish);
         }
-        over_columns(program_.stores);
+        inner.run(tile, {0, passes}, program_.stores);
         tile.run(program_.row_stores);
       }
     });
@@ -144,7 +142,77 @@ class Generated {
         if (i == kernel.tiling_.row) tile.extent.rows = std::min(size.rows, extent - tile.at[i]);
       }
     }
+
+    void run(Tile& tile, Range numbers, const Operations& operations) const {
+      for (int64_t number = numbers.first; number < numbers.last && !operations.empty(); ++number) {
+        if (number % 1024 == 1023) check_deadline_if_due();
+        move(tile, number);
+        tile.run(operations);
+      }
+    }
   };
+
+  /// Few long rows are cut into parts, which threads can share. Their number decides the order of
+  /// the sums, so it must not depend on the threads.
+  int64_t count_parts(int64_t tiles, int64_t cost) const {
+    if (keeps_its_tiles_ || tiles == 0 || tiles >= kFewTiles) return 1;
+    return std::min(cost / kLeastPart, 2 * kFewTiles / tiles);
+  }
+
+  /// Each phase is a job, which saves the totals of each part. The next job starts by merging them.
+  void run_in_parts(const Loops& outer, const Loops& inner, int64_t parts,
+                    const TaskFrame& frame) const {
+    const int64_t tasks = outer.count() * parts, phases = std::ssize(program_.phases);
+    // A total has elements of eight bytes, and varies only along the axes that are kept.
+    const int64_t total_size = (tiling_.row < tiling_.outer ? outer.size.rows : 1) *
+                               (tiling_.lane < tiling_.outer ? outer.size.lanes : 1);
+    size_t most_totals = 0;
+    for (const auto& phase : program_.phases)
+      most_totals = std::max(most_totals, phase.totals.size());
+    thread_local Scratch room;
+    auto* const all = room.room_for<int64_t>(phases * tasks * most_totals * total_size);
+    const auto saved = [&](int64_t phase, int64_t task, size_t total) {
+      return all + ((phase * tasks + task) * most_totals + total) * total_size;
+    };
+    const auto tile_after = [&](int64_t done, int64_t number) {
+      Tile tile(program_, frame);
+      outer.move(tile, number);
+      for (int64_t i = 0; i < done; ++i) {
+        const TileProgram::Phase& phase = program_.phases[i];
+        tile.run(phase.start);
+        for (size_t k = 0; k < phase.totals.size(); ++k) {
+          Grid other = tile[phase.totals[k].value];
+          for (int64_t task = number * parts; task < (number + 1) * parts; ++task) {
+            other.data = saved(i, task, k);
+            phase.totals[k].merge(tile, other);
+          }
+        }
+        tile.run(phase.finish);
+      }
+      return tile;
+    };
+    const Range passes{0, inner.count()};
+    for (int64_t i = 0; i < phases; ++i) {
+      const TileProgram::Phase& phase = program_.phases[i];
+      frame.team.run(tasks, [&](int64_t task) {
+        Tile tile = tile_after(i, task / parts);
+        tile.run(phase.start);
+        inner.run(tile, passes.part(task % parts, parts), phase.each);
+        for (size_t k = 0; k < phase.totals.size(); ++k) {
+          const Register& total = phase.totals[k].value;
+          const auto [rows, lanes] = tile.extent_of(total);
+          std::memcpy(saved(i, task, k), tile[total].data, rows * lanes * sizeof(*all));
+        }
+      });
+    }
+    frame.team.run(program_.stores.empty() ? 0 : tasks, [&](int64_t task) {
+      Tile tile = tile_after(phases, task / parts);
+      inner.run(tile, passes.part(task % parts, parts), program_.stores);
+    });
+    // These come last, as they may overwrite an input.
+    for (int64_t number = 0; number < outer.count(); ++number)
+      tile_after(phases, number).run(program_.row_stores);
+  }
 
   TileLayout tiling_;
   Shape extents_;

@@ -23,7 +23,14 @@ using Operations = std::vector<std::function<void(Tile&)>>;
 struct TileProgram {
   /// A pass over the columns, for a reduction.
   struct Phase {
+    struct Total {
+      Register value;
+      /// Folds into it the same register's total over other columns.
+      std::function<void(Tile&, const Grid&)> merge;
+    };
+
     Operations start, each, finish;
+    std::vector<Total> totals;
   };
 
   Operations setup;  ///< What is the same in every tile.

@@ -335,6 +335,11 @@ Register TileBuilder::fold(TileProgram::Phase& phase, ScalarOp function, const R
     const auto [rows, lanes] = tile.extent_of(totals);
     put(tile[neutral].data, 0, tile.fresh(totals).data, 1, rows * lanes);
   });
+  with_number_type(totals.dtype, [&]<class T>(T) {
+    phase.totals.push_back({totals, [=](Tile& tile, const Grid& other) {
+                              merge<T, T>(function, tile[totals], other, tile.extent_of(totals));
+                            }});
+  });
   if (x.dtype != DType::F32) {
     with_number_type(x.dtype, [&]<class T>(T) {
       phase.each.emplace_back(

@@ -171,3 +171,22 @@ def test_a_resize_along_the_lanes(engine, scale):
     body = 'y = Resize <mode = "linear"> (x, , scales)'
     proto = model(f"(float[n, h, v] x) => (y) {{ {body} }}", scales=np.float32([1, 1, scale]))
     engine.check_with_onnxruntime(proto, [normal(2, 9, 130)], [normal(1, 20, 5)], atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(1, 300_001, 1), (3, 70_000, 1), (2, 5000, 37)], ids=str)
+def test_threads_share_a_few_long_rows(engine, shape):
+    body = """s = ReduceSum (x, one) i = ArgMax <axis = 1> (x) p = Softmax <axis = 1> (x)
+        z = MeanVarianceNormalization <axes = [1]> (x)"""
+    proto = model(f"(float[a, b, {shape[2]}] x) => (s, i, p, z) {{ {body} }}", one=np.int64([1]))
+    x = normal(*shape) + 1
+    exact = np.float64(x)
+    alone, shared = (engine.run(proto, [x], "--threads", threads) for threads in (1, 5))
+    assert [y.tobytes() for y in alone] == [y.tobytes() for y in shared]
+    wanted = [
+        exact.sum(1, keepdims=True),
+        exact.argmax(1, keepdims=True),
+        np.exp(exact) / np.exp(exact).sum(1, keepdims=True),
+        (exact - exact.mean(1, keepdims=True)) / exact.std(1, keepdims=True),
+    ]
+    for got, want in zip(shared, wanted, strict=True):
+        assert relative_error(got, want) < 1e-6
