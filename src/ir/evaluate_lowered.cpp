@@ -64,11 +64,9 @@ void evaluate_convolution(Tensor& out, const Node& node, const std::vector<Tenso
                           SizeValues sizes) {
   const op::Conv& conv = *node.conv();
   const Extents taps = evaluate(taps_of(&node), sizes);
-  const std::vector<double> image = in[0].values<double>(), all_weights = in[1].values<double>();
+  const std::vector<double> image = in[0].values<double>(), weights = in[1].values<double>();
   const int64_t filters = out.shape().back(), channels = in[0].shape().back();
   const int64_t group_channels = channels / conv.groups, group_filters = filters / conv.groups;
-  // Winograd's transformed planes come before the weights as they were given.
-  const auto weights = std::span(all_weights).last(count_of(taps) * group_channels * filters);
   const double padding = ProductOperands::of(&node).padding ? in.back().values<double>()[0] : 0;
 
   std::vector<double> sums(out.count());

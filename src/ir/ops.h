@@ -392,8 +392,8 @@ struct QuantisedConv {
   bool operator==(const QuantisedConv&) const = default;
 };
 
-/// A 3 x 3 convolution whose weights are [25, C / groups, M]: the 16 planes of Winograd's F(2 x 2,
-/// 3 x 3), and then the 9 taps that they were made of. Only targets make it.
+/// A 3 x 3 convolution with the operands of a Conv, that is computed by Winograd's F(2 x 2, 3 x 3):
+/// the 9 taps of a filter become 16 planes. Only targets make it.
 struct WinogradConv {
   static constexpr std::string_view kName = "winograd_conv";
   static constexpr int kPlanes = 16, kTaps = 9;

@@ -24,7 +24,6 @@ Values ProductOperands::list() const {
 
 Shape taps_of(Value node) {
   if (const auto* pool = node->as<op::Pool>()) return pool->taps;
-  if (node->is<op::WinogradConv>()) return {3, 3};
   return sublist(node->inputs[1]->shape(), 0, node->rank() - 2);
 }
 

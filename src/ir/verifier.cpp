@@ -266,10 +266,9 @@ struct OperatorRules {
            in[1]->dim(-1) == node.dim(-1);
   }
   bool operator()(const op::WinogradConv& winograd) const {
-    constexpr int kMatrices = op::WinogradConv::kPlanes + op::WinogradConv::kTaps;
     return slides(winograd.conv.sliding) && has_types_of_product() && node.rank() == 4 &&
            in[1]->shape() ==
-               Shape{kMatrices, floor_div(in[0]->dim(-1), winograd.conv.groups), node.dim(-1)};
+               Shape{3, 3, floor_div(in[0]->dim(-1), winograd.conv.groups), node.dim(-1)};
   }
 
   bool operator()(const op::Pool& pool) const {

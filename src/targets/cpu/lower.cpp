@@ -54,11 +54,9 @@ Value wide_weights(Builder& b, Value node) {
 }
 
 Value as_winograd(Builder& b, Value node) {
-  const DType narrow = node->inputs[1]->dtype();
-  const bool has_pairs = is_in_pairs(narrow, node->inputs[1]->dim(2).offset());
+  const bool has_pairs = is_in_pairs(node->inputs[1]->dtype(), node->inputs[1]->dim(2).offset());
   Values operands = node->inputs;
-  operands[1] =
-      b.cast(transform_for_winograd(b, wide_weights(b, node)), has_pairs ? narrow : DType::F32);
+  if (!has_pairs) operands[1] = wide_weights(b, node);
   return b.add(op::WinogradConv{*node->conv()}, operands, node->type);
 }
 

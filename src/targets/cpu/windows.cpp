@@ -212,20 +212,8 @@ Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& 
     };
   }
   const int groups = node->conv()->groups;
-  const Value weights = node->inputs[1];
   const Dim depth = terms_per_sum(node), columns = floor_div(node->dim(-1), groups);
   b.step.flops = 2 * node->type.count() * depth;
-  if (node->is<op::WinogradConv>()) {
-    const Dim channels = weights->dim(-2);
-    const auto planes = mapped(sequence(0, groups), [&](int group) {
-      const StridedView own{
-          anchor.operands[1].base, group * columns, {channels * node->dim(-1), node->dim(-1), 1}};
-      return b.read_factors({own, weights->dim(0), channels, columns});
-    });
-    return [=](const TaskFrame& frame) {
-      convolve_by_winograd({planned, frame}, frame(columns), planes, epilogue.bind(frame), frame);
-    };
-  }
   if (is_depthwise(node)) {
     return [=, address = b.read(anchor.operands[1].base)](const TaskFrame& frame) {
       slide_windows({planned, frame}, ScalarOp::Mul, frame.at<float>(address), epilogue.bind(frame),
@@ -236,6 +224,12 @@ Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& 
     planned.filler = b.read(anchor.view_of(padding).base);
   const PlannedFactors filters = b.read_factors(
       {{anchor.operands[1].base, 0, {columns, node->dim(-1), 1}}, groups, depth, columns});
+  if (node->is<op::WinogradConv>()) {
+    return [=](const TaskFrame& frame) {
+      convolve_by_winograd({planned, frame}, groups, frame(columns), filters.bind(frame),
+                           epilogue.bind(frame), frame);
+    };
+  }
   return [=, count = groups](const TaskFrame& frame) {
     multiply(Convolution(planned, count, filters, frame), epilogue.bind(frame), frame);
   };

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ir/builder.h"
 #include "support/arithmetic.h"
 #include "targets/cpu/step_builder.h"
 
@@ -76,11 +75,9 @@ struct Windows {
   }
 };
 
-/// The weights of a 3 x 3 convolution, as an op::WinogradConv has them.
-Value transform_for_winograd(Builder& b, Value weights);
 /// `filters` counts those of one group.
-void convolve_by_winograd(const Windows& windows, int64_t filters,
-                          std::span<const PlannedFactors> by_group, const Destination& destination,
+void convolve_by_winograd(const Windows& windows, int64_t groups, int64_t filters,
+                          const Stack& by_group, const Destination& destination,
                           const TaskFrame& frame);
 
 }  // namespace kiln::cpu

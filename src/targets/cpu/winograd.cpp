@@ -1,7 +1,9 @@
 // Winograd's F(2 by 2, 3 by 3) makes a square of four results with 16 products in place of 36.
 // Larger squares would save more, but lose digits.
+//
+// Weights are transformed just before they are used. Kept so, they would take 16/9 of the memory,
+// and of the time that it takes to fetch them.
 
-#include "support/algorithm.h"
 #include "targets/cpu/memory.h"
 #include "targets/cpu/windows.h"
 
@@ -75,18 +77,19 @@ class Squares {
 /// The transforms subtract, which makes NaN of an infinite pixel, and they may overflow. A square
 /// that they have spoiled gets a direct convolution, from the column `first` of one panel on.
 void convolve_directly(const std::array<const float*, kPlanes>& pixels, int64_t channels,
-                       const Stack& weights, Range columns, int64_t first, const Sink& sink,
+                       const Matrix& weights, Range columns, int64_t first, const Sink& sink,
                        const std::array<int64_t, 4>& results) {
   const VectorKernels& kernels = vector_kernels();
   thread_local Scratch room;
   auto* const products = room.room_for<float>(kTaps * kernels.panel + channels);
   float* const pairs = products + kTaps * kernels.panel;
-  const bool has_pairs = weights.first.dtype == DType::BF16;
+  const bool has_pairs = weights.dtype == DType::BF16;
   for (int i = 0; i < 4; ++i) {
     if (results[i] < 0) continue;
     std::array<Tap, kTaps> terms;
     for (int tap = 0; tap < kTaps; ++tap) {
-      const auto filters = packed_part(weights[kPlanes + tap], channels, {0, channels}, columns);
+      const auto filters =
+          packed_part(weights, kTaps * channels, {tap * channels, (tap + 1) * channels}, columns);
       float* const row = products + tap * kernels.panel;
       const float* const pixel = pixels[(i / 2 + tap / 3) * 4 + i % 2 + tap % 3];
       if (has_pairs) kernels.round_to_pairs({pairs}, {const_cast<float*>(pixel)}, {1, channels});
@@ -108,39 +111,29 @@ void convolve_directly(const std::array<const float*, kPlanes>& pixels, int64_t 
 
 }  // namespace
 
-Value transform_for_winograd(Builder& b, Value weights) {
-  constexpr std::array<double, 12> kOneAxis = {1, 0, 0, 0.5, 0.5, 0.5, 0.5, -0.5, 0.5, 0, 0, 1};
-  const auto both = mapped(sequence(0, kPlanes * 9), [&](int i) {
-    return kOneAxis[i / 36 * 3 + i % 9 / 3] * kOneAxis[i / 9 % 4 * 3 + i % 3];
-  });
-  const Value taps = b.reshape(weights, {kTaps, weights->dim(2) * weights->dim(3)});
-  const Value planes = b.matmul(b.constant(Tensor::of(DType::F32, {kPlanes, kTaps}, both)), taps);
-  return b.reshape(b.concat({planes, taps}, 0),
-                   {kPlanes + kTaps, weights->dim(2), weights->dim(3)});
-}
-
-void convolve_by_winograd(const Windows& windows, int64_t filters,
-                          std::span<const PlannedFactors> by_group, const Destination& destination,
+void convolve_by_winograd(const Windows& windows, int64_t groups, int64_t filters,
+                          const Stack& by_group, const Destination& destination,
                           const TaskFrame& frame) {
-  ensure(by_group[0].is_packed, "transformed weights are not packed");
-  const int64_t groups = std::ssize(by_group);
+  ensure(by_group.first.is_packed, "the weights of a Winograd convolution are not packed");
   const VectorKernels& kernels = vector_kernels();
   const Squares squares(windows);
   const int64_t channels = windows.channels / groups;
-  const bool has_pairs = by_group[0].dtype == DType::BF16;
+  const bool has_pairs = by_group.first.dtype == DType::BF16;
   const int64_t words = has_pairs ? channels / 2 : channels;
   const auto multiply_plane = has_pairs ? kernels.multiply_pairs : kernels.multiply;
   const Blocking blocking({groups, squares.count(), filters, kPlanes * channels}, has_pairs,
                           kMostSquares, frame.team.threads());
   frame.team.run(groups * blocking.blocks(), [&](int64_t task) {
     const int64_t group = task / blocking.blocks(), block = task % blocking.blocks();
-    const Stack weights = by_group[group].bind(frame);
+    const Matrix weights = by_group[group];
     const Sink sink = destination.sink.from(0, group * filters);
     const Range own = blocking.rows_of(block), panels = blocking.panels_of(block);
     // The planes are kept from falling on the same sets of the cache.
     const int64_t in_size = round_up(own.size() * words, 64) + 16,
-                  out_size = own.size() * kernels.panel + 16;
-    thread_local Scratch room;
+                  out_size = own.size() * kernels.panel + 16,
+                  weights_size = round_up(words * kernels.panel, 64) + 16;
+    thread_local Scratch room, weights_room;
+    auto* const transformed = weights_room.room_for<float>(4 * weights_size);
     float *const in = room.room_for<float>(kPlanes * (in_size + out_size) +
                                            (kPlanes + 1) * channels),
                  *const out = in + kPlanes * in_size, *const zeros = out + kPlanes * out_size;
@@ -156,23 +149,30 @@ void convolve_by_winograd(const Windows& windows, int64_t filters,
       }
     }
 
-    const auto weights_of = [&](int64_t number) {
-      return packed_part(weights[number % kPlanes], channels, {0, channels},
-                         columns_of(number / kPlanes, filters));
+    const auto taps_of = [&](int64_t panel) {
+      return packed_part(weights, kTaps * channels, {0, kTaps * channels},
+                         columns_of(panel, filters));
     };
     EpilogueRunner finish(destination, frame);
     for (int64_t panel = panels.first; panel < panels.last; ++panel) {
       const Range columns = columns_of(panel, filters);
-      for (int64_t plane = 0, number = panel * kPlanes; plane < kPlanes; ++plane, ++number) {
+      const std::span<const char> next =
+          taps_of(panel + 1 < panels.last ? panel + 1 : panels.first);
+      const size_t share = next.size() / kPlanes;
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        if (plane % 4 == 0)
+          kernels.spread_taps(has_pairs, plane / 4,
+                              reinterpret_cast<const float*>(taps_of(panel).data()),
+                              words * padded(columns.size()), transformed, weights_size);
         multiply_plane({own.size(),
                         round_up(columns.size(), kernels.lanes),
                         words,
                         in + plane * in_size,
                         words,
                         1,
-                        reinterpret_cast<const float*>(weights_of(number).data()),
+                        transformed + plane % 4 * weights_size,
                         {out + plane * out_size, kernels.panel},
-                        weights_of(std::min(number + 1, panels.last * kPlanes - 1))});
+                        next.subspan(plane * share, share)});
       }
       for (int64_t i = 0; i < own.size(); ++i) {
         const std::array<int64_t, 4> results = squares.results_of(own.first + i);

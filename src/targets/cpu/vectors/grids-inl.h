@@ -1,5 +1,8 @@
 // Elementwise work on tiles. Part of kernels.cpp.
 
+/// Highway states the accuracy of its sine and cosine up to this.
+constexpr float kMostAngle = 39000;
+
 HWY_INLINE Vector truth(hn::Mask<Floats> mask) { return hn::IfThenElseZero(mask, splat(1)); }
 
 template <ScalarOp Function>
@@ -21,6 +24,9 @@ HWY_INLINE Vector apply(Vector a, Vector b, Vector c) {
     case Exp: return exp(a);
     case Log: return within(1e-37F, 1e38F, a, hn::Log(kFloats, a), logf);
     case Log1p: return within(0, 1e38F, a, hn::Log1p(kFloats, a), log1pf);
+    case Expm1: return within(-80, 80, a, hn::Expm1(kFloats, a), expm1f);
+    case Sin: return within(-kMostAngle, kMostAngle, a, hn::Sin(kFloats, a), sinf);
+    case Cos: return within(-kMostAngle, kMostAngle, a, hn::Cos(kFloats, a), cosf);
     case Tanh: return tanh(a);
     case Erf: return erf(a);
     case Sigmoid: return sigmoid(a);
@@ -95,7 +101,7 @@ GridFunction function_for(ScalarOp function) {
   using enum ScalarOp;
   switch (traits_of(function).arity) {
     case 1:
-      return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Tanh, Erf, Sigmoid, Gelu,
+      return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Expm1, Sin, Cos, Tanh, Erf, Sigmoid, Gelu,
                         GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
     case 2:
       return find_among<2, Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual, And, Or>(function);
@@ -289,19 +295,24 @@ void round_to_pairs(const Grid& result, const Grid& source, Extent extent) {
   }
 }
 
+/// Rounds two vectors to bfloat16, and makes a word of each lane of both.
+HWY_INLINE Vector pair_lanes(Vector even, Vector odd) {
+  static constexpr auto kPlaces = [] {
+    std::array<int16_t, 2 * kLanes> places{};
+    for (int i = 0; i < 2 * kLanes; ++i) places[i] = static_cast<int16_t>(i / 2 + i % 2 * kLanes);
+    return places;
+  }();
+  return hn::BitCast(kFloats, hn::TableLookupLanes(round_both(even, odd), hn::SetTableIndices(kBrainPairs, kPlaces.data())));
+}
+
 void pair_rows(const Grid& result, const Grid& source, Extent extent) {
   const Grid to = result, from = source;
-  std::array<int16_t, 2 * kLanes> places;
-  for (int i = 0; i < 2 * kLanes; ++i) places[i] = static_cast<int16_t>(i / 2 + i % 2 * kLanes);
-  const auto alternating = hn::SetTableIndices(kBrainPairs, places.data());
   for (int64_t row = 0; row < extent.rows; row += 2) {
     for (int64_t i = 0; i < extent.lanes; i += kLanes) {
       const int64_t count = extent.lanes - i;
       const Vector odd =
           row + 1 < extent.rows ? load(from.row<float>(row + 1) + i, count) : splat(0);
-      const auto both = round_both(load(from.row<float>(row) + i, count), odd);
-      store(to.row<float>(row / 2) + i,
-            hn::BitCast(kFloats, hn::TableLookupLanes(both, alternating)), count);
+      store(to.row<float>(row / 2) + i, pair_lanes(load(from.row<float>(row) + i, count), odd), count);
     }
   }
 }

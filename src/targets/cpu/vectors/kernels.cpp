@@ -96,7 +96,8 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           weigh_alone,
           attend_linearly,
           spread_square,
-          join_square};
+          join_square,
+ spread_taps};
 }
 
 template <class Tiles>

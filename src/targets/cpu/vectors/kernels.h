@@ -244,6 +244,10 @@ struct VectorKernels {
                         int64_t plane_size);
   int64_t (*join_square)(const float* planes, int64_t plane_size, int64_t channels, const Sink&,
                          const std::array<int64_t, 4>& rows);
+  /// Their transform of a panel of weights, which has `count` words for each of nine taps. It makes
+  /// one row of the 4 by 4 planes.
+  void (*spread_taps)(bool has_pairs, int row, const float* taps, int64_t count, float* planes,
+                      int64_t plane_size);
   /// Whether multiply_pairs and multiply_int8 use AMX's tiles. The first then needs an a_step of 1.
   bool has_amx = false;
 };

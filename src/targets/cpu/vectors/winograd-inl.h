@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(2 by 2, 3 by 3), which only add and subtract. Part of kernels.cpp.
+// The transforms of Winograd's F(2 by 2, 3 by 3). Part of kernels.cpp.
 
 using Four = std::array<Vector, 4>;
 
@@ -48,4 +48,49 @@ int64_t join_square(const float* planes, int64_t plane_size, int64_t channels, c
     }
   }
   return channels;
+}
+
+/// One row of the planes, from the nine taps that `tap(number)` loads.
+template <int Row>
+HWY_INLINE Four spread_filter(const auto& tap) {
+  const Vector half = splat(0.5F);
+  std::array<Vector, 3> x;
+  EACH(j, 3) {
+    x[j] = Row == 0   ? tap(j)
+           : Row == 1 ? half * (tap(j) + tap(6 + j) + tap(3 + j))
+           : Row == 2 ? half * (tap(j) + tap(6 + j) - tap(3 + j))
+                      : tap(6 + j);
+  }
+  const Vector ends = half * (x[0] + x[2]);
+  return {x[0], hn::MulAdd(half, x[1], ends), hn::NegMulAdd(half, x[1], ends), x[2]};
+}
+
+template <bool Pairs, int Row>
+HWY_FLATTEN void spread_row_of_taps(const float* taps, int64_t count, float* planes,
+                                    int64_t plane_size) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto word = [&](int tap) HWY_ATTR { return load(taps + tap * count + i); };
+    Four row;
+    if constexpr (Pairs) {
+      const Four even = spread_filter<Row>([&](int tap) HWY_ATTR {
+        return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(kIntegers, word(tap))));
+      });
+      const Four odd = spread_filter<Row>([&](int tap) HWY_ATTR {
+        return hn::And(word(tap), hn::BitCast(kFloats, hn::Set(kIntegers, ~0xffff)));
+      });
+      EACH(j, 4) row[j] = pair_lanes(even[j], odd[j]);
+    } else {
+      row = spread_filter<Row>(word);
+    }
+    EACH(j, 4) store(planes + j * plane_size + i, row[j]);
+  }
+}
+
+template <bool Pairs>
+constexpr std::array kTapSpreaders = {spread_row_of_taps<Pairs, 0>, spread_row_of_taps<Pairs, 1>,
+                                      spread_row_of_taps<Pairs, 2>, spread_row_of_taps<Pairs, 3>};
+
+void spread_taps(bool has_pairs, int row, const float* taps, int64_t count, float* planes,
+                 int64_t plane_size) {
+  (has_pairs ? kTapSpreaders<true> : kTapSpreaders<false>)[row](taps, count, planes, plane_size);
 }
