@@ -41,6 +41,7 @@ void convert_run(const void* from, int64_t from_step, void* to, int64_t to_step,
                                              count);
     }
   }
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) {
     From value;
     std::memcpy(&value, source + i * from_step * int64_t{sizeof(From)}, sizeof(From));
@@ -74,7 +75,7 @@ void saturate_run(const void* from, int64_t from_step, void* to, int64_t to_step
   }
 }
 
-/// What indices and masks are made of is spelled out, so that it is inlined.
+/// What indices, masks and norms are made of is spelled out, so that it is inlined.
 template <ScalarOp Function, class T>
 auto apply(T a, T b) {
   using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, double>;
@@ -82,6 +83,10 @@ auto apply(T a, T b) {
     return static_cast<float>(Function == Equal ? a == b : Function == Less ? a < b : a <= b);
   } else if constexpr (Function == IsNan) {
     return static_cast<float>(std::isnan(a));
+  } else if constexpr (Function == Rsqrt && std::is_same_v<T, double>) {
+    return 1 / std::sqrt(a);
+  } else if constexpr (Function == Div && std::is_same_v<T, double>) {
+    return a / b;
   } else if constexpr (Function == Add || Function == Sub || Function == Mul) {
     const auto x = static_cast<Wrapping>(a), y = static_cast<Wrapping>(b);
     return static_cast<T>(Function == Add ? x + y : Function == Sub ? x - y : x * y);

@@ -1,4 +1,4 @@
-// Scans, segment ids, sorts, scatters, updates, sampling, suppression, and Concats of many parts.
+// Scans, segment ids, scatters, updates, sampling, suppression, and Concats of many parts.
 
 #include <cstring>
 
@@ -73,8 +73,12 @@ void run(const op::Scan& scan, const Arrays& arrays) {
   share_out(arrays.team, arrays.dim(0, 0), 8 * length, [&](Range rows) {
     for (int64_t row = rows.first; row < rows.last; ++row) {
       T* values = arrays.read<T>(0, row * length, length, first_room);
-      std::partial_sum(values, values + length, values,
-                       [&](T a, T b) { return apply_scalar<T>(function, a, b, 0); });
+      if (std::is_floating_point_v<T> && function == ScalarOp::Add) {
+        std::partial_sum(values, values + length, values);
+      } else {
+        std::partial_sum(values, values + length, values,
+                         [&](T a, T b) { return apply_scalar<T>(function, a, b, 0); });
+      }
       arrays.write(row * length, values, length);
     }
   });
@@ -86,26 +90,6 @@ void run(const op::SegmentIds&, const Arrays& arrays) {
   auto* ids = arrays.data<int64_t>(1);
   for (int64_t id = 0; id + 1 < arrays.dim(0, 0); ++id)
     std::fill(ids + offsets[id], ids + offsets[id + 1], id);
-}
-
-template <class T>
-void run(const op::Sort& sort, const Arrays& arrays) {
-  const int64_t length = arrays.dim(0, 1), width = arrays.dim(0, 2);
-  share_out(arrays.team, arrays.dim(0, 0), 64 * length, [&](Range rows) {
-    for (int64_t row = rows.first; row < rows.last; ++row) {
-      const T* keys = arrays.read<T>(0, row * length * width, length * width, first_room);
-      int64_t* order = arrays.data<int64_t>(1) + row * length;
-      std::iota(order, order + length, 0);
-      std::sort(order, order + length, [&](int64_t i, int64_t j) {
-        for (int64_t k = 0; k < width; ++k) {
-          const T a = keys[i * width + k], b = keys[j * width + k];
-          if (a != b && !(std::isnan(a) && std::isnan(b)))
-            return (a < b || std::isnan(b)) != sort.descending;
-        }
-        return i < j;
-      });
-    }
-  });
 }
 
 template <class T>
@@ -247,6 +231,7 @@ Task lower_by_reference(TaskBuilder& b, Value node) {
 Task lower_extern(TaskBuilder& b, const Anchor& anchor) {
   const Value node = anchor.node;
   if (node->is<op::Concat>()) return lower_concat(b, node);
+  if (node->is<op::Sort>()) return lower_sort(b, node);
   const bool needs_vectors = node->is<op::Recurrent, op::LinearAttention, op::GroupedMatMul>();
   if (needs_vectors && node->dtype() == DType::F64) return lower_by_reference(b, node);
   if (node->is<op::Recurrent>()) return lower_recurrent(b, anchor);

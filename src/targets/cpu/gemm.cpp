@@ -11,8 +11,8 @@
 namespace kiln::cpu {
 namespace {
 
-constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192,
-                  kLeftElements = 100'000, kFewColumns = 256;
+constexpr int64_t kTileRows = VectorKernels::kTileRows, kStreams = VectorKernels::kStreams,
+                  kMostTerms = 768, kMostRows = 192, kLeftElements = 100'000, kFewColumns = 256;
 
 bool multiplies_pairs(const Products& p) {
   const Matrix right = p.right(0);
@@ -134,6 +134,9 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, c
   const bool has_pairs = passes.per_word == 2;
   const bool stays_narrow =
       right.is_packed && is_narrow_float(right.dtype) && !has_pairs && rows.size() <= kTileRows;
+  // One row goes through several of these panels at once.
+  const bool streams = rows.size() == 1 && right.is_packed && !p.fields && !has_pairs;
+  const int64_t streamed = streams ? std::min(panels.last, p.columns / kernels.panel) : 0;
   for (int64_t pass = 0; pass < passes.count(); ++pass) {
     const Range terms = passes.terms_of(pass);
     const int64_t words = terms.size() / passes.per_word;
@@ -148,11 +151,13 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, c
               : has_pairs    ? pairs_of_left(p, item, run.rows, terms, own)
                              : p.left(item, run.rows, terms, own);
     }
-    for (int64_t panel = panels.first; panel < panels.last; ++panel) {
-      const Range columns = columns_of(panel, p.columns);
+    for (int64_t panel = panels.first, together = 1; panel < panels.last; panel += together) {
+      together = panel + kStreams <= streamed ? kStreams : 1;
+      Range columns = columns_of(panel, p.columns);
       const float* const b =
           stays_narrow ? reinterpret_cast<const float*>(bytes_of(p, right, terms, columns).data())
                        : read_panel(p, right, terms, columns, right_room);
+      columns.last = columns_of(panel + together - 1, p.columns).last;
       std::span<const char> next;
       if (right.is_packed && panel + 1 < panels.last) {
         next = bytes_of(p, right, terms, columns_of(panel + 1, p.columns));
@@ -182,7 +187,10 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, c
           product.sink.low = -HUGE_VALF;
           product.sink.high = HUGE_VALF;
         }
-        if (stays_narrow) {
+        if (together > 1) {
+          kernels.multiply_row(right.dtype, product,
+                               kernels.panel * p.depth * size_of(right.dtype));
+        } else if (stays_narrow) {
           kernels.multiply_narrow(right.dtype, product);
         } else {
           (has_pairs ? kernels.multiply_pairs : kernels.multiply)(product);

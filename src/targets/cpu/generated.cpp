@@ -75,7 +75,12 @@ class Generated {
         extents_(extents_of(tiling_.variables)),
         most_lanes_(wants_many_rows(kernel, tiling_) ? kShortRow : kTileElements),
         keeps_its_tiles_(batch_invariant && kernel.reduces),
-        program_(compile_tiles(kernel, wiring, tiling_)) {}
+        program_(compile_tiles(kernel, wiring, tiling_)) {
+    if (program_.phases.size() < 2) return;
+    TileLayout whole = tiling_;
+    whole.has_whole_rows = true;
+    for_short_rows_ = compile_tiles(kernel, wiring, whole);
+  }
 
   int64_t rows(const TaskFrame& frame) const { return frame(extents_[tiling_.row]); }
 
@@ -97,17 +102,18 @@ class Generated {
     const int64_t cost = passes * size.rows * size.lanes;
     if (const int64_t parts = count_parts(outer.count(), cost); parts > 1)
       return run_in_parts(outer, inner, parts, frame);
+    const TileProgram& program = passes == 1 && for_short_rows_ ? *for_short_rows_ : program_;
     share_out(frame.team, outer.count(), cost, [&](Range tiles) {
-      Tile tile(program_, frame);
+      Tile tile(program, frame);
       for (int64_t number = tiles.first; number < tiles.last; ++number) {
         outer.move(tile, number);
-        for (const TileProgram::Phase& phase : program_.phases) {
+        for (const TileProgram::Phase& phase : program.phases) {
           tile.run(phase.start);
           inner.run(tile, {0, passes}, phase.each);
           tile.run(phase.finish);
         }
-        inner.run(tile, {0, passes}, program_.stores);
-        tile.run(program_.row_stores);
+        inner.run(tile, {0, passes}, program.stores);
+        tile.run(program.row_stores);
       }
     });
   }
@@ -219,6 +225,7 @@ class Generated {
   int64_t most_lanes_;
   bool keeps_its_tiles_;  // Whether a row is summed in the same pieces however many rows there are.
   TileProgram program_;
+  std::optional<TileProgram> for_short_rows_;  // Its phases share their values.
 };
 
 /// Where a tile's rows are tokens, a step of decoding has just one. That gets a tiling of its own.

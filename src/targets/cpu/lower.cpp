@@ -132,7 +132,7 @@ Value legal_windows(Builder& b, Value node, bool may_transform) {
   if (!has_kernel || is_pointwise_conv(node)) return decompose_windows(b, node);
   if (may_transform && suits_winograd(node)) return as_winograd(b, node);
   node = separated(b, without_multiplier(b, node));
-  return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
+  return summed_wide(b, node, is_direct(node) ? 0 : 2);
 }
 
 Graph legalise_composites(const Graph& graph, const PassSet& passes,

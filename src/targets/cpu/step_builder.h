@@ -58,6 +58,7 @@ class TaskBuilder : public plan::PlanBuilder {
   /// Each with its buffer.
   std::vector<std::pair<Packing, int>> packings;
 
+  const Graph& graph() const { return graph_; }
   /// The kernel finds `unstored`, if given, in the buffer of its first store.
   Wiring wire(const kernel::Kernel& kernel, bool stores = true, Value unstored = nullptr);
   /// Packed, if they are weights.
@@ -89,8 +90,9 @@ bool is_double_gemm(Value node);
 Task lower_double_gemm(TaskBuilder& b, const Anchor& anchor);
 
 constexpr int kMostImageAxes = 3;
-/// Whether it is a pooling, or a convolution with one filter for each channel.
-bool is_depthwise(Value node);
+/// Whether it is a pooling, or a convolution that is faster without a GEMM. Its operands must then
+/// be float32.
+bool is_direct(Value node);
 Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& epilogue);
 
 /// `bias` stores one value, or none where there is no bias.
@@ -99,6 +101,7 @@ Task lower_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel&
 Task lower_paged_attention(TaskBuilder& b, const Anchor& anchor, const kernel::Kernel& terms);
 
 Task lower_extern(TaskBuilder& b, const Anchor& anchor);
+Task lower_sort(TaskBuilder& b, Value node);
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor);
 Task lower_linear_attention(TaskBuilder& b, const Anchor& anchor);
 Task lower_grouped_matmul(TaskBuilder& b, const Anchor& anchor);

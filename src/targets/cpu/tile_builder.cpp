@@ -107,10 +107,7 @@ bool Chain::can_link(ScalarOp function) {
 }
 
 Chain TileBuilder::link(ScalarOp function, Chain a, Chain b) {
-  // A chain does all its work at each element of its result, so `first` must vary as that does.
-  const auto covers = [](const Register& x, const Register& y) {
-    return x.dtype == DType::F32 && x.by_lane && (x.by_row || !y.by_row);
-  };
+  constexpr auto covers = Chain::covers;
   const bool may_swap =
       function == ScalarOp::Add || function == ScalarOp::Mul || function == ScalarOp::Sub;
   const bool is_reversed = may_swap && covers(b.first, a.first) &&

@@ -16,6 +16,7 @@ struct TileLayout {
   Coordinates variables;
   int outer = 0;  ///< How many come before the columns of its reductions.
   int row = kNone, lane = kNone;
+  bool has_whole_rows = false;  ///< Whether one tile spans all the columns.
 };
 
 /// Elements in memory: that at row r and lane l of a tile is
@@ -42,6 +43,10 @@ struct Chain {
   GridFunction function = nullptr;  ///< Of one operand. There are then no links.
 
   static bool can_link(ScalarOp function);
+  /// A chain does all its work at each element of its result, so `first` must vary as that does.
+  static bool covers(const Register& first, const Register& operand) {
+    return first.dtype == DType::F32 && first.by_lane && (first.by_row || !operand.by_row);
+  }
 };
 
 /// Appends operations on registers to a program.

@@ -41,20 +41,21 @@ std::vector<int> count_uses(const Kernel& kernel) {
 }
 
 /// Compiles each value when it is first needed. A reduction then gets a phase of its own, which
-/// computes its operand anew.
+/// computes its operand anew, unless a tile holds whole rows and so still has the values.
 class TileCompiler : public TileBuilder {
  public:
   TileCompiler(const Kernel& kernel, const Wiring& wiring, const TileLayout& tiling)
       : TileBuilder(tiling), kernel_(kernel), wiring_(wiring), uses_(count_uses(kernel)) {}
 
-  /// Puts what `body` compiles into a list that shares only totals with any other.
+  /// Puts what `body` compiles into a list that shares only totals and `kept_` with any other.
   template <class Body>
   void compile_into(Operations& list, const Body& body) {
     Operations* const outer = std::exchange(out, &list);
-    Known known = std::exchange(known_, {});
+    Known known = std::exchange(known_, {kept_});
     body();
     out = outer;
     known_ = std::move(known);
+    known_.values.insert(kept_.begin(), kept_.end());
   }
 
   void compile_stores(bool once_per_row) {
@@ -169,6 +170,10 @@ class TileCompiler : public TileBuilder {
     if (!in.as<Apply>()) return std::nullopt;
     const ScalarOp function = in.as<Apply>()->function;
     if (const auto x = operand_of_silu(in)) return Chain{value(*x), {}, vector_kernels().silu};
+    if (const auto slope = slope_of_leaky_relu(in)) {
+      const Register x = value(in.operands[2]), factor = value(*slope);
+      if (Chain::covers(x, factor)) return link(Select, {x}, {factor});
+    }
     if (function == Gelu || function == GeluTanh || function == Sigmoid)
       return Chain{value(in.operands[0]), {}, grid_function(function, DType::F32)};
     if (!Chain::can_link(function)) return std::nullopt;
@@ -192,6 +197,20 @@ class TileCompiler : public TileBuilder {
         return gate.operands[0];
     }
     return std::nullopt;
+  }
+
+  /// The slope of select(x < 0, x * slope, x).
+  std::optional<int> slope_of_leaky_relu(const Instruction& in) const {
+    if (!in.applies(Select)) return std::nullopt;
+    const Instruction &test = kernel_.instructions[in.operands[0]],
+                      &scaled = kernel_.instructions[in.operands[1]];
+    const int x = in.operands[2];
+    if (!test.applies(Less) || test.operands[0] != x || !scaled.applies(Mul) ||
+        !contains(scaled.operands, x))
+      return std::nullopt;
+    const auto* zero = kernel_.instructions[test.operands[1]].as<Literal>();
+    if (!zero || zero->value != 0) return std::nullopt;
+    return scaled.operands[scaled.operands[0] == x ? 1 : 0];
   }
 
   Register compile(const Lookup& op, const Instruction& in, int) {
@@ -248,6 +267,7 @@ class TileCompiler : public TileBuilder {
       totals_[id] = body(phase);
       out = &phase.each;
       if (stores_in_its_phase(kernel_)) compile_stores(false);
+      if (tiling_.has_whole_rows) kept_.insert(known_.values.begin(), known_.values.end());
     });
     program.phases.push_back(std::move(phase));
   }
@@ -344,6 +364,7 @@ class TileCompiler : public TileBuilder {
   const Wiring& wiring_;
   const std::vector<int> uses_;
   Known known_;
+  std::map<int, Register> kept_;  ///< What earlier phases have left in the tile.
   std::map<int, std::vector<Register>> totals_;
 };
 

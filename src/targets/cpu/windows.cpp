@@ -1,5 +1,5 @@
-// Convolutions and poolings. Where channels mix, a block of windows is laid out as rows and
-// multiplied. Where they do not, each vector of channels slides along the image.
+// Convolutions and poolings. Where many channels mix, a block of windows is laid out as rows and
+// multiplied. Where few do, each vector of filters slides along the image.
 
 #include "targets/cpu/windows.h"
 
@@ -98,12 +98,13 @@ struct Convolution final : Products {
   Matrix right(int64_t group) const override { return weights[group]; }
 };
 
-/// One line of the result of a depthwise convolution or a pooling.
+/// Some windows of one line of the result of a direct convolution or a pooling.
 struct Line {
   const Windows& windows;
   int64_t number;
-  const float* weights;  ///< Null for a pooling.
-  Sink sink;
+  Range positions;
+  const float* weights;        ///< Null for a pooling.
+  Sink sink;                   ///< Of the whole line.
   std::span<const char> next;  ///< What only the next line reads, and so is new to the cache.
   Tap* taps;                   ///< Room for those of a window.
 
@@ -111,49 +112,56 @@ struct Line {
     return reinterpret_cast<const float*>(windows.image) + position * windows.channels;
   }
 
-  void slide(ScalarOp function) const {
+  void slide(ScalarOp function, int64_t groups) const {
     const WindowAxis& x = windows.axes[2];
+    const int64_t filters = sink.pitch, group_channels = windows.channels / groups;
     const size_t share = next.size() / x.positions;
-    for (int64_t first = 0, count = 0; first < x.positions; first += count) {
+    for (int64_t first = positions.first, count = 0; first < positions.last; first += count) {
       const Range inside = x.taps_inside(first);
-      count = x.count_alike(first, x.positions);
+      count = x.count_alike(first, positions.last - first);
+      // With one group, the taps of a line read one run of elements.
+      const int64_t together = weights && groups == 1 && x.dilation == 1 ? inside.size() : 1;
       Tap* end = taps;
       windows.for_each_line(number, [&](int64_t first_tap, int64_t first_pixel) {
-        for (int64_t tap = inside.first; tap < inside.last; ++tap) {
+        for (int64_t tap = inside.first; tap < inside.last; tap += together) {
           *end++ = {pixel(first_pixel + x.source(first, tap)),
-                    weights ? weights + (first_tap + tap) * windows.channels : nullptr};
+                    weights ? weights + (first_tap + tap) * group_channels * filters : nullptr};
         }
       });
       vector_kernels().slide({function,
                               {taps, end},
                               count,
-                              windows.channels,
+                              filters,
                               x.stride * windows.channels,
                               sink.from(first, 0),
-                              next.subspan(first * share, count * share)});
+                              next.subspan(first * share, count * share),
+                              group_channels,
+                              filters / groups,
+                              together * group_channels});
     }
   }
 
   /// A dilation of d makes d plain convolutions, each on every d-th pixel.
   void convolve(DepthwiseFunction kernel) const {
     const WindowAxis& x = windows.axes[2];
-    for (int64_t phase = 0; phase < std::min(x.dilation, x.positions); ++phase) {
+    for (int64_t phase = 0; phase < std::min(x.dilation, positions.size()); ++phase) {
+      const int64_t first = positions.first + phase;
       const auto pixels_below = [&](int64_t end) {
-        return ceil_div(std::max<int64_t>(end - x.source(phase, 0), 0), x.dilation);
+        return ceil_div(std::max<int64_t>(end - x.source(first, 0), 0), x.dilation);
       };
       const Range inside{pixels_below(0), pixels_below(x.size)};
       Tap* end = taps;
       windows.for_each_line(number, [&](int64_t first_tap, int64_t first_pixel) {
         if (inside.size() > 0)
-          *end++ = {pixel(first_pixel + x.source(phase, inside.first)),
+          *end++ = {pixel(first_pixel + x.source(first, inside.first)),
                     weights + first_tap * windows.channels};
       });
-      Sink own = sink.from(phase, 0);
+      Sink own = sink.from(first, 0);
       own.pitch *= x.dilation;
       kernel({{taps, end},
               inside.first,
               inside.last,
-              ceil_div(x.positions - phase, x.dilation),
+              ceil_div(positions.last - first, x.dilation),
               windows.channels,
               x.dilation * windows.channels,
               own,
@@ -162,43 +170,67 @@ struct Line {
   }
 };
 
-void slide_windows(const Windows& windows, ScalarOp function, const float* weights,
+/// The part of the image that this line of the result reads, and the one before it does not.
+std::span<const char> newly_read(const Windows& windows, int64_t line) {
+  const int64_t width = windows.axes[2].size, pixel_bytes = windows.channels * sizeof(float);
+  int64_t end = 0;
+  windows.for_each_line(line, [&](int64_t, int64_t first_pixel) { end = first_pixel + width; });
+  const int64_t count = std::min(windows.axes[1].stride * width, end);
+  return {windows.image + (end - count) * pixel_bytes, windows.image + end * pixel_bytes};
+}
+
+void slide_windows(const Windows& windows, ScalarOp function, const float* weights, int64_t groups,
                    const Destination& destination, const TaskFrame& frame) {
   const WindowAxis& x = windows.axes[2];
-  const int64_t channels = windows.channels;
-  const DepthwiseFunction kernel = weights && (x.dilation == 1 || x.stride == 1)
+  const int64_t filters = destination.sink.pitch;
+  const bool is_depthwise = weights && groups == windows.channels && groups == filters;
+  const DepthwiseFunction kernel = is_depthwise && (x.dilation == 1 || x.stride == 1)
                                        ? vector_kernels().depthwise(x.taps, x.stride)
                                        : nullptr;
-  share_out(frame.team, windows.lines, x.positions * channels * windows.taps / 4, [&](Range lines) {
+  // A long line, such as a waveform, is cut into pieces that threads share and the cache holds.
+  constexpr int64_t kMostResults = 1 << 15, kLeastWindows = 64;
+  const int64_t pieces = std::max<int64_t>(std::min(ceil_div(x.positions * filters, kMostResults),
+                                                    x.positions / (kLeastWindows * x.dilation)),
+                                           1);
+  const int64_t cost =
+      x.positions / pieces * filters * windows.taps * (windows.channels / groups) / 4;
+  share_out(frame.team, windows.lines * pieces, cost, [&](Range tasks) {
     thread_local Scratch room;
     Tap* const taps = room.room_for<Tap>(windows.taps);
     EpilogueRunner finish(destination, frame);
-    for (int64_t number = lines.first; number < lines.last; ++number) {
-      int64_t next_end = 0;
-      if (number + 1 < lines.last)
-        windows.for_each_line(
-            number + 1, [&](int64_t, int64_t first_pixel) { next_end = first_pixel + x.size; });
-      const int64_t pixel_bytes = channels * sizeof(float),
-                    fresh = std::min(windows.axes[1].stride * x.size, next_end);
+    for (int64_t task = tasks.first; task < tasks.last; ++task) {
+      const int64_t number = task / pieces, start = number * x.positions;
       const Line line{windows,
                       number,
+                      Range{0, x.positions}.part(task % pieces, pieces),
                       weights,
-                      destination.sink.from(number * x.positions, 0),
-                      {windows.image + (next_end - fresh) * pixel_bytes,
-                       windows.image + next_end * pixel_bytes},
+                      destination.sink.from(start, 0),
+                      pieces == 1 && task + 1 < tasks.last ? newly_read(windows, number + 1)
+                                                           : std::span<const char>(),
                       taps};
-      kernel ? line.convolve(kernel) : line.slide(function);
-      finish({number * x.positions, (number + 1) * x.positions}, {0, channels});
+      kernel ? line.convolve(kernel) : line.slide(function, groups);
+      finish({start + line.positions.first, start + line.positions.last}, {0, filters});
     }
   });
 }
 
 }  // namespace
 
-bool is_depthwise(Value node) {
+bool is_direct(Value node) {
   if (node->is<op::QuantisedConv, op::WinogradConv>()) return false;
   const auto* conv = node->as<op::Conv>();
-  return !conv || (node->inputs[1]->dim(-2) == 1 && node->dim(-1) == conv->groups);
+  const Dim group_channels = conv ? node->inputs[1]->dim(-2) : Dim();
+  if (!conv || (group_channels == 1 && node->dim(-1) == conv->groups)) return true;
+  // With few channels in a group, im2col would copy short runs, and each for few products.
+  constexpr int64_t kFewChannels = 4, kFewWeights = 1 << 14, kSmallGroup = 32;
+  const auto channels = group_channels.constant(),
+             weights = node->inputs[1]->type.count().constant(),
+             filters = floor_div(node->dim(-1), conv->groups).constant();
+  if (!channels || !weights || !filters || *weights == 0) return false;
+  if (conv->groups == 1) return *channels <= kFewChannels && *weights <= kFewWeights;
+  const int lanes = vector_kernels().lanes;
+  return *channels < kSmallGroup && *filters <= kSmallGroup &&
+         (*filters % lanes == 0 || (*filters == *channels && lanes % *filters == 0));
 }
 
 Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& epilogue) {
@@ -208,16 +240,18 @@ Task lower_windows(TaskBuilder& b, const Anchor& anchor, const PlannedEpilogue& 
   planned.sliding = sliding_of(node);
   if (const auto* pool = node->as<op::Pool>()) {
     return [=, function = function_of(pool->reducer)](const TaskFrame& frame) {
-      slide_windows({planned, frame}, function, nullptr, epilogue.bind(frame), frame);
+      const Windows windows(planned, frame);
+      slide_windows(windows, function, nullptr, std::max<int64_t>(windows.channels, 1),
+                    epilogue.bind(frame), frame);
     };
   }
   const int groups = node->conv()->groups;
   const Dim depth = terms_per_sum(node), columns = floor_div(node->dim(-1), groups);
   b.step.flops = 2 * node->type.count() * depth;
-  if (is_depthwise(node)) {
+  if (is_direct(node)) {
     return [=, address = b.read(anchor.operands[1].base)](const TaskFrame& frame) {
-      slide_windows({planned, frame}, ScalarOp::Mul, frame.at<float>(address), epilogue.bind(frame),
-                    frame);
+      slide_windows({planned, frame}, ScalarOp::Mul, frame.at<float>(address), groups,
+                    epilogue.bind(frame), frame);
     };
   }
   if (const Value padding = ProductOperands::of(node).padding)

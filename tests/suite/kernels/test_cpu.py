@@ -72,7 +72,7 @@ def test_functions_have_their_stated_accuracy(engine, isa, name):
 @pytest.mark.parametrize("kind", FLOATS)
 def test_products_of_every_shape_of_tile(engine, isa, kind):
     cases, dtype = {}, FLOATS[kind]
-    for depth, columns in [(1, 1), (5, 17), (64, 48), (33, 64), (769, 35), (1600, 130)]:
+    for depth, columns in [(1, 1), (5, 17), (64, 48), (33, 64), (769, 35), (1600, 330)]:
         w, bias = (
             np.round(normal(depth, columns)).astype(dtype),
             np.round(normal(columns)).astype(dtype),

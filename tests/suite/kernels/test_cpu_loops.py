@@ -190,3 +190,62 @@ def test_threads_share_a_few_long_rows(engine, shape):
     ]
     for got, want in zip(shared, wanted, strict=True):
         assert relative_error(got, want) < 1e-6
+
+
+@pytest.mark.usefixtures("isa")
+def test_convolutions_with_few_channels_in_a_group(engine):
+    """Groups within a vector, of one vector or several, and just one with any number of filters."""
+    kinds = [(21, 2, 2), (19, 4, 4), (5, 8, 8), (3, 5, 16), (3, 24, 24), (2, 7, 32)]
+    cases = {}
+    for groups, channels, filters in [*kinds, (1, 3, 70), (1, 1, 1), (1, 4, 5)]:
+        attributes = f"group = {groups}, pads = [1, 4, 0, 2]"
+        body = f"""c = Conv <{attributes}, strides = [2, 2]> (x, w, bias) y = Tanh (c)
+            z = Conv <{attributes}, dilations = [1, 2]> (x, w)"""
+        w, bias = normal(groups * filters, channels, 2, 3) / 4, normal(groups * filters)
+        signature = f"(float[n, {groups * channels}, h, v] x) => (y, z)"
+        proto = model(f"{signature} {{ {body} }}", w=w, bias=bias)
+        inputs = [normal(2, groups * channels, 3, width) for width in (1, 9, 33)]
+        inputs[-1][0, -1, 1, 7] = np.nan
+        cases[f"{groups}x{channels}"] = (
+            proto,
+            [([x], onnxruntime_outputs(proto, [x])) for x in inputs],
+        )
+    engine.check_all(cases)
+
+
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_a_long_line_is_convolved_in_pieces(engine, dilation):
+    attributes = f"dilations = [{dilation}], pads = [5, 2]"
+    body = f"""c = Conv <{attributes}> (x, w) d = Conv <{attributes}, group = 40> (c, each)
+        e = Tanh (d) y = MaxPool <kernel_shape = [3], pads = [1, 1]> (e)"""
+    weights = {"w": normal(40, 1, 4), "each": normal(40, 1, 5) / 4}
+    proto = model(f"(float[n, 1, s] x) => (y) {{ {body} }}", **weights)
+    engine.check_with_onnxruntime(proto, [normal(2, 1, 2503)])
+
+
+@pytest.mark.usefixtures("isa")
+def test_leaky_relus_with_a_slope_of_any_shape(engine):
+    body = "a = LeakyRelu (x) b = PRelu (x, row) c = PRelu (x, column) e = Expand (row, shape) d = PRelu (e, x)"
+    signature = "(float[5, 37] x, float[37] row, float[5, 1] column) => (a, b, c, d)"
+    x = normal(5, 37)
+    x[1, :3] = np.nan, np.inf, -np.inf
+    row, column = normal(37, seed=1), normal(5, 1, seed=2)
+    pairs = (x, np.float32(0.01)), (x, row), (x, column), (row, x)
+    wanted = [np.where(a < 0, a * slope, a) for a, slope in pairs]
+    proto = model(f"{signature} {{ {body} }}", shape=np.int64([5, 37]))
+    engine.check(proto, [([x, row, column], wanted)], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", ["float", "double", "int64", "uint8"])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_selects_or_sorts_with_ties_in_order(engine, kind, largest):
+    body = f"values, positions = TopK <axis = 1, largest = {largest}> (x, k)"
+    proto = model(f"({kind}[2, n, 3] x, int64[1] k) => (values, positions) {{ {body} }}")
+    data_sets = []
+    for length, k in [(1, 1), (40, 7), (900, 0), (900, 1), (900, 50), (900, 300), (900, 900)]:
+        x = np.round(normal(2, length, 3) * 20)
+        x[0, :, 0].sort()
+        x = abs(x).astype(kind) if kind == "uint8" else x.astype(kind.replace("float", "float32"))
+        order = np.argsort(-np.float64(x) if largest else x, 1, kind="stable")[:, :k]
+        data_sets.append(([x, np.int64([k])], [np.take_along_axis(x, order, 1), order]))
+    engine.check(proto, data_sets, rtol=0, atol=0)

@@ -17,7 +17,7 @@ def whole(*shape, seed=0):
 @pytest.mark.parametrize("flag", NARROW)
 def test_products_of_any_shape_are_not_rounded_afterwards(engine, flag):
     cases = {}
-    for depth, columns in [(2, 1), (33, 17), (70, 64), (1600, 130)]:
+    for depth, columns in [(2, 1), (33, 17), (70, 64), (1600, 330)]:
         w, bias = whole(depth, columns), np.full(columns, 2**-9, np.float32)
         body = "p = MatMul (x, w) y = Add (p, bias) t = Transpose (u) z = MatMul (t, w)"
         signature = f"(float[n, {depth}] x, float[{depth}, n] u) => (y, z)"

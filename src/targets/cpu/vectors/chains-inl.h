@@ -55,6 +55,9 @@ struct Patch {
         bound<Min>(x, operand);
       } else if (function == Div) {
         combine(x, operand, [](Vector a, Vector b) HWY_ATTR { return a / b; });
+      } else if (function == Select) {
+        combine(x, operand,
+                [](Vector a, Vector b) HWY_ATTR { return hn::IfThenElse(a < splat(0), a * b, a); });
       } else if (is_reversed) {
         combine(x, operand, [](Vector a, Vector b) HWY_ATTR { return b - a; });
       } else {

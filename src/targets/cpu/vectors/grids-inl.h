@@ -101,8 +101,8 @@ GridFunction function_for(ScalarOp function) {
   using enum ScalarOp;
   switch (traits_of(function).arity) {
     case 1:
-      return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Expm1, Sin, Cos, Tanh, Erf, Sigmoid, Gelu,
-                        GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
+      return find_among<1, Cast, Neg, Abs, Sqrt, Rsqrt, Exp, Log, Log1p, Expm1, Sin, Cos, Tanh, Erf,
+                        Sigmoid, Gelu, GeluTanh, Floor, Ceil, Round, IsNan, Not>(function);
     case 2:
       return find_among<2, Add, Sub, Mul, Div, Min, Max, Equal, Less, LessEqual, And, Or>(function);
     default: return find_among<3, Select>(function);
@@ -198,15 +198,26 @@ void fold_rows(ScalarOp function, const Grid& x, Extent extent, float* totals) {
                             : fold_rows_by<ScalarOp::Min>(x, extent, totals);
 }
 
+template <ScalarOp Function, int Vectors>
+HWY_INLINE void fold_strip(const Grid x, int64_t rows, int64_t first, int64_t count,
+                           float* totals) {
+  std::array<Vector, Vectors> sums;
+  for (int v = 0; v < Vectors; ++v) sums[v] = load(x.row<float>(0) + first + v * kLanes, count);
+  for (int64_t row = 1; row < rows; ++row) {
+    for (int v = 0; v < Vectors; ++v)
+      sums[v] =
+          apply<Function>(sums[v], load(x.row<float>(row) + first + v * kLanes, count), sums[v]);
+  }
+  for (int v = 0; v < Vectors; ++v) store(totals + first + v * kLanes, sums[v], count);
+}
+
 template <ScalarOp Function>
 void fold_columns_by(const Grid x, Extent extent, float* totals) {
-  for (int64_t i = 0; i < extent.lanes; i += kLanes) {
-    const int64_t count = extent.lanes - i;
-    Vector total = load(x.row<float>(0) + i, count);
-    for (int64_t row = 1; row < extent.rows; ++row)
-      total = apply<Function>(total, load(x.row<float>(row) + i, count), total);
-    store(totals + i, total, count);
-  }
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= extent.lanes; i += 4 * kLanes)
+    fold_strip<Function, 4>(x, extent.rows, i, kLanes, totals);
+  for (; i < extent.lanes; i += kLanes)
+    fold_strip<Function, 1>(x, extent.rows, i, extent.lanes - i, totals);
 }
 
 void fold_columns(ScalarOp function, const Grid& x, Extent extent, float* totals) {
@@ -302,7 +313,9 @@ HWY_INLINE Vector pair_lanes(Vector even, Vector odd) {
     for (int i = 0; i < 2 * kLanes; ++i) places[i] = static_cast<int16_t>(i / 2 + i % 2 * kLanes);
     return places;
   }();
-  return hn::BitCast(kFloats, hn::TableLookupLanes(round_both(even, odd), hn::SetTableIndices(kBrainPairs, kPlaces.data())));
+  return hn::BitCast(kFloats,
+                     hn::TableLookupLanes(round_both(even, odd),
+                                          hn::SetTableIndices(kBrainPairs, kPlaces.data())));
 }
 
 void pair_rows(const Grid& result, const Grid& source, Extent extent) {
@@ -312,7 +325,8 @@ void pair_rows(const Grid& result, const Grid& source, Extent extent) {
       const int64_t count = extent.lanes - i;
       const Vector odd =
           row + 1 < extent.rows ? load(from.row<float>(row + 1) + i, count) : splat(0);
-      store(to.row<float>(row / 2) + i, pair_lanes(load(from.row<float>(row) + i, count), odd), count);
+      store(to.row<float>(row / 2) + i, pair_lanes(load(from.row<float>(row) + i, count), odd),
+            count);
     }
   }
 }

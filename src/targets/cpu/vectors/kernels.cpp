@@ -85,6 +85,7 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           HasBf16 ? round_to_pairs : nullptr,
           HasBf16 ? pair_rows : nullptr,
           multiply_narrow,
+          multiply_row,
           multiply_packed<HasVnni>,
           quantise_blocks,
           multiply_int8<HasVnni>,
@@ -97,7 +98,7 @@ constexpr VectorKernels kernels_named(std::string_view name) {
           attend_linearly,
           spread_square,
           join_square,
- spread_taps};
+          spread_taps};
 }
 
 template <class Tiles>

@@ -32,8 +32,9 @@ using GridFunction = void (*)(const Grid& result, const std::array<Grid, 3>& ope
 
 /// One step of a chain of arithmetic: x = function(x, operand), or function(operand, x).
 struct Link {
-  ScalarOp function;  ///< Add, Sub, Mul, Div, Min or Max.
-  bool is_reversed;   ///< Only for Sub.
+  ScalarOp
+      function;      ///< Add, Sub, Mul, Div, Min or Max; or Select, which multiplies only if x < 0.
+  bool is_reversed;  ///< Only for Sub.
   Grid operand;
 };
 
@@ -123,18 +124,22 @@ struct Requantised {
   Extent extent;
 };
 
-/// A tap of the first of some windows, and its weight for each channel.
+/// A tap of the first of some windows, and its weights: for each term, one for each filter.
 struct Tap {
   const float *x, *weights;
 };
 
-/// Windows in a line, `step` elements apart, that combine each channel by itself.
+/// Windows in a line, `step` elements apart, each of which makes `channels` results.
 struct Slide {
   ScalarOp function;  ///< Add or Max; or Mul, for a weighted sum.
   std::span<const Tap> taps;
   int64_t windows, channels, step;
   Sink sink;
   std::span<const char> next = {};  ///< Fetched into the cache meanwhile.
+  /// There is one group, or a group's filters fill whole vectors, or a vector holds whole groups of
+  /// as many filters as channels.
+  int64_t group_channels = 1, group_filters = 1;
+  int64_t terms = 1;  ///< How many neighbouring elements a filter reads at each of the taps.
 };
 
 /// A line of a depthwise convolution. Tap t of window w reads pixel w * stride + t of each line.
@@ -169,7 +174,7 @@ struct StateStrip {
 };
 
 struct VectorKernels {
-  static constexpr int kTileRows = 6, kAmxRows = 16;
+  static constexpr int kTileRows = 6, kAmxRows = 16, kStreams = 4;
 
   std::string_view name;
   int lanes;
@@ -217,6 +222,9 @@ struct VectorKernels {
   void (*pair_rows)(const Grid& to, const Grid& from, Extent);
   /// For up to kTileRows rows, where `b` holds 16-bit floats. They are widened in registers.
   void (*multiply_narrow)(DType narrow, const Product&);
+  /// One row times kStreams whole panels of float32 or of 16-bit floats, which lie `stride` bytes
+  /// apart. Several streams get more from memory than one does.
+  void (*multiply_row)(DType, const Product&, int64_t stride);
   /// Dequantises in registers. That pays for up to kTileRows rows of floats, and for any number in
   /// int8, which needs weights of 4 bits.
   void (*multiply_packed)(const PackedProduct&);

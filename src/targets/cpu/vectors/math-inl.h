@@ -111,9 +111,23 @@ HWY_INLINE Vector erf(Vector x) {
                         near);
 }
 
+/// The tail of the normal distribution is half of 2 to the power of a polynomial in |x|.
 HWY_INLINE Vector gelu(Vector x) {
-  const Vector tail = splat(0.5F) * erfc(hn::Abs(x) * splat(0.70710678F));
-  return x * hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
+  const Vector a = hn::Abs(x), square = a * a;
+  // The high terms are summed beside the low ones, which shortens the chain of dependent FMAs.
+  const Vector high = polynomial(a, -0.000286006602F, -0.000125733088F, 2.68430431e-05F,
+                                 -1.79947074e-06F),
+               slope = hn::MulAdd(
+                   square, hn::MulAdd(square, high, polynomial(a, -0.0526408777F, 0.00726393797F)),
+                   polynomial(a, -1.1511116F, -0.459157497F));
+  // As in reduce_exponent, but with the exponent of the half.
+  const Vector magic = splat(0x1.8p23F + 126), sum = hn::MulAdd(a, slope, magic),
+               rest = hn::MulAdd(a, slope, magic - sum);
+  const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, sum)));
+  const Vector tail = hn::IfThenZeroElse(
+      a > splat(5.7F), power * polynomial(rest, 1.F, 0.693147004F, 0.240222424F, 0.0555073358F,
+                                          0.00967151765F, 0.00132647424F));
+  return x * hn::IfNegativeThenElse(x, tail, splat(1) - tail);
 }
 
 HWY_INLINE Vector gelu_tanh(Vector x) {

@@ -104,10 +104,17 @@ constexpr auto tile_functions(std::integer_sequence<int, Shapes...>) {
 
 /// `functions` has one for each count of rows and of vectors.
 void run_tiles(const auto& functions, const auto& p) {
-  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, whole = p.rows / kTileRows,
-                rest = p.rows % kTileRows;
-  if (whole > 0) functions[(kTileRows - 1) * kPanelVectors + vectors - 1](p, 0, whole);
-  if (rest > 0) functions[(rest - 1) * kPanelVectors + vectors - 1](p, whole * kTileRows, 1);
+  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, rest = p.rows % kTileRows;
+  int64_t done = 0;
+  const auto run = [&](int64_t rows, int64_t tiles) {
+    if (rows * tiles > 0) functions[(rows - 1) * kPanelVectors + vectors - 1](p, done, tiles);
+    done += rows * tiles;
+  };
+  // A tile of very few rows waits for the latency of its FMAs, so it shares with the one before.
+  const bool shares = p.rows > kTileRows && rest > 0 && rest <= kTileRows / 2;
+  run(kTileRows, p.rows / kTileRows - (shares ? 1 : 0));
+  if (shares) run((p.rows - done + 1) / 2, 1);
+  run(p.rows - done, 1);
 }
 
 template <bool Pairs>
@@ -168,4 +175,38 @@ struct NarrowTile {
 void multiply_narrow(DType narrow, const Product& p) {
   narrow == DType::F16 ? cover_panel<kTileRows>(0, p.rows, p.columns, NarrowTile<DType::F16>{p})
                        : cover_panel<kTileRows>(0, p.rows, p.columns, NarrowTile<DType::BF16>{p});
+}
+
+template <DType Weights>
+void multiply_row_by(const Product& p, int64_t stride) {
+  constexpr int kStreams = VectorKernels::kStreams, kAhead = 512,
+                kVectorBytes = kLanes * (Weights == DType::F32 ? 4 : 2);
+  std::array<Sums<1, kPanelVectors>, kStreams> sums;
+  EACH(i, kStreams)
+    EACH(v, kPanelVectors) sums[i][0][v] = splat(0);
+  const char* b = reinterpret_cast<const char*>(p.b);
+  for (int64_t k = 0; k < p.depth; ++k, b += kPanelVectors * kVectorBytes) {
+    const Vector left = splat(p.a[k]);
+    EACH(i, kStreams) {
+      EACH(v, kPanelVectors) {
+        const char* const from = b + i * stride + v * kVectorBytes;
+        if (v * kVectorBytes % kLineBytes == 0) __builtin_prefetch(from + kAhead);
+        Vector right;
+        if constexpr (Weights == DType::F32) {
+          right = load(reinterpret_cast<const float*>(from));
+        } else {
+          right = load_narrow<Weights>(from);
+        }
+        sums[i][0][v] = hn::MulAdd(left, right, sums[i][0][v]);
+      }
+    }
+  }
+  constexpr int kPanel = kPanelVectors * kLanes;
+  EACH(i, kStreams) pour<1, kPanelVectors>(sums[i], p.sink.from(0, i * kPanel), kPanel);
+}
+
+void multiply_row(DType weights, const Product& p, int64_t stride) {
+  if (weights == DType::F32) return multiply_row_by<DType::F32>(p, stride);
+  weights == DType::F16 ? multiply_row_by<DType::F16>(p, stride)
+                        : multiply_row_by<DType::BF16>(p, stride);
 }
