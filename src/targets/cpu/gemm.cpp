@@ -11,8 +11,8 @@
 namespace kiln::cpu {
 namespace {
 
-constexpr int64_t kTileRows = VectorKernels::kTileRows, kMostTerms = 768, kMostRows = 192,
-                  kLeftElements = 100'000, kFewColumns = 256;
+constexpr int64_t kTileRows = VectorKernels::kTileRows, kStreams = VectorKernels::kStreams,
+                  kMostTerms = 768, kMostRows = 192, kLeftElements = 100'000, kFewColumns = 256;
 
 bool multiplies_pairs(const Products& p) {
   const Matrix right = p.right(0);
@@ -134,6 +134,9 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, c
   const bool has_pairs = passes.per_word == 2;
   const bool stays_narrow =
       right.is_packed && is_narrow_float(right.dtype) && !has_pairs && rows.size() <= kTileRows;
+  // One row goes through several of these panels at once.
+  const bool streams = rows.size() == 1 && right.is_packed && !p.fields && !has_pairs;
+  const int64_t streamed = streams ? std::min(panels.last, p.columns / kernels.panel) : 0;
   for (int64_t pass = 0; pass < passes.count(); ++pass) {
     const Range terms = passes.terms_of(pass);
     const int64_t words = terms.size() / passes.per_word;
@@ -148,11 +151,13 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, c
               : has_pairs    ? pairs_of_left(p, item, run.rows, terms, own)
                              : p.left(item, run.rows, terms, own);
     }
-    for (int64_t panel = panels.first; panel < panels.last; ++panel) {
-      const Range columns = columns_of(panel, p.columns);
+    for (int64_t panel = panels.first, together = 1; panel < panels.last; panel += together) {
+      together = panel + kStreams <= streamed ? kStreams : 1;
+      Range columns = columns_of(panel, p.columns);
       const float* const b =
           stays_narrow ? reinterpret_cast<const float*>(bytes_of(p, right, terms, columns).data())
                        : read_panel(p, right, terms, columns, right_room);
+      columns.last = columns_of(panel + together - 1, p.columns).last;
       std::span<const char> next;
       if (right.is_packed && panel + 1 < panels.last) {
         next = bytes_of(p, right, terms, columns_of(panel + 1, p.columns));
@@ -182,7 +187,10 @@ void multiply_block(const Products& p, int64_t item, Range rows, Range panels, c
           product.sink.low = -HUGE_VALF;
           product.sink.high = HUGE_VALF;
         }
-        if (stays_narrow) {
+        if (together > 1) {
+          kernels.multiply_row(right.dtype, product,
+                               kernels.panel * p.depth * size_of(right.dtype));
+        } else if (stays_narrow) {
           kernels.multiply_narrow(right.dtype, product);
         } else {
           (has_pairs ? kernels.multiply_pairs : kernels.multiply)(product);
@@ -214,15 +222,17 @@ std::span<const char> packed_part(const Matrix& matrix, int64_t depth, Range ter
           static_cast<size_t>(terms.size() * width * size_of(matrix.dtype))};
 }
 
-Blocking::Blocking(const ProductShape& p, int64_t most_rows, int threads)
+Blocking::Blocking(const ProductShape& p, bool has_words, int64_t most_rows, int threads)
     : rows_(p.rows),
-      tiles_(ceil_div(p.rows, kTileRows)),
+      tile_rows_(has_words && vector_kernels().has_amx ? 2 * VectorKernels::kAmxRows : kTileRows),
+      tiles_(ceil_div(p.rows, tile_rows_)),
       panels_(ceil_div(p.columns, vector_kernels().panel)),
-      row_blocks_(ceil_div(tiles_, ceil_div(most_rows, kTileRows))) {
+      row_blocks_(ceil_div(tiles_, ceil_div(most_rows, tile_rows_))) {
   constexpr double kLeastWork = 1 << 17;
   constexpr int kManyTasks = 8;
   // Few rows take as long as a tile of them, as their time goes in reading the weights.
-  if (static_cast<double>(p.count * tiles_ * kTileRows) * static_cast<double>(p.columns * p.depth) <
+  if (static_cast<double>(p.count * round_up(p.rows, kTileRows)) *
+          static_cast<double>(p.columns * p.depth) <
       kLeastWork)
     return;
   const auto is_balanced = [&] {
@@ -237,7 +247,7 @@ Blocking::Blocking(const ProductShape& p, int64_t most_rows, int threads)
 
 Range Blocking::rows_of(int64_t block) const {
   const Range tiles = Range{0, tiles_}.part(block % row_blocks_, row_blocks_);
-  return {tiles.first * kTileRows, std::min(tiles.last * kTileRows, rows_)};
+  return {tiles.first * tile_rows_, std::min(tiles.last * tile_rows_, rows_)};
 }
 
 Range Blocking::panels_of(int64_t block) const {
@@ -365,7 +375,8 @@ void multiply(const Products& p, const Destination& destination, const TaskFrame
   const int64_t row_words = is_int8 ? p.depth / (vector_kernels().split_quads ? 2 : 4) +
                                           (destination.pointwise ? p.columns : 0)
                                     : passes.terms_of(0).size() / passes.per_word;
-  const Blocking blocking(p, std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
+  const Blocking blocking(p, is_int8 || passes.per_word == 2,
+                          std::clamp<int64_t>(kLeftElements / (row_words + 1), 1, kMostRows),
                           frame.team.threads());
   const int64_t blocks = blocking.blocks();
   share_out(frame.team, p.count * blocks, (p.rows + kTileRows) * p.columns * p.depth / blocks / 16,

@@ -54,11 +54,9 @@ Value wide_weights(Builder& b, Value node) {
 }
 
 Value as_winograd(Builder& b, Value node) {
-  const DType narrow = node->inputs[1]->dtype();
-  const bool has_pairs = is_in_pairs(narrow, node->inputs[1]->dim(2).offset());
+  const bool has_pairs = is_in_pairs(node->inputs[1]->dtype(), node->inputs[1]->dim(2).offset());
   Values operands = node->inputs;
-  operands[1] =
-      b.cast(transform_for_winograd(b, wide_weights(b, node)), has_pairs ? narrow : DType::F32);
+  if (!has_pairs) operands[1] = wide_weights(b, node);
   return b.add(op::WinogradConv{*node->conv()}, operands, node->type);
 }
 
@@ -134,7 +132,7 @@ Value legal_windows(Builder& b, Value node, bool may_transform) {
   if (!has_kernel || is_pointwise_conv(node)) return decompose_windows(b, node);
   if (may_transform && suits_winograd(node)) return as_winograd(b, node);
   node = separated(b, without_multiplier(b, node));
-  return summed_wide(b, node, is_depthwise(node) ? 0 : 2);
+  return summed_wide(b, node, is_direct(node) ? 0 : 2);
 }
 
 Graph legalise_composites(const Graph& graph, const PassSet& passes,

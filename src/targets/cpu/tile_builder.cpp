@@ -107,10 +107,7 @@ bool Chain::can_link(ScalarOp function) {
 }
 
 Chain TileBuilder::link(ScalarOp function, Chain a, Chain b) {
-  // A chain does all its work at each element of its result, so `first` must vary as that does.
-  const auto covers = [](const Register& x, const Register& y) {
-    return x.dtype == DType::F32 && x.by_lane && (x.by_row || !y.by_row);
-  };
+  constexpr auto covers = Chain::covers;
   const bool may_swap =
       function == ScalarOp::Add || function == ScalarOp::Mul || function == ScalarOp::Sub;
   const bool is_reversed = may_swap && covers(b.first, a.first) &&
@@ -334,6 +331,11 @@ Register TileBuilder::fold(TileProgram::Phase& phase, ScalarOp function, const R
   phase.start.emplace_back([=, put = converter(neutral.dtype, totals.dtype)](Tile& tile) {
     const auto [rows, lanes] = tile.extent_of(totals);
     put(tile[neutral].data, 0, tile.fresh(totals).data, 1, rows * lanes);
+  });
+  with_number_type(totals.dtype, [&]<class T>(T) {
+    phase.totals.push_back({totals, [=](Tile& tile, const Grid& other) {
+                              merge<T, T>(function, tile[totals], other, tile.extent_of(totals));
+                            }});
   });
   if (x.dtype != DType::F32) {
     with_number_type(x.dtype, [&]<class T>(T) {

@@ -11,13 +11,17 @@ from harness import CASES, FLOATS, model, normal, onnxruntime_outputs, read_tens
 pytestmark = pytest.mark.targets("cpu")
 
 
-@pytest.fixture(params=["avx512", "avx2", "sse2", "neon"])
-def isa(request, engine, monkeypatch):
-    monkeypatch.setenv("GRAPHKILN_CPU_ISA", request.param)
+def choose_isa(name, engine, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CPU_ISA", name)
     result = engine.command("doctor", status=None)
     if "on this processor" in result.stderr:
-        pytest.skip(f"this processor has no {request.param}")
-    assert f"cores, {request.param}" in result.stdout
+        pytest.skip(f"this processor has no {name}")
+    assert f"cores, {name}" in result.stdout
+
+
+@pytest.fixture(params=["amx", "avx512", "avx2", "sse2", "neon"])
+def isa(request, engine, monkeypatch):
+    choose_isa(request.param, engine, monkeypatch)
 
 
 def test_every_instruction_set_passes_every_case(engine, isa):
@@ -33,6 +37,9 @@ FUNCTIONS = {
     "Exp": (np.exp, 1, 2e-38),
     "Log": (np.log, 4, 0),
     "Tanh": (np.tanh, 3, 2e-38),
+    "Sin": (np.sin, 3, 1e-3),
+    "Cos": (np.cos, 3, 1e-3),
+    "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 4, 2e-38),
     "Erf": (np.vectorize(math.erf), 2, 2e-38),
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 2, 1e-27),
     "Gelu": (lambda x: x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2)), 2, 0.25),
@@ -65,7 +72,7 @@ def test_functions_have_their_stated_accuracy(engine, isa, name):
 @pytest.mark.parametrize("kind", FLOATS)
 def test_products_of_every_shape_of_tile(engine, isa, kind):
     cases, dtype = {}, FLOATS[kind]
-    for depth, columns in [(1, 1), (5, 17), (64, 48), (33, 64), (769, 35), (1600, 130)]:
+    for depth, columns in [(1, 1), (5, 17), (64, 48), (33, 64), (769, 35), (1600, 330)]:
         w, bias = (
             np.round(normal(depth, columns)).astype(dtype),
             np.round(normal(columns)).astype(dtype),
