@@ -85,10 +85,15 @@ def token_ms(generator: graphkiln.Generator, rows: int = 1, vocabulary: int = VO
     return (times[4 + TIMED_TOKENS] - times[4]) / TIMED_TOKENS
 
 
+def prompt_times_ms(generator: graphkiln.Generator, length: int, vocabulary: int) -> list[float]:
+    """Of several in turn. The first few grow the KV cache, and the next records a CUDA graph."""
+    return [arrivals_ms(generator, [fresh_prompt(length, vocabulary)], 1)[0] for _ in range(10)]
+
+
 def prompt_ms(
     generator: graphkiln.Generator, length: int = CONTEXT, vocabulary: int = VOCABULARY
 ) -> float:
-    return min(arrivals_ms(generator, [fresh_prompt(length, vocabulary)], 1)[0] for _ in range(4))
+    return min(prompt_times_ms(generator, length, vocabulary))
 
 
 class DecodingContest:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from bench import timing
 from bench.accuracy import relative_error
 from bench.arguments import add_names, chosen
-from bench.decoding import fresh_prompt, prompt_ms, token_ms
+from bench.decoding import fresh_prompt, prompt_ms, prompt_times_ms, token_ms
 from bench.devices import require_gpu
 from bench.roofline import measured_roofline
 from bench.workloads.qwen import (
@@ -174,11 +174,13 @@ def time_mixture(seconds: float) -> bool:
         time_decoding(generator, shape.vocabulary, writer.step_bytes)
         prompt = fresh_prompt(length, shape.vocabulary)
         read_prompt = partial(EagerMixture(shape, weights), torch.tensor(prompt, device="cuda"))
-        ours = prompt_ms(generator, length, shape.vocabulary)
+        times = prompt_times_ms(generator, length, shape.vocabulary)
         peer = timing.replay_ms(read_prompt, seconds)
         want = read_prompt().float().log_softmax(0).tolist()
         (token,) = likeliest_after(generator, prompt, 1)
     gap: float = max(abs(want[other.id] - other.logprob) for other in token.top_logprobs)
+    ours = min(times)
+    print(f"Prompts in turn take {', '.join(f'{time:.1f}' for time in times)} ms.")
     print(
         f"A prompt of {length} takes {ours:.2f} ms, and {peer:.2f} ms in PyTorch: a ratio of "
         f"{peer / ours:.2f}. Log-probabilities differ by up to {gap:.3f}."

@@ -231,7 +231,10 @@ class Grouping {
   StridedView view_for(Value anchor, int i) const {
     const Value operand = anchor->inputs[i];
     if (operand->is<op::Unpack>()) return dense_view(operand->inputs[0]);
-    const auto view = anchor->has_extern_kernel() ? std::nullopt : strided_view(operand);
+    // The choices of experts are the first columns of a sort.
+    const bool may_be_strided =
+        !anchor->has_extern_kernel() || (anchor->is<op::GroupedMatMul>() && i == 2);
+    const auto view = may_be_strided ? strided_view(operand) : std::nullopt;
     return view && rules_.can_read(anchor, i, *view) ? *view : dense_view(operand);
   }
 

@@ -167,7 +167,8 @@ struct GroupedConfig {
   using Number = float;
   static constexpr int THREADS = 256, GROUPS = 8, N = 768, K = 768, STAGES = 3, V = 4;
   static constexpr int BITS = FIELD_BITS, HEAD = 1, ZERO_POINT = 8, WORDS = 4, RUN = 4;
-  static constexpr int BLOCK_M = 128, BLOCK_N = 32;
+  static constexpr int BLOCK_M = 128, BLOCK_N = 32, CHOICES = 2, CHOICES_PITCH = 8;
+  static constexpr bool PREFETCHES = true;
 };
 
 auto* const grouped_tiles_kernel = &grouped_tiles::Kernel<GroupedConfig<0>>::run;

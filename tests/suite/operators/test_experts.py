@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import FLOATS, normal, onnxruntime_outputs, relative_error, single_node
+from harness import FLOATS, model, normal, onnxruntime_outputs, relative_error, single_node
 
 EXPERTS, HIDDEN, INNER = 5, 128, 64
 TOKENS = {0: [0], 1: [0]}
@@ -304,3 +304,11 @@ def test_other_ways_to_compile_them(engine, flags):
     proto, inputs = qmoe(first, second, Quantised.plain, block_size=32), tokens(3)
     want = mixture(*inputs, first.values, second.values)
     assert relative_error(engine.run(proto, inputs, *flags)[0], want) < 2e-3
+
+
+@pytest.mark.parametrize("experts", [1, 129, 256])
+def test_a_routers_few_rows_are_sorted_with_their_ties_in_order(engine, experts):
+    logits = np.round(3 * normal(3, experts))
+    order = np.argsort(-logits, kind="stable")
+    proto = model(f"(float[n, {experts}] x) => (v, i) {{ v, i = TopK(x, k) }}", k=[experts])
+    engine.check(proto, [([logits], [np.take_along_axis(logits, order, 1), order])])

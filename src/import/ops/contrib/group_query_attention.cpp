@@ -73,13 +73,14 @@ class GroupQueryAttention {
   }
 
   Outputs run() {
+    // The values come first, so that their projection can store them even where norms follow it.
+    auto [values, v] =
+        extend_cache(kPastValue, v_, CacheQuantiser(n_, "v_quant_type", kValueScale));
     normalise_new();
     if (n_.flag("do_rotary")) rotate_new();
     n_.ignore("rotary_interleaved");
     for (const GqaInput unused : {kCos, kSin, kPositions}) n_.optional_input(unused);
     auto [keys, k] = extend_cache(kPastKey, k_, CacheQuantiser(n_, "k_quant_type", kKeyScale));
-    auto [values, v] =
-        extend_cache(kPastValue, v_, CacheQuantiser(n_, "v_quant_type", kValueScale));
     Value bias = bias_for(k);
 
     // A sink is one more key, with that score and a value of zero.

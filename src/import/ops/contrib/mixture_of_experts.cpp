@@ -22,7 +22,7 @@ class MixtureOfExperts {
     const Dim hidden = n_.fixed(n_[0]->dim(to_axis(-1, n_[0]->rank())));
     const Dim tokens = product(sublist(n_[0]->shape(), 0, n_[0]->rank() - 1));
     const Formula x = n_[0].reshape({tokens, 1, hidden});
-    // The shares come first, so that their kernel also stores the choices for the projections.
+    // The shares come first, so that a GPU can fetch the experts' weights meanwhile.
     const Formula weights = shares().unsqueeze({2});
     const Formula results = project(2, activated(x).as(x->dtype()));
     n_.require(Check::Equal, results->dim(2), hidden, "the experts must keep the hidden size");

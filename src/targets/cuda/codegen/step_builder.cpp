@@ -90,6 +90,10 @@ Address StepBuilder::temporary(const Dim& bytes) {
 
 void StepBuilder::hide(Value stored) { find_or_append(temporaries_, keep_within_step(stored)); }
 
+bool StepBuilder::is_newly_written(Value stored) const {
+  return !plan_.steps.empty() && contains(plan_.steps.back().writes, buffer_of_[stored->id]);
+}
+
 void StepBuilder::forget_read(Value stored) { std::erase(step.reads, address_of(stored).buffer); }
 
 std::string StepBuilder::add_direction(Parameters& parameters) {

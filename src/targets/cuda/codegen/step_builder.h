@@ -62,6 +62,8 @@ class StepBuilder : public plan::PlanBuilder {
   Address temporary(const Dim& bytes);
   /// Treats a value so, because no other step sees it.
   void hide(Value stored);
+  /// Whether the step just before this one writes a value.
+  bool is_newly_written(Value stored) const;
   /// For a value that the step reads only after it has written it.
   void forget_read(Value stored);
 

@@ -39,6 +39,10 @@ template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 inline float fmaxf(float a, float b) { return __builtin_fmaxf(a, b); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline void load_streaming(unsigned (&words)[4], const void* from, bool guard) {
+  if (guard) memcpy(words, from, 16);
+}
+
 inline void store_streaming(void* to, const unsigned (&words)[4]) { memcpy(to, words, 16); }
 template <int BYTES, int UNIT>
 unsigned load_into_word(const void* base, int index, bool guard) {

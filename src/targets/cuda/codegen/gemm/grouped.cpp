@@ -53,9 +53,27 @@ struct GroupedProblem {
   int64_t groups, columns, depth;
 };
 
-struct GroupedGemvFamily final : KernelFamily {
+struct GroupedFamily : KernelFamily {
+  static constexpr int kGroups = 2;  ///< The operand.
+
   bool serves(Value node) const override { return node->is<op::GroupedMatMul>(); }
 
+  bool can_read(Value node, int operand, const StridedView& view) const override {
+    return KernelFamily::can_read(node, operand, view) ||
+           (operand == kGroups && view.offset == 0 && is_fixed(node->dim(1), INT32_MAX) &&
+            is_fixed(view.strides[0], INT32_MAX) && (node->dim(1) == 1 || view.strides[1] == 1));
+  }
+
+  /// Says how the groups of the rows lie.
+  static void describe_choices(KernelConfig& config, const Anchor& anchor) {
+    const StridedView& view = anchor.operands[kGroups];
+    const bool is_dense = view == dense_view(anchor.node->inputs[kGroups]);
+    config.set_int("CHOICES", is_dense ? 1 : anchor.node->dim(1))
+        .set_int("CHOICES_PITCH", is_dense ? 1 : view.strides[0]);
+  }
+};
+
+struct GroupedGemvFamily final : GroupedFamily {
   Refusal why_not(Value node, const Gpu& gpu) const override {
     if (gpu.forced == Forced::Tiling && !grouped_gemm_family().why_not(node, gpu))
       return "tiles were asked for";
@@ -70,7 +88,11 @@ struct GroupedGemvFamily final : KernelFamily {
                   block_n = p.grouped.bits ? kThreadsAcross * vector : kWarps * kColumnsToAWarp;
     ProblemLauncher launcher(b, "gemm/grouped_gemv", 32 * kWarps, p.dtype);
     p.describe(launcher.config);
-    launcher.config.set_int("V", vector).set_int("BLOCK_N", block_n);
+    describe_choices(launcher.config, *op.anchor);
+    launcher.config.set_int("V", vector)
+        .set_int("BLOCK_N", block_n)
+        .set_bool("PREFETCHES", b.gpu().features.dependent_launch &&
+                                    !b.is_newly_written(op.anchor->operands[kGroups].base));
     launcher.add_tensors(*op.anchor);
     launcher.add_numbers({p.experts_per_row});
     Variant variant = launcher.variant({{"multiply", p.rows * ceil_div(p.columns, block_n)}});
@@ -81,11 +103,9 @@ struct GroupedGemvFamily final : KernelFamily {
   }
 };
 
-struct GroupedGemmFamily final : KernelFamily {
+struct GroupedGemmFamily final : GroupedFamily {
   static constexpr int kThreads = 128, kBlock = 128, kLineBytes = 128, kStages = 3;
   static constexpr int kSharedBytes = kStages * 2 * kBlock * kLineBytes;
-
-  bool serves(Value node) const override { return node->is<op::GroupedMatMul>(); }
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     const GroupedProblem p(node);
@@ -123,23 +143,24 @@ struct GroupedGemmFamily final : KernelFamily {
                       .shared_bytes = kSharedBytes,
                       .blocks_per_sm = 2};
     b.step.flops = p.flops();
-    return {
-        {.name = "grouped_gemm",
-         .guards = {{p.rows, INT32_MAX - kBlock, "the number of rows"}},
-         .nanoseconds = estimate(p, b.gpu()),
-         .calls = {make_tiles(b, p, read(2), order, tiles), b.launch(config, parameters, entry)}}};
+    return {{.name = "grouped_gemm",
+             .guards = {{p.rows, INT32_MAX - kBlock, "the number of rows"}},
+             .nanoseconds = estimate(p, b.gpu()),
+             .calls = {make_tiles(b, p, *op.anchor, order, tiles),
+                       b.launch(config, parameters, entry)}}};
   }
 
  private:
-  static Call make_tiles(StepBuilder& b, const GroupedProblem& p, const Address& groups,
+  static Call make_tiles(StepBuilder& b, const GroupedProblem& p, const Anchor& anchor,
                          const Address& order, const Address& tiles) {
     constexpr int kSortingThreads = 512;
     KernelConfig config("gemm/grouped_tiles");
     config.set_int("THREADS", kSortingThreads)
         .set_int("GROUPS", p.groups)
         .set_int("BLOCK_M", kBlock);
+    describe_choices(config, anchor);
     Parameters parameters;
-    parameters.add("const i64*", "groups", groups);
+    parameters.add("const i64*", "groups", b.read(anchor.operands[kGroups].base));
     parameters.add("int*", "order", order);
     parameters.add("void*", "tiles", tiles);
     parameters.add("i64", "rows", p.rows);

@@ -53,6 +53,14 @@ DEVICE void store_streaming(void* to, const unsigned (&words)[4]) {
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
+// An evict-first load, for the same. Without the `guard`, the words stay as they are.
+DEVICE void load_streaming(unsigned (&words)[4], const void* from, bool guard) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(from), "r"(unsigned(guard)));
+}
+
 // One or two bytes from `base + UNIT * index`, or zero unless `guard`, in a register of their own.
 // The compiler would pack two such loads into one register, which waits for both at once.
 template <int BYTES, int UNIT>

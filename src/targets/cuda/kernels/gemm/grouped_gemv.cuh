@@ -2,7 +2,7 @@
 // nothing is sorted, and only the weights of the chosen groups are read.
 //
 // A CTA takes BLOCK_N columns of one row. The Config has what gemm/grouped_weights.cuh lists,
-// BLOCK_N, and V: the elements of a vector along K or, for quantised weights, along N.
+// BLOCK_N, PREFETCHES, and V: the elements of a vector along K or, for quantised weights, along N.
 #pragma once
 
 #include <common/reduce.cuh>
@@ -25,6 +25,19 @@ struct Kernel {
     i64 experts_per_row;  // The rows of the result for each row of the input.
   };
 
+  // Weights are read once, so they should not push those that were prefetched for the next GEMM out
+  // of L2.
+  DEVICE static Vector<Element, V> load_weights(const Element* weights, i64 offset, bool guard) {
+    using Loaded = Vector<Element, V>;
+    if constexpr (sizeof(Loaded) == 16) {
+      Words<Element, V> words = {};
+      load_streaming(words.elements, weights + offset, guard);
+      return bit_cast<Loaded>(words);
+    } else {
+      return load(reinterpret_cast<const Loaded*>(weights + offset), 0, guard);
+    }
+  }
+
   // A warp takes COLUMNS rows of K-major weights, and keeps LOADS vectors of each in flight.
   DEVICE static void multiply_floats(const Element* x, const Element* weights, Element* y,
                                      int first) {
@@ -33,16 +46,18 @@ struct Kernel {
     Number sums[COLUMNS] = {};
     for (int start = 0; start < K; start += LOADS * 32 * V) {
       const auto term = [&](int i) { return start + (i * 32 + lane) * V; };
-      Number w[LOADS][COLUMNS][V], own[LOADS][V];
+      Vector<Element, V> w[LOADS][COLUMNS];
+      Number own[LOADS][V];
       EACH(i, LOADS) {
         EACH(c, COLUMNS) {
-          load(w[i][c], weights, i64(column + c) * K + term(i), term(i) < K && column + c < N);
+          w[i][c] =
+              load_weights(weights, i64(column + c) * K + term(i), term(i) < K && column + c < N);
         }
         load(own[i], x, term(i), term(i) < K);
       }
       EACH(i, LOADS) {
         EACH(c, COLUMNS) {
-          EACH(e, V) sums[c] += own[i][e] * w[i][c][e];
+          EACH(e, V) sums[c] += own[i][e] * Number(w[i][c].elements[e]);
         }
       }
     }
@@ -88,12 +103,34 @@ struct Kernel {
     store(y, first + thread_index(), total, first + thread_index() < N);
   }
 
+  // Starts a CTA's weights on their way to L2.
+  DEVICE static void prefetch(const Problem& p, int group, int first) {
+    constexpr int LINE = 128 / sizeof(grouped::Weight<C>);
+    if constexpr (C::BITS == 0) {
+      const Element* const weights = p.weights + (i64(group) * N + first) * K;
+      const i64 count = i64(op::min(BLOCK_N, N - first)) * K;
+      for (i64 at = thread_index() * LINE; at < count; at += THREADS * LINE)
+        prefetch_l2(weights + at);
+    } else {
+      static_assert(BLOCK_N <= LINE);
+      constexpr i64 WORDS = grouped::QuantisedRun<C, V>::GROUP_WORDS;
+      for (i64 at = i64(thread_index()) * N; at < WORDS; at += i64(THREADS) * N) {
+        prefetch_l2(p.weights + group * WORDS + at + first);
+      }
+    }
+  }
+
   DEVICE static void multiply(const Problem& p) {
     constexpr int TILES_N = (N + BLOCK_N - 1) / BLOCK_N;
     const u32 row = block_index() / TILES_N;
     const int first = block_index() % TILES_N * BLOCK_N;
     const Element* const x = p.input + i64(row / u32(p.experts_per_row)) * K;
     Element* const y = p.result + i64(row) * N;
+    // Unless the previous kernel makes the groups, DRAM need not idle while it runs. A stale group
+    // would only waste the prefetch, and a volatile load leaves none in L1.
+    if constexpr (C::PREFETCHES) {
+      prefetch(p, grouped::group_at<C, volatile i64>(p.groups, row), first);
+    }
     await_previous_kernel();
     const int group = grouped::group_at<C>(p.groups, row);
     if constexpr (C::BITS == 0) {

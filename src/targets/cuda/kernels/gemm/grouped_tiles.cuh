@@ -5,7 +5,7 @@
 // A group whose rows start at `first` has its tiles from slot first / BLOCK_M + group on. So there
 // are rows / BLOCK_M + GROUPS slots, some of them empty, and the host need not know any count.
 //
-// The Config has THREADS, GROUPS and BLOCK_M.
+// The Config has THREADS, GROUPS, BLOCK_M, CHOICES and CHOICES_PITCH.
 #pragma once
 
 #include <common/reduce.cuh>

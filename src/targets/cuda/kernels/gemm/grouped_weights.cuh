@@ -4,6 +4,8 @@
 // for weights [GROUPS, N, K] of Element. Quantised weights are u32 [GROUPS, blocks, HEAD + WORDS,
 // N]. A block starts with its zero point, unless HEAD is 1 and all have ZERO_POINT, and then its
 // scale, both as floats. RUN divides WORDS.
+//
+// The groups of the rows lie in runs of CHOICES, which start CHOICES_PITCH apart.
 #pragma once
 
 #include <common/memory.cuh>
@@ -43,9 +45,10 @@ struct QuantisedRun {
 };
 
 // The gather that checks a group raises a fault for a bad one, and the run goes on meanwhile.
-template <class C>
-DEVICE int group_at(const i64* groups, i64 row) {
-  return int(op::min<u64>(groups[row], C::GROUPS - 1));
+template <class C, class Group>
+DEVICE int group_at(const Group* groups, i64 row) {
+  const i64 group = groups[row / C::CHOICES * C::CHOICES_PITCH + row % C::CHOICES];
+  return int(op::min<u64>(group, C::GROUPS - 1));
 }
 
 }  // namespace grouped
