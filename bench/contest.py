@@ -21,7 +21,6 @@ from bench.workloads.kinds import Inputs, Workload
 from bench.workloads.weights import instantiate
 
 TURN_SECONDS = 0.5  # As long as `graphkiln perf` replays its own graph.
-REST_SECONDS = 0.3
 
 
 def least_traffic(model: nn.Module, inputs: Inputs) -> int:
@@ -112,7 +111,7 @@ class Contest:
             # The card slows as it warms, so the contenders take turns, each after a rest.
             reports.append(driver.perf())
             for key, clock in clocks.items():
-                time.sleep(REST_SECONDS)
+                time.sleep(timing.REST_SECONDS)
                 times[key].append(clock())
         typical = sorted(reports, key=lambda report: report[ours])[rounds // 2]
         medians = {key: statistics.median_high(samples) for key, samples in times.items()}

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 REPLAYS = 10
+REST_SECONDS = 0.3
 HEAD_START_CYCLES = 10**6  # Half a millisecond, in which Python can queue all the replays.
 
 
@@ -28,6 +29,12 @@ def queued_ms(
         end.synchronize()
         samples.append(start.elapsed_time(end) / REPLAYS)
     return statistics.median(samples)
+
+
+def rested_ms(call: Callable[[], object], seconds: float) -> float:
+    """The same after a rest. A card that has just worked hard runs at a lower clock."""
+    time.sleep(REST_SECONDS)
+    return queued_ms(call, seconds)
 
 
 def captured(call: Callable[[], object]) -> Callable[[], object]:

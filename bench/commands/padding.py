@@ -38,7 +38,7 @@ Batch = tuple[Tensor, Tensor]
 def add_arguments(parser: ArgumentParser) -> None:
     add_names(parser, MODELS, "MODEL")
     add_json(parser, "padding.json")
-    parser.add_argument("--seconds", type=float, default=0.05, help="of each turn on the GPU")
+    parser.add_argument("--seconds", type=float, default=0.2, help="of each turn on the GPU")
     parser.add_argument(
         "--cpu", type=Path, metavar="FILE", help="time this BERT beside ONNX Runtime instead"
     )
@@ -101,7 +101,7 @@ def set_up(arguments: Namespace, name: str, folder: Path) -> Callable[[], Row]:
     ) -> Callable[[], float]:
         inputs = named(tuple(x[:rows].clone() for x in batch))
         run = partial(program.run, inputs, outputs=program.run(inputs))
-        return partial(timing.queued_ms, run, arguments.seconds)
+        return partial(timing.rested_ms, run, arguments.seconds)
 
     clocks = {
         "padded_ms": clock(plain, padded),

@@ -57,11 +57,12 @@ struct FlashDecoding final : AttentionFamily {
 
 }  // namespace
 
-DecodingLaunch::DecodingLaunch(const AttentionSizes& sizes, int split_count)
-    : splits(split_count), value_size(static_cast<int>(sizes.value_size)) {
+DecodingLaunch::DecodingLaunch(const AttentionSizes& sizes, int split_count, int warp_count)
+    : splits(split_count), warps(warp_count), value_size(static_cast<int>(sizes.value_size)) {
   const int64_t group = floor_div(sizes.heads, sizes.kv_heads).constant().value_or(1);
   while (group % heads != 0) --heads;
-  blocks_per_sm = heads > 1 && sizes.largest_head() > 64 ? 2 : kFlashDecodingCtasPerSm;
+  const int full_ctas = heads > 1 && sizes.largest_head() > 64 ? 2 : kFlashDecodingCtasPerSm;
+  blocks_per_sm = full_ctas * kWarps / warps;
   clusters = sizes.batch * sizes.queries * floor_div(sizes.heads, heads);
 }
 
@@ -69,7 +70,7 @@ KernelConfig DecodingLaunch::configured(const KernelConfig& of_attention,
                                         bool puts_heads_first) const {
   return of_attention.for_kernel("attention/flash_decoding")
       .set_int("HEADS", heads)
-      .set_int("WARPS", kWarps)
+      .set_int("WARPS", warps)
       .set_int("SPLITS", splits)
       .set_bool("HEADS_FIRST", puts_heads_first);
 }
@@ -78,8 +79,8 @@ Entry DecodingLaunch::entry(const std::string& name, const std::string& body) co
   return {.name = name,
           .body = body,
           .blocks = clusters * splits,
-          .threads = 32 * kWarps,
-          .shared_bytes = shared_layout::FlashDecoding{heads, kWarps, splits, value_size}.bytes,
+          .threads = 32 * warps,
+          .shared_bytes = shared_layout::FlashDecoding{heads, warps, splits, value_size}.bytes,
           .blocks_per_sm = blocks_per_sm,
           .cluster = splits};
 }

@@ -8,12 +8,13 @@ namespace kiln::cuda {
 struct DecodingLaunch {
   static constexpr int kWarps = 4, kMostSplits = 8, kLargestHead = 128;
 
-  explicit DecodingLaunch(const AttentionSizes& sizes, int split_count = kMostSplits);
+  explicit DecodingLaunch(const AttentionSizes& sizes, int split_count = kMostSplits,
+                          int warp_count = kWarps);
 
   KernelConfig configured(const KernelConfig& of_attention, bool puts_heads_first) const;
   Entry entry(const std::string& name, const std::string& body) const;
 
-  int splits;
+  int splits, warps;
   int heads = 8;  ///< Of a cluster: the most that divide a GQA group.
   int value_size, blocks_per_sm;
   Dim clusters;

@@ -90,18 +90,21 @@ struct PagedDecoding final : PagedFamily {
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     const PagedProblem problem(b, op);
-    const std::vector<int> all_splits =
-        b.gpu().features.clusters ? std::vector{DecodingLaunch::kMostSplits, 2, 1} : std::vector{1};
-    return mapped(all_splits, [&](int splits) -> Variant {
+    std::vector launches = {DecodingLaunch(problem, 1)};
+    if (b.gpu().features.clusters)
+      launches = joined({DecodingLaunch(problem), DecodingLaunch(problem, 2)}, launches);
+    // A last wave of few CTAs leaves DRAM idle. More CTAs of fewer warps may spare it.
+    const DecodingLaunch smaller(problem, 1, DecodingLaunch::kWarps - 1);
+    if (smaller.blocks_per_sm > launches.back().blocks_per_sm) launches.push_back(smaller);
+    return mapped(launches, [&](const DecodingLaunch& launch) -> Variant {
       // Starting and ending a CTA take about as long as a round of keys, and so do the two barriers
       // of a cluster.
-      const DecodingLaunch launch(problem, splits);
       const Dim rounds =
-          ceil_div(problem.window, 16 * DecodingLaunch::kWarps * splits) + (splits > 1 ? 2 : 1);
+          ceil_div(problem.window, 16 * launch.warps * launch.splits) + (launch.splits > 1 ? 2 : 1);
       const Entry entry = launch.entry(
           "paged_decoding_kernel", fmt::format("  Kernel::run_paged({}, out, {});\n",
                                                problem.matrix_arguments, problem.last_arguments));
-      return {fmt::format("decoding/{}", splits),
+      return {fmt::format("decoding{}/{}", launch.warps, launch.splits),
               {},
               PagedProblem::time_of(entry.blocks, launch.blocks_per_sm, rounds, b.gpu()),
               {b.launch(launch.configured(problem.config, false), problem.parameters, entry)}};

@@ -31,8 +31,9 @@ MultistageLayout multistage_layout(const WeightColumns& weights, int64_t tiles_n
   const int tiles = per_cta > 1 && !has_wgmma ? 2 : 1;
   const int64_t wanted = ceil_div(per_cta, tiles * team);
   const int warps_n = team * static_cast<int>(ceil_div(wanted, ceil_div(wanted, most_teams_n)));
-  // Beside so few columns of packed weights, the activations would fill most of each stage.
-  if (weights.is_packed() && warps_n == team && block_m > (has_wgmma ? 32 : 16))
+  // Beside so few columns of packed weights, the activations would fill most of each stage, and
+  // whole warpgroups would leave half of the SMs idle.
+  if (weights.is_packed() && per_cta <= 2 && block_m > 16)
     return multistage_layout(weights, tiles_n, rows, block_m / 2, gpu);
 
   const auto group_size = static_cast<int>(weights.group_size);
