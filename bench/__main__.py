@@ -17,6 +17,7 @@ COMMANDS = {
     "cpu": "time the cpu target beside ONNX Runtime and OpenVINO",
     "decode": "time Llama's prefill and decoding, beside PyTorch",
     "clients": "time generation for many clients at once, beside transformers",
+    "lookup": "time a chat model with prompt lookup and without",
     "experts": "time a mixture of experts and a hybrid with linear attention, whole and by layer",
     "zoo": "check and time a model of each family",
     "precision": "time int8 and FP8 beside float16",

@@ -83,6 +83,15 @@ def test_attention_across_pages(engine, heads, groups, size, window, flags, erro
         check_steps(report, prompts, decoders.without_cache(proto), error)
 
 
+@pytest.mark.targets("emulated", "gpu")
+def test_more_heads_than_one_wave_of_full_ctas_takes(engine):
+    """An H100 then runs them in CTAs of three warps."""
+    proto = decoders.grouped_decoder(8, 8, 16, -1)
+    prompts = [np.random.default_rng(n).integers(24, size=n).tolist() for n in [2] * 50 + [61, 110]]
+    report = generate(engine, proto, prompts, "-n", 4, "--fp16", "--stop-tokens", "")
+    check_steps(report, prompts, decoders.without_cache(proto), 0.01)
+
+
 def test_heads_of_less_than_16_bytes(engine):
     proto, prompts = decoders.stacked_decoder(heads=8), [[*range(23)] * 3, [4]]
     check_steps(generate(engine, proto, prompts, "-n", 3), prompts, decoders.without_cache(proto))
