@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from bench.arguments import UsageError
+from bench.chart import bar_chart
 from bench.paths import BASELINE
 from bench.results import Row, correctness, ratio_summary
 from bench.sweep import verdicts
@@ -108,6 +109,12 @@ def headline(results: list[Row]) -> list[str]:
     ]
 
 
+def chart(results: list[Row]) -> str:
+    rows = rows_named(GROUPS["popular"], results)
+    title = f"Speed-up over the faster of eager and compiled PyTorch, on an {cards_of(rows)}"
+    return bar_chart(title, {name: row["ratio"] for name, row in rows.items()})
+
+
 def draws(results: list[Row]) -> list[str]:
     paragraphs = []
     for draw in (result for result in results if "drawn" in result and "rows" in result):
@@ -171,9 +178,6 @@ PARTS: dict[str, Callable[[list[Row]], list[str]]] = {
         ],
         {"Traffic, MB": fixed("traffic_mb", 0)},
     ),
-    "attention-blocks": partial(
-        from_baseline, ["attention-fp16", "attention-tf32", "attention-fp32"], times("Eager")
-    ),
     "attention-kernels": partial(
         from_baseline,
         ["kernel-512-masked", "kernel-512", "kernel-4096", "kernel-4096-causal"],
@@ -181,10 +185,5 @@ PARTS: dict[str, Callable[[list[Row]], list[str]]] = {
     ),
     "recurrent": partial(
         from_baseline, ["lstm-b1", "lstm-b20", "gru-b1", "gru-b20", "nms-25200"], times("PyTorch")
-    ),
-    "memory": partial(
-        from_baseline,
-        ["bert-base-b64"],
-        {"Graphkiln, MB": fixed("peak_mb", 0), "Eager, MB": fixed("peer_peak_mb", 0)},
     ),
 }

@@ -1,4 +1,4 @@
-"""Rewrites the generated parts of docs/performance.md and README.md.
+"""Rewrites the generated parts of docs/performance.md and README.md, and draws its chart.
 
 Their figures are from bench/baseline.json and the files of bench/measured. On a page, each part
 lies between a comment that names it and a comment that ends it. One with no results is left alone.
@@ -12,9 +12,10 @@ from pathlib import Path
 from bench.arguments import UsageError
 from bench.paths import MEASURED, ROOT
 from bench.results import Row
-from bench.tables import PARTS
+from bench.tables import PARTS, chart
 
 PAGES = [ROOT / "docs/performance.md", ROOT / "README.md"]
+CHART = ROOT / "docs/speed.svg"
 MARKED_PART = re.compile(r"(<!-- python -m bench tables: ([\w-]+) -->).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -66,4 +67,6 @@ def main(arguments: Namespace) -> int:
     results = [read(path) for path in sorted(arguments.measured.glob("*.json"))]
     for page in arguments.page or PAGES:
         page.write_text(rewritten(page.read_text(), results))
+    if not arguments.page:
+        CHART.write_text(chart(results))
     return 0
