@@ -7,6 +7,7 @@ import time
 from argparse import ArgumentParser, Namespace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import graphkiln
 
@@ -40,7 +41,7 @@ def main(arguments: Namespace) -> int:
     )
     answers: set[tuple[str, tuple[int, ...]]] = set()
 
-    def token_ms(request: str, **settings: int) -> float:
+    def token_ms(request: str, **settings: Any) -> float:
         chat = [{"role": "user", "content": request}]
         stream = graphkiln.generate(generator, messages=chat, max_new_tokens=LENGTH, **settings)
         tokens, times = zip(*((token.id, time.perf_counter()) for token in stream), strict=True)
