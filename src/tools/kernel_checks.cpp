@@ -135,6 +135,35 @@ std::string paged_attention(std::string_view type) {
                      type, kMaskedSoftmax);
 }
 
+/// Two sequences without their padding, whose lengths only the device knows, through a GEMM too.
+std::string packed_attention() {
+  return fmt::format(R"(
+      %x = input name="x" : float16[2, 64]
+      %table = input name="table" : float16[160, 64]
+      %mask = input name="mask" : float32[2, 1, 1, 80]
+      %noise = input name="noise" : float32[3]
+      %w = constant value=... : float16[64, 64]
+      %starts = constant value=[0, 21, 96] : int64[3]
+      %never = is_nan %noise : bool[3]
+      %zeros = cast %never : int64[3]
+      %offsets = add %starts, %zeros : int64[3]
+      %ids = segment_ids %offsets : int64[d0(160)]
+      %column = reshape %ids : int64[d0(160), 1]
+      %sequence = broadcast %column : int64[d0(160), 64]
+      %token = iota axis=0 : int64[d0(160), 64]
+      %of_sequence = gather %x, %sequence sources=[-1, 1] rule="" is_in_range=true : float16[d0(160), 64]
+      %of_token = gather %table, %token sources=[-1, 1] rule="" is_in_range=true : float16[d0(160), 64]
+      %rows = mul %of_sequence, %of_token : float16[d0(160), 64]
+      %sums = matmul %rows, %w : float16[d0(160), 64]
+      %q = reshape %sums : float16[d0(160), 2, 32]
+      %bias = broadcast %mask : float32[2, 2, 80, 80]
+      %mixed = attention %q, %q, %q, %bias, %offsets {} : float16[d0(160), 2, 32]
+      %live = iota axis=0 : int64[96, 2, 32]
+      %y = gather %mixed, %live sources=[-1, 1, 2] rule="" is_in_range=true : float16[96, 2, 32]
+      return %y)",
+                     kMaskedSoftmax);
+}
+
 Checks attention_checks() {
   const std::string unfused = "--use attention=library";
   return {{"attention", masked_attention("float16", 1, 150, 150), unfused},
@@ -142,6 +171,7 @@ Checks attention_checks() {
           {"attention, short sequences", masked_attention("float16", 40, 9, 9), unfused},
           {"attention, split-KV", masked_attention("float16", 1, 3, 1100), unfused},
           {"attention, decoding", masked_attention("float16", 2, 1, 150), unfused},
+          {"packed tokens", packed_attention(), "--disable-pass remove_padding", "ours"},
           {"paged attention", paged_attention("float16"), unfused},
           {"paged attention, float32", paged_attention("float32"), unfused}};
 }
@@ -189,6 +219,16 @@ Checks other_checks() {
           %beta = input name="beta" : float32[1, 3, 2]
           %state = input name="state" : float32[1, 2, 32, 32]
           %y = linear_attention %q, %q, %q, %decay, %beta, %state corrects=true : float32[70, 32])"),
+          check("linear attention, in chunks", R"(
+          %q = input name="q" : float32[1, 300, 1, 16]
+          %k = softmax %q axes=[3] : float32[1, 300, 1, 16]
+          %noise = input name="noise" : float32[1, 300, 1, 1]
+          %decay = sigmoid %noise : float32[1, 300, 1, 1]
+          %beta = reshape %decay : float32[1, 300, 1]
+          %state = input name="state" : float32[1, 1, 16, 16]
+          %y = linear_attention %q, %k, %q, %decay, %beta, %state corrects=true : float32[316, 16])"),
+          check("long concat", fmt::format("%y = concat {} axis=0 : float32[240, 1200]",
+                                           join(std::vector<std::string>(40, "%x")))),
           // Each row's words ask for the likeliest token; see ir/sampling.h.
           check("sampling", R"(
           %logits = reshape %x : float32[1, 7200]
