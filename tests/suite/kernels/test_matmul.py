@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import FLOATS, model, normal
+from harness import ARCHITECTURE, FLOATS, model, normal
 
 pytestmark = pytest.mark.targets("emulated", "gpu")
 
@@ -13,7 +13,7 @@ TILINGS = ["128x256s", "128x192s", "128x160s", "128x128", "128x96", "128x64"]
 TILINGS += ["128x192se", "128x160se", "128x128se", "128x128e", "128x96e", "128x64e", "128x32e"]
 TILINGS += ["128x128/2", "128x64/4", "64x96c", "64x64", "64x64c"]
 TILINGS += ["64x32c", "64x64/4c", "64x32/2c", "64x32/4c"]
-TILINGS += ["128x256m", "128x128m", "128x64m", "64x128m", "128x32m", "64x64m", "64x32m"]
+TILINGS += ["128x256m", "128x128m", "128x64m", "64x128m", "128x32m", "64x64m", "64x32m", "32x32m"]
 EVERYDAY = ["128x256s", "64x64/4c", "128x128m"]
 each_tiling = pytest.mark.parametrize(
     "tiling",
@@ -91,6 +91,8 @@ def test_other_types(engine, target, tiling, element):
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])
 def test_few_rows(engine, target, element):
     """The depths are less than a lane takes, ragged, and longer than a ring."""
+    if (ARCHITECTURE, element) == ("sm_75", "bfloat16"):
+        pytest.skip("sm_75 has no kernel for few rows of bfloat16")
     sizes = [(8, 2), (264, 41), (4096, 24)] + [(11008, 4099), (40000, 40)] * (target == "gpu")
     cases = {f"{k}_{n}": linear(element, k, n, [1, 2, 0, 4, 9, 16, 17]) for k, n in sizes}
     engine.check_all(cases, "--use", "matmul=rows", rtol=STEPS[element], atol=1e-4)
@@ -114,7 +116,8 @@ def test_few_rows_are_normalised_on_their_way(engine, norm):
         y = (centred / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5) * scale) @ w
         data_sets.append(([x], [y.astype(HALF)]))
     engine.check(proto, data_sets, "--use", "matmul=rows", rtol=2e-3, atol=2e-3)
-    assert list(engine.launches(proto, "--use", "matmul=rows").values()) == [1]
+    launches = engine.launches(proto, "--use", "matmul=rows")
+    assert sum(launches.values()) == (2 if ARCHITECTURE == "sm_75" else 1)
 
 
 def batched(transposes_a, transposes_b):

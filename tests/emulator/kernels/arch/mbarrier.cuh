@@ -6,7 +6,6 @@
 inline bool elect_one() { return thread_index() % 32 == 0; }
 inline void fence_async_proxy() {}
 inline void fence_mbarrier_init() {}
-inline void expect_cp_async(u32& /*full*/) {}
 
 // Every lane counts as an arrival.
 template <int STAGES, bool BY_LANE = false>
@@ -24,4 +23,7 @@ struct Ring {
     while (full[n % STAGES] < (n / STAGES + 1) * producers) await_other_warps();
   }
   void release(u32 n) { ++empty[n % STAGES]; }
+
+  void init_for_cp_async(u32 consumer_warps) { init(1, consumer_warps); }
+  void submit_cp_async(u32 n) { submit(n); }
 };

@@ -74,14 +74,15 @@ struct FewRows : KernelFamily {
     const bool is_wanted =
         gpu.forced == Forced::Gemv ||
         (!is_image && (gpu.forced == Forced::Nothing || gpu.forced == Forced::Ours));
-    std::vector<GemvTiling> tilings = is_wanted ? all_tilings_for(node) : std::vector<GemvTiling>();
+    std::vector<GemvTiling> tilings =
+        is_wanted ? all_tilings_for(node, gpu) : std::vector<GemvTiling>();
     // An empty batch has few rows too, but needs no kernel.
     const int64_t fewest = rows_of(node).with_every_symbol_at(1);
     std::erase_if(tilings, [&](const GemvTiling& x) { return fewest > x.most_rows; });
     return tilings;
   }
 
-  virtual std::vector<GemvTiling> all_tilings_for(Value node) const = 0;
+  virtual std::vector<GemvTiling> all_tilings_for(Value node, const Gpu& gpu) const = 0;
 
   virtual Refusal why_no_kernel(Value, const Gpu& gpu) const {
     return gpu.features.mma_sync ? Refusal() : "the device has no mbarriers";
@@ -193,7 +194,7 @@ struct FewRows : KernelFamily {
 };
 
 struct Gemv final : FewRows {
-  std::vector<GemvTiling> all_tilings_for(Value node) const override {
+  std::vector<GemvTiling> all_tilings_for(Value node, const Gpu&) const override {
     constexpr int kUsualBytes = 16 << 10, kMostBytes = 64 << 10, kMostRows = 4;
     constexpr int kMostInt4Rows = 2;  // Of gemv_mma.cuh's Int4Consumer.
     const int64_t row_bytes = 2 * node->inputs[0]->dim(-1).offset();
@@ -220,7 +221,7 @@ struct Gemv final : FewRows {
 };
 
 struct SkinnyGemm final : FewRows {
-  std::vector<GemvTiling> all_tilings_for(Value node) const override {
+  std::vector<GemvTiling> all_tilings_for(Value node, const Gpu&) const override {
     constexpr int kBlockM = 16;
     if (node->inputs[1]->is<op::Unpack>()) return {};
     return {{kBlockM, false}};
@@ -233,14 +234,18 @@ struct MultistageGemm final : FewRows {
   }
 
   /// A tiling's `block_m` is the number of rows at which its CTAs fill the device.
-  std::vector<GemvTiling> all_tilings_for(Value node) const override {
+  std::vector<GemvTiling> all_tilings_for(Value node, const Gpu& gpu) const override {
     // From there on, writing packed weights out for the wgmma GEMM is as fast.
     constexpr int kMostPackedRows = 192;
     // Smaller weights are read in about the time of a launch, whatever the kernel.
     constexpr int64_t kLeastBytes = 8 << 20;
     const Value weights = node->inputs[1];
     if (weights->is<op::Unpack>()) return {{16, false}, {32, false}, {64, false, kMostPackedRows}};
-    if (!is_nonnegative(weights->type.bytes() - kLeastBytes)) return {};
+    // The mma.sync GEMM does not split a long K, and on sm_75 there is no GEMV.
+    constexpr int kLongK = 2048;
+    const bool has_no_rival =
+        !gpu.features.mma_sync || (!gpu.features.wgmma && is_less(kLongK, weights->dim(0)));
+    if (!has_no_rival && !is_nonnegative(weights->type.bytes() - kLeastBytes)) return {};
     return {{16, false}, {32, false}};
   }
 

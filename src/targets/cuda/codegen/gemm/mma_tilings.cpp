@@ -6,17 +6,18 @@
 namespace kiln::cuda {
 namespace {
 
-// The rates are those of an H100's SM.
+// The rates are fitted on an H200, to the feed-forward layers of BERT-large.
 // clang-format off
 constexpr auto kMmaTilings = std::to_array<MmaTiling>({
     // M   N    warps  CTAs/SM  K tile  stages  flops
-    {128,  256, 2, 4,  1,       128,    4,      3500},
-    {128,  128, 2, 2,  2,       64,     4,      3400},
-    {128,  64,  2, 2,  2,       128,    3,      2700},
-    {64,   128, 2, 2,  2,       128,    3,      2700},
-    {128,  32,  4, 1,  2,       128,    3,      1700},
-    {64,   64,  2, 2,  2,       128,    5,      2100},
-    {64,   32,  2, 2,  2,       128,    6,      1400},
+    {128,  256, 2, 4,  1,       128,    4,      4080},
+    {128,  128, 2, 2,  2,       64,     4,      3630},
+    {128,  64,  2, 2,  2,       128,    3,      3130},
+    {64,   128, 2, 2,  2,       128,    3,      3130},
+    {128,  32,  4, 1,  2,       128,    3,      2100},
+    {64,   64,  2, 2,  2,       128,    3,      2110},
+    {64,   32,  2, 2,  2,       128,    6,      1430},
+    {32,   32,  2, 2,  2,       128,    6,      1170},
 });
 // clang-format on
 
@@ -37,8 +38,11 @@ MmaTiling fitted_to_device(const MmaProblem& problem, MmaTiling tiling, const Gp
   const int reserved = has_cp_async ? 1024 : 0;  // From sm_80 on, the driver takes these per CTA.
   const int budget = (gpu.features.shared_bytes + reserved) / tiling.ctas_per_sm - reserved;
   const auto stages_that_fit = [&] { return budget / problem.layout(tiling).stage_bytes; };
-  if (stages_that_fit() < (has_cp_async ? 3 : 2) || bytes_along_k(problem) <= kShortKTile)
+  if (tiling.k_tile_bytes > kShortKTile &&
+      (stages_that_fit() < (has_cp_async ? 3 : 2) || bytes_along_k(problem) <= kShortKTile)) {
     tiling.k_tile_bytes = kShortKTile;
+    tiling.flops -= tiling.flops / 10;  // It has twice the barriers.
+  }
   const int64_t useful = ceil_div(bytes_along_k(problem), tiling.k_tile_bytes);
   const auto most = std::min<int64_t>({tiling.stages, stages_that_fit(), useful});
   tiling.stages = has_cp_async ? static_cast<int>(std::max<int64_t>(most, 2)) : 2;
@@ -84,8 +88,8 @@ Dim MmaProblem::time(const MmaTiling& tiling, const Gpu& gpu) const {
   const int64_t waiting = gpu.costs.dram_latency + results * effort / kResultsPerNanosecond;
   const Dim rounds = ceil_div(tiles(tiling), gpu.sms);
   if (tiling.ctas_per_sm == 1) return gpu.costs.launch + rounds * (multiplying + waiting);
-  // Two CTAs hide most of each other's waits. Alone, one leaves the tensor cores partly idle.
-  return gpu.costs.launch + waiting + multiplying / 4 + rounds * (multiplying + waiting / 3);
+  // Two CTAs hide most of each other's waits. Alone, one leaves the tensor cores idle at times.
+  return gpu.costs.launch + waiting + multiplying / 8 + rounds * (multiplying + waiting / 3);
 }
 
 std::vector<MmaTiling> MmaProblem::shortlist(const Gpu& gpu) const {

@@ -56,7 +56,7 @@ struct Mbarrier {
     if (elect_one()) arrive();
 #endif
   }
-  // These three are one arrival for each thread that calls them.
+  // These four are one arrival for each thread that calls them.
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
@@ -65,6 +65,11 @@ struct Mbarrier {
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
+  }
+  // This one comes when all that the thread has copied with cp.async has landed.
+  DEVICE void arrive_after_cp_async() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
   DEVICE void arrive_in_cta(u32 rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(rank, this))
@@ -92,14 +97,6 @@ struct Mbarrier {
 
 #undef MBARRIER_WAIT
 
-// For a whole warp. The phase does not end until all that its lanes have copied with cp.async has
-// landed. That is no arrival.
-DEVICE void expect_cp_async(Mbarrier& full) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&full))
-               : "memory");
-  __syncwarp();
-}
-
 // The mbarriers of a multistage pipeline: a ring buffer in which item n lives in stage n % STAGES.
 //
 //   producer:  acquire(n)   fill the stage   submit(n)
@@ -125,6 +122,10 @@ struct Ring {
   DEVICE static void arrive(Mbarrier& barrier) {
     BY_LANE ? barrier.arrive() : barrier.arrive_warp();
   }
+
+  // These two take the place of init() and submit() where one warp produces with cp.async.
+  DEVICE void init_for_cp_async(u32 consumer_warps) { init(32 / ARRIVALS, consumer_warps); }
+  DEVICE void submit_cp_async(u32 n) { full[n % STAGES].arrive_after_cp_async(); }
 };
 
 // Stores two floats in the shared memory of a CTA of the cluster, and counts their bytes on its

@@ -121,8 +121,7 @@ struct Kernel {
           }
         }
       }
-      if (!C::HAS_TMA) expect_cp_async(full);
-      weight_ring().submit(n);
+      C::HAS_TMA ? weight_ring().submit(n) : weight_ring().submit_cp_async(n);
       if (work.tile((n + 1) / C::K_TILES) >= TILES) b.next.prefetch_by_lines();
     }
   }
@@ -211,7 +210,7 @@ struct Kernel {
     const Work work = {block_index(), block_count(), rows};
     const u32 warp = thread_index() / 32;
     if (thread_index() == 0) {
-      weight_ring().init(1, C::WARPS);
+      C::HAS_TMA ? weight_ring().init(1, C::WARPS) : weight_ring().init_for_cp_async(C::WARPS);
       sum_ring().init(C::WARPS, 1);
       fence_mbarrier_init();
     }
