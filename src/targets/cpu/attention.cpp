@@ -16,7 +16,7 @@ namespace {
 
 /// Where panels are narrow, several share each block of keys, which costs as much to fetch as one's
 /// products.
-constexpr int64_t kKeyBlock = 66, kQueryBlock = 64, kMostPanels = 8;
+constexpr int64_t kKeyBlock = 66, kQueryBlock = 64, kMostPanels = 16;
 enum Variable : uint8_t { Batch, Head, Query, Key };
 
 /// Of [batch, heads, length, size]. Where sequences are packed, an item is a sequence's offset.
@@ -65,7 +65,9 @@ struct Problem {
   const int64_t* offsets;
   int64_t heads, queries, keys, key_size, value_size;
 
-  int64_t tasks_of_item() const { return heads * ceil_div(queries, kQueryBlock); }
+  /// A long sequence has tasks to spare, and keys that do not stay in the cache.
+  int64_t query_block() const { return queries >= 8 * kQueryBlock ? 2 * kQueryBlock : kQueryBlock; }
+  int64_t tasks_of_item() const { return heads * ceil_div(queries, query_block()); }
   Matrix matrix_of(const Heads& x, int64_t item, int64_t head) const {
     return x.of(frame, offsets ? offsets[item] : item, head);
   }
@@ -243,7 +245,7 @@ class Worker : Problem {
  public:
   explicit Worker(const Problem& problem) : Problem(problem) {
     thread_local Scratch room;
-    const int64_t count = ceil_div(std::min(queries, kQueryBlock), kernels.panel);
+    const int64_t count = ceil_div(std::min(queries, query_block()), kernels.panel);
     scores_ = room.room_for<float>(kKeyBlock * kernels.panel + count * Panel::room_for(problem) +
                                    kKeyBlock * (key_size + value_size) +
                                    kKeyBlock * std::max(key_size, value_size) + key_size);
@@ -257,11 +259,11 @@ class Worker : Problem {
 
   void run(int64_t task) {
     // Neighbouring tasks share their bias if that is worth it, and otherwise their keys.
-    const int64_t blocks = ceil_div(queries, kQueryBlock), item = task / (blocks * heads);
+    const int64_t blocks = ceil_div(queries, query_block()), item = task / (blocks * heads);
     const bool goes_by_head = p.bias_varies[Query] && !p.bias_varies[Head];
     const int64_t head = (goes_by_head ? task : task / blocks) % heads,
-                  first = (goes_by_head ? task / heads : task) % blocks * kQueryBlock;
-    const Range own{first, std::min(first + kQueryBlock, queries)};
+                  first = (goes_by_head ? task / heads : task) % blocks * query_block();
+    const Range own{first, std::min(first + query_block(), queries)};
     const std::span panels(panels_.data(), ceil_div(own.size(), kernels.panel));
     for (int64_t i = 0, query = first; i < std::ssize(panels); ++i, query += kernels.panel)
       panels[i]->start(item, head, {query, std::min(query + kernels.panel, queries)});

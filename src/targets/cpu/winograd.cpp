@@ -27,14 +27,19 @@ class Squares {
   std::array<const float*, kPlanes> pixels_of(int64_t square, int64_t channel,
                                               const float* zeros) const {
     const auto [item, top, left] = place_of(square);
+    const int64_t row = y_.source(top, 0), column = x_.source(left, 0), pitch = windows_.channels;
+    const int64_t corner = ((item * y_.size + row) * x_.size + column) * pitch + channel;
+    const auto* const image = reinterpret_cast<const float*>(windows_.image);
+    const Range down{-row, y_.size - row}, across{-column, x_.size - column};
+    const bool is_whole =
+        down.first <= 0 && down.last >= 4 && across.first <= 0 && across.last >= 4;
     std::array<const float*, kPlanes> pixels;
-    for (int i = 0; i < kPlanes; ++i) {
-      const int64_t row = y_.source(top, i / 4), column = x_.source(left, i % 4);
-      const bool is_inside = row >= 0 && row < y_.size && column >= 0 && column < x_.size;
-      pixels[i] = is_inside ? reinterpret_cast<const float*>(windows_.image) +
-                                  ((item * y_.size + row) * x_.size + column) * windows_.channels +
-                                  channel
-                            : zeros;
+#pragma GCC unroll 16
+    for (int number = 0; number < kPlanes; ++number) {
+      const int i = number / 4, j = number % 4;
+      const bool is_inside =
+          is_whole || (i >= down.first && i < down.last && j >= across.first && j < across.last);
+      pixels[number] = is_inside ? image + (corner + (i * x_.size + j) * pitch) : zeros;
     }
     return pixels;
   }
