@@ -164,8 +164,8 @@ class AmxProduct {
     const int64_t blocks = hwy::DivCeil(p.rows, 2 * kAmxRows) * hwy::DivCeil(p.columns, 2 * kLanes);
     share_ = hwy::DivCeil(next_.size(), blocks * std::max<int64_t>(steps_, 1) * kLineBytes);
     if (rest_ == 0) return;
-    std::memcpy(b_rest_, right_at(0) + steps_ * depth_ * b_pitch_, rest_ * b_pitch_);
-    std::memset(b_rest_ + rest_ * b_pitch_, 0, (depth_ - rest_) * b_pitch_);
+    std::memcpy(b_rest_.data(), right_at(0) + steps_ * depth_ * b_pitch_, rest_ * b_pitch_);
+    std::memset(&b_rest_[rest_ * b_pitch_], 0, (depth_ - rest_) * b_pitch_);
   }
 
   void run() {
@@ -195,7 +195,7 @@ class AmxProduct {
       for (int r = 0; r < height_; ++r)
         hn::StoreU(
             hn::LoadN(kBytes, reinterpret_cast<const uint8_t*>(from + r * a_pitch_), 4 * rest_),
-            kBytes, reinterpret_cast<uint8_t*>(a_rest_[i][r]));
+            kBytes, reinterpret_cast<uint8_t*>(&a_rest_[i][r * kAmxRowBytes]));
     }
     for (int64_t column = 0; column < p_.columns; column += 2 * kLanes)
       p_.columns - column > kLanes ? run_block<Down, 2>(row, column)
@@ -245,18 +245,19 @@ class AmxProduct {
     }
     next_ = next_.subspan(std::min(fetched, next_.size()));
     if (rest_ > 0)
-      add_step<Down, Across>({a_rest_[0][0], a_rest_[1][0]}, kAmxRowBytes, b_rest_ + 4 * column,
-                             b_pitch);
+      add_step<Down, Across>({a_rest_[0].data(), a_rest_[1].data()}, kAmxRowBytes,
+                             &b_rest_[4 * column], b_pitch);
 
     // Where the lower tile was moved up, it overwrites some rows of the upper with the same sums.
     const int64_t top = top_of(row);
-    alignas(64) float sums[2 * kAmxRows][2 * kLanes];
+    alignas(64) std::array<float, 2 * kAmxRows * 2 * kLanes> sums;
+    const auto sums_of = [&](int64_t own) { return &sums[(own - top) * 2 * kLanes]; };
     for_each_tile<Down, Across>([&]<int I, int J>() HWY_ATTR {
       tiles_.template store<kFirstSums + 2 * I + J>(
-          &sums[top_of(row + I * kAmxRows) - top][J * kLanes], sizeof(sums[0]));
+          sums_of(top_of(row + I * kAmxRows)) + J * kLanes, 2 * kAmxRowBytes);
     });
-    for (; row + 4 <= end; row += 4) pour_tile_rows<4, Across>(p, sums[row - top], row, column);
-    for (; row < end; ++row) pour_tile_rows<1, Across>(p, sums[row - top], row, column);
+    for (; row + 4 <= end; row += 4) pour_tile_rows<4, Across>(p, sums_of(row), row, column);
+    for (; row < end; ++row) pour_tile_rows<1, Across>(p, sums_of(row), row, column);
   }
 
   const AnyProduct& p_;
@@ -265,8 +266,8 @@ class AmxProduct {
   std::span<const char> next_;  ///< What is still to be prefetched.
   int64_t share_;               ///< The cache lines of it that a step fetches.
   Tiles tiles_;
-  alignas(64) char a_rest_[2][kAmxRows][kAmxRowBytes];
-  alignas(64) char b_rest_[kLanes * kPanelVectors * kAmxRowBytes];
+  alignas(64) std::array<std::array<char, kAmxRows * kAmxRowBytes>, 2> a_rest_;
+  alignas(64) std::array<char, kLanes * kPanelVectors * kAmxRowBytes> b_rest_;
 };
 
 template <class Tiles>

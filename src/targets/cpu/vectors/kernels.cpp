@@ -147,8 +147,11 @@ std::vector<VectorKernels> usable_kernels([[maybe_unused]] std::string_view want
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni"),
              has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
-  if (has_avx512) usable.push_back(kAvx512[has_bf16 ? 2 : has_vnni ? 1 : 0]);
-  if (has_bf16 && wanted == kAmx.name && acquire_amx()) usable.push_back(kAmx);
+  const bool wants_amx = wanted == kAmx.name;
+  if (wants_amx && has_bf16 && acquire_amx()) usable.push_back(kAmx);
+  // On Intel's cores, VDPBF16PS is slower than the two FMAs that it replaces.
+  const bool gains_by_bf16 = has_bf16 && !__builtin_cpu_is("intel");
+  if (has_avx512) usable.push_back(kAvx512[gains_by_bf16 ? 2 : has_vnni ? 1 : 0]);
   if (has_avx2) usable.push_back(kAvx2[__builtin_cpu_supports("avxvnni") != 0]);
   return joined(usable, {N_SSE2::kernels_named("sse2"), has_bf16   ? N_AVX3::kEmulatedAmx
                                                         : has_avx2 ? N_AVX2::kEmulatedAmx
