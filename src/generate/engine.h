@@ -32,6 +32,7 @@ class Engine {
   struct Registry;
   static Registry& registry();
 
+  void note_sizes(const StepInterface& step);
   void fit_to_memory(Job& job) const;
   /// A forked child has none.
   bool has_thread() const { return thread_owner_ == getpid(); }
@@ -46,7 +47,9 @@ class Engine {
   void step();
   void choose_runner();
   int64_t token_budget() const;
-  int64_t grow_cache(int64_t pages);
+  /// The most of these units that the KV cache may have.
+  int64_t share_of_memory(CacheUnit unit) const;
+  int64_t grow_cache(CacheUnit unit, int64_t count);
   void wait_for_memory();
   void complete_oldest();
   void accept_tokens(const Batch::Entry& entry, const Extents& sampled);
@@ -57,7 +60,7 @@ class Engine {
   const StepCompiler& steps_;
   Backend& backend_;
   CacheAllowance allowance_;
-  std::atomic<int64_t> page_bytes_, held_pages_ = 0;
+  std::atomic<int64_t> page_bytes_ = 0, least_state_bytes_ = 0, held_pages_ = 0;
   std::atomic<bool> is_stopping_ = false;
 
   std::mutex mutex_;  ///< For these three.
@@ -71,6 +74,7 @@ class Engine {
   std::optional<StepRunner> runner_;
   bool has_remade_pool_ = false;     ///< Since the last step.
   int64_t most_tokens_ = INT64_MAX;  ///< Of a step, once a larger one has run out of memory.
+  int64_t promised_pages_ = 0;  ///< For a sequence that has found too few, with all others evicted.
 };
 
 }  // namespace kiln::generate

@@ -9,6 +9,7 @@
 #include "support/shared_library.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/gemm/tilings.h"
+#include "tools/self_test.h"
 #include "unit/fixtures.h"
 
 namespace kiln {
@@ -150,14 +151,22 @@ TEST_P(OnMainArchitectures, ExpertsAndLinearAttentionCompile) {
         %floats = input name="floats" : {0}[128, 1536, 2048]
         %words = input name="words" : uint32[128, 64, 5, 1536]
         %q = input name="q" : float32[s0, s1, 16, 128]
-        %v = input name="v" : float32[s0, s1, 32, 128]
+        %given = input name="given" : {0}[s0, s1, 32, 128]
         %decay = input name="decay" : float32[s0, s1, 32, 1]
         %beta = input name="beta" : float32[s0, s1, 32]
         %state = input name="state" : float32[s0, 32, 128, 128]
+        %v = cast %given : float32[s0, s1, 32, 128]
         %a = grouped_matmul %x, %floats, %chosen : {0}[s0, 8, 1536]
         %b = grouped_matmul %x, %words, %chosen bits=4 zero_point=8 : {0}[s0, 8, 1536]
         %c = linear_attention %q, %q, %v, %decay, %beta, %state corrects=true : float32[32*s0*s1 + 4096*s0, 128]
-        return %a, %b, %c)",
+        %few = input name="few" : float32[1, s1, 1, 16]
+        %gate = input name="gate" : float32[1, s1, 1, 1]
+        %share = input name="share" : float32[1, s1, 1]
+        %pool = input name="pool" : float32[s2, 1, 16, 16]
+        %offsets = input name="offsets" : int32[s0 + 1]
+        %slots = input name="slots" : int32[s0]
+        %d = linear_attention %few, %few, %few, %gate, %share, %pool, %offsets, %slots corrects=false : float32[16*s0 + s1, 16]
+        return %a, %b, %c, %d)",
                                                 type));
     expect_clean(lower_graph(graph, {}, GetParam()).modules, GetParam());
   }
@@ -176,7 +185,7 @@ TEST(Nvrtc, TheFloatMatmulCompilesForWeightsThatLieEitherWay) {
 }
 
 TEST(Nvrtc, TheKernelsForPackedWeightsCompile) {
-  for (const char* types : {"int4 float16", "int8 bfloat16"}) {
+  for (const char* types : {"int4 float16", "int4 bfloat16", "int8 bfloat16"}) {
     const std::vector<std::string> names = split(types, ' ');
     const cuda::Blueprint blueprint = lower_graph(parse_graph(fmt::format(R"(
         %x = input name="x" : {1}[s0, 4096]
@@ -442,6 +451,52 @@ TEST(Nvrtc, OneModelCompilesForOtherArchitectures) {
     expect_shared_memory_fits(blueprint.plan, capability);
     expect_clean(blueprint.modules, capability);
   }
+}
+
+class WithoutWgmma : public testing::TestWithParam<int> {
+ protected:
+  /// Lowers the graph with no library, and in every tiling if it `tunes`.
+  static cuda::Blueprint compiled(const std::string& text, bool tunes, bool allows_tf32 = false) {
+    cuda::Blueprint blueprint = cuda::lower(optimise(parse_graph(text), {}),
+                                            {.capability = GetParam(), .has_cublas = false},
+                                            {.allows_tf32 = allows_tf32, .tunes = tunes});
+    expect_shared_memory_fits(blueprint.plan, GetParam());
+    expect_clean(blueprint.modules, GetParam());
+    return blueprint;
+  }
+};
+
+TEST_P(WithoutWgmma, EveryTilingCompiles) {
+  const cuda::Blueprint blueprint = compiled(R"(
+      %x = input name="x" : float16[s0, s1, s2, 72]
+      %w = constant value=... : float16[3, 3, 72, 256]
+      %v = constant value=... : float16[256, 264]
+      %bias = constant value=... : float16[264]
+      %residual = input name="residual" : float16[s0, s1, s2, 264]
+      %a = conv %x, %w before=[1, 1] strides=[1, 1] dilations=[1, 1] groups=1 pads_weights=false : float16[s0, s1, s2, 256]
+      %sums = matmul %a, %v, %bias : float16[s0, s1, s2, 264]
+      %active = gelu %sums : float16[s0, s1, s2, 264]
+      %y = add %active, %residual : float16[s0, s1, s2, 264]
+      return %y)",
+                                             true);
+  EXPECT_THAT(step_names(blueprint.plan), testing::SizeIs(2));
+  EXPECT_THAT(blueprint.modules, testing::Contains(HasSubstr("mma_128x128m")).Times(2));
+}
+
+TEST_P(WithoutWgmma, EveryTypeAndFamilyCompiles) {
+  const auto names = {"GEMM, TF32", "GEMM, float32",       "GEMM, int8",
+                      "GEMM, FP8",  "GEMV, 4-bit weights", "attention, decoding"};
+  for (const KernelCheck& check : kernel_checks()) {
+    if (contains(names, check.name))
+      compiled(check.graph, false, check.precision == Precision::Tf32);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Nvrtc, WithoutWgmma, testing::Values(75, 89));
+
+TEST(Nvrtc, AVirtualArchitectureGivesPtx) {
+  EXPECT_THAT(cuda::compile_modules({"__global__ void nothing() {}"}, "compute_86")[0].image,
+              HasSubstr(".target sm_86"));
 }
 
 TEST(Nvrtc, ASecondCompilationComesFromTheCache) {

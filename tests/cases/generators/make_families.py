@@ -58,6 +58,7 @@ LONGROPE = {
         "long_factor": np.linspace(2, 9, 16).tolist(),
     },
 }
+ALIBI = {"vocab_size": 160, "num_hidden_layers": 2, "tie_word_embeddings": False}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 FAMILIES = {
     "qwen3": lambda: tr.Qwen3ForCausalLM(tr.Qwen3Config(**SMALL)),
@@ -85,6 +86,9 @@ FAMILIES = {
             **SMALL, layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False
         )
     ),
+    # These two take no position_ids, and make ALiBi's biases of the mask.
+    "bloom": lambda: tr.BloomForCausalLM(tr.BloomConfig(**ALIBI, hidden_size=128, n_head=4)),
+    "mpt": lambda: tr.MptForCausalLM(tr.MptConfig(**ALIBI, d_model=128, n_heads=4, max_seq_len=64)),
     "gpt-oss": lambda: tr.GptOssForCausalLM(
         tr.GptOssConfig(**SMALL, **SLIDING, num_local_experts=6, num_experts_per_tok=2)
     ),
@@ -115,12 +119,27 @@ def seeded(family):
 
 
 def record(model, folder):
-    """`longer` is for the text twice over, which is past longrope's switch of tables."""
-    text = list(range(5, 5 + PROMPT))
-    while len(text) < LENGTH:
-        text.append(int(model(torch.tensor([text]), use_cache=False).logits[0, -1].argmax()))
-    logits, longer = (model(torch.tensor([text * n]), use_cache=False).logits[0] for n in (1, 2))
-    np.savez(folder / "expected.npz", prompt=PROMPT, tokens=text, logits=logits, longer=longer)
+    """`longer` is for the text twice over, which is past longrope's switch of tables.
+
+    `generated` follows the prompt, and goes past that switch too. `steps` has its tokens' logits.
+    """
+
+    def logits_of(text):
+        return model(torch.tensor([text]), use_cache=False).logits[0]
+
+    text, steps = list(range(5, 5 + PROMPT)), []
+    while len(text) < LENGTH + WINDOW:
+        steps.append(logits_of(text)[-1])
+        text.append(int(steps[-1].argmax()))
+    np.savez(
+        folder / "expected.npz",
+        prompt=PROMPT,
+        tokens=text[:LENGTH],
+        logits=logits_of(text[:LENGTH]),
+        longer=logits_of(text[:LENGTH] * 2),
+        generated=text[PROMPT:],
+        steps=torch.stack(steps),
+    )
 
 
 def add_mxfp4_experts(path):
