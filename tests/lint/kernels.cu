@@ -50,7 +50,9 @@ __device__ double ceil(double);
 #include <gemm/gemv.cuh>
 #include <gemm/grouped_gemm.cuh>
 #include <gemm/grouped_gemv.cuh>
+#include <gemm/mma_gemm.cuh>
 #include <gemm/multistage.cuh>
+#include <gemm/simt_gemm.cuh>
 #include <ops/concat.cuh>
 #include <ops/delta_rule_scan.cuh>
 #include <ops/group_norm.cuh>
@@ -144,21 +146,34 @@ template struct fp32_gemm::Kernel<GemmConfig>;
 auto* const wgmma_gemm_kernel = &wgmma_gemm::Kernel<SplitKConfig>::run<Nothing, Nothing>;
 auto* const back_to_back_kernel = &back_to_back::Kernel<GemmConfig>::run<Nothing, Nothing>;
 
+template <bool CONVOLVES>
+struct MmaConfig : GemmConfig {
+  static constexpr int WARPS_M = 2, WARPS_N = 2, K_TILE_BYTES = 64, STAGES = 2, BLOCK = 64;
+  static constexpr bool IS_CONVOLUTION = CONVOLVES, IS_ZERO_PADDED = CONVOLVES;
+  static constexpr bool HAS_CP_ASYNC = CONVOLVES, HAS_PROLOGUE = !CONVOLVES;
+};
+
+auto* const mma_gemm_kernel = &mma_gemm::Kernel<MmaConfig<false>>::run<Nothing, Nothing>;
+auto* const mma_conv_kernel = &mma_gemm::Kernel<MmaConfig<true>>::run<Nothing, Nothing>;
+template struct simt_gemm::Kernel<MmaConfig<false>>;
+
 struct GemvConfig {
   using Element = half;
   using Result = half;
   static constexpr int N = 768, K = 768, BITS = 4, GROUP_SIZE = 32, PAIR_DISTANCE = 8;
   static constexpr int BLOCK_M = 4, WARPS = 8, STAGES = 4, SCALE_WORDS = 68;
   static constexpr i64 PITCH = 512, SCALES_AT = 384;
-  static constexpr bool A_IS_IN_SHARED = true, HAS_BIAS = true, B_IS_WEIGHT = true;
+  static constexpr bool A_IS_IN_SHARED = true, HAS_BIAS = true, B_IS_WEIGHT = true, HAS_TMA = true;
 };
 
 auto* const gemv_kernel = &gemv::Kernel<GemvConfig>::run<Nothing, Nothing>;
 
 struct MultistageConfig : GemvConfig {
-  static constexpr int BLOCK_M = 32, TILES = 2, WARPS_N = 2, WARPS_K = 4, RUNS = 1;
+  static constexpr int BLOCK_M = 32, TILES = 1, WARPS_N = 4, WARPS_K = 2, RUNS = 1;
+  static constexpr bool USES_WGMMA = true;
 };
 
+template struct multistage::Consumer<multistage::Traits<MultistageConfig>>;
 auto* const multistage_kernel = &multistage::Kernel<MultistageConfig>::run<Nothing>;
 
 template <int FIELD_BITS>

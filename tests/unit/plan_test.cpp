@@ -304,6 +304,19 @@ TEST(GeneratedKernels, AMeanOverPixelsReadsWhatAnEpilogueHasStored) {
               ElementsAre(StartsWith("matmul_tanh"), StartsWith("mean")));
 }
 
+TEST(GeneratedKernels, ASumThatWaitsForALaterProductIsStoredInPlaceOfItsTerms) {
+  EXPECT_THAT(steps_of(R"(%x = input name="x" : float16[s0, 64]
+                          %w = constant value=... : float16[64, 64]
+                          %a = matmul %x, %w : float16[s0, 64]
+                          %b = add %a, %x : float16[s0, 64]
+                          %z = input name="z" : float16[s0, 32]
+                          %v = constant value=... : float16[32, 64]
+                          %c = matmul %z, %v : float16[s0, 64]
+                          %y = mul %b, %c : float16[s0, 64]
+                          return %y)"),
+              ElementsAre("matmul_add", "matmul_mul"));
+}
+
 TEST(GeneratedKernels, ANormAndItsRotaryAreOneKernel) {
   EXPECT_THAT(steps_of(R"(%x = input name="x" : float32[s0, 512, 128]
                           %n = norm %x axes=[2] epsilon=0.001 centered=false : float32[s0, 512, 128]

@@ -19,10 +19,6 @@
 #include <conv/gathered_windows.cuh>
 #include <gemm/wgmma_epilogue.cuh>
 
-// Here a barrier comes between the staging and the epilogue.
-template <class C>
-DEVICE void wgmma_gemm::wait_for_staging(u32 /*m*/) {}
-
 namespace mma_gemm {
 
 using wgmma_gemm::ColumnOperands, wgmma_gemm::Staging, wgmma_gemm::Tile, wgmma_gemm::TileScheduler;

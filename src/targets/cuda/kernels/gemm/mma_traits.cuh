@@ -55,6 +55,7 @@ struct Traits : Config {
   static constexpr int STAGING_PITCH = Config::BLOCK_N + Layout::STAGING_PADDING;
   static constexpr int EPILOGUE_M = Config::BLOCK_M, EPILOGUE_WARPS = WARPS;
   static constexpr int CLUSTER = 1, MULTICAST = 1, SPLIT_K = 1, HALO = 0;
+  static constexpr int STAGING_STAGES = 0;  // There is no ring: a barrier precedes the epilogue.
   static constexpr bool B_IS_RESIDENT = false;
   static constexpr i64 LARGEST_B_IN_L2 = 1 << 20;  // Some of these cards have only 2 MB.
   DEVICE static int multicast_rank() { return 0; }

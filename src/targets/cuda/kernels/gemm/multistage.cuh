@@ -94,7 +94,7 @@ struct Kernel {
     const u32 first_tile = block_index() / tiles_m * (C::BLOCK_N / 16);
     const u32 own_rows = op::min<u32>(rows - first_row, C::BLOCK_M);
     const Work<C> work = {b, a, pitch, first_tile, first_row, own_rows};
-    const int number = warp_uniform(thread_index() / 32) - C::LAYOUT.PRODUCER_WARPS;
+    const int number = warp_uniform(thread_index() / 32) - int(C::PRODUCERS / 32);
     const bool is_producer = number < 0;
     Consumer<C> consumer = {u32(number) % C::WARPS_N, u32(number) / C::WARPS_N,
                             thread_index() % 32 / 4, thread_index() % 4};

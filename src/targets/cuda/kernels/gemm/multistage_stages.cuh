@@ -20,7 +20,7 @@ struct Traits : Config {
   static constexpr shared_layout::Multistage LAYOUT = {
       Config::BITS,    Config::GROUP_SIZE, Config::BLOCK_M, Config::TILES,
       Config::WARPS_N, Config::WARPS_K,    Config::RUNS,    Config::STAGES};
-  static constexpr u32 PRODUCERS = 32 * LAYOUT.PRODUCER_WARPS;
+  static constexpr u32 PRODUCERS = 32 * shared_layout::Multistage::PRODUCER_WARPS;
   static constexpr u32 BLOCK_N = LAYOUT.block_n, BLOCK_K = LAYOUT.block_k;
   static constexpr u32 K_TILES = (Config::K + BLOCK_K - 1) / BLOCK_K;
   // A run of weights meets EIGHTS times 16 bytes of a row.
@@ -66,7 +66,7 @@ struct Stage {
   DEVICE auto& panels() const { return *part<Swizzled<C::BLOCK_M, C::BLOCK_K / 64>>(C::LAYOUT.a); }
 
   DEVICE Bytes16& activations(u32 row, u32 chunk) const {
-    Bytes16* all = part<Bytes16>(C::LAYOUT.a);
+    auto* all = part<Bytes16>(C::LAYOUT.a);
     if (C::USES_WGMMA) return all[(chunk / 8 * C::BLOCK_M + row) * 8 + (chunk ^ row) % 8];
     if (C::EIGHTS == 1) return all[place_of<ROW_CHUNKS>(row, chunk)];
     // The lanes of a quad read chunks that lie EIGHTS apart.

@@ -52,7 +52,9 @@ struct Fragment {
   u32 first_vector;  // Of the tile, in a row of the result.
   u32 first;         // Of this thread, in the tile.
 
-  DEVICE void wait() const { wait_for_staging<C>(m); }
+  DEVICE void wait() const {
+    if constexpr (C::STAGING_STAGES > 0) wait_for_staging<C>(m);
+  }
   // Spelled so that the compiler sees that a thread's addresses differ by constants.
   DEVICE u32 rows_on(int k) const {
     return 32 % PER_ROW == 0 ? 32 / PER_ROW * k : (first % PER_ROW + 32 * k) / PER_ROW;

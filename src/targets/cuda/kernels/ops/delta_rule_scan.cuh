@@ -122,7 +122,7 @@ struct Kernel {
 
   DEVICE static void run(const Problem& p, const void* all_matrices) {
     constexpr int STRIPS = (WIDTH + COLUMNS - 1) / COLUMNS, OUTPUTS = C::OUTPUT_HEADS;
-    Stage* const stages = dynamic_shared<Stage>(0);
+    auto* const stages = dynamic_shared<Stage>(0);
     const int output = block_index() / STRIPS % OUTPUTS;
     const i64 sequence = block_index() / STRIPS / OUTPUTS;
     await_previous_kernel();
