@@ -225,7 +225,8 @@ def test_a_long_line_is_convolved_in_pieces(engine, dilation):
 
 @pytest.mark.usefixtures("isa")
 def test_leaky_relus_with_a_slope_of_any_shape(engine):
-    body = "a = LeakyRelu (x) b = PRelu (x, row) c = PRelu (x, column) e = Expand (row, shape) d = PRelu (e, x)"
+    body = """a = LeakyRelu (x) b = PRelu (x, row) c = PRelu (x, column)
+        e = Expand (row, shape) d = PRelu (e, x)"""
     signature = "(float[5, 37] x, float[37] row, float[5, 1] column) => (a, b, c, d)"
     x = normal(5, 37)
     x[1, :3] = np.nan, np.inf, -np.inf
