@@ -99,7 +99,7 @@ struct KeyRow {
 
 /// How far along `axis` anything reads `node`.
 Dim length_read(const Graph& graph, Value node, int axis) {
-  const Dim whole = node->dim(axis);
+  const Dim& whole = node->dim(axis);
   if (contains(graph.outputs, node)) return whole;
   Dim length = 0;
   for (const Value reader : graph.nodes()) {

@@ -124,9 +124,10 @@ HWY_INLINE Vector gelu(Vector x) {
   const Vector magic = splat(0x1.8p23F + 126), sum = hn::MulAdd(a, slope, magic),
                rest = hn::MulAdd(a, slope, magic - sum);
   const Vector power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, sum)));
-  const Vector tail = hn::IfThenZeroElse(
-      a > splat(5.7F), power * polynomial(rest, 1.F, 0.693147004F, 0.240222424F, 0.0555073358F,
-                                          0.00967151765F, 0.00132647424F));
+  // NOLINTNEXTLINE(modernize-use-std-numbers): the second coefficient is fitted, and is not ln 2.
+  const Vector fraction = polynomial(rest, 1.F, 0.693147004F, 0.240222424F, 0.0555073358F,
+                                     0.00967151765F, 0.00132647424F);
+  const Vector tail = hn::IfThenZeroElse(a > splat(5.7F), power * fraction);
   return x * hn::IfNegativeThenElse(x, tail, splat(1) - tail);
 }
 
