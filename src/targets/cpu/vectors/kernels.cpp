@@ -147,7 +147,7 @@ std::vector<VectorKernels> usable_kernels([[maybe_unused]] std::string_view want
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   const bool has_vnni = has_avx512 && __builtin_cpu_supports("avx512vnni"),
              has_bf16 = has_vnni && __builtin_cpu_supports("avx512bf16");
-  const bool wants_amx = wanted == kAmx.name;
+  const bool wants_amx = wanted.empty() || wanted == kAmx.name;
   if (wants_amx && has_bf16 && acquire_amx()) usable.push_back(kAmx);
   // On Intel's cores, VDPBF16PS is slower than the two FMAs that it replaces.
   const bool gains_by_bf16 = has_bf16 && !__builtin_cpu_is("intel");

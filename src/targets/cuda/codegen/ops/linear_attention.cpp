@@ -3,6 +3,7 @@
 
 #include "ir/linear_attention.h"
 
+#include "support/arithmetic.h"
 #include "support/text.h"
 #include "targets/cuda/codegen/family.h"
 #include "targets/cuda/codegen/spelling.h"
