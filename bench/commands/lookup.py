@@ -26,7 +26,7 @@ REQUESTS = {
     "story": "Write a story about a lighthouse keeper.",
     "explanation": "Explain why the sky is blue.",
 }
-LENGTH, ROUNDS = 80, 5
+LENGTH, ROUNDS = 80, 9
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -1,5 +1,7 @@
 #include "generate/exported.h"
 
+#include <functional>
+
 #include "support/algorithm.h"
 #include "support/error.h"
 #include "support/text.h"
