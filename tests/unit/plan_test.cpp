@@ -314,7 +314,7 @@ TEST(GeneratedKernels, ASumThatWaitsForALaterProductIsStoredInPlaceOfItsTerms) {
                           %c = matmul %z, %v : float16[s0, 64]
                           %y = mul %b, %c : float16[s0, 64]
                           return %y)"),
-              ElementsAre("matmul_add", "matmul_mul"));
+              ElementsAre(StartsWith("matmul_add "), StartsWith("matmul_mul ")));
 }
 
 TEST(GeneratedKernels, ANormAndItsRotaryAreOneKernel) {

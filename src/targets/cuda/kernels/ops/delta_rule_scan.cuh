@@ -76,7 +76,8 @@ struct Kernel {
   // Zeros follow the `count` tokens.
   DEVICE static void fetch_rows(float (&to)[CHUNK][PITCH], const float* from, int heads,
                                 int count) {
-    for (int i = 4 * thread_index(); i < CHUNK * DEPTH; i += 4 * THREADS) {
+    // Unrolled, its offsets would stay in registers from chunk to chunk, and the state would spill.
+    NO_UNROLL for (int i = 4 * thread_index(); i < CHUNK * DEPTH; i += 4 * THREADS) {
       const int token = i / DEPTH, at = i % DEPTH;
       const bool exists = token < count;
       cp_async(&to[token][at], from + (exists ? i64(token) * heads * DEPTH + at : 0), exists);
