@@ -17,6 +17,8 @@ namespace {
 /// Where panels are narrow, several share each block of keys, which costs as much to fetch as one's
 /// products.
 constexpr int64_t kKeyBlock = 66, kQueryBlock = 64, kMostPanels = 16;
+/// In floats of one head's keys and values, for each thread.
+constexpr int64_t kMostCopied = 1 << 20;
 enum Variable : uint8_t { Batch, Head, Query, Key };
 
 /// Of [batch, heads, length, size]. Where sequences are packed, an item is a sequence's offset.
@@ -258,17 +260,15 @@ class Worker : Problem {
   }
 
   void run(int64_t task) {
-    // Neighbouring tasks share their bias if that is worth it, and otherwise their keys.
     const int64_t blocks = ceil_div(queries, query_block()), item = task / (blocks * heads);
-    const bool goes_by_head = p.bias_varies[Query] && !p.bias_varies[Head];
-    const int64_t head = (goes_by_head ? task : task / blocks) % heads,
-                  first = (goes_by_head ? task / heads : task) % blocks * query_block();
+    const int64_t head = (goes_by_head_ ? task : task / blocks) % heads,
+                  first = (goes_by_head_ ? task / heads : task) % blocks * query_block();
     const Range own{first, std::min(first + query_block(), queries)};
     const std::span panels(panels_.data(), ceil_div(own.size(), kernels.panel));
     for (int64_t i = 0, query = first; i < std::ssize(panels); ++i, query += kernels.panel)
       panels[i]->start(item, head, {query, std::min(query + kernels.panel, queries)});
     const int64_t group = head / (heads / frame(p.groups));
-    const Matrix k = matrix_of(p.k, item, group), v = matrix_of(p.v, item, group);
+    const auto [k, v] = keys_and_values(item, group);
     std::optional<bool> is_small;
     const auto has_small_scores = [&] {
       if (!is_small) {
@@ -284,6 +284,22 @@ class Worker : Problem {
   }
 
  private:
+  /// Heads lie interleaved, so fetching one's rows misses the cache at each. Where several tasks in
+  /// a row read them, they are copied together once.
+  std::pair<Matrix, Matrix> keys_and_values(int64_t item, int64_t group) {
+    const Matrix k = matrix_of(p.k, item, group), v = matrix_of(p.v, item, group);
+    if (!copies_heads_) return {k, v};
+    thread_local Scratch room;
+    float *const own_keys = room.room_for<float>(keys * (key_size + value_size)),
+                 *const own_values = own_keys + keys * key_size;
+    if (const std::pair wanted(item, group); std::exchange(copied_, wanted) != wanted) {
+      copy_rows(k, {0, keys}, {0, key_size}, own_keys, key_size);
+      copy_rows(v, {0, keys}, {0, value_size}, own_values, value_size);
+    }
+    return {{reinterpret_cast<const char*>(own_keys), DType::F32, key_size, 1},
+            {reinterpret_cast<const char*>(own_values), DType::F32, value_size, 1}};
+  }
+
   /// At least the length of each of these rows of queries or keys. By Cauchy-Schwarz, the product
   /// of two such bounds every score.
   float length_bound(const Matrix& x, Range rows) {
@@ -325,11 +341,17 @@ class Worker : Problem {
 
   /// A dense copy is kinder to the cache, unless it is read only once.
   FloatRows fetch(const Matrix& x, Range rows, int64_t size, float* room) const {
-    if (queries == 1 || has_pairs(queries)) return read_rows(x, rows, {0, size}, room);
+    if (queries == 1 || has_pairs(queries) || copies_heads_)
+      return read_rows(x, rows, {0, size}, room);
     copy_rows(x, rows, {0, size}, room, size);
     return {room, size};
   }
 
+  /// Neighbouring tasks share their bias if that is worth it, and otherwise their keys.
+  bool goes_by_head_ = p.bias_varies[Query] && !p.bias_varies[Head];
+  bool copies_heads_ = !goes_by_head_ &&
+                       queries > query_block() && keys*(key_size + value_size) <= kMostCopied;
+  std::optional<std::pair<int64_t, int64_t>> copied_;  ///< Which item and group.
   std::array<std::optional<Panel>, kMostPanels> panels_;
   float *scores_, *k_, *v_, *peaks_, *pairs_;
 };

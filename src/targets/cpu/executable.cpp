@@ -101,7 +101,6 @@ void Workspace::reserve(int64_t bytes) {
   bytes_ = 0;
   arena_ = allocate_pages(budget_, bytes);
   bytes_ = bytes;
-  prefer_large_pages(arena_.get(), bytes);
 }
 
 void Workspace::place(const plan::Plan& plan, const plan::Binding& binding,
@@ -230,7 +229,6 @@ CpuExecutable::CpuExecutable(const Graph& optimised, const PassSet& passes, Arit
       pack_all(packing, value.bytes().data(), in_block(packed), team);
     for (const Tensor& source : recipes[i].sources) release_pages(source.bytes());
   }
-  prefer_large_pages(block.get(), total);
   has_overflowed_weights = workspace.overflowed;
   if (!has_overflowed_weights) store.add(made);  // Another graph would not hear of the overflow.
 }

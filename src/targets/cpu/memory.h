@@ -14,10 +14,6 @@ std::shared_ptr<char> allocate_pages(const Budget& budget, int64_t bytes);
 /// Takes the pages that are about to be written all at once, which is faster than a fault for each.
 void claim_pages(char* start, int64_t bytes);
 
-/// They are faster to stream through, but in a virtual machine can be far slower to come by. Asked
-/// for once the memory is filled, they come in the background.
-void prefer_large_pages(char* start, int64_t bytes);
-
 /// A thread's working space for one purpose. It only grows, and then forgets its contents.
 class Scratch {
  public:

@@ -27,6 +27,11 @@ void for_each_run(const float* guard, bool by_lane, int64_t lanes, const Visit& 
   }
 }
 
+/// As one row, if the rows of `x` follow each other.
+Extent flattened(const Grid& x, Extent extent) {
+  return x.by_lane && x.pitch == extent.lanes ? Extent{1, extent.rows * extent.lanes} : extent;
+}
+
 template <class Total, class T>
 void merge(ScalarOp function, const Grid totals, const Grid x, Extent extent) {
   const auto merge_by = [&](const auto& join) {
@@ -114,9 +119,17 @@ Chain TileBuilder::link(ScalarOp function, Chain a, Chain b) {
                            (!covers(a.first, b.first) || b.links.size() > a.links.size());
   if (is_reversed) std::swap(a, b);
   if (!covers(a.first, b.first)) return {apply(function, {finish(a), finish(b)})};
-  if (a.function || a.links.size() == Chain::kMostLinks) a = {finish(a)};
-  a.links.push_back({function, is_reversed, finish(b)});
-  return a;
+  return extended(a, {function, is_reversed, finish(b)});
+}
+
+Chain TileBuilder::link(const HardSwish& hard_swish, const Chain& x) {
+  return extended(x, {ScalarOp::Mul, false, number(DType::F32, 1), hard_swish});
+}
+
+Chain TileBuilder::extended(Chain chain, const Chain::Step& step) {
+  if (chain.function || chain.links.size() == Chain::kMostLinks) chain = {finish(chain)};
+  chain.links.push_back(step);
+  return chain;
 }
 
 void TileBuilder::emit(const Chain& chain, const Register& shape, const auto& target) {
@@ -127,8 +140,8 @@ void TileBuilder::emit(const Chain& chain, const Register& shape, const auto& ta
     bool is_one_row = to.by_lane && is_dense(to) && is_dense(first);
     std::array<Link, Chain::kMostLinks> links;
     for (size_t i = 0; i < chain.links.size(); ++i) {
-      const auto& [function, is_reversed, operand] = chain.links[i];
-      links[i] = {function, is_reversed, tile[operand]};
+      const auto& [function, is_reversed, operand, hard_swish] = chain.links[i];
+      links[i] = {function, is_reversed, tile[operand], hard_swish ? &*hard_swish : nullptr};
       is_one_row &= is_dense(links[i].operand);
     }
     if (is_one_row) extent = {1, extent.rows * extent.lanes};
@@ -169,7 +182,7 @@ Register TileBuilder::converted(const Register& x, DType dtype, Converter put) {
   const Register result = make(dtype, x.by_row, x.by_lane);
   out->emplace_back([=](Tile& tile) {
     const Grid source = tile[x], target = tile.fresh(result);
-    const auto [rows, lanes] = tile.extent_of(result);
+    const auto [rows, lanes] = flattened(source, tile.extent_of(result));
     for (int64_t row = 0; row < rows; ++row)
       put(byte_at(source, x.dtype, row), source.by_lane, byte_at(target, dtype, row), 1, lanes);
   });
@@ -302,8 +315,8 @@ Register TileBuilder::lookup(const Register& x, const Register& extent, bool wra
     const Grid indices = tile[x], truths = tile[truth], target = tile.fresh(result);
     const int64_t limit = integer_in(tile[extent]);
     const auto [rows, lanes] = tile.extent_of(result);
-    if (lanes == 1 && indices.pitch == 1 &&
-        vector_kernels().copy_if_below(indices.row<int64_t>(0), rows, limit,
+    if (indices.pitch == lanes && (indices.by_lane || lanes == 1) &&
+        vector_kernels().copy_if_below(indices.row<int64_t>(0), rows * lanes, limit,
                                        target.row<int64_t>(0)))
       return;
     for (int64_t row = 0; row < rows; ++row) {

@@ -36,6 +36,7 @@ struct Chain {
     ScalarOp function;
     bool is_reversed;
     Register operand;
+    std::optional<HardSwish> hard_swish = {};
   };
 
   Register first;
@@ -64,6 +65,8 @@ class TileBuilder {
   Register apply(ScalarOp function, const std::vector<Register>& operands);
   /// function(a, b), where that can be a link.
   Chain link(ScalarOp function, Chain a, Chain b);
+  /// `x` must vary by lane.
+  Chain link(const HardSwish& hard_swish, const Chain& x);
   Register finish(const Chain& chain);
   /// Finishes it in memory, where lanes are neighbours.
   void store(const Access& to, const Chain& chain);
@@ -92,6 +95,8 @@ class TileBuilder {
  private:
   Register make(DType dtype, bool by_row, bool by_lane);
   Register apply(GridFunction call, DType result_type, const std::vector<Register>& operands);
+  /// `chain` with one more link.
+  Chain extended(Chain chain, const Chain::Step& step);
   /// `target(tile)` gives the grid for the result, which varies as `shape` does.
   void emit(const Chain& chain, const Register& shape, const auto& target);
   Register converted(const Register& x, DType dtype, Converter put);

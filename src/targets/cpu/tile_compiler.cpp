@@ -6,6 +6,7 @@
 #include "ir/evaluate.h"
 #include "support/algorithm.h"
 #include "support/error.h"
+#include "targets/cpu/activations.h"
 #include "targets/cpu/elements.h"
 
 namespace kiln::cpu {
@@ -156,9 +157,10 @@ class TileCompiler : public TileBuilder {
            stride_of(each.offset, tiling_.variables[tiling_.lane]) == 1;
   }
 
-  /// A float32 value. If it has one reader, that can add to the work that makes it.
-  Chain chain_of(int id) {
-    const bool is_private = uses_[id] == 1 && !known_.values.contains(id);
+  /// A float32 value. If the caller accounts for all its uses, it can add to the work that makes
+  /// it.
+  Chain chain_of(int id, int own_uses = 1) {
+    const bool is_private = uses_[id] == own_uses && !known_.values.contains(id);
     const auto chain = is_private ? extend_chain(kernel_.instructions[id]) : std::nullopt;
     return chain ? *chain : Chain{value(id)};
   }
@@ -169,8 +171,13 @@ class TileCompiler : public TileBuilder {
     if (in.as<Normalise>()) return normalised(in);
     if (!in.as<Apply>()) return std::nullopt;
     const ScalarOp function = in.as<Apply>()->function;
-    if (const auto x = operand_of_silu(in)) return Chain{value(*x), {}, vector_kernels().silu};
-    if (const auto slope = slope_of_leaky_relu(in)) {
+    if (const auto x = operand_of_silu(kernel_, in))
+      return Chain{value(*x), {}, vector_kernels().silu};
+    if (const auto found = as_hard_swish(kernel_, in)) {
+      const Chain x = chain_of(found->operand, 2);
+      if (x.first.by_lane) return link(found->gate, x);
+    }
+    if (const auto slope = slope_of_leaky_relu(kernel_, in)) {
       const Register x = value(in.operands[2]), factor = value(*slope);
       if (Chain::covers(x, factor)) return link(Select, {x}, {factor});
     }
@@ -186,31 +193,6 @@ class TileCompiler : public TileBuilder {
     const Chain distance = link(Sub, {x}, {value(in.operands[1])});
     const std::vector<Register>& moments = totals_.at(in.operands[1]);
     return link(Mul, link(Sub, distance, {moments[1]}), {moments[2]});
-  }
-
-  /// The x of x * sigmoid(x), if that is done in float32.
-  std::optional<int> operand_of_silu(const Instruction& in) const {
-    if (!in.applies(Mul) || held_as(in.dtype) != DType::F32) return std::nullopt;
-    for (const int side : {0, 1}) {
-      const Instruction& gate = kernel_.instructions[in.operands[side]];
-      if (gate.applies(Sigmoid) && gate.operands[0] == in.operands[1 - side])
-        return gate.operands[0];
-    }
-    return std::nullopt;
-  }
-
-  /// The slope of select(x < 0, x * slope, x).
-  std::optional<int> slope_of_leaky_relu(const Instruction& in) const {
-    if (!in.applies(Select)) return std::nullopt;
-    const Instruction &test = kernel_.instructions[in.operands[0]],
-                      &scaled = kernel_.instructions[in.operands[1]];
-    const int x = in.operands[2];
-    if (!test.applies(Less) || test.operands[0] != x || !scaled.applies(Mul) ||
-        !contains(scaled.operands, x))
-      return std::nullopt;
-    const auto* zero = kernel_.instructions[test.operands[1]].as<Literal>();
-    if (!zero || zero->value != 0) return std::nullopt;
-    return scaled.operands[scaled.operands[0] == x ? 1 : 0];
   }
 
   Register compile(const Lookup& op, const Instruction& in, int) {

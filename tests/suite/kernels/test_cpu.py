@@ -79,7 +79,7 @@ def test_products_of_every_shape_of_tile(engine, isa, kind):
         )
         body = "p = MatMul (x, w) q = Add (p, bias) r = Neg (z) s = Add (q, r) y = Relu (s)"
         data_sets = []
-        for rows in [0, 1, 2, 3, 4, 5, 6, 7, 200]:
+        for rows in [0, 1, 2, 3, 4, 5, 6, 7, 13, 200]:
             x, z = (np.round(normal(rows, n) / 2).astype(dtype) for n in (depth, columns))
             # Whole numbers this small add up exactly in any order.
             want = np.maximum(np.float64(x) @ np.float64(w) + np.float64(bias) - np.float64(z), 0)

@@ -250,3 +250,31 @@ def test_top_k_selects_or_sorts_with_ties_in_order(engine, kind, largest):
         order = np.argsort(-np.float64(x) if largest else x, 1, kind="stable")[:, :k]
         data_sets.append(([x, np.int64([k])], [np.take_along_axis(x, order, 1), order]))
     engine.check(proto, data_sets, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [
+        "h = HardSwish (u)",
+        "g = HardSigmoid <alpha = 0.3, beta = 0.4> (u) h = Mul (g, u)",
+        "a = Add (u, three) g = Clip (a, zero, six) m = Mul (u, g) h = Div (m, six)",
+        "g = HardSigmoid (u) m = Mul (u, g) h = Add (m, g)",
+        "g = HardSigmoid (u) h = Mul (x, g)",
+    ],
+)
+def test_hard_swish_in_each_spelling(engine, gate):
+    proto = model(
+        f"(float[n, k] x) => (y) {{ u = Mul (x, three) {gate} y = Sub (h, three) }}",
+        **{name: np.float32(x) for name, x in {"zero": 0, "three": 3, "six": 6}.items()},
+    )
+    engine.check_with_onnxruntime(proto, [normal(1, 1)], [normal(7, 21)], [normal(3, 2500)])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_each_item_and_group_of_a_long_attention_has_its_own_keys(engine, threads):
+    body = "y = Attention <q_num_heads = 4, kv_num_heads = 2> (q, k, v)"
+    declared = "float[n, i, 32] q, float[n, j, 16] k, float[n, j, 24] v"
+    proto = model(f"({declared}) => (y) {{ {body} }}", opset=23)
+    sizes = [(2, 130, 70), (3, 600, 5)]
+    inputs = [[normal(n, i, 32), normal(n, j, 16), normal(n, j, 24)] for n, i, j in sizes]
+    engine.check(proto, [(x, onnxruntime_outputs(proto, x)) for x in inputs], "--threads", threads)

@@ -15,6 +15,12 @@ struct Patch {
 
   template <class Function>
   HWY_INLINE void combine(Sums<Rows, Vectors>& x, const Grid& operand, Function function) const {
+    if (!operand.by_lane && operand.pitch == 0) {
+      const Vector scalar = splat(*operand.row<float>(0));
+      EACH(r, Rows)
+        EACH(v, Vectors) x[r][v] = function(x[r][v], scalar);
+      return;
+    }
     const float* from = corner(operand);
     const int64_t down = pitch(operand);
     if (operand.by_lane) {
@@ -38,14 +44,23 @@ struct Patch {
             hn::IfThenElse(Function == ScalarOp::Max ? x[r][v] <= b : x[r][v] >= b, b, x[r][v]);
   }
 
+  HWY_INLINE void gate(Sums<Rows, Vectors>& x, const HardSwish& by) const {
+    const Vector slope = splat(by.slope), offset = splat(by.offset), low = splat(by.low),
+                 high = splat(by.high);
+    EACH(r, Rows)
+      EACH(v, Vectors) x[r][v] *= at_most(at_least(hn::MulAdd(x[r][v], slope, offset), low), high);
+  }
+
   HWY_INLINE void run(const Grid& result, const Grid& first, std::span<const Link> links) const {
     using enum ScalarOp;
     Sums<Rows, Vectors> x;
     EACH(r, Rows)
       EACH(v, Vectors) x[r][v] = splat(0);
     combine(x, first, [](Vector, Vector b) HWY_ATTR { return b; });
-    for (const auto& [function, is_reversed, operand] : links) {
-      if (function == Mul) {
+    for (const auto& [function, is_reversed, operand, hard_swish] : links) {
+      if (hard_swish) {
+        gate(x, *hard_swish);
+      } else if (function == Mul) {
         combine(x, operand, [](Vector a, Vector b) HWY_ATTR { return a * b; });
       } else if (function == Add) {
         combine(x, operand, [](Vector a, Vector b) HWY_ATTR { return a + b; });

@@ -73,13 +73,14 @@ GridFunction index_function_for(ScalarOp function) {
 }
 
 bool copy_if_below(const int64_t* from, int64_t count, int64_t limit, int64_t* HWY_RESTRICT to) {
-  // As an unsigned number, a negative index is beyond any limit.
-  uint64_t greatest = 0;
+  // Only AVX-512 has a maximum of 64-bit integers. So this collects the signs of each index and of
+  // its distance below the limit.
+  uint64_t signs = 0;
   for (int64_t i = 0; i < count; ++i) {
     to[i] = from[i];
-    greatest = std::max(greatest, static_cast<uint64_t>(from[i]));
+    signs |= from[i] | (static_cast<uint64_t>(limit - 1) - from[i]);
   }
-  return std::cmp_less(greatest, limit);
+  return signs >> 63 == 0;
 }
 
 void gather_rows(const Grid& to, const Grid& from, const int64_t* starts, Extent extent) {

@@ -58,9 +58,7 @@ HWY_INLINE void store_int8_sums(const std::array<std::array<Integers, Vectors>, 
 template <bool HasVnni, int Rows, int Vectors>
 void multiply_int8_tiles(const Int8Product& p, int64_t first, int64_t tiles) {
   const int64_t a_pitch = p.a_pitch, words = p.words;
-  const int64_t lines =
-      first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, words);
-  const char* next = p.next.data();
+  auto [next, lines] = prefetches_from(p, first, Rows, words);
   for (int64_t row = first; row < first + tiles * Rows; row += Rows) {
     std::array<std::array<Integers, Vectors>, Rows> sums;
     EACH(v, Vectors) {

@@ -30,12 +30,18 @@ struct Grid {
 /// One scalar function on every element. A truth is the float 0 or 1.
 using GridFunction = void (*)(const Grid& result, const std::array<Grid, 3>& operands, Extent);
 
+/// x * clamp(slope * x + offset, low, high)
+struct HardSwish {
+  float slope = 1, offset = 0, low = 0, high = 1;
+};
+
 /// One step of a chain of arithmetic: x = function(x, operand), or function(operand, x).
 struct Link {
   ScalarOp
       function;      ///< Add, Sub, Mul, Div, Min or Max; or Select, which multiplies only if x < 0.
   bool is_reversed;  ///< Only for Sub.
   Grid operand;
+  const HardSwish* hard_swish = nullptr;  ///< If there is one, the step is that.
 };
 
 /// Rows of sums go here, as clamp(sum + bias + addend).

@@ -70,13 +70,23 @@ HWY_INLINE void add_term(Sums<Rows, Vectors>& sums, const float* a, int64_t a_pi
   }
 }
 
-/// Does `tiles` tiles from the row `first`. Each fetches its share of what comes next.
+/// The part of what comes next that the tiles from some row on prefetch, a line at each term.
+struct Prefetches {
+  const char* next;
+  int64_t lines;  ///< For each tile.
+};
+
+HWY_INLINE Prefetches prefetches_from(const auto& p, int64_t row, int tile_rows, int64_t terms) {
+  const int64_t bytes = std::ssize(p.next);
+  return {p.next.data() + bytes / p.rows * row,
+          std::min(hwy::DivCeil(bytes * tile_rows, p.rows * kLineBytes), terms)};
+}
+
+/// Does `tiles` tiles from the row `first`.
 template <bool Pairs, int Rows, int Vectors>
 void multiply_tiles(const Product& p, int64_t first, int64_t tiles) {
   const int64_t a_pitch = p.a_pitch, a_step = p.a_step, depth = p.depth;
-  const int64_t lines =
-      first > 0 ? 0 : std::min<int64_t>(p.next.size() / kLineBytes / tiles, depth);
-  const char* next = p.next.data();
+  auto [next, lines] = prefetches_from(p, first, Rows, depth);
   for (int64_t row = first; row < first + tiles * Rows; row += Rows) {
     Sums<Rows, Vectors> sums;
     EACH(r, Rows)
@@ -102,19 +112,14 @@ constexpr auto tile_functions(std::integer_sequence<int, Shapes...>) {
       &multiply_tiles<Pairs, Shapes / kPanelVectors + 1, Shapes % kPanelVectors + 1>...};
 }
 
-/// `functions` has one for each count of rows and of vectors.
+/// `functions` has one for each count of rows and of vectors. A tile of few rows waits for the
+/// latency of its FMAs, so the rows are divided evenly: 32 make two tiles of 6 and four of 5.
 void run_tiles(const auto& functions, const auto& p) {
-  const int64_t vectors = (p.columns + kLanes - 1) / kLanes, rest = p.rows % kTileRows;
-  int64_t done = 0;
-  const auto run = [&](int64_t rows, int64_t tiles) {
-    if (rows * tiles > 0) functions[(rows - 1) * kPanelVectors + vectors - 1](p, done, tiles);
-    done += rows * tiles;
-  };
-  // A tile of very few rows waits for the latency of its FMAs, so it shares with the one before.
-  const bool shares = p.rows > kTileRows && rest > 0 && rest <= kTileRows / 2;
-  run(kTileRows, p.rows / kTileRows - (shares ? 1 : 0));
-  if (shares) run((p.rows - done + 1) / 2, 1);
-  run(p.rows - done, 1);
+  if (p.rows == 0) return;
+  const int64_t vectors = hwy::DivCeil(p.columns, kLanes), tiles = hwy::DivCeil(p.rows, kTileRows);
+  const int64_t rows = p.rows / tiles, taller = p.rows % tiles;
+  if (taller > 0) functions[rows * kPanelVectors + vectors - 1](p, 0, taller);
+  functions[(rows - 1) * kPanelVectors + vectors - 1](p, taller * (rows + 1), tiles - taller);
 }
 
 template <bool Pairs>
