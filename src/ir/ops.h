@@ -223,6 +223,22 @@ struct Nms {
   bool operator==(const Nms&) const = default;
 };
 
+/// ONNX's RoiAlign, with the channels last. ir/roi_align.h says where its samples lie.
+///
+/// (images [N, H, W, C], boxes [R, 4] in pixels and in the widened type, each box's image [R])
+/// gives [R, bins down, bins across, C]. A box whose image does not exist gives zeros.
+struct RoiAlign {
+  static constexpr std::string_view kName = "roi_align";
+  int ratio = 0;  ///< The samples along each side of a bin. Zero takes about one for each pixel.
+  bool is_centred = true, averages = true;
+  void fields(auto& visit) {
+    visit("ratio", ratio);
+    visit("centred", is_centred);
+    visit("averages", averages);
+  }
+  bool operator==(const RoiAlign&) const = default;
+};
+
 /// ONNX's RNN, GRU and LSTM, which have G = 1, 3 and 4 gates, and S = 1, 1 and 2 states.
 ///
 /// (gates' inputs with their biases [D, T, B, G H], weights [D, G H, H], extras [D, 3 H], first
@@ -537,14 +553,14 @@ struct BlockMask {
 
 namespace kiln {
 
-using Op =
-    std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
-                 op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice, op::Concat,
-                 op::Fill, op::Gather, op::Scan, op::SegmentIds, op::TileList, op::Sort,
-                 op::Scatter, op::Nms, op::Recurrent, op::LinearAttention, op::MatMul,
-                 op::GroupedMatMul, op::QuantisedMatMul, op::Conv, op::QuantisedConv,
-                 op::WinogradConv, op::Pool, op::Softmax, op::Norm, op::Statistics, op::Attention,
-                 op::BlockMask, op::Update, op::Unpack, op::PagedAttention, op::Sample>;
+using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elementwise, op::Reduce,
+                        op::Reshape, op::Transpose, op::LaidOut, op::Broadcast, op::Slice,
+                        op::Concat, op::Fill, op::Gather, op::Scan, op::SegmentIds, op::TileList,
+                        op::Sort, op::Scatter, op::Nms, op::Recurrent, op::LinearAttention,
+                        op::MatMul, op::GroupedMatMul, op::QuantisedMatMul, op::Conv,
+                        op::QuantisedConv, op::WinogradConv, op::Pool, op::Softmax, op::Norm,
+                        op::Statistics, op::Attention, op::BlockMask, op::Update, op::Unpack,
+                        op::PagedAttention, op::Sample, op::RoiAlign>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

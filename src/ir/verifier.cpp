@@ -177,6 +177,15 @@ struct OperatorRules {
         {{dtype, joined(node.shape(), {4})}, {DType::I64, {node.dim(0)}}, {dtype, {}}});
   }
 
+  bool operator()(const op::RoiAlign& align) const {
+    if (in.empty() || in[0]->rank() != 4 || node.rank() != 4 || !is_float(node.dtype()))
+      return false;
+    return align.ratio >= 0 &&
+           has_operands({{node.dtype(), joined(sublist(in[0]->shape(), 0, 3), {node.dim(3)})},
+                         {widened(node.dtype()), {node.dim(0), 4}},
+                         {DType::I64, {node.dim(0)}}});
+  }
+
   bool operator()(const op::Recurrent& cell) const {
     if (node.rank() != 4 || !is_float(node.dtype()) || !node.dim(3).is_constant()) return false;
     const DType dtype = node.dtype();

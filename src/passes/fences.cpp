@@ -165,7 +165,7 @@ class Sensitivity {
   /// Whether the last bit of this operand can change the result by much more.
   bool is_sensitive(Value node, size_t operand) const {
     if (is_smooth_[node->id]) return false;
-    if (node->is<op::Sort, op::Nms>()) return true;
+    if (node->is<op::Sort, op::Nms>() || (node->is<op::RoiAlign>() && operand == 1)) return true;
     if (!node->is<op::Elementwise>()) return false;
     if (!is_float(node->dtype()) || is_tiny(node->dtype()) ||
         applies_any(node, {Bitcast, Floor, Ceil, Round, Sign, Mod, Fmod, Asin, Acos, Acosh, Atanh}))

@@ -54,7 +54,8 @@ std::vector<bool> find_read_as_images(const Graph& graph) {
     if (gathers_pixels(node)) is_image[node->inputs[0]->id] = true;
     if (norms_groups(node) && normed_image(node)->rank() > 3)
       is_image[normed_image(node)->id] = true;
-    if (node->has_windows() && node->rank() > 3 && node->inputs[0]->is<op::Transpose>())
+    const bool reads_pixels = node->has_windows() || node->is<op::RoiAlign>();
+    if (reads_pixels && node->rank() > 3 && node->inputs[0]->is<op::Transpose>())
       is_image[node->inputs[0]->inputs[0]->id] = true;
     if (!is_image[node->id] || !node->is<op::Elementwise, op::Reshape>()) continue;
     for (const Value operand : node->inputs) is_image[operand->id] = true;

@@ -167,7 +167,8 @@ std::vector<Storage> choose_storage(const Graph& graph, DType narrow, const Node
 
 bool follows_reader(Value reader, size_t operand) {
   const bool is_for_scores = reader->attention() && operand >= 3;
-  return reader->inputs[operand]->dtype() == DType::F32 && !is_for_scores;
+  const bool is_box = reader->is<op::RoiAlign>() && operand == 1;
+  return reader->inputs[operand]->dtype() == DType::F32 && !is_for_scores && !is_box;
 }
 
 bool survives_as(DType narrow, const Tensor& constant) {

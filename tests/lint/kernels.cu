@@ -60,6 +60,7 @@ __device__ double ceil(double);
 #include <ops/nms.cuh>
 #include <ops/recurrent_mma.cuh>
 #include <ops/recurrent_simt.cuh>
+#include <ops/roi_align.cuh>
 #include <ops/sample.cuh>
 #include <ops/scan.cuh>
 #include <ops/scatter.cuh>
@@ -221,11 +222,12 @@ struct OperatorConfig {
   using Element = half;
   using Number = float;
   static constexpr int THREADS = 512, PART = 2048, IDENTITY = 0, RUN = 2048, SHARE = 128,
-                       PARTS = 32;
+                       PARTS = 32, RATIO = 0;
   static constexpr int CHANNELS = 320, GROUPS = 32, V = 8, ITEMS = 8, ACROSS = 14;
   static constexpr int GATES = 4, DIRECTIONS = 2, WIDTH = 650, BLOCK_M = 8, VOCABULARY = 32000;
   static constexpr float FULL_WEIGHT = 0x1p40F, VANISHING_GAP = 28;
   static constexpr bool DESCENDING = true, IS_WIDE = true, REPLACES = false;
+  static constexpr bool IS_CENTRED = true, AVERAGES = true;
   static constexpr bool REVERSES = true, IS_VARIANT = false, QUANTISES_STATE = false;
   static constexpr float CLIP = 0, EPSILON = 1e-5F;
 
@@ -243,6 +245,7 @@ template struct group_norm::Kernel<OperatorConfig>;
 template struct nms::Kernel<OperatorConfig>;
 template struct recurrent_mma::Kernel<OperatorConfig>;
 template struct recurrent_simt::Kernel<OperatorConfig>;
+template struct roi_align::Kernel<OperatorConfig>;
 template struct sample::Kernel<OperatorConfig>;
 template struct scan::Kernel<OperatorConfig>;
 template struct scatter::Kernel<OperatorConfig>;

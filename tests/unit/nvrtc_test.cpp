@@ -120,7 +120,8 @@ TEST_P(OnMainArchitectures, ALongConcatCompiles) {
 
 TEST_P(OnMainArchitectures, EveryOtherHandwrittenKernelCompiles) {
   for (const char* type : {"float16", "float64"}) {
-    const Graph graph = parse_graph(fmt::format(R"(
+    const Graph graph =
+        parse_graph(fmt::format(R"(
         %x = input name="x" : {0}[s0, s1]
         %keys = input name="keys" : {0}[s0, s1, s2]
         %list = input name="list" : int64[s0]
@@ -130,6 +131,8 @@ TEST_P(OnMainArchitectures, EveryOtherHandwrittenKernelCompiles) {
         %r = input name="r" : {0}[1, 2600, 650]
         %p = input name="p" : {0}[1, 1950]
         %first = input name="first" : {0}[2, 1, s0, 650]
+        %images = input name="images" : {0}[2, s1, s2, 256]
+        %regions = input name="regions" : {1}[s0, 4]
         %a = scan %x by=product : {0}[s0, s1]
         %b = sort %keys descending=true : int64[s0, s1]
         %c = scatter %x, %x, %list, %list replaces=false by=max : {0}[s0, s1]
@@ -137,8 +140,10 @@ TEST_P(OnMainArchitectures, EveryOtherHandwrittenKernelCompiles) {
         %e = recurrent %gates, %r, %p, %first, %list gates=4 reverses=true is_variant=false clip=0 activations=[0, 1, 10] alphas=[0, 0, 0] betas=[0, 0, 0] quantises_state=false : {0}[s1 + 2, 1, s0, 650]
         %f = cast %x : float8_e5m2fnuz[s0, s1]
         %g = cast %x : int4[s0, s1]
-        return %a, %b, %c, %d, %e, %f, %g)",
-                                                type));
+        %h = roi_align %images, %regions, %list ratio=0 centred=true averages=true : {0}[s0, 7, 7, 256]
+        %i = roi_align %images, %regions, %list ratio=2 centred=false averages=false : {0}[s0, 7, 7, 256]
+        return %a, %b, %c, %d, %e, %f, %g, %h, %i)",
+                                type, type == std::string_view("float64") ? type : "float32"));
     expect_clean(lower_graph(graph, {}, GetParam()).modules, GetParam());
   }
 }

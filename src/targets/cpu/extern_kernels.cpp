@@ -232,8 +232,10 @@ Task lower_extern(TaskBuilder& b, const Anchor& anchor) {
   const Value node = anchor.node;
   if (node->is<op::Concat>()) return lower_concat(b, node);
   if (node->is<op::Sort>()) return lower_sort(b, node);
-  const bool needs_vectors = node->is<op::Recurrent, op::LinearAttention, op::GroupedMatMul>();
+  const bool needs_vectors =
+      node->is<op::RoiAlign, op::Recurrent, op::LinearAttention, op::GroupedMatMul>();
   if (needs_vectors && node->dtype() == DType::F64) return lower_by_reference(b, node);
+  if (node->is<op::RoiAlign>()) return lower_roi_align(b, anchor);
   if (node->is<op::Recurrent>()) return lower_recurrent(b, anchor);
   if (node->is<op::LinearAttention>()) return lower_linear_attention(b, anchor);
   if (node->is<op::GroupedMatMul>()) return lower_grouped_matmul(b, anchor);

@@ -26,6 +26,12 @@ Value summed_wide(Builder& b, Value node, int first_wide) {
   return b.cast(b.add(node->op, operands, {DType::F32, node->shape()}), node->dtype());
 }
 
+Value with_wide_image(Builder& b, Value node) {
+  Values operands = node->inputs;
+  operands[0] = b.cast(operands[0], DType::F32);
+  return b.cast(b.add(node->op, operands, {DType::F32, node->shape()}), node->dtype());
+}
+
 bool is_pointwise_conv(Value node) {
   const op::Conv* conv = node->conv();
   const size_t count = node->rank() - 2;
@@ -142,6 +148,7 @@ Graph legalise_composites(const Graph& graph, const PassSet& passes,
   return Rewriter::rebuild(graph, passes.builder_options(), [&](Rewriter& b, Value old) {
     const Value node = b.copy(old);
     if (node->is_quantised()) return legal_quantised(b, node);
+    if (node->is<op::RoiAlign>() && is_narrow_float(node->dtype())) return with_wide_image(b, node);
     if (node->has_windows())
       return legal_windows(b, node, may_transform && old->conv() && is_static[old->inputs[1]->id]);
     if (!node->attention() || (has_vectors(node) && passes.has(Pass::FuseAttention))) return node;

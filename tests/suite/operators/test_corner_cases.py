@@ -233,6 +233,32 @@ def test_a_region_may_be_many_times_its_image(engine, mode):
     )
 
 
+@pytest.mark.parametrize(("ratio", "channels"), [(0, 1), (0, 45), (3, 64)])
+@pytest.mark.parametrize("flags", [[], ["--fp16"]], ids=["float32", "fp16"])
+def test_regions_of_a_feature_map(engine, ratio, channels, flags):
+    """Only the features may be narrowed: float16 cannot place a box near pixel 1,000."""
+    proto = model(
+        f"""(float[2, 3, h, w] x, float[r, 4] boxes, int64[r] images) => (y) {{ c = Conv (x, k)
+        y = RoiAlign <sampling_ratio = {ratio}, spatial_scale = 0.25, output_height = 2,
+            output_width = 3> (c, boxes, images) }}""",
+        k=normal(channels, 3, 1, 1) / 2,
+    )
+    boxes = np.float32([[4001.3, 1.5, 4030.9, 17.2], [3.1, -9, 99.7, 11], [8.5, 8.5, 9.1, 8.9]])
+    x, images = normal(2, 3, 5, 1010), np.int64([1, 0, 1])
+    all_inputs = [[x, boxes[:r], images[:r]] for r in (3, 0)]
+    cases = [(inputs, onnxruntime_outputs(proto, inputs)) for inputs in all_inputs]
+    engine.check(proto, cases, *flags, atol=5e-3 if flags else 1e-4)
+
+
+def test_a_region_must_name_an_image_of_the_batch(engine):
+    proto = model("""(float[n, 2, 4, 4] x, float[r, 4] boxes, int64[r] images) => (y) {
+        y = RoiAlign (x, boxes, images) }""")
+    inputs = [normal(2, 2, 4, 4), np.float32([[0, 0, 3, 3]]), np.int64([2])]
+    result = engine("test", engine.case(proto, [(inputs, [normal(1, 2, 1, 1)])]), status=None)
+    assert "RoiAlign" in result.stdout + result.stderr
+    assert "out of range" in result.stdout + result.stderr
+
+
 def test_a_sequence_of_length_zero_ends_in_a_zero_state(engine):
     proto = model(
         """(float[t, 2, 3] x, int32[2] lengths, float[1, 2, 4] first) => (y, last) {

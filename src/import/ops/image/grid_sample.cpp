@@ -46,8 +46,7 @@ Value sample_grid(NodeContext& n) {
     return padding == "zeros" ? inside_only(own, length) : clamped(own, length);
   });
   const Shape shape = joined({x->dim(0), x->dim(1)}, sublist(grid->shape(), 1, count + 1));
-  return sample(n, is_float(x->dtype()) ? x : x.as(DType::F64), {0, 1}, {}, taps, shape)
-      .as(x->dtype());
+  return sample(n, is_float(x->dtype()) ? x : x.as(DType::F64), {0, 1}, taps, shape).as(x->dtype());
 }
 
 Value affine_grid(NodeContext& n) {

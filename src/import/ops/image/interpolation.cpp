@@ -44,21 +44,19 @@ InterpolationTaps inside_only(InterpolationTaps taps, const Dim& extent) {
   return clamped(taps, extent);
 }
 
-Formula sample(Builder& b, Value table, const Axes& sources, const Values& indices,
-               const std::vector<InterpolationTaps>& taps, const Shape& shape, ScalarOp join) {
+Formula sample(Builder& b, Value table, const Axes& sources,
+               const std::vector<InterpolationTaps>& taps, const Shape& shape) {
   const Axes all_sources = joined(sources, Axes(taps.size(), op::Gather::kIndexed));
   // Takes the index of a tap for each axis so far, and goes through those of the next axis.
   const std::function<Formula(const Values&)> sum_from = [&](const Values& chosen) {
-    if (chosen.size() == taps.size()) {
-      const Value element = b.gather(table, all_sources, joined(indices, chosen), shape);
-      return Formula(b, indices.empty() ? b.in_range(element) : element).wide();
-    }
+    if (chosen.size() == taps.size())
+      return Formula(b, b.in_range(b.gather(table, all_sources, chosen, shape))).wide();
     const InterpolationTaps& own = taps[chosen.size()];
     const auto term = [&](const InterpolationTap& tap) {
       return tap.weigh(sum_from(joined(chosen, {tap.index})));
     };
     Formula result = term(own[0]);
-    for (size_t i = 1; i < own.size(); ++i) result = result.zip(join, term(own[i]));
+    for (size_t i = 1; i < own.size(); ++i) result = result + term(own[i]);
     return result;
   };
   return sum_from({});

@@ -32,11 +32,10 @@ Formula cubic_weight(const Formula& distance, double coefficient);
 InterpolationTaps clamped(InterpolationTaps taps, const Dim& extent);
 InterpolationTaps inside_only(InterpolationTaps taps, const Dim& extent);
 
-/// The weighted elements of `table` at every combination of taps, joined by `join`, in widened
-/// precision. The taps are for its last axes, and must lie within them; `sources` and `indices` are
-/// as in a gather of the others.
-Formula sample(Builder& b, Value table, const Axes& sources, const Values& indices,
-               const std::vector<InterpolationTaps>& taps, const Shape& shape,
-               ScalarOp join = ScalarOp::Add);
+/// The sum of the weighted elements of `table` at every combination of taps, in widened precision.
+/// The taps are for its last axes, and must lie within them; `sources` is as in a gather of the
+/// others.
+Formula sample(Builder& b, Value table, const Axes& sources,
+               const std::vector<InterpolationTaps>& taps, const Shape& shape);
 
 }  // namespace kiln

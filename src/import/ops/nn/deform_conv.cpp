@@ -48,7 +48,7 @@ Value convolve_deformed(NodeContext& n) {
         x->dim(2 + i));
   });
   Formula patches = sample(n, x.reshape(joined({batch, groups, channels}, sizes_of_image(x))),
-                           {0, 1, 2}, {}, samples, shape);
+                           {0, 1, 2}, samples, shape);
   if (n.has_input(4)) patches = patches * for_each_tap(4, 1).at(3 + count, 0);
   return add_bias(
       n,
