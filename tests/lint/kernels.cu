@@ -22,7 +22,7 @@ template <class T> __device__ T __shfl_sync(unsigned, T, int);
 template <class T> __device__ T __shfl_xor_sync(unsigned, T, int);
 __device__ bool __any_sync(unsigned, bool), __all_sync(unsigned, bool);
 __device__ void __syncwarp();
-__device__ int __syncthreads_or(int);
+__device__ int __syncthreads_or(int), atomicAdd(int*, int);
 __device__ unsigned __ballot_sync(unsigned, bool);
 __device__ int __ffs(unsigned), __popc(unsigned);
 __device__ unsigned __byte_perm(unsigned, unsigned, unsigned), __vmaxu2(unsigned, unsigned);
@@ -50,6 +50,7 @@ __device__ double ceil(double);
 #include <gemm/gemv.cuh>
 #include <gemm/grouped_gemm.cuh>
 #include <gemm/grouped_gemv.cuh>
+#include <gemm/grouped_wgmma.cuh>
 #include <gemm/mma_gemm.cuh>
 #include <gemm/multistage.cuh>
 #include <gemm/simt_gemm.cuh>
@@ -189,6 +190,7 @@ struct GroupedConfig {
 
 auto* const grouped_tiles_kernel = &grouped_tiles::Kernel<GroupedConfig<0>>::run;
 auto* const grouped_gemm_kernel = &grouped_gemm::Kernel<GroupedConfig<0>>::run;
+auto* const grouped_wgmma_kernel = &grouped_wgmma::Kernel<GroupedConfig<0>>::run;
 auto* const grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<0>>::multiply;
 auto* const quantised_grouped_gemm_kernel = &grouped_gemm::Kernel<GroupedConfig<4>>::run;
 auto* const quantised_grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<4>>::multiply;

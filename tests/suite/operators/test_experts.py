@@ -11,10 +11,9 @@ SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "k": 2, "normalize_ro
 
 
 def each_kernel(engine):
-    """Flags for the GPU's GEMV and its tiles, as weights so small would always get the first."""
-    return (
-        [["--use", f"matmul={x}"] for x in ("rows", "128x128")] if engine.flag == "--gpu" else [[]]
-    )
+    """Flags for the GPU's GEMV and its GEMMs, as weights so small would always get the first."""
+    kernels = "rows", "128x128", "128x128m"
+    return [["--use", f"matmul={x}"] for x in kernels] if engine.flag == "--gpu" else [[]]
 
 
 def tokens(count, dtype=np.float32):
@@ -271,12 +270,12 @@ def grouped(dtype, groups, depth, columns):
 
 @pytest.mark.parametrize(
     ("element", "depth", "columns"),
-    [("float16", 264, 136), ("bfloat16", 64, 8), ("float", 100, 40), ("float16", 1101, 19)],
+    [("float16", 264, 264), ("bfloat16", 64, 8), ("float", 100, 40), ("float16", 1101, 19)],
 )
 def test_groups_of_every_size(engine, element, depth, columns):
     """Their counts lie on each side of every height of tile."""
     dtype = FLOATS[element]
-    counts = [0, 1, 32, 33, 0, 65, 97, 129] if columns % 8 == 0 else [0, 3, 2, 0, 0, 1, 0, 1]
+    counts = [0, 1, 32, 33, 0, 65, 97, 129, 196] if columns % 8 == 0 else [0, 3, 2, 0, 0, 1, 0, 1]
     proto, weights, bias = grouped(dtype, len(counts), depth, columns)
     many = np.random.default_rng(0).permutation(np.arange(len(counts)).repeat(counts))
     sets = []
@@ -287,6 +286,18 @@ def test_groups_of_every_size(engine, element, depth, columns):
     unit = float(ml_dtypes.finfo(dtype).eps) * (1 if dtype.itemsize == 2 else 16)
     for flags in each_kernel(engine):
         engine.check(proto, sets, *flags, rtol=2 * unit, atol=4 * unit)
+
+
+@pytest.mark.targets("gpu")
+def test_a_cta_takes_several_tiles(engine):
+    proto, weights, bias = grouped(np.float16, 40, 328, 520)
+    chosen = np.random.default_rng(0).zipf(1.3, (4000, 3)) % 40
+    x = normal(len(chosen), 328, dtype=np.float16)
+    want = np.float32(bias)[chosen]
+    for group, matrix in enumerate(np.float32(weights)):
+        want[chosen == group] += np.float32(x)[(chosen == group).nonzero()[0]] @ matrix
+    for flags in each_kernel(engine):
+        engine.check(proto, [([x, chosen], [np.float16(want)])], *flags, rtol=2e-3, atol=4e-3)
 
 
 @pytest.mark.parametrize("index", [-1, 3])

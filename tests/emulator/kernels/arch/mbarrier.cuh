@@ -24,6 +24,8 @@ struct Ring {
   }
   void release(u32 n) { ++empty[n % STAGES]; }
 
-  void init_for_cp_async(u32 consumer_warps) { init(1, consumer_warps); }
+  void init_for_cp_async(u32 producer_warps, u32 consumer_warps) {
+    init(producer_warps, consumer_warps);
+  }
   void submit_cp_async(u32 n) { submit(n); }
 };

@@ -83,6 +83,7 @@ inline bool any_in_block(bool own) {
   block_barrier();
   return result;
 }
+inline int count_one(int& counter) { return counter++; }
 inline int count_bits(unsigned word) { return __builtin_popcount(word); }
 template <class T>
 T multiply_without_fma(T a, T b) {

@@ -1,4 +1,4 @@
-// Grouped matmuls, on kernels/gemm/grouped_gemv.cuh and kernels/gemm/grouped_gemm.cuh.
+// Grouped matmuls, on grouped_gemv.cuh, grouped_gemm.cuh and grouped_wgmma.cuh in kernels/gemm.
 
 #include <numeric>
 
@@ -75,8 +75,9 @@ struct GroupedFamily : KernelFamily {
 
 struct GroupedGemvFamily final : GroupedFamily {
   Refusal why_not(Value node, const Gpu& gpu) const override {
-    if (gpu.forced == Forced::Tiling && !grouped_gemm_family().why_not(node, gpu))
-      return "tiles were asked for";
+    const bool has_tiles =
+        !grouped_gemm_family().why_not(node, gpu) || !grouped_wgmma_family().why_not(node, gpu);
+    if (gpu.forced == Forced::Tiling && has_tiles) return "tiles were asked for";
     return std::nullopt;
   }
 
@@ -103,80 +104,137 @@ struct GroupedGemvFamily final : GroupedFamily {
   }
 };
 
-struct GroupedGemmFamily final : GroupedFamily {
-  static constexpr int kThreads = 128, kBlock = 128, kLineBytes = 128, kStages = 3;
-  static constexpr int kSharedBytes = kStages * 2 * kBlock * kLineBytes;
+/// The rows, sorted by their groups into tiles, and the launch that sorts them.
+struct SortedRows {
+  SortedRows(StepBuilder& b, const GroupedProblem& p, const Anchor& anchor, int block_m)
+      : most_tiles(floor_div(p.rows, block_m) + p.groups),
+        order(b.temporary(p.rows * sizeof(int32_t))),
+        tiles(b.temporary(most_tiles * kTileBytes)) {
+    KernelConfig config("gemm/grouped_tiles");
+    config.set_int("THREADS", kThreads).set_int("GROUPS", p.groups).set_int("BLOCK_M", block_m);
+    GroupedFamily::describe_choices(config, anchor);
+    Parameters parameters;
+    parameters.add("const i64*", "groups", b.read(anchor.operands[GroupedFamily::kGroups].base));
+    parameters.add("int*", "order", order);
+    parameters.add("void*", "tiles", tiles);
+    parameters.add("i64", "rows", p.rows);
+    launch = b.launch(
+        config, parameters,
+        {"grouped_gemm_tiles", "  Kernel::run(groups, order, tiles, rows);\n", p.groups, kThreads});
+  }
+
+  static constexpr int kThreads = 1024, kTileBytes = 16;
+  static constexpr int kMostGroups = 8192;  ///< Each has a count in shared memory.
+
+  Dim most_tiles;
+  Address order, tiles;
+  Call launch;
+};
+
+/// What the two GEMMs on sorted rows share.
+struct GroupedTilesFamily : GroupedFamily {
+  static constexpr int kLineBytes = 128;
 
   Refusal why_not(Value node, const Gpu& gpu) const override {
     const GroupedProblem p(node);
-    if (!gpu.features.mma_sync || gpu.features.shared_bytes < kSharedBytes)
-      return "this GPU has no cp.async";
     if (gpu.forced == Forced::Gemv) return "the GEMV was asked for";
     if (p.dtype == DType::F64) return "its type is float64";
+    if (p.groups > SortedRows::kMostGroups) return "it has too many groups";
     if (p.columns % 8 != 0 || p.depth * size_of(p.dtype) % GroupedProblem::kVectorBytes != 0)
       return "its rows are no whole vectors";
     return std::nullopt;
   }
 
-  Variants variants(StepBuilder& b, const FusedOp& op) const override {
-    const GroupedProblem p(op.anchor->node);
-    constexpr int kTileBytes = 16;
-    const Dim slots = floor_div(p.rows, kBlock) + p.groups;
-    const Address order = b.temporary(p.rows * sizeof(int32_t)),
-                  tiles = b.temporary(slots * kTileBytes);
-    const auto read = [&](int operand) { return b.read(op.anchor->operands[operand].base); };
-
-    KernelConfig config("gemm/grouped_gemm");
-    config.set_type("Element", p.dtype).set_int("STAGES", kStages);
-    p.describe(config);
-    Parameters parameters;
-    parameters.add(pointer_to_const(p.dtype), "input", read(0));
-    parameters.add(pointer_to_const(p.weights->dtype()), "weights", read(1));
-    parameters.add("const int*", "order", order);
-    parameters.add("const void*", "tiles", tiles);
-    parameters.add(pointer_to(p.dtype), "result", b.write(op.anchor->node));
+  /// `parameters` has those that are the kernel's own, and `entry` lacks its body.
+  static Variant variant_of(StepBuilder& b, const Anchor& anchor, const SortedRows& sorted,
+                            KernelConfig config, Parameters parameters, Entry entry) {
+    const GroupedProblem p(anchor.node);
+    p.describe(config.set_type("Element", p.dtype));
+    parameters.add(pointer_to_const(p.dtype), "input", b.read(anchor.operands[0].base));
+    parameters.add("const int*", "order", sorted.order);
+    parameters.add("const void*", "tiles", sorted.tiles);
+    parameters.add(pointer_to(p.dtype), "result", b.write(anchor.node));
     parameters.add("i64", "experts_per_row", p.experts_per_row);
-    const Entry entry{.name = "grouped_gemm_multiply",
-                      .body = fmt::format("  Kernel::run({{{}}});\n", join(parameters.names)),
-                      .blocks = slots * ceil_div(p.columns, kBlock),
-                      .threads = kThreads,
-                      .shared_bytes = kSharedBytes,
-                      .blocks_per_sm = 2};
+    entry.body = fmt::format("  Kernel::run({{{}}});\n", join(parameters.names));
     b.step.flops = p.flops();
-    return {{.name = "grouped_gemm",
-             .guards = {{p.rows, INT32_MAX - kBlock, "the number of rows"}},
-             .nanoseconds = estimate(p, b.gpu()),
-             .calls = {make_tiles(b, p, *op.anchor, order, tiles),
-                       b.launch(config, parameters, entry)}}};
+    return {.name = "grouped_gemm",
+            .guards = {{p.rows, INT32_MAX - SortedRows::kThreads, "the number of rows"}},
+            .calls = {sorted.launch, b.launch(config, parameters, entry)}};
   }
 
- private:
-  static Call make_tiles(StepBuilder& b, const GroupedProblem& p, const Anchor& anchor,
-                         const Address& order, const Address& tiles) {
-    constexpr int kSortingThreads = 512;
-    KernelConfig config("gemm/grouped_tiles");
-    config.set_int("THREADS", kSortingThreads)
-        .set_int("GROUPS", p.groups)
-        .set_int("BLOCK_M", kBlock);
-    describe_choices(config, anchor);
-    Parameters parameters;
-    parameters.add("const i64*", "groups", b.read(anchor.operands[kGroups].base));
-    parameters.add("int*", "order", order);
-    parameters.add("void*", "tiles", tiles);
-    parameters.add("i64", "rows", p.rows);
-    return b.launch(config, parameters,
-                    {"grouped_gemm_tiles", "  Kernel::run(groups, order, tiles, rows);\n", p.groups,
-                     kSortingThreads});
-  }
-
-  static Dim estimate(const GroupedProblem& p, const Gpu& gpu) {
-    // What one SM does in a nanosecond, by mma.sync and by FMAs.
-    constexpr int kNarrowFlops = 3000, kFloatFlops = 300;
-    const int rate = gpu.sms * (is_narrow_float(p.dtype) ? kNarrowFlops : kFloatFlops);
+  /// With `sm_flops` in a nanosecond of one SM.
+  static Dim estimate(const GroupedProblem& p, const Gpu& gpu, int stages, int sm_flops) {
     const int64_t steps = ceil_div(p.depth * size_of(p.dtype), kLineBytes),
-                  latency = steps * gpu.costs.dram_latency / (kStages - 1);
+                  latency = steps * gpu.costs.dram_latency / (stages - 1);
     return 2 * gpu.costs.launch + latency +
-           maximum(p.dram_time(gpu.costs), ceil_div(p.flops(), rate));
+           maximum(p.dram_time(gpu.costs), ceil_div(p.flops(), gpu.sms * sm_flops));
+  }
+};
+
+struct GroupedGemmFamily final : GroupedTilesFamily {
+  static constexpr int kThreads = 128, kBlock = 128, kStages = 3;
+  static constexpr int kSharedBytes = kStages * 2 * kBlock * kLineBytes;
+
+  Refusal why_not(Value node, const Gpu& gpu) const override {
+    if (!gpu.features.mma_sync || gpu.features.shared_bytes < kSharedBytes)
+      return "this GPU has no cp.async";
+    if (!grouped_wgmma_family().why_not(node, gpu)) return "wgmma is faster";
+    return GroupedTilesFamily::why_not(node, gpu);
+  }
+
+  Variants variants(StepBuilder& b, const FusedOp& op) const override {
+    constexpr int kNarrowFlops = 3000, kFloatFlops = 300;  // By mma.sync, and by FMAs.
+    const GroupedProblem p(op.anchor->node);
+    const SortedRows sorted(b, p, *op.anchor, kBlock);
+    Parameters parameters;
+    parameters.add(pointer_to_const(p.weights->dtype()), "weights",
+                   b.read(op.anchor->operands[1].base));
+    Variant variant =
+        variant_of(b, *op.anchor, sorted,
+                   KernelConfig("gemm/grouped_gemm").set_int("STAGES", kStages), parameters,
+                   {.name = "grouped_gemm_kernel",
+                    .blocks = sorted.most_tiles * ceil_div(p.columns, kBlock),
+                    .threads = kThreads,
+                    .shared_bytes = kSharedBytes,
+                    .blocks_per_sm = 2});
+    variant.nanoseconds =
+        estimate(p, b.gpu(), kStages, is_narrow_float(p.dtype) ? kNarrowFlops : kFloatFlops);
+    return {variant};
+  }
+};
+
+struct GroupedWgmmaFamily final : GroupedTilesFamily {
+  static constexpr int kThreads = 512, kBlockM = 192, kBlockN = 256, kStages = 4;
+  static constexpr int kBarrierBytes = 1024;
+
+  Refusal why_not(Value node, const Gpu& gpu) const override {
+    const GroupedProblem p(node);
+    if (!gpu.uses_wgmma_gemm()) return "this GPU has no wgmma";
+    if (p.grouped.bits || !is_narrow_float(p.dtype)) return "its weights are no 16-bit floats";
+    if (p.groups * p.columns * p.depth == 0) return "it has no weights";
+    return GroupedTilesFamily::why_not(node, gpu);
+  }
+
+  Variants variants(StepBuilder& b, const FusedOp& op) const override {
+    constexpr int kFlops = 4500, kBox = 64;
+    const GroupedProblem p(op.anchor->node);
+    const SortedRows sorted(b, p, *op.anchor, kBlockM);
+    const int64_t pitch = p.depth * size_of(p.dtype);
+    Parameters parameters;
+    parameters.add("weights", {.address = b.read(op.anchor->operands[1].base),
+                               .dtype = p.dtype,
+                               .extents = {p.depth, p.columns, p.groups, 1},
+                               .strides = {pitch, p.columns * pitch, GroupedProblem::kVectorBytes},
+                               .box = {kBox, kBox}});
+    parameters.add("i64", "most_tiles", sorted.most_tiles);
+    Variant variant = variant_of(
+        b, *op.anchor, sorted, KernelConfig("gemm/grouped_wgmma"), parameters,
+        {.name = "grouped_wgmma_kernel",
+         .blocks = minimum(sorted.most_tiles * ceil_div(p.columns, kBlockN), b.gpu().sms),
+         .threads = kThreads,
+         .shared_bytes = kStages * (kBlockM + kBlockN) * kLineBytes + kBarrierBytes});
+    variant.nanoseconds = estimate(p, b.gpu(), kStages, kFlops);
+    return {variant};
   }
 };
 
@@ -184,5 +242,6 @@ struct GroupedGemmFamily final : GroupedFamily {
 
 const KernelFamily& grouped_gemv_family() { return instance_of<GroupedGemvFamily>(); }
 const KernelFamily& grouped_gemm_family() { return instance_of<GroupedGemmFamily>(); }
+const KernelFamily& grouped_wgmma_family() { return instance_of<GroupedWgmmaFamily>(); }
 
 }  // namespace kiln::cuda

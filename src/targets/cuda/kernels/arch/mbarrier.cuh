@@ -123,8 +123,10 @@ struct Ring {
     BY_LANE ? barrier.arrive() : barrier.arrive_warp();
   }
 
-  // These two take the place of init() and submit() where one warp produces with cp.async.
-  DEVICE void init_for_cp_async(u32 consumer_warps) { init(32 / ARRIVALS, consumer_warps); }
+  // These two take the place of init() and submit() where the producers use cp.async.
+  DEVICE void init_for_cp_async(u32 producer_warps, u32 consumer_warps) {
+    init(producer_warps * 32 / ARRIVALS, consumer_warps);
+  }
   DEVICE void submit_cp_async(u32 n) { full[n % STAGES].arrive_after_cp_async(); }
 };
 

@@ -45,6 +45,9 @@ DEVICE unsigned with_low_byte(unsigned word, unsigned bytes, int number) {
 // The maximum of the two low 16-bit halves, and that of the two high ones, as unsigned numbers.
 DEVICE unsigned max_of_pairs(unsigned a, unsigned b) { return __vmaxu2(a, b); }
 
+// Adds one atomically, and returns what was there.
+DEVICE int count_one(int& counter) { return atomicAdd(&counter, 1); }
+
 DEVICE int count_bits(unsigned word) { return __popc(word); }
 
 // An evict-first store, for data that should not push other lines out of L2.

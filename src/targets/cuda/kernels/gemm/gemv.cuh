@@ -210,7 +210,7 @@ struct Kernel {
     const Work work = {block_index(), block_count(), rows};
     const u32 warp = thread_index() / 32;
     if (thread_index() == 0) {
-      C::HAS_TMA ? weight_ring().init(1, C::WARPS) : weight_ring().init_for_cp_async(C::WARPS);
+      C::HAS_TMA ? weight_ring().init(1, C::WARPS) : weight_ring().init_for_cp_async(1, C::WARPS);
       sum_ring().init(C::WARPS, 1);
       fence_mbarrier_init();
     }

@@ -27,8 +27,8 @@ struct Kernel {
   static constexpr int PASS = THREADS / CHUNKS;
 
   struct Problem {
-    const Element* input;
     const grouped::Weight<C>* weights;
+    const Element* input;
     const int* order;
     const void* tiles;
     Element* result;
@@ -135,12 +135,9 @@ struct Kernel {
   DEVICE static void run_tile(const Problem& p, const Tile& tile, int first_column) {
     constexpr int PASSES = 32 * LIVE / PASS;
     auto* const stages = dynamic_shared<Stage>(0);
-    const auto row_at = [&](int line) {
-      return line < tile.count ? p.order[tile.first + line] : -1;
-    };
     int sources[PASSES];
     EACH(i, PASSES) {
-      const int row = row_at(i * PASS + thread_index() / CHUNKS);
+      const int row = tile.row_at(p.order, i * PASS + thread_index() / CHUNKS);
       sources[i] = row < 0 ? row : row / int(p.experts_per_row);
     }
     Weights weights;
@@ -176,7 +173,7 @@ struct Kernel {
 
     const int lane = thread_index() % 32;
     EACH(i, 2 * LIVE) {
-      const int row = row_at(first_line_of_a(i / 2) + i % 2 * 8 + lane / 4);
+      const int row = tile.row_at(p.order, first_line_of_a(i / 2) + i % 2 * 8 + lane / 4);
       EACH(part, 2) {
         const int column = first_column + first_line_of_b() + 32 * part + lane % 4 * 8;
         float values[8];

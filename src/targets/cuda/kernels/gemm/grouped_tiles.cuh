@@ -1,9 +1,9 @@
 // Sorts the rows of a grouped matmul by their groups, and divides each group's rows into tiles. A
 // CTA takes one group, and counts the rows of all the groups before it for itself, so that one
-// launch does it all without atomics.
+// launch does it all. The order within a group is left to chance, as no result depends on it.
 //
-// A group whose rows start at `first` has its tiles from slot first / BLOCK_M + group on. So there
-// are rows / BLOCK_M + GROUPS slots, some of them empty, and the host need not know any count.
+// There are at most rows / BLOCK_M + GROUPS tiles. The list is filled up to that length with empty
+// ones, so the host need not know any count.
 //
 // The Config has THREADS, GROUPS, BLOCK_M, CHOICES and CHOICES_PITCH.
 #pragma once
@@ -13,18 +13,29 @@
 
 namespace grouped_tiles {
 
-// `count` rows of one group, from `first` on in their sorted order. It may be zero or less.
+// `count` rows of one group, from `first` on in their sorted order.
 struct alignas(16) Tile {
   int group, first, count;
+
+  // The row of the result that is in one line of the tile, or -1.
+  DEVICE int row_at(const int* order, int line) const {
+    return line < count ? order[first + line] : -1;
+  }
 };
 
 template <class C>
 struct Kernel {
-  static constexpr int THREADS = C::THREADS, WARPS = THREADS / 32, BLOCK_M = C::BLOCK_M;
+  static constexpr int THREADS = C::THREADS, BLOCK_M = C::BLOCK_M;
 
-  // Of the rows that some threads have looked at.
-  struct Counts {
-    int earlier, own;  // In earlier groups, and in this one.
+  // What some groups have together.
+  struct Total {
+    int rows, tiles;
+
+    DEVICE static Total of_group(int count) { return {count, (count + BLOCK_M - 1) / BLOCK_M}; }
+    DEVICE void merge(const Total& other) {
+      rows += other.rows;
+      tiles += other.tiles;
+    }
   };
 
   // Calls `visit(row, its group)` for this thread's rows, with several loads in flight.
@@ -42,36 +53,30 @@ struct Kernel {
   }
 
   DEVICE static void run(const i64* groups, int* order, void* tiles, i64 rows) {
-    BLOCK_SHARED Counts of_warp[WARPS];
-    const int group = block_index(), warp = thread_index() / 32;
-    await_previous_kernel();
-    Counts counts = {};
-    for_each_row(groups, rows, [&](i64, int found) {
-      counts.earlier += found < group;
-      counts.own += found == group;
-    });
-    // An exclusive scan of the group's rows over the threads.
-    int before = 0;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const Counts other = shuffled(counts, distance);
-      if (thread_index() & distance) before += other.own;
-      counts = {counts.earlier + other.earlier, counts.own + other.own};
-    }
-    if (thread_index() % 32 == 0) of_warp[warp] = counts;
+    BLOCK_SHARED int counts[C::GROUPS];
+    const int group = block_index();
+    for (int other = thread_index(); other <= group; other += THREADS) counts[other] = 0;
     block_barrier();
-    int first = 0, count = 0;
-    EACH(other, WARPS) {
-      first += of_warp[other].earlier;
-      count += of_warp[other].own;
-      if (other < warp) before += of_warp[other].own;
-    }
-    for_each_row(groups, rows, [&](i64 row, int found) {
-      if (found == group) order[first + before++] = int(row);
+    await_previous_kernel();
+    for_each_row(groups, rows, [&](i64, int found) {
+      if (found < group) count_one(counts[found]);
     });
-    const int slot = first / BLOCK_M, slots = (first + count) / BLOCK_M - slot + 1;
-    for (int i = thread_index(); i < slots; i += THREADS) {
-      static_cast<Tile*>(tiles)[slot + group + i] = {group, first + i * BLOCK_M,
-                                                     op::min(count - i * BLOCK_M, BLOCK_M)};
+    block_barrier();
+    Total earlier = {};
+    for (int other = thread_index(); other < group; other += THREADS)
+      earlier.merge(Total::of_group(counts[other]));
+    ThreadGroup<THREADS, THREADS, 1>::in_block(0).all_reduce(earlier);
+    for_each_row(groups, rows, [&](i64 row, int found) {
+      if (found == group) order[earlier.rows + count_one(counts[group])] = int(row);
+    });
+    block_barrier();
+    const Total own = Total::of_group(counts[group]);
+    const int written =
+        group < C::GROUPS - 1 ? own.tiles : int(rows / BLOCK_M) + C::GROUPS - earlier.tiles;
+    for (int i = thread_index(); i < written; i += THREADS) {
+      const int count = i < own.tiles ? op::min(own.rows - i * BLOCK_M, BLOCK_M) : 0;
+      static_cast<Tile*>(tiles)[earlier.tiles + i] = {
+          group, count > 0 ? earlier.rows + i * BLOCK_M : 0, count};
     }
   }
 };
