@@ -6,6 +6,7 @@
 #include "ir/evaluate.h"
 #include "ir/fence.h"
 #include "ir/stored_copy.h"
+#include "support/algorithm.h"
 
 namespace kiln {
 namespace {
@@ -54,6 +55,15 @@ bool is_moderate_scale(Value x) {
   return std::ranges::all_of(evaluate_from_sizes(x, {}, known).values<double>(), [](double scale) {
     return scale == 0 || (std::fabs(scale) >= kLeast && std::fabs(scale) <= kGreatest);
   });
+}
+
+bool takes_each_pixel_alone(Value node) {
+  const auto* conv = node->as<op::Conv>();
+  if (!conv || conv->groups != 1 || node->dtype() != node->inputs[0]->dtype()) return false;
+  const size_t axes = node->rank() - 2;
+  return conv->sliding.before == Shape(axes, 0) && conv->sliding.strides == Axes(axes, 1) &&
+         sublist(node->inputs[1]->shape(), 0, axes) == Shape(axes, 1) &&
+         sublist(node->inputs[0]->shape(), 0, axes + 1) == sublist(node->shape(), 0, axes + 1);
 }
 
 std::vector<bool> find_static_nodes(const Graph& graph) {

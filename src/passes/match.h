@@ -34,6 +34,9 @@ bool is_made_of_constants(Value x, int steps = 8);
 /// underflows.
 bool is_moderate_scale(Value x);
 
+/// Whether it is a plain 1 x 1 convolution.
+bool takes_each_pixel_alone(Value node);
+
 /// For each node, whether it can be computed before any input is known.
 std::vector<bool> find_static_nodes(const Graph& graph);
 

@@ -68,15 +68,6 @@ Graph merge_products(const Graph& graph, Builder::Options options, bool (*is_wan
   });
 }
 
-bool takes_each_pixel_alone(Value node) {
-  const auto* conv = node->as<op::Conv>();
-  if (!conv || conv->groups != 1 || node->dtype() != node->inputs[0]->dtype()) return false;
-  const size_t axes = node->rank() - 2;
-  return conv->sliding.before == Shape(axes, 0) && conv->sliding.strides == Axes(axes, 1) &&
-         sublist(node->inputs[1]->shape(), 0, axes) == Shape(axes, 1) &&
-         sublist(node->inputs[0]->shape(), 0, axes + 1) == sublist(node->shape(), 0, axes + 1);
-}
-
 Value merge_terms(Rewriter& b, Value sum) {
   const auto operands = [&](size_t i) {
     Values found;

@@ -40,6 +40,9 @@ Graph merge_convolutions(const Graph& graph, Builder::Options options);
 /// Makes the sum of two widening 1 x 1 convolutions one, of their images' channels side by side.
 Graph merge_summed_convolutions(const Graph& graph, Builder::Options options);
 
+/// Moves a 1 x 1 convolution before the upsampling that makes its image, or some of its channels.
+Graph convolve_before_upsampling(const Graph& graph, Builder::Options options);
+
 /// Replaces the Concats of images' channels by Fills, so that each part is made in its place.
 Graph fill_concats(const Graph& graph, Builder::Options options);
 

@@ -1,5 +1,7 @@
 """The cpu target cuts a kernel's loops at the borders of a Concat or a Pad, and skips padding."""
 
+import json
+
 import numpy as np
 import pytest
 from harness import BFLOAT16, model, normal, onnxruntime_outputs, relative_error
@@ -278,3 +280,31 @@ def test_each_item_and_group_of_a_long_attention_has_its_own_keys(engine, thread
     sizes = [(2, 130, 70), (3, 600, 5)]
     inputs = [[normal(n, i, 32), normal(n, j, 16), normal(n, j, 24)] for n, i, j in sizes]
     engine.check(proto, [(x, onnxruntime_outputs(proto, x)) for x in inputs], "--threads", threads)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("parts", ["up", "up, x", "x, up, x, far", "far, up"])
+@pytest.mark.parametrize("bias", ["", ", b"])
+def test_a_pointwise_convolution_goes_before_an_upsampling(engine, mode, parts, bias):
+    proto = model(
+        f"""(float[n, 40, h, w] x) => (y) {{
+        near = AveragePool <kernel_shape = [2, 2], strides = [2, 2]> (x)
+        coarse = MaxPool <kernel_shape = [3, 3], strides = [3, 3]> (x)
+        size = Shape <start = 2> (x)
+        up = Resize <mode = "{mode}", axes = [2, 3]> (near, , , size)
+        far = Resize <mode = "{mode}", axes = [2, 3]> (coarse, , , size)
+        all = Concat <axis = 1> ({parts})
+        c = Conv(all, weights{bias}) y = Relu(c) }}""",
+        weights=normal(48, 40 * len(parts.split()), 1, 1) / 8,
+        b=normal(48),
+    )
+    engine.check_with_onnxruntime(proto, [normal(2, 40, 9, 14)], [normal(1, 40, 3, 3)], atol=1e-4)
+
+    def flops(*flags):
+        words = engine.save(proto), "--input-dim", "x=1,40,12,12", "-d", "--json", "-n", 1, *flags
+        steps = json.loads(engine("perf", *words).stdout)["steps"]
+        return sum(step["flops"] for step in steps if "matmul" in step["name"])
+
+    pixels = sum({"up": 36, "far": 16, "x": 144}[part] for part in parts.split(", "))
+    assert flops() == 2 * 48 * 40 * pixels
+    assert flops("--disable-pass", "upsample_last") == 2 * 48 * 40 * 144 * len(parts.split())
