@@ -1,5 +1,7 @@
 """Generating tokens with an exported decoder."""
 
+import array
+import contextlib
 import functools
 import json
 import operator
@@ -90,16 +92,15 @@ class Generator:
 
 def _as_tokens(values: Any, what: str) -> list[int]:
     tokens = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(tokens, Sequence) or not all(
-        isinstance(x, Integral) and abs(int(x)) < 2**63 for x in tokens
-    ):
-        raise InputError(f"{what} must be a list of tokens, found {values!r:.80}")
-    return [int(token) for token in tokens]
+    if isinstance(tokens, Sequence):
+        with contextlib.suppress(TypeError, OverflowError):
+            return array.array("q", list(tokens)).tolist()
+    raise InputError(f"{what} must be a list of tokens, found {values!r:.80}")
 
 
 def _as_json(name: str, value: Any) -> str:
     try:
-        return json.dumps(value, default=lambda array: array.tolist())
+        return json.dumps(value, default=lambda x: x.tolist())
     except (AttributeError, TypeError):
         raise InputError(f"'{name}' must be as JSON would hold it, found {value!r:.80}") from None
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from graphkiln._core import Cancelled, DeviceLost
@@ -12,6 +13,10 @@ from graphkiln._serve.metrics import Metrics
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+# If a run on the event loop takes longer than this after all, it is given up to a thread.
+PATIENT_SECONDS = 0.01
 
 
 class BatchRunner(Protocol[Item, Result]):
@@ -63,6 +68,16 @@ class _Abandoned(threading.Event):
         return all(job.future.done() for job in self.jobs)
 
 
+class _Overdue(threading.Event):
+    """Counts as set once the event loop has waited long enough."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + PATIENT_SECONDS
+
+    def is_set(self) -> bool:
+        return time.monotonic() > self._deadline
+
+
 class Batcher(Generic[Item, Result]):
     """Requests take turns, a budget at a time, so a large one does not hold up the small ones.
 
@@ -70,6 +85,8 @@ class Batcher(Generic[Item, Result]):
         budget: The most that a batch's items cost together, unless it has only one.
         threads: A second one takes only full batches. It prepares one while the GPU runs another.
         delay: The seconds for which a batch that is not full waits for more.
+        quick: A lone item that will take fewer seconds than this runs on the event loop, which
+            spares waking a thread and being woken. It needs costs that tell how long items take.
     """
 
     def __init__(
@@ -80,12 +97,14 @@ class Batcher(Generic[Item, Result]):
         budget: int,
         threads: int = 1,
         delay: float = 0,
+        quick: float = 0,
     ) -> None:
-        self._runner, self._budget, self._delay = runner, budget, delay
+        self._runner, self._budget, self._delay, self._quick = runner, budget, delay, quick
         self._queue_seconds = metrics.queue_seconds.labels(name)
         self._batch_requests = metrics.batch_requests
         self._jobs: deque[_Job] = deque()
-        self._waiting_cost = 0
+        self._waiting_cost, self._requests = 0, 0
+        self._quick_cost = -1  # The most that a run may cost, as far as is known, and be quick.
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._has_full_batch = threading.Condition(self._lock)
@@ -94,7 +113,34 @@ class Batcher(Generic[Item, Result]):
 
     async def submit(self, items: Sequence[Item]) -> list[Result]:
         """Cancelling the caller drops its items, and ends a run that nobody else waits for."""
-        job = _Job(items, [self._runner.cost_of(item) for item in items])
+        costs = [self._runner.cost_of(item) for item in items]
+        self._requests += 1
+        try:
+            if len(items) == 1 and costs[0] <= self._quick_cost:
+                await asyncio.sleep(0)  # For the requests that have arrived along with it.
+                if self._requests == 1:
+                    with suppress(Cancelled):
+                        return self._run_on_the_loop(items[0])
+            return await self._queue(_Job(items, costs))
+        finally:
+            self._requests -= 1
+
+    def _run_on_the_loop(self, item: Item) -> list[Result]:
+        results = self._timed_run([item], _Overdue())
+        self._queue_seconds.observe(0)
+        self._batch_requests.observe(1)
+        return results
+
+    def _timed_run(self, items: list[Item], cancel: threading.Event) -> list[Result]:
+        start, cost = time.monotonic(), sum(map(self._runner.cost_of, items))
+        try:
+            return self._runner.run(items, cancel)
+        finally:
+            is_quick = time.monotonic() - start < self._quick
+            known = self._quick_cost
+            self._quick_cost = max(known, cost) if is_quick else min(known, cost - 1)
+
+    async def _queue(self, job: _Job) -> list[Result]:
         with self._lock:
             self._jobs.append(job)
             self._waiting_cost += sum(job.costs)
@@ -105,7 +151,7 @@ class Batcher(Generic[Item, Result]):
             await job.future
         finally:
             self._withdraw(job)
-        return [job.results[place] for place in range(len(items))]
+        return [job.results[place] for place in range(len(job.items))]
 
     def _withdraw(self, job: _Job) -> None:
         with self._lock:
@@ -161,7 +207,7 @@ class Batcher(Generic[Item, Result]):
         abandoned = _Abandoned(entries)
         self._batch_requests.observe(len(abandoned.jobs))
         try:
-            results = self._runner.run([job.items[place] for job, place in entries], abandoned)
+            results = self._timed_run([job.items[place] for job, place in entries], abandoned)
         except Exception as error:
             if len(entries) == 1 or isinstance(error, Cancelled | DeviceLost):
                 for job in abandoned.jobs:

@@ -20,6 +20,7 @@ from graphkiln._serve.metrics import Metrics
 from graphkiln._serve.tokens import Row, RowMaker
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
+QUICK_SECONDS = 0.002  # Changing threads twice would add a fifth to such a run.
 
 
 def require_finite(number: np.float32) -> np.float32:
@@ -46,7 +47,9 @@ class EncoderRoutes:
         self._name, self._rows, self._max_inputs = name, rows, settings.max_inputs
         self._prompt_tokens = metrics.prompt_tokens.labels(name)
         encoder = Encoder(name, program, rows.vocabulary_size, rows.max_length)
-        self._batcher = Batcher(encoder, metrics, name, encoder.budget, encoder.threads)
+        self._batcher = Batcher(
+            encoder, metrics, name, encoder.budget, encoder.threads, quick=QUICK_SECONDS
+        )
         config = folder.read("config_sentence_transformers.json")
         self._prompts = config.get("prompts") or {}
         self._default_prompt = config.get("default_prompt_name")
