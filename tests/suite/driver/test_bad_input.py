@@ -5,7 +5,7 @@ import random
 import numpy as np
 import onnx
 import pytest
-from harness import CASES, model, normal
+from harness import CASES, NO_GPU, model, normal
 
 BERT = CASES / "models/bert_legacy/model.onnx"
 SUM = model("(float[n, 3] x, float[m, 3] z) => (y) { y = Add(x, z) }")
@@ -177,7 +177,7 @@ def test_no_command_and_no_case(ref, tmp_path):
 
 
 def test_gpu_without_one_is_an_error_and_no_fallback(ref):
-    result = ref.command("run", BERT, "--gpu", status=3, env={"CUDA_VISIBLE_DEVICES": ""})
+    result = ref.command("run", BERT, "--gpu", status=3, env=NO_GPU)
     assert "no GPU is usable" in result.stderr
     assert not result.stdout
 

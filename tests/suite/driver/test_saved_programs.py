@@ -11,7 +11,7 @@ import time
 import numpy as np
 import onnx
 import pytest
-from harness import CASES, ROOT, model, normal, read_tensors, token_inputs
+from harness import CASES, NO_GPU, ROOT, model, normal, read_tensors, token_inputs
 
 BERT = CASES / "models/bert_dynamo/model.onnx"
 INPUTS = list(token_inputs(2, 5).values())
@@ -212,6 +212,5 @@ def test_a_file_of_version_1_opens(engine):
         engine.run(path, inputs)[0], read_tensors(folder, "output")[0], atol=2e-3
     )
     assert engine.command("params", path).stdout == "x: float32 [batch, 8]\n"
-    hidden = {"CUDA_VISIBLE_DEVICES": ""}
     if engine.target != "emulated":
-        assert "saved for gpu" in engine.command("run", path, status=3, env=hidden).stderr
+        assert "saved for gpu" in engine.command("run", path, status=3, env=NO_GPU).stderr
