@@ -61,7 +61,7 @@ class Fuser {
     const std::vector<int>& readers = readers_[anchor->node->id];
     int last = i;
     for (const int reader : readers) {
-      if (reader == kCaller) break;
+      if (reader == kCaller || !is_pointwise(reader)) break;
       const bool waits = can_join(last, reader);
       if (!waits && !can_come_early(i, last, reader)) break;
       const Kernel& kernel = kernels_[reader];
@@ -108,28 +108,35 @@ class Fuser {
     int last = -1;
     for (int i = 0; i < std::ssize(groups_); ++i) {
       if (ending_at_[i].empty()) continue;
-      if (last >= 0 && is_pointwise(ending_at_[last][0]) && can_join(last, i)) join_into(last, i);
+      if (last >= 0 && are_alike(ending_at_[last][0], i) && can_join(last, i)) join_into(last, i);
       last = i;
     }
   }
 
   bool is_pointwise(int i) const { return !groups_[i].anchor && !groups_[i].reduces; }
 
+  /// The norms of an attention's queries and keys are two light reductions.
+  bool are_alike(int a, int b) const {
+    const auto is_light = [&](int i) {
+      return !groups_[i].anchor && groups_[i].reduces && rules_.is_light_reduction(kernels_[i]);
+    };
+    return (is_pointwise(a) && is_pointwise(b)) || (is_light(a) && is_light(b));
+  }
+
   bool has_room(int last, int next) const {
-    const bool is_first_epilogue = !is_pointwise(last);
-    return is_pointwise(next) && ending_at_[next].size() == 1 &&
-           ending_at_[last].size() < kMostKernels &&
+    const bool is_first_epilogue = groups_[last].anchor.has_value();
+    return ending_at_[next].size() == 1 && ending_at_[last].size() < kMostKernels &&
            (is_first_epilogue || kernels_[next].inputs.size() <= kMostInputs);
   }
 
   /// Whether the op that ends at `last` can wait for the group `next`, and run with it.
   bool can_join(int last, int next) const {
     const auto can_wait = [&](int i) {
-      return !is_pointwise(i) || std::ranges::all_of(kernels_[i].stores, [&](const Store& store) {
-        const std::vector<int>& readers = readers_[storage_of(store.output)->id];
-        const auto reader = std::ranges::upper_bound(readers, i);
-        return reader == readers.end() || *reader > next;
-      });
+      return groups_[i].anchor || std::ranges::all_of(kernels_[i].stores, [&](const Store& store) {
+               const std::vector<int>& readers = readers_[storage_of(store.output)->id];
+               const auto reader = std::ranges::upper_bound(readers, i);
+               return reader == readers.end() || *reader > next;
+             });
     };
     return has_room(last, next) && std::ranges::all_of(ending_at_[last], can_wait);
   }

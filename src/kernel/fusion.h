@@ -42,6 +42,8 @@ class FusionRules : public GroupingRules {
 
   virtual bool takes_epilogue(const Anchor&, const FusedEpilogue&, bool is_only_reader) const = 0;
   virtual bool takes_prologue(const Anchor&, const Kernel&) const { return false; }
+  /// Whether a kernel that reduces may share a launch with a neighbour that does so too.
+  virtual bool is_light_reduction(const Kernel&) const { return false; }
   /// Whether one kernel can run both, where `consumer` alone reads the result of `producer`.
   virtual bool can_pair(const FusedOp& /*producer*/, const FusedOp& /*consumer*/) const {
     return false;

@@ -224,7 +224,7 @@ struct OperatorConfig {
   using Element = half;
   using Number = float;
   static constexpr int THREADS = 512, PART = 2048, IDENTITY = 0, RUN = 2048, SHARE = 128,
-                       PARTS = 32, RATIO = 0;
+                       PARTS = 32, RATIO = 0, LENGTH = 60, LANES = 4;
   static constexpr int CHANNELS = 320, GROUPS = 32, V = 8, ITEMS = 8, ACROSS = 14;
   static constexpr int GATES = 4, DIRECTIONS = 2, WIDTH = 650, BLOCK_M = 8, VOCABULARY = 32000;
   static constexpr float FULL_WEIGHT = 0x1p40F, VANISHING_GAP = 28;

@@ -21,6 +21,18 @@ def test_independent_kernels_share_a_launch(engine):
     assert list(engine.launches(NEIGHBOURS, "--fill0", "i").values()) == [1]
 
 
+def test_reductions_of_short_rows_share_a_launch(engine):
+    """With many rows, each thread takes more of one."""
+    proto = model(
+        """(float[n, 8, 128] q, float[m, 24] k) => (a, b) {
+            a = LayerNormalization(q, scale) b = Softmax(k) }""",
+        scale=normal(128),
+    )
+    sizes = [(1, 1), (0, 70), (3, 0), *([(1000, 9)] if engine.target == "gpu" else [])]
+    engine.check_with_onnxruntime(proto, *([normal(n, 8, 128), normal(m, 24)] for n, m in sizes))
+    assert list(engine.launches(proto).values()) == [1]
+
+
 def test_a_bad_index_in_a_shared_launch_names_its_own_table(engine):
     message = engine.refusal(NEIGHBOURS, [normal(1, 12), normal(1), np.array([8])])
     assert "8 is out of range" in message

@@ -317,9 +317,9 @@ def test_other_ways_to_compile_them(engine, flags):
     assert relative_error(engine.run(proto, inputs, *flags)[0], want) < 2e-3
 
 
-@pytest.mark.parametrize("experts", [1, 129, 256])
-def test_a_routers_few_rows_are_sorted_with_their_ties_in_order(engine, experts):
-    logits = np.round(3 * normal(3, experts))
+@pytest.mark.parametrize("experts", [1, 5, 60, 129, 256, 511, 513])
+def test_a_routers_rows_are_sorted_with_their_ties_in_order(engine, experts):
+    logits = np.round(3 * normal(1000 // experts + 2, experts))
     order = np.argsort(-logits, kind="stable")
     proto = model(f"(float[n, {experts}] x) => (v, i) {{ v, i = TopK(x, k) }}", k=[experts])
     engine.check(proto, [([logits], [np.take_along_axis(logits, order, 1), order])])

@@ -2,6 +2,7 @@
 
 #include "support/algorithm.h"
 #include "support/text.h"
+#include "targets/cuda/codegen/generated.h"
 
 namespace kiln::cuda {
 namespace {
@@ -145,6 +146,10 @@ bool GpuFusionRules::takes_prologue(const Anchor& anchor, const kernel::Kernel& 
          std::ranges::any_of(families_for(anchor, gpu_), [&](const KernelFamily* family) {
            return family->takes_prologue(anchor, prologue, gpu_);
          });
+}
+
+bool GpuFusionRules::is_light_reduction(const kernel::Kernel& kernel) const {
+  return holds_its_rows_in_warps(kernel, gpu_);
 }
 
 bool GpuFusionRules::can_pair(const FusedOp& producer, const FusedOp& consumer) const {

@@ -33,6 +33,7 @@ class GpuFusionRules final : public kernel::FusionRules {
   bool takes_epilogue(const Anchor& anchor, const FusedEpilogue& epilogue,
                       bool is_only_reader) const override;
   bool takes_prologue(const Anchor& anchor, const kernel::Kernel& prologue) const override;
+  bool is_light_reduction(const kernel::Kernel& kernel) const override;
   bool can_pair(const FusedOp& producer, const FusedOp& consumer) const override;
 
  private:

@@ -218,14 +218,21 @@ Entry with_grid_stride(Entry entry, const std::string& backwards, const Gpu& gpu
   return entry;
 }
 
+/// These two are for any schedule but Split. The second is the call that places a thread.
+Dim blocks_of(const Schedule& schedule) {
+  return schedule.kind == Schedule::Pointwise ? schedule.chunks() : schedule.blocks_per_part();
+}
+std::string place_in(const Schedule& schedule, std::string_view block) {
+  return fmt::format("in_block({}{})", schedule.kind == Schedule::Pointwise ? "0, " : "", block);
+}
+
 Entry single_entry(StepBuilder& b, const Kernel& kernel, const Schedule& schedule,
                    Parameters& parameters) {
-  const bool is_pointwise = schedule.kind == Schedule::Pointwise;
-  const Dim blocks = is_pointwise ? schedule.chunks() : schedule.blocks_per_part();
+  const Dim blocks = blocks_of(schedule);
   const std::string backwards = b.add_direction(parameters);
   const std::string block =
       is_on_device(blocks) ? "block" : fmt::format("serpentine_block_index({})", backwards);
-  const std::string place = fmt::format("in_block({}{})", is_pointwise ? "0, " : "", block);
+  const std::string place = place_in(schedule, block);
   const Entry entry = entry_for(schedule, b.step.name + "_kernel",
                                 all_phases(kernel, schedule, parameters, place), blocks);
   return is_on_device(blocks) ? with_grid_stride(entry, backwards, b.gpu(), parameters) : entry;
@@ -278,30 +285,54 @@ Dim bytes_moved_by(const Kernel& kernel) {
              mapped(kernel.stores, [](const Store& x) { return x.output->type.bytes(); })));
 }
 
-}  // namespace
-
-Call launch_together(StepBuilder& b, const std::vector<Connected>& parts) {
+/// Each part has its schedule, and a range of the blocks.
+Call launch_side_by_side(StepBuilder& b, const std::vector<Connected>& parts,
+                         const std::vector<Schedule>& schedules) {
   Parameters parameters;
   std::vector<std::string> branches;
   Dim blocks;
-  Schedule schedule{};
-  const bool has_loop = std::ranges::any_of(parts, [](const Connected& part) {
-    return is_on_device(product(extents_of(part.kernel->columns)));
-  });
+  const bool has_loop = std::ranges::any_of(
+      schedules, [](const Schedule& schedule) { return is_on_device(blocks_of(schedule)); });
   const std::string_view block = has_loop ? "block" : "block_index()";
-  for (const auto& [kernel, own] : parts) {
-    schedule = schedules_for(*kernel, b.gpu()).back();
-    KernelBody body(*kernel, schedule, parameters,
-                    fmt::format("in_block(0, {} - ({}))", block, parameters.spell(blocks)));
-    body.store();
-    blocks += schedule.chunks();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const std::string own = fmt::format("{} - ({})", block, parameters.spell(blocks));
+    const std::string code =
+        all_phases(*parts[i].kernel, schedules[i], parameters, place_in(schedules[i], own));
+    blocks += blocks_of(schedules[i]);
     const std::string end = parameters.spell(blocks);
     branches.push_back(
-        fmt::format("if ({} < {}) {}", block, end, parameters.adopt(own, body.code())));
+        fmt::format("if ({} < {}) {}", block, end, parameters.adopt(parts[i].parameters, code)));
   }
-  Entry entry = entry_for(schedule, b.step.name + "_kernel", join(branches, "else "), blocks);
+  Entry entry = entry_for(schedules[0], b.step.name + "_kernel", join(branches, "else "), blocks);
   if (has_loop) entry = with_grid_stride(entry, "false", b.gpu(), parameters);
   return b.launch_all("", parameters, {entry})[0];
+}
+
+/// Such reductions may have a schedule for many rows too. Its guard is only about speed, so that of
+/// the largest part stands for all.
+Variants variants_together(StepBuilder& b, const std::vector<Connected>& parts, const Dim& time) {
+  const Variant general{"together", {}, time, {launch_together(b, parts)}};
+  if (!parts[0].kernel->reduces) return {general};
+  const auto for_many_rows =
+      mapped(parts, [&](const Connected& x) { return schedules_for(*x.kernel, b.gpu())[0]; });
+  const Guards guards = std::ranges::max(for_many_rows, {}, [](const Schedule& x) {
+                          return x.rows.with_every_symbol_at(1);
+                        }).guards;
+  if (guards.empty()) return {general};
+  return {{"together_many", guards, time, {launch_side_by_side(b, parts, for_many_rows)}}, general};
+}
+
+}  // namespace
+
+Call launch_together(StepBuilder& b, const std::vector<Connected>& parts) {
+  return launch_side_by_side(b, parts, mapped(parts, [&](const Connected& x) {
+                               return schedules_for(*x.kernel, b.gpu()).back();
+                             }));
+}
+
+bool holds_its_rows_in_warps(const Kernel& kernel, const Gpu& gpu) {
+  constexpr int kWarp = 32;
+  return holds_its_rows(kernel, gpu) && schedules_for(kernel, gpu).back().group_size <= kWarp;
 }
 
 bool holds_its_rows(const Kernel& kernel, const Gpu& gpu) {
@@ -337,12 +368,11 @@ Variants generated_variants(StepBuilder& b, const std::vector<const Kernel*>& ke
     };
     if (std::ranges::none_of(kernels, shares_an_input)) b.allow_overwriting(*kernel);
     bytes += bytes_moved_by(*kernel);
+    if (kernel->reduces)
+      b.step.visits += product(extents_of(joined(kernel->rows, kernel->columns)));
   }
-  if (parts.size() > 1)
-    return {{"together", {}, b.gpu().time_to_move(bytes), {launch_together(b, parts)}}};
-  const Kernel& kernel = *kernels[0];
-  if (kernel.reduces) b.step.visits = product(extents_of(joined(kernel.rows, kernel.columns)));
-  return variants_of(b, parts[0]);
+  return parts.size() > 1 ? variants_together(b, parts, b.gpu().time_to_move(bytes))
+                          : variants_of(b, parts[0]);
 }
 
 }  // namespace kiln::cuda

@@ -13,7 +13,8 @@
 namespace kiln::cuda {
 namespace {
 
-/// For each op, the weights of the next GEMM after it, if that has any.
+/// For each op, the weights of the next GEMM after it, if that has any. Those of a grouped one are
+/// chosen as it runs.
 Values find_next_weights(const std::vector<FusedOp>& ops) {
   Values weights(ops.size());
   Value next = nullptr;
@@ -21,6 +22,7 @@ Values find_next_weights(const std::vector<FusedOp>& ops) {
     weights[i] = next;
     const Anchor* first = ops[i].producer ? ops[i].producer->anchor : ops[i].anchor;
     if (first && is_gemm(first->node)) next = weights_of(*first);
+    if (first && first->node->is<op::GroupedMatMul>()) next = nullptr;
   }
   return weights;
 }

@@ -52,6 +52,7 @@ unsigned load_into_word(const void* base, int index, bool guard) {
 }
 // AddressSanitizer checks that the byte exists.
 inline void prefetch_l2(const void* at) { (void)*static_cast<const volatile char*>(at); }
+inline void prefetch_l1(const void* at) { prefetch_l2(at); }
 template <class T>
 T* dynamic_shared(int offset) {
   return reinterpret_cast<T*>(static_cast<char*>(dynamic_shared_memory()) + offset);

@@ -91,8 +91,10 @@ struct PagedDecoding final : PagedFamily {
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     const PagedProblem problem(b, op);
     std::vector launches = {DecodingLaunch(problem, 1)};
-    if (b.gpu().features.clusters)
-      launches = joined({DecodingLaunch(problem), DecodingLaunch(problem, 2)}, launches);
+    // Without clusters, only more warps can share a head's keys.
+    launches = b.gpu().features.clusters
+                   ? joined({DecodingLaunch(problem), DecodingLaunch(problem, 2)}, launches)
+                   : joined({DecodingLaunch(problem, 1, 2 * DecodingLaunch::kWarps)}, launches);
     // A last wave of few CTAs leaves DRAM idle. More CTAs of fewer warps may spare it.
     const DecodingLaunch smaller(problem, 1, DecodingLaunch::kWarps - 1);
     if (smaller.blocks_per_sm > launches.back().blocks_per_sm) launches.push_back(smaller);

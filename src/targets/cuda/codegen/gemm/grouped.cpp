@@ -82,21 +82,25 @@ struct GroupedGemvFamily final : GroupedFamily {
   }
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
-    constexpr int kWarps = 8, kColumnsToAWarp = 2, kThreadsAcross = 8;
+    constexpr int kWarps = 8, kColumnsToAWarp = 2, kThreadsAcross = 8, kMostBlocks = 8;
     const GroupedProblem p(op.anchor->node);
     const int64_t most = GroupedProblem::kVectorBytes / size_of(p.weights->dtype()),
                   vector = std::gcd(p.grouped.bits ? p.columns : p.depth, most),
                   block_n = p.grouped.bits ? kThreadsAcross * vector : kWarps * kColumnsToAWarp;
+    // Each CTA that is resident early has its weights on their way. Not all SMs hold so many.
+    const bool fills_sms = b.gpu().features.wgmma && !p.grouped.bits && is_narrow_float(p.dtype);
+    const int blocks_per_sm = fills_sms ? kMostBlocks : 1;
     ProblemLauncher launcher(b, "gemm/grouped_gemv", 32 * kWarps, p.dtype);
     p.describe(launcher.config);
     describe_choices(launcher.config, *op.anchor);
     launcher.config.set_int("V", vector)
         .set_int("BLOCK_N", block_n)
-        .set_bool("PREFETCHES", b.gpu().features.dependent_launch &&
+        .set_bool("PREFETCHES", b.gpu().features.dependent_launch && weights_of(*op.anchor) &&
                                     !b.is_newly_written(op.anchor->operands[kGroups].base));
     launcher.add_tensors(*op.anchor);
     launcher.add_numbers({p.experts_per_row});
-    Variant variant = launcher.variant({{"multiply", p.rows * ceil_div(p.columns, block_n)}});
+    Variant variant =
+        launcher.variant({{"multiply", p.rows * ceil_div(p.columns, block_n), 1, blocks_per_sm}});
     // Rows of one group lie far apart in the grid, so L2 seldom spares the second its reading.
     variant.nanoseconds = b.gpu().costs.launch + p.time_to_read(p.rows, b.gpu().costs.dram_bytes);
     b.step.flops = p.flops();

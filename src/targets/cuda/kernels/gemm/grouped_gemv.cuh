@@ -2,9 +2,13 @@
 // nothing is sorted, and only the weights of the chosen groups are read.
 //
 // A CTA takes BLOCK_N columns of one row. The Config has what gemm/grouped_weights.cuh lists,
-// BLOCK_N, PREFETCHES, and V: the elements of a vector along K or, for quantised weights, along N.
+// BLOCK_N, and:
+//   V             The elements of a vector along K or, for quantised weights, along N.
+//   PREFETCHES    Whether no kernel writes the weights, and the groups are likely to be there
+//   early.
 #pragma once
 
+#include <arch/mma_sync.cuh>
 #include <common/reduce.cuh>
 #include <gemm/grouped_weights.cuh>
 
@@ -25,47 +29,79 @@ struct Kernel {
     i64 experts_per_row;  // The rows of the result for each row of the input.
   };
 
-  // Weights are read once, so they should not push those that were prefetched for the next GEMM out
-  // of L2.
-  DEVICE static Vector<Element, V> load_weights(const Element* weights, i64 offset, bool guard) {
-    using Loaded = Vector<Element, V>;
-    if constexpr (sizeof(Loaded) == 16) {
-      Words<Element, V> words = {};
-      load_streaming(words.elements, weights + offset, guard);
-      return bit_cast<Loaded>(words);
-    } else {
-      return load(reinterpret_cast<const Loaded*>(weights + offset), 0, guard);
-    }
+  // Before the previous kernel has ended, so it may be stale. A volatile load leaves none in L1.
+  DEVICE static int early_group(const Problem& p, u32 row) {
+    return grouped::group_at<C, volatile i64>(p.groups, row);
   }
 
-  // A warp takes COLUMNS rows of K-major weights, and keeps LOADS vectors of each in flight.
-  DEVICE static void multiply_floats(const Element* x, const Element* weights, Element* y,
+  // A warp takes COLUMNS rows of K-major weights, a vector to a lane in each step. They come
+  // through STAGES stages of shared memory, which holds more in flight than the registers could. A
+  // thread reads only what it has copied itself, so there is no barrier.
+  struct FloatWeights {
+    using Own = Vector<Element, V>;
+    static constexpr int COLUMNS = BLOCK_N / WARPS, STEPS = (K + 32 * V - 1) / (32 * V), STAGES = 3;
+
+    const Element* weights;
+    int column;
+
+    DEVICE static int term(int step) { return (step * 32 + thread_index() % 32) * V; }
+    DEVICE static Own& at(int step, int c) {
+      BLOCK_SHARED Own stages[STAGES][COLUMNS][THREADS];
+      return stages[step % STAGES][c][thread_index()];
+    }
+
+    // Each step commits a group of copies, even an empty one, so that a wait can count them.
+    DEVICE void start(int group, int step) const {
+      EACH(c, COLUMNS) {
+        const bool exists = term(step) < K && column + c < N;
+        const Element* from =
+            weights + (exists ? (i64(group) * N + column + c) * K + term(step) : 0);
+        if constexpr (sizeof(Own) == 16) {
+          if (step < STEPS) cp_async_streamed(&at(step, c), from, exists);
+        } else {
+          at(step, c) = load(reinterpret_cast<const Own*>(from), 0, exists);
+        }
+      }
+      cp_async_commit();
+    }
+    DEVICE void fill(int group) const {
+      EACH(step, STAGES) start(group, step);
+    }
+  };
+
+  // The first weights are on their way before the previous kernel has ended, so DRAM does not idle
+  // meanwhile. If it then turns out that the group was stale, they are fetched again.
+  DEVICE static void multiply_floats(const Problem& p, u32 row, const Element* x, Element* y,
                                      int first) {
-    constexpr int COLUMNS = BLOCK_N / WARPS, LOADS = 4;
-    const int lane = thread_index() % 32, column = first + thread_index() / 32 * COLUMNS;
+    constexpr int COLUMNS = FloatWeights::COLUMNS, STAGES = FloatWeights::STAGES;
+    constexpr int LINE = 128 / sizeof(Element);
+    const FloatWeights weights = {p.weights, first + int(thread_index() / 32 * COLUMNS)};
+    const int guess = C::PREFETCHES ? early_group(p, row) : -1;
+    if (C::PREFETCHES) weights.fill(guess);
+    await_previous_kernel();
+    if (int(thread_index()) * LINE < K) prefetch_l1(x + thread_index() * LINE);
+    const int group = grouped::group_at<C>(p.groups, row);
+    if (group != guess) {
+      cp_async_wait_all();
+      weights.fill(group);
+    }
     Number sums[COLUMNS] = {};
-    for (int start = 0; start < K; start += LOADS * 32 * V) {
-      const auto term = [&](int i) { return start + (i * 32 + lane) * V; };
-      Vector<Element, V> w[LOADS][COLUMNS];
-      Number own[LOADS][V];
-      EACH(i, LOADS) {
-        EACH(c, COLUMNS) {
-          w[i][c] =
-              load_weights(weights, i64(column + c) * K + term(i), term(i) < K && column + c < N);
-        }
-        load(own[i], x, term(i), term(i) < K);
+    NO_UNROLL for (int step = 0; step < FloatWeights::STEPS; ++step) {
+      Number own[V];
+      load(own, x, FloatWeights::term(step), FloatWeights::term(step) < K);
+      cp_async_wait<STAGES - 1>();
+      EACH(c, COLUMNS) {
+        Number factors[V];
+        load(factors, FloatWeights::at(step, c).elements, 0, true);
+        EACH(e, V) sums[c] += own[e] * factors[e];
       }
-      EACH(i, LOADS) {
-        EACH(c, COLUMNS) {
-          EACH(e, V) sums[c] += own[i][e] * Number(w[i][c].elements[e]);
-        }
-      }
+      weights.start(group, step + STAGES);
     }
     EACH(c, COLUMNS) {
       UNROLL for (int distance = 16; distance > 0; distance /= 2) {
         sums[c] += shuffled(sums[c], distance);
       }
-      store(y, column + c, sums[c], lane == 0 && column + c < N);
+      store(y, weights.column + c, sums[c], thread_index() % 32 == 0 && weights.column + c < N);
     }
   }
 
@@ -103,20 +139,12 @@ struct Kernel {
     store(y, first + thread_index(), total, first + thread_index() < N);
   }
 
-  // Starts a CTA's weights on their way to L2.
-  DEVICE static void prefetch(const Problem& p, int group, int first) {
-    constexpr int LINE = 128 / sizeof(grouped::Weight<C>);
-    if constexpr (C::BITS == 0) {
-      const Element* const weights = p.weights + (i64(group) * N + first) * K;
-      const i64 count = i64(op::min(BLOCK_N, N - first)) * K;
-      for (i64 at = thread_index() * LINE; at < count; at += THREADS * LINE)
-        prefetch_l2(weights + at);
-    } else {
-      static_assert(BLOCK_N <= LINE);
-      constexpr i64 WORDS = grouped::QuantisedRun<C, V>::GROUP_WORDS;
-      for (i64 at = i64(thread_index()) * N; at < WORDS; at += i64(THREADS) * N) {
-        prefetch_l2(p.weights + group * WORDS + at + first);
-      }
+  // Starts a CTA's quantised weights on their way to L2. A stale group only wastes that.
+  DEVICE static void prefetch(const u32* weights, int group, int first) {
+    static_assert(BLOCK_N * sizeof(u32) <= 128);
+    constexpr i64 WORDS = grouped::QuantisedRun<C, V>::GROUP_WORDS;
+    for (i64 at = i64(thread_index()) * N; at < WORDS; at += i64(THREADS) * N) {
+      prefetch_l2(weights + group * WORDS + at + first);
     }
   }
 
@@ -126,17 +154,13 @@ struct Kernel {
     const int first = block_index() % TILES_N * BLOCK_N;
     const Element* const x = p.input + i64(row / u32(p.experts_per_row)) * K;
     Element* const y = p.result + i64(row) * N;
-    // Unless the previous kernel makes the groups, DRAM need not idle while it runs. A stale group
-    // would only waste the prefetch, and a volatile load leaves none in L1.
-    if constexpr (C::PREFETCHES) {
-      prefetch(p, grouped::group_at<C, volatile i64>(p.groups, row), first);
-    }
-    await_previous_kernel();
-    const int group = grouped::group_at<C>(p.groups, row);
     if constexpr (C::BITS == 0) {
-      multiply_floats(x, p.weights + i64(group) * N * K, y, first);
+      multiply_floats(p, row, x, y, first);
     } else {
-      multiply_quantised<grouped::QuantisedRun<C, V>>(x, p.weights, group, y, first);
+      if (C::PREFETCHES) prefetch(p.weights, early_group(p, row), first);
+      await_previous_kernel();
+      multiply_quantised<grouped::QuantisedRun<C, V>>(
+          x, p.weights, grouped::group_at<C>(p.groups, row), y, first);
     }
   }
 };

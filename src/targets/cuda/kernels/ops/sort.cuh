@@ -1,10 +1,10 @@
 // A stable segmented sort. A CTA sorts runs of up to RUN keys in shared memory by a bitonic network
 // (Batcher, 1968), with a barrier before each of its stages. Further launches merge pairs of runs.
-// A key's position settles ties, so no two are equal. A short row that has a CTA to itself is
-// sorted by counting instead, with a single barrier.
+// A key's position settles ties, so no two are equal. Short rows of a fixed length, such as a
+// router's, are sorted by counting instead, with a single barrier.
 //
 // The Config has Element, its register type Number, THREADS, RUN, DESCENDING, and IS_WIDE for keys
-// of several numbers.
+// of several numbers. For counting, it has LENGTH and LANES too.
 #pragma once
 
 #include <common/reduce.cuh>
@@ -19,7 +19,7 @@ struct alignas(16) Item {
 template <class C>
 struct Kernel {
   using Number = typename C::Number;
-  static constexpr int THREADS = C::THREADS, RUN = C::RUN, MOST_COUNTED = 256;
+  static constexpr int THREADS = C::THREADS, RUN = C::RUN;
   static_assert((RUN & (RUN - 1)) == 0, "a bitonic network sorts a power of two");
 
   struct Problem {
@@ -59,23 +59,29 @@ struct Kernel {
     return static_cast<Item*>(p.spare) + number % 2 * p.rows * p.length;
   }
 
-  // An item's place is the number of those that precede it. LANES threads share that count.
-  DEVICE static void place_by_counting(const Problem& p, const Item* items) {
-    constexpr u32 LANES = 4;
-    const u32 length = p.length, row = block_index();
-    for (u32 first = 0; first < length; first += THREADS / LANES) {
-      const u32 slot = first + thread_index() / LANES;
-      const Item own = items[op::min(slot, length - 1)];
-      u32 place = 0;
-      for (u32 other = thread_index() % LANES; other < length; other += LANES) {
-        place += precedes(p, row, items[other], own);
-      }
-      UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
-        place += shuffled(place, distance);
-      }
-      store(p.result, i64(row) * length + place, i64(slot),
-            slot < length && thread_index() % LANES == 0);
+  // A key's place is the number of those that precede it. LANES threads share that count.
+  DEVICE static void sort_by_counting(const Problem& p) {
+    constexpr u32 LENGTH = C::LENGTH, LANES = C::LANES, ROWS = THREADS / LANES / LENGTH;
+    BLOCK_SHARED u64 ranks[THREADS / LANES + LENGTH + LANES];
+    const u32 slot = thread_index() / LANES;
+    const u32 position = slot % LENGTH;
+    const i64 start = i64(block_index()) * ROWS * LENGTH + (slot - position);
+    const bool exists = slot < ROWS * LENGTH && start < p.rows * LENGTH;
+    const bool leads = thread_index() % LANES == 0;
+    await_previous_kernel();
+    const u64 own = rank_of(load(p.keys, start + position, exists));
+    if (leads) ranks[slot] = own;
+    block_barrier();
+    u32 place = 0;
+    EACH(i, int((LENGTH + LANES - 1) / LANES)) {
+      const u32 other = i * LANES + thread_index() % LANES;
+      const u64 rank = ranks[slot - position + other];
+      place += other < LENGTH && (other < position ? rank <= own : rank < own);
     }
+    UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
+      place += shuffled(place, distance);
+    }
+    store(p.result, start + place, i64(position), exists && leads);
   }
 
   DEVICE static void bitonic_sort(const Problem& p) {
@@ -95,10 +101,6 @@ struct Kernel {
       const bool has_key = place < p.length && p.width > 0;
       items[slot] = {
           has_key ? rank_of(p.keys[(row_of(slot) * p.length + place) * p.width]) : ~u64(0), place};
-    }
-    if (p.runs_per_block == 1 && p.length <= MOST_COUNTED) {
-      block_barrier();
-      return place_by_counting(p, items);
     }
     for (u32 size = 2; size <= span; size *= 2) {
       for (u32 distance = size / 2; distance > 0; distance /= 2) {
