@@ -185,15 +185,15 @@ struct GroupedConfig {
   static constexpr int THREADS = 256, GROUPS = 8, N = 768, K = 768, STAGES = 3, V = 4;
   static constexpr int BITS = FIELD_BITS, HEAD = 1, ZERO_POINT = 8, WORDS = 4, RUN = 4;
   static constexpr int BLOCK_M = 128, BLOCK_N = 32, CHOICES = 2, CHOICES_PITCH = 8;
-  static constexpr bool PREFETCHES = true;
+  static constexpr bool PREFETCHES = true, HAS_PROLOGUE = false;
 };
 
 auto* const grouped_tiles_kernel = &grouped_tiles::Kernel<GroupedConfig<0>>::run;
 auto* const grouped_gemm_kernel = &grouped_gemm::Kernel<GroupedConfig<0>>::run;
 auto* const grouped_wgmma_kernel = &grouped_wgmma::Kernel<GroupedConfig<0>>::run;
-auto* const grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<0>>::multiply;
+auto* const grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<0>>::run<Nothing>;
 auto* const quantised_grouped_gemm_kernel = &grouped_gemm::Kernel<GroupedConfig<4>>::run;
-auto* const quantised_grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<4>>::multiply;
+auto* const quantised_grouped_gemv_kernel = &grouped_gemv::Kernel<GroupedConfig<4>>::run<Nothing>;
 
 struct LinearAttentionConfig {
   using Number = float;

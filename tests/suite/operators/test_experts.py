@@ -323,3 +323,11 @@ def test_a_routers_rows_are_sorted_with_their_ties_in_order(engine, experts):
     order = np.argsort(-logits, kind="stable")
     proto = model(f"(float[n, {experts}] x) => (v, i) {{ v, i = TopK(x, k) }}", k=[experts])
     engine.check(proto, [([logits], [np.take_along_axis(logits, order, 1), order])])
+
+
+@pytest.mark.targets("emulated", "gpu")
+def test_a_few_rows_activation_takes_no_launch_of_its_own(engine):
+    first, _, second, _ = float_experts()
+    proto, inputs = single_node("MoE", [*tokens(2), first, None, second], 1, fed=TOKENS, **SWIGLU)
+    assert relative_error(engine.run(proto, inputs)[0], mixture(*inputs, first, second)) < 1e-5
+    assert engine.launches(proto)["sigmoid_mul_grouped_matmul"] == 1

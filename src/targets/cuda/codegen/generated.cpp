@@ -358,6 +358,28 @@ std::string code_for_row(const Kernel& kernel, int threads, const Gpu& gpu,
   return all_phases(kernel, schedule, parameters, "in_block(row)");
 }
 
+bool is_made_in_runs(const Kernel& kernel, int64_t length) {
+  const Traversal order = Traversal::of(kernel);
+  return !kernel.reduces && length > 0 && order.columns == kernel.columns && order.strip == 0 &&
+         expand_remainders(kernel.stores[0].offset) == position_of(kernel.columns);
+}
+
+std::string code_for_run(const Kernel& kernel, int64_t length, int threads,
+                         Parameters& parameters) {
+  constexpr int kWidest = 4;  // The other kernel needs most of the registers.
+  Traversal order = Traversal::of(kernel);
+  order.width = static_cast<int>(std::gcd<int64_t>(std::min(order.width, kWidest), length));
+  Emitter out(kernel, parameters, order);
+  out.line(fmt::format("constexpr int ITEMS = 1, V = {}, VECTORS = {} / V;", order.width, length));
+  out.compute_for_row(kernel.results());
+  out.open(fmt::format("NO_UNROLL for (int i = thread_index(); i < VECTORS; i += {})", threads));
+  out.line("const ThreadTile<1> tile = {i64(row) * VECTORS + i, i64(row + 1) * VECTORS};");
+  out.compute(kernel.results());
+  out.store(kernel.stores[0], "out0");
+  out.close();
+  return out.code();
+}
+
 Variants generated_variants(StepBuilder& b, const std::vector<const Kernel*>& kernels) {
   const auto parts = mapped(kernels, [&](const Kernel* kernel) { return b.connect(*kernel); });
   Dim bytes;

@@ -23,4 +23,10 @@ bool holds_its_rows_in_warps(const kernel::Kernel& kernel, const Gpu& gpu);
 std::string code_for_row(const kernel::Kernel& kernel, int threads, const Gpu& gpu,
                          Parameters& parameters);
 
+/// Whether a kernel is pointwise, and makes its result in order, in runs of `length` elements.
+bool is_made_in_runs(const kernel::Kernel& kernel, int64_t length);
+/// The code with which a CTA of another kernel makes the run `row` of such a kernel.
+std::string code_for_run(const kernel::Kernel& kernel, int64_t length, int threads,
+                         Parameters& parameters);
+
 }  // namespace kiln::cuda

@@ -4,7 +4,8 @@
 
 #include "support/arithmetic.h"
 #include "support/text.h"
-#include "targets/cuda/codegen/ops/problem_launcher.h"
+#include "targets/cuda/codegen/family.h"
+#include "targets/cuda/codegen/generated.h"
 #include "targets/cuda/codegen/spelling.h"
 
 namespace kiln::cuda {
@@ -26,7 +27,8 @@ struct GroupedProblem {
   void describe(KernelConfig& config) const {
     constexpr int64_t kLongestRun = 4;
     const int64_t words = grouped.bits ? weights->dim(2).offset() - grouped.head() : 1;
-    config.set_int("GROUPS", groups)
+    config.set_type("Element", dtype)
+        .set_int("GROUPS", groups)
         .set_int("N", columns)
         .set_int("K", depth)
         .set_int("BITS", grouped.bits.value_or(0))
@@ -81,30 +83,60 @@ struct GroupedGemvFamily final : GroupedFamily {
     return std::nullopt;
   }
 
+  /// Pointwise work, such as the activation between two projections. Without a launch of its own
+  /// between them, the second one's weights follow the first one's with no pause.
+  bool takes_prologue(const Anchor& anchor, const kernel::Kernel& prologue,
+                      const Gpu&) const override {
+    constexpr int kLongestRow = 4096;
+    const Value input = anchor.node->inputs[0];
+    return is_fixed(input->dim(2), kLongestRow) && storage_of(input) == prologue.stores[0].output &&
+           input->type.count() == prologue.stores[0].output->type.count() &&
+           prologue.faults.empty() && is_made_in_runs(prologue, input->dim(2).offset());
+  }
+
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
-    constexpr int kWarps = 8, kColumnsToAWarp = 2, kThreadsAcross = 8, kMostBlocks = 8;
-    const GroupedProblem p(op.anchor->node);
+    constexpr int kWarps = 8, kThreads = 32 * kWarps, kColumnsToAWarp = 2, kThreadsAcross = 8;
+    const Anchor& anchor = *op.anchor;
+    const GroupedProblem p(anchor.node);
     const int64_t most = GroupedProblem::kVectorBytes / size_of(p.weights->dtype()),
                   vector = std::gcd(p.grouped.bits ? p.columns : p.depth, most),
                   block_n = p.grouped.bits ? kThreadsAcross * vector : kWarps * kColumnsToAWarp;
-    // Each CTA that is resident early has its weights on their way. Not all SMs hold so many.
-    const bool fills_sms = b.gpu().features.wgmma && !p.grouped.bits && is_narrow_float(p.dtype);
-    const int blocks_per_sm = fills_sms ? kMostBlocks : 1;
-    ProblemLauncher launcher(b, "gemm/grouped_gemv", 32 * kWarps, p.dtype);
-    p.describe(launcher.config);
-    describe_choices(launcher.config, *op.anchor);
-    launcher.config.set_int("V", vector)
+    KernelConfig config("gemm/grouped_gemv");
+    p.describe(config);
+    describe_choices(config, anchor);
+    config.set_int("THREADS", kThreads)
+        .set_type("Number", widened(p.dtype))
+        .set_int("V", vector)
         .set_int("BLOCK_N", block_n)
-        .set_bool("PREFETCHES", b.gpu().features.dependent_launch && weights_of(*op.anchor) &&
-                                    !b.is_newly_written(op.anchor->operands[kGroups].base));
-    launcher.add_tensors(*op.anchor);
-    launcher.add_numbers({p.experts_per_row});
-    Variant variant =
-        launcher.variant({{"multiply", p.rows * ceil_div(p.columns, block_n), 1, blocks_per_sm}});
-    // Rows of one group lie far apart in the grid, so L2 seldom spares the second its reading.
-    variant.nanoseconds = b.gpu().costs.launch + p.time_to_read(p.rows, b.gpu().costs.dram_bytes);
+        .set_bool("HAS_PROLOGUE", op.prologue != nullptr)
+        .set_bool("PREFETCHES", b.gpu().features.dependent_launch && weights_of(anchor) &&
+                                    !b.is_newly_written(anchor.operands[kGroups].base));
+    Parameters parameters;
+    const auto read = [&](int operand) { return b.read(anchor.operands[operand].base); };
+    const std::string input =
+        op.prologue ? "nullptr" : parameters.add(pointer_to_const(p.dtype), "input", read(0));
+    parameters.add(pointer_to_const(p.weights->dtype()), "weights", read(1));
+    parameters.add("const i64*", "groups", read(kGroups));
+    parameters.add(pointer_to(p.dtype), "result", b.write(anchor.node));
+    parameters.add("i64", "experts_per_row", p.experts_per_row);
+    std::string prologue = "{}";
+    if (op.prologue) {
+      const std::string code = code_for_run(*op.prologue, p.depth, kThreads, parameters);
+      prologue = parameters.adopt(b.inputs_of(*op.prologue), code);
+    }
+    const Entry entry{
+        .name = "grouped_gemv_kernel",
+        .body = fmt::format("  Kernel::run({{{}, weights, groups, result, experts_per_row}}, "
+                            "[&]({} out0, u32 row) {});\n",
+                            input, pointer_to(p.dtype), prologue),
+        .blocks = p.rows * ceil_div(p.columns, block_n),
+        .threads = kThreads,
+        .blocks_per_sm = !p.grouped.bits && is_narrow_float(p.dtype) ? 4 : 1};
     b.step.flops = p.flops();
-    return {variant};
+    // Rows of one group lie far apart in the grid, so L2 seldom spares the second its reading.
+    return {{.name = "grouped_gemv",
+             .nanoseconds = b.gpu().costs.launch + p.time_to_read(p.rows, b.gpu().costs.dram_bytes),
+             .calls = {b.launch(config, parameters, entry)}}};
   }
 };
 
@@ -153,7 +185,7 @@ struct GroupedTilesFamily : GroupedFamily {
   static Variant variant_of(StepBuilder& b, const Anchor& anchor, const SortedRows& sorted,
                             KernelConfig config, Parameters parameters, Entry entry) {
     const GroupedProblem p(anchor.node);
-    p.describe(config.set_type("Element", p.dtype));
+    p.describe(config);
     parameters.add(pointer_to_const(p.dtype), "input", b.read(anchor.operands[0].base));
     parameters.add("const int*", "order", sorted.order);
     parameters.add("const void*", "tiles", sorted.tiles);

@@ -44,7 +44,6 @@ Variant ProblemLauncher::variant(const std::vector<Function>& functions) const {
          .body = fmt::format("  Kernel::{}({{{}}});\n", function.name, join(parameters_.names)),
          .blocks = function.blocks,
          .threads = threads_,
-         .blocks_per_sm = function.blocks_per_sm,
          .rounds = function.rounds});
   }
   return {

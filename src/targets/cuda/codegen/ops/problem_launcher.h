@@ -22,7 +22,6 @@ class ProblemLauncher {
   struct Function {
     std::string_view name;
     Dim blocks, rounds = 1;
-    int blocks_per_sm = 1;  ///< As in Entry.
   };
   /// Launches them in turn. Its time is that of the launches, and of moving each tensor once.
   Variant variant(const std::vector<Function>& functions) const;

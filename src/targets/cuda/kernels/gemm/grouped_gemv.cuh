@@ -4,11 +4,11 @@
 // A CTA takes BLOCK_N columns of one row. The Config has what gemm/grouped_weights.cuh lists,
 // BLOCK_N, and:
 //   V             The elements of a vector along K or, for quantised weights, along N.
+//   HAS_PROLOGUE  Whether each CTA computes its row of the input, as an activation does.
 //   PREFETCHES    Whether no kernel writes the weights, and the groups are likely to be there
 //   early.
 #pragma once
 
-#include <arch/mma_sync.cuh>
 #include <common/reduce.cuh>
 #include <gemm/grouped_weights.cuh>
 
@@ -29,79 +29,62 @@ struct Kernel {
     i64 experts_per_row;  // The rows of the result for each row of the input.
   };
 
-  // Before the previous kernel has ended, so it may be stale. A volatile load leaves none in L1.
-  DEVICE static int early_group(const Problem& p, u32 row) {
-    return grouped::group_at<C, volatile i64>(p.groups, row);
-  }
-
-  // A warp takes COLUMNS rows of K-major weights, a vector to a lane in each step. They come
-  // through STAGES stages of shared memory, which holds more in flight than the registers could. A
-  // thread reads only what it has copied itself, so there is no barrier.
+  // A warp takes COLUMNS rows of K-major weights, and keeps LOADS vectors of each in flight.
   struct FloatWeights {
-    using Own = Vector<Element, V>;
-    static constexpr int COLUMNS = BLOCK_N / WARPS, STEPS = (K + 32 * V - 1) / (32 * V), STAGES = 3;
+    using Elements = Vector<Element, V>;
+    // As words, two narrow floats stay in one register.
+    using Own = Either<sizeof(Elements) == 16, Vector<u32, 4>, Elements>;
+    static constexpr int COLUMNS = BLOCK_N / WARPS, LOADS = 4, TERMS = LOADS * 32 * V;
 
-    const Element* weights;
     int column;
+    Own of[LOADS][COLUMNS];
 
-    DEVICE static int term(int step) { return (step * 32 + thread_index() % 32) * V; }
-    DEVICE static Own& at(int step, int c) {
-      BLOCK_SHARED Own stages[STAGES][COLUMNS][THREADS];
-      return stages[step % STAGES][c][thread_index()];
+    DEVICE static int term(int start, int i) { return start + (i * 32 + thread_index() % 32) * V; }
+    DEVICE static bool has_term(int start, int i) { return K % TERMS == 0 || term(start, i) < K; }
+    DEVICE bool has_column(int c) const { return N % BLOCK_N == 0 || column + c < N; }
+
+    // Weights are read once, so they should not push anything else out of L2.
+    DEVICE static Own load_once(const Element* from, bool guard) {
+      if constexpr (sizeof(Own) == 16) {
+        Own words = {};
+        load_streaming(words.elements, from, guard);
+        return words;
+      } else {
+        return load(reinterpret_cast<const Own*>(from), 0, guard);
+      }
     }
 
-    // Each step commits a group of copies, even an empty one, so that a wait can count them.
-    DEVICE void start(int group, int step) const {
-      EACH(c, COLUMNS) {
-        const bool exists = term(step) < K && column + c < N;
-        const Element* from =
-            weights + (exists ? (i64(group) * N + column + c) * K + term(step) : 0);
-        if constexpr (sizeof(Own) == 16) {
-          if (step < STEPS) cp_async_streamed(&at(step, c), from, exists);
-        } else {
-          at(step, c) = load(reinterpret_cast<const Own*>(from), 0, exists);
+    DEVICE void fetch(const Element* weights, int group, int start) {
+      const Element* const from = weights + (i64(group) * N + column) * K + term(start, 0);
+      EACH(i, LOADS) {
+        EACH(c, COLUMNS) {
+          of[i][c] = load_once(from + i64(c) * K + i * 32 * V, has_term(start, i) && has_column(c));
         }
       }
-      cp_async_commit();
-    }
-    DEVICE void fill(int group) const {
-      EACH(step, STAGES) start(group, step);
     }
   };
 
-  // The first weights are on their way before the previous kernel has ended, so DRAM does not idle
-  // meanwhile. If it then turns out that the group was stale, they are fetched again.
-  DEVICE static void multiply_floats(const Problem& p, u32 row, const Element* x, Element* y,
-                                     int first) {
-    constexpr int COLUMNS = FloatWeights::COLUMNS, STAGES = FloatWeights::STAGES;
-    constexpr int LINE = 128 / sizeof(Element);
-    const FloatWeights weights = {p.weights, first + int(thread_index() / 32 * COLUMNS)};
-    const int guess = C::PREFETCHES ? early_group(p, row) : -1;
-    if (C::PREFETCHES) weights.fill(guess);
-    await_previous_kernel();
-    if (int(thread_index()) * LINE < K) prefetch_l1(x + thread_index() * LINE);
-    const int group = grouped::group_at<C>(p.groups, row);
-    if (group != guess) {
-      cp_async_wait_all();
-      weights.fill(group);
-    }
+  // `weights` has the group's first ones already.
+  DEVICE static void multiply_floats(const Element* x, FloatWeights& weights, const Element* all,
+                                     int group, Element* y) {
+    constexpr int COLUMNS = FloatWeights::COLUMNS;
     Number sums[COLUMNS] = {};
-    NO_UNROLL for (int step = 0; step < FloatWeights::STEPS; ++step) {
-      Number own[V];
-      load(own, x, FloatWeights::term(step), FloatWeights::term(step) < K);
-      cp_async_wait<STAGES - 1>();
-      EACH(c, COLUMNS) {
-        Number factors[V];
-        load(factors, FloatWeights::at(step, c).elements, 0, true);
-        EACH(e, V) sums[c] += own[e] * factors[e];
+    NO_UNROLL for (int start = 0; start < K; start += FloatWeights::TERMS) {
+      if (start > 0) weights.fetch(all, group, start);
+      EACH(i, FloatWeights::LOADS) {
+        Number own[V];
+        load(own, x + FloatWeights::term(start, 0), i * 32 * V, FloatWeights::has_term(start, i));
+        EACH(c, COLUMNS) {
+          const auto factors = bit_cast<typename FloatWeights::Elements>(weights.of[i][c]);
+          EACH(e, V) sums[c] += own[e] * Number(factors.elements[e]);
+        }
       }
-      weights.start(group, step + STAGES);
     }
     EACH(c, COLUMNS) {
       UNROLL for (int distance = 16; distance > 0; distance /= 2) {
         sums[c] += shuffled(sums[c], distance);
       }
-      store(y, weights.column + c, sums[c], thread_index() % 32 == 0 && weights.column + c < N);
+      store(y, weights.column + c, sums[c], thread_index() % 32 == 0 && weights.has_column(c));
     }
   }
 
@@ -139,7 +122,7 @@ struct Kernel {
     store(y, first + thread_index(), total, first + thread_index() < N);
   }
 
-  // Starts a CTA's quantised weights on their way to L2. A stale group only wastes that.
+  // Starts a CTA's quantised weights on their way to L2.
   DEVICE static void prefetch(const u32* weights, int group, int first) {
     static_assert(BLOCK_N * sizeof(u32) <= 128);
     constexpr i64 WORDS = grouped::QuantisedRun<C, V>::GROUP_WORDS;
@@ -148,19 +131,44 @@ struct Kernel {
     }
   }
 
-  DEVICE static void multiply(const Problem& p) {
+  // The whole CTA calls `prologue(input, row)`, which writes that row of the input. Here only that
+  // row exists.
+  template <class Prologue>
+  DEVICE static const Element* row_of_input(const Problem& p, u32 row, const Prologue& prologue) {
+    if constexpr (C::HAS_PROLOGUE) {
+      BLOCK_SHARED Vector<Element, K> own;
+      prologue(own.elements - i64(row) * K, row);
+      block_barrier();
+      return own.elements;
+    } else {
+      constexpr int LINE = 128 / sizeof(Element);
+      const Element* const x = p.input + i64(row) * K;
+      if (int(thread_index()) * LINE < K) prefetch_l1(x + thread_index() * LINE);
+      return x;
+    }
+  }
+
+  // The first weights are on their way before the previous kernel has ended, so that DRAM does not
+  // idle meanwhile.
+  template <class Prologue>
+  DEVICE static void run(const Problem& p, const Prologue& prologue) {
     constexpr int TILES_N = (N + BLOCK_N - 1) / BLOCK_N;
     const u32 row = block_index() / TILES_N;
     const int first = block_index() % TILES_N * BLOCK_N;
-    const Element* const x = p.input + i64(row / u32(p.experts_per_row)) * K;
+    FloatWeights weights = {first + int(thread_index() / 32) * FloatWeights::COLUMNS};
+    // The group may still be stale. A volatile load leaves none in L1.
+    const int guess = C::PREFETCHES ? grouped::group_at<C, volatile i64>(p.groups, row) : -1;
+    if constexpr (C::PREFETCHES && C::BITS == 0) weights.fetch(p.weights, guess, 0);
+    if constexpr (C::PREFETCHES && C::BITS != 0) prefetch(p.weights, guess, first);
+    await_previous_kernel();
+    const int group = grouped::group_at<C>(p.groups, row);
+    const Element* const x = row_of_input(p, row / u32(p.experts_per_row), prologue);
     Element* const y = p.result + i64(row) * N;
     if constexpr (C::BITS == 0) {
-      multiply_floats(p, row, x, y, first);
+      if (group != guess) weights.fetch(p.weights, group, 0);
+      multiply_floats(x, weights, p.weights, group, y);
     } else {
-      if (C::PREFETCHES) prefetch(p.weights, early_group(p, row), first);
-      await_previous_kernel();
-      multiply_quantised<grouped::QuantisedRun<C, V>>(
-          x, p.weights, grouped::group_at<C>(p.groups, row), y, first);
+      multiply_quantised<grouped::QuantisedRun<C, V>>(x, p.weights, group, y, first);
     }
   }
 };
