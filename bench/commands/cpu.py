@@ -36,6 +36,7 @@ from bench.workloads.drawn import draw, is_drawable
 ERROR_LIMITS = {"fp32": 1e-4, "bf16": 1e-2}
 # A quantised model, or one that magnifies rounding, may reach this multiple of a peer's error.
 ERROR_FACTORS = {"fp32": 2, "bf16": 2, "int8": 1.25}
+SENSELESS_ERROR = 0.5  # A peer that is so far off excuses nothing.
 REST_SECONDS, LEAST_CALLS, LEAST_TURN_MS = 0.05, 3, 300
 DRAWN_COUNT, MOST_EXPORT_SECONDS = 8, 600
 
@@ -111,7 +112,8 @@ def errors(race: Race, calls: dict[str, Call]) -> Row:
     truth = onnxruntime_call(race.original, dict(np.load(race.sample)), 1, "fp32")()
     found = {engine: array_error(call(), truth) for engine, call in calls.items()}
     factor = ERROR_FACTORS[race.precision if race.model == race.original else "int8"]
-    limit = max(ERROR_LIMITS[race.precision], *(factor * found[peer] for peer in race.peers))
+    excused = [factor * found[peer] for peer in race.peers if found[peer] < SENSELESS_ERROR]
+    limit = max([ERROR_LIMITS[race.precision], *excused])
     row = {f"{engine}_error": error for engine, error in found.items()}
     return row | {"correct": found["graphkiln"] < limit}
 

@@ -127,10 +127,9 @@ Value Packer::pack_as_batch(Value single, Level level) {
     const bool is_weight = single->is<op::GroupedMatMul>()
                                ? operands.size() == 1
                                : single->has_windows() && !operands.empty();
-    if (is_weight
-            ? level_of(operand) != Level::Shared
-            : !single
-                   ->is<op::Scan, op::Sort, op::Attention, op::Conv, op::Pool, op::GroupedMatMul>())
+    if (is_weight ? level_of(operand) != Level::Shared
+                  : !single->is<op::Scan, op::Sort, op::Fft, op::Attention, op::Conv, op::Pool,
+                                op::GroupedMatMul>())
       reject("a {} that depends on the tokens is not supported", single->name());
     operands.push_back(is_weight ? at(operand, Level::Shared)
                                  : b_.reshape(at(operand, level), merged(operand->shape())));

@@ -22,6 +22,9 @@ Value apply_score_mod(Builder& b, const ScoreMod& mod, Value score, Values::cons
 /// A product as a sum of elementwise products, for types that no matrix unit takes.
 Value decompose_matmul(Builder& b, const Values& inputs);
 
+/// An op::Fft as small matmuls in float64, with twiddle factors between them.
+Value decompose_fft(Builder& b, Value node);
+
 /// im2col: the windows of an image, as [N, positions..., taps..., C], with the scalar `filler`
 /// outside it.
 Value unfold(Builder& b, Value image, const op::Sliding& sliding, const Shape& taps,

@@ -14,6 +14,7 @@ void evaluate_into(Tensor& out, const op::Update& op, const std::vector<Tensor>&
 void evaluate_into(Tensor& out, const op::Sample& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Nms& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::RoiAlign& op, const std::vector<Tensor>& in);
+void evaluate_into(Tensor& out, const op::Fft& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::Recurrent& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::LinearAttention& op, const std::vector<Tensor>& in);
 void evaluate_into(Tensor& out, const op::GroupedMatMul& op, const std::vector<Tensor>& in);

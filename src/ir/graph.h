@@ -39,7 +39,7 @@ struct Node {
   /// Whether it needs all of each operand in memory, and cannot be computed an element at a time.
   bool has_extern_kernel() const {
     return is<op::Scan, op::SegmentIds, op::TileList, op::Sort, op::Scatter, op::Update, op::Sample,
-              op::Nms, op::RoiAlign, op::Recurrent, op::LinearAttention, op::GroupedMatMul,
+              op::Nms, op::RoiAlign, op::Fft, op::Recurrent, op::LinearAttention, op::GroupedMatMul,
               op::Statistics>() ||
            (is<op::Concat>() && inputs.size() > op::Concat::kMostFusedParts);
   }

@@ -239,6 +239,16 @@ struct RoiAlign {
   bool operator==(const RoiAlign&) const = default;
 };
 
+/// The discrete Fourier transform along axis 1 of [outer, length, inner, 1 or 2], in float32 or
+/// float64. The last axis holds a real or a complex number, and the result's a complex one.
+struct Fft {
+  static constexpr std::string_view kName = "fft";
+  static constexpr int64_t kLongest = 1 << 29;
+  bool is_inverse = false;  ///< It then divides by the length.
+  void fields(auto& visit) { visit("inverse", is_inverse); }
+  bool operator==(const Fft&) const = default;
+};
+
 /// ONNX's RNN, GRU and LSTM, which have G = 1, 3 and 4 gates, and S = 1, 1 and 2 states.
 ///
 /// (gates' inputs with their biases [D, T, B, G H], weights [D, G H, H], extras [D, 3 H], first
@@ -560,7 +570,7 @@ using Op = std::variant<op::Input, op::Constant, op::Sizes, op::Iota, op::Elemen
                         op::MatMul, op::GroupedMatMul, op::QuantisedMatMul, op::Conv,
                         op::QuantisedConv, op::WinogradConv, op::Pool, op::Softmax, op::Norm,
                         op::Statistics, op::Attention, op::BlockMask, op::Update, op::Unpack,
-                        op::PagedAttention, op::Sample, op::RoiAlign>;
+                        op::PagedAttention, op::Sample, op::RoiAlign, op::Fft>;
 
 /// Calls `visit(name, attribute)` for each attribute of `op`.
 template <class Visitor>

@@ -186,6 +186,14 @@ struct OperatorRules {
                          {DType::I64, {node.dim(0)}}});
   }
 
+  bool operator()(const op::Fft&) const {
+    if (node.rank() != 4 || node.dim(3) != 2 || !is_float(node.dtype())) return false;
+    const auto has_parts = [&](int parts) {
+      return has_operands({{widened(node.dtype()), joined(sublist(node.shape(), 0, 3), {parts})}});
+    };
+    return node.dtype() == widened(node.dtype()) && (has_parts(1) || has_parts(2));
+  }
+
   bool operator()(const op::Recurrent& cell) const {
     if (node.rank() != 4 || !is_float(node.dtype()) || !node.dim(3).is_constant()) return false;
     const DType dtype = node.dtype();

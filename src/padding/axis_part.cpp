@@ -55,6 +55,7 @@ Axes sources_of(Value node, int operand) {
   if (node->is<op::Attention, op::Scan, op::Sort>()) return only(0, 0);
   if (node->has_windows() || node->is<op::Scatter, op::Update>())
     return only(0, operand == 0 ? 0 : kUnread);
+  if (node->is<op::Fft>()) return {0, kMixed, 2, kMixed};
   if (node->is<op::Nms>()) return only(0, operand < 2 ? 0 : kUnread);
   if (const auto* cell = node->as<op::Recurrent>(); cell && !cell->quantises_state)
     return only(2, std::array{2, kUnread, kUnread, 2, 0}[operand]);

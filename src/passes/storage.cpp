@@ -11,7 +11,7 @@ namespace {
 
 bool adds_up(Value node) {
   const auto* pool = node->as<op::Pool>();
-  return pool ? pool->reducer == Reducer::Sum : node->is<op::Reduce, op::Scan>();
+  return pool ? pool->reducer == Reducer::Sum : node->is<op::Reduce, op::Scan, op::Fft>();
 }
 
 bool is_reciprocal(Value node) {

@@ -232,6 +232,7 @@ Task lower_extern(TaskBuilder& b, const Anchor& anchor) {
   const Value node = anchor.node;
   if (node->is<op::Concat>()) return lower_concat(b, node);
   if (node->is<op::Sort>()) return lower_sort(b, node);
+  if (node->is<op::Fft>()) return lower_fft(b, anchor);
   const bool needs_vectors =
       node->is<op::RoiAlign, op::Recurrent, op::LinearAttention, op::GroupedMatMul>();
   if (needs_vectors && node->dtype() == DType::F64) return lower_by_reference(b, node);

@@ -103,6 +103,7 @@ Task lower_paged_attention(TaskBuilder& b, const Anchor& anchor, const kernel::K
 Task lower_extern(TaskBuilder& b, const Anchor& anchor);
 Task lower_sort(TaskBuilder& b, Value node);
 Task lower_roi_align(TaskBuilder& b, const Anchor& anchor);
+Task lower_fft(TaskBuilder& b, const Anchor& anchor);
 Task lower_recurrent(TaskBuilder& b, const Anchor& anchor);
 Task lower_linear_attention(TaskBuilder& b, const Anchor& anchor);
 Task lower_grouped_matmul(TaskBuilder& b, const Anchor& anchor);

@@ -41,6 +41,21 @@ def test_ten_seconds_of_sound_at_once(engine, declared):
     assert relative_error(engine.run(proto, [x])[0], want) < 1e-7
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize(("element", "error"), [("double", 1e-13), ("float16", 1e-3)])
+@pytest.mark.slow("emulated")
+def test_any_axis_of_an_odd_number_of_signals(engine, axis, element, error):
+    proto = model(f"({element}[a, 15, 67, 2] x) => (y) {{ y = DFT (x, , k) }}", k=np.int64(axis))
+    x = normal(7, 15, 67, 2, dtype=element)
+    want = np.fft.fft(np.float64(x).view(np.complex128), axis=axis).view(np.float64)
+    assert relative_error(engine.run(proto, [x])[0], want) < error
+
+
+def test_no_signals(engine):
+    proto = model("(float[b, n, 1] x) => (y) { y = DFT (x) }")
+    assert engine.run(proto, [normal(0, 6, 1)])[0].shape == (0, 6, 2)
+
+
 def test_a_spectrogram(engine):
     window = np.float32(np.hanning(400))
     proto = model("(float[b, n, 1] x) => (y) { y = STFT (x, hop, w) }", hop=np.int64(160), w=window)

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "import/ops/math/fft.h"
 #include "import/registry.h"
 #include "support/algorithm.h"
 
@@ -14,24 +13,28 @@ using enum ScalarOp;
 
 constexpr double kTurn = 2 * std::numbers::pi;
 
-/// In float64. `x` is [..., any length, 1 or 2], and is cut or padded to `length`.
-Formula transform(NodeContext& n, Formula x, const Dim& length, bool is_inverse,
+/// The last axis of `x` holds the parts of a number. `axis` is cut or padded to `length`.
+Formula transform(NodeContext& n, Formula x, int axis, const Dim& length, bool is_inverse,
                   bool is_one_sided) {
-  const int axis = x->rank() - 2;
   const Dim parts = n.fixed(x->dim(-1)), half = floor_div(length, 2) + 1;
   const bool gives_reals = is_inverse && is_one_sided;
   if (parts != 1 && parts != 2)
     reject("the last axis must hold a real or a complex number, found {} values", parts);
   n.require(Check::AtMost, 1, length, "the transform's length must be positive");
+  n.require(Check::AtMost, length, op::Fft::kLongest, "the axis is too long");
   const Dim terms = minimum(x->dim(axis), gives_reals ? half : length);
-  const Shape leading = sublist(x->shape(), 0, axis);
-  Formula rows = x.slice(axis, 0, terms).as(DType::F64).reshape({product(leading), terms, parts});
+  const Shape before = sublist(x->shape(), 0, axis),
+              after = sublist(x->shape(), axis + 1, x->rank() - 1);
+  const Dim outer = product(before), inner = product(after);
+  Formula signals = x.slice(axis, 0, terms).wide().reshape({outer, terms, inner, parts});
   // The terms that are left out mirror all but the first and the middle one.
-  if (gives_reals) rows = (n.along({terms, 1}, 0) * 2 % length).equals(0).choose(rows, rows * 2);
-  Formula result = fft(n, n(n.pad(n.pad(rows, 1, length, 0), 2, 2, 0)), is_inverse);
-  if (is_one_sided) result = is_inverse ? result.slice(2, 0, 1) : result.slice(1, 0, half);
-  if (is_inverse) result = result / length;
-  return result.reshape(joined(leading, {result->dim(1), result->dim(2)})).as(x->dtype());
+  if (gives_reals)
+    signals = (n.along({terms, 1, 1}, 0) * 2 % length).equals(0).choose(signals, signals * 2);
+  Formula result = n(n.add(op::Fft{is_inverse}, {n.pad(signals, 1, length, 0)},
+                           {signals->dtype(), {outer, length, inner, 2}}));
+  if (is_one_sided) result = is_inverse ? result.slice(3, 0, 1) : result.slice(1, 0, half);
+  return result.reshape(joined(joined(before, {result->dim(1)}), joined(after, {result->dim(3)})))
+      .as(x->dtype());
 }
 
 Value fourier(NodeContext& n) {
@@ -45,8 +48,7 @@ Value fourier(NodeContext& n) {
   const Dim length = n.has_input(1)               ? n.count(1)
                      : is_inverse && is_one_sided ? 2 * (n[0]->dim(axis) - 1)
                                                   : n[0]->dim(axis);
-  return transform(n, n[0].move_axis(axis, last - 1), length, is_inverse, is_one_sided)
-      .move_axis(last - 1, axis);
+  return transform(n, n[0], axis, length, is_inverse, is_one_sided);
 }
 
 Value short_time_fourier(NodeContext& n) {
@@ -61,7 +63,7 @@ Value short_time_fourier(NodeContext& n) {
   if (n.has_input(2))
     frames = frames *
              n(n.conform(n[2], {length}, "the window must be as long as a frame")).unsqueeze({1});
-  return transform(n, frames, length, false, n.flag("onesided", true));
+  return transform(n, frames, 2, length, false, n.flag("onesided", true));
 }
 
 Importer cosine_window(double constant, double first, double second) {
@@ -99,8 +101,8 @@ const Registration kDftOperators([](Domains& to) {
   to.standard.add("STFT", 17, short_time_fourier);
   for (const char* name : {"DFT", "STFT"})
     to.standard.limit(name,
-                      "An FFT in float64. It is several times slower where the length is open, or "
-                      "has a prime factor above 61");
+                      "An FFT in float64. It is several times slower where the length has a prime "
+                      "factor above 61 or, on the GPU, is open");
   to.standard.add("HannWindow", 17, cosine_window(0.5, 0.5, 0));
   to.standard.add("HammingWindow", 17, cosine_window(25.0 / 46, 21.0 / 46, 0));
   to.standard.add("HammingWindow", 29, [](NodeContext& n) {

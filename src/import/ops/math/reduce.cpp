@@ -2,9 +2,9 @@
 
 #include <cmath>
 
-#include "import/ops/math/radices.h"
 #include "import/registry.h"
 #include "ir/argmax.h"
+#include "ir/radices.h"
 #include "support/algorithm.h"
 
 namespace kiln {
@@ -73,7 +73,8 @@ Value running_log_sum_exp(NodeContext& n) {
   const int axis = to_axis(n.integer("axis", 0), n[0]->rank());
   Formula x = n[0].wide();
   Dim reach = 1;
-  for (const Dim& radix : radices_covering(n, x->dim(axis), kSteps)) {
+  n.require(Check::AtMost, x->dim(axis), int64_t{1} << kMostCoveredBits, "the axis is too long");
+  for (const Dim& radix : radices_covering(x->dim(axis), kSteps)) {
     const Shape places = {x->dim(axis), radix};
     const Formula source = n.along(places, 0) - n.along(places, 1) * reach;
     const Formula terms =

@@ -40,6 +40,15 @@ MaybeGraph keep_quantised(const Graph& graph, const Gpu& gpu) {
   return simplify(rewrite(*result, quantised_pooling_rules(), building), gpu.options.passes);
 }
 
+MaybeGraph decompose_ffts(const Graph& graph, const Gpu& gpu) {
+  const auto result =
+      replace_each(graph, gpu, &Node::is<op::Fft>, [](Rewriter& b, Value node, Value) {
+        return node->is<op::Fft>() ? decompose_fft(b, node) : node;
+      });
+  if (!result) return std::nullopt;
+  return simplify(*result, gpu.options.passes);
+}
+
 MaybeGraph fill_appended_outputs(const Graph& graph, const Gpu& gpu) {
   if (std::ranges::none_of(graph.outputs, appends_to_input)) return std::nullopt;
   return fill_appended(graph, gpu.options.passes.builder_options());
@@ -127,6 +136,7 @@ Pipeline gpu_pipeline(const Gpu& gpu, std::vector<std::string>& unfused) {
   const auto decompose = [&](const Graph& x) { return decompose_attentions(x, gpu, unfused); };
   const auto tidy = [&](const Graph& x) { return simplify(x, gpu.options.passes); };
   Pipeline pipeline = {
+      {"decompose_ffts", {}, on_gpu(decompose_ffts)},
       {"quantise_products", {KeepQuantised}, on_gpu(keep_quantised)},
       {"fill_appended_outputs", {FillConcats}, on_gpu(fill_appended_outputs)},
       {"merge_summed_convolutions", {MergeProjections}, on_images(merge_summed_convolutions)},

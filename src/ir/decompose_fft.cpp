@@ -1,11 +1,11 @@
 // A fixed length with small prime factors takes the mixed-radix Cooley-Tukey algorithm. Any other
 // length, and an open one, takes Bluestein's, which pads to a power of two.
 
-#include "import/ops/math/fft.h"
-
 #include <numbers>
 
-#include "import/ops/math/radices.h"
+#include "ir/decompose.h"
+#include "ir/formula.h"
+#include "ir/radices.h"
 #include "support/algorithm.h"
 
 namespace kiln {
@@ -41,7 +41,7 @@ class FourierTransform {
   Formula bluestein(const Formula& x) const {
     constexpr int kSteps = 5;
     const Dim rows = x->dim(0), length = x->dim(1);
-    Shape radices = radices_covering(b_, 2 * length - 1, kSteps);
+    Shape radices = radices_covering(2 * length - 1, kSteps);
     std::erase(radices, Dim(1));
     const Dim padded = product(radices);
     const auto chirp = [&](const Formula& k) { return angle(k * k, 2 * length); };
@@ -90,7 +90,7 @@ class FourierTransform {
 /// Factors of a fixed length, each of which is short enough for a matrix. Nothing if it has none.
 std::optional<Shape> short_factors(const Dim& length) {
   constexpr int64_t kBestRadix = 16, kLargestPrime = 61;
-  if (!is_fixed(length, INT32_MAX)) return std::nullopt;
+  if (!is_fixed(length, INT32_MAX) || length == 0) return std::nullopt;
   Extents radices;
   int64_t rest = length.offset();
   for (int64_t prime = 2; prime <= kLargestPrime; ++prime) {
@@ -104,10 +104,18 @@ std::optional<Shape> short_factors(const Dim& length) {
 
 }  // namespace
 
-Formula fft(Builder& b, const Formula& x, bool is_inverse) {
+Value decompose_fft(Builder& b, Value node) {
+  const bool is_inverse = node->as<op::Fft>()->is_inverse;
+  const Formula given(b, node->inputs[0]);
+  const Dim outer = node->dim(0), length = node->dim(1), inner = node->dim(2);
+  const Formula rows =
+      given.move_axis(1, 2).as(DType::F64).reshape({outer * inner, length, given->dim(3)});
+  const Formula x(b, b.pad(rows, 2, 2, 0));
   const FourierTransform transform(b, is_inverse);
-  const auto radices = short_factors(x->dim(1));
-  return radices ? transform.cooley_tukey(x, *radices) : transform.bluestein(x);
+  const auto radices = short_factors(length);
+  Formula result = radices ? transform.cooley_tukey(x, *radices) : transform.bluestein(x);
+  if (is_inverse) result = result / length;
+  return result.reshape({outer, inner, length, 2}).as(node->dtype()).move_axis(2, 1);
 }
 
 }  // namespace kiln
