@@ -13,7 +13,7 @@ namespace {
 
 using namespace kernel;
 
-constexpr int kFewLanes = 8, kShortRow = 64, kLeastTile = 256;
+constexpr int kFewLanes = 8, kShortRow = 64, kLeastTile = 256, kFewestSharingRows = 8;
 constexpr int64_t kFewTiles = 16, kLeastPart = 16 * kTileElements;
 
 /// With `open_rows_are_few`, an extent that is not known yet makes poor rows.
@@ -95,6 +95,10 @@ class Generated {
     const int64_t room_for_lanes = kTileElements / length(tiling_.row) / kShortRow * kShortRow;
     size.lanes = std::min(length(tiling_.lane),
                           keeps_its_tiles_ ? most_lanes_ : std::max(most_lanes_, room_for_lanes));
+    // Unless a tile has whole rows, each phase computes its operand again.
+    if (for_short_rows_ && !keeps_its_tiles_ && tiling_.lane >= tiling_.outer &&
+        length(tiling_.lane) <= kTileElements / kFewestSharingRows)
+      size.lanes = length(tiling_.lane);
     size.rows = std::min({length(tiling_.row), kTileElements / size.lanes, kMostTileRows});
     const Loops outer{*this, extents, {0, tiling_.outer}, size},
         inner{*this, extents, {tiling_.outer, std::ssize(extents_)}, size};

@@ -28,6 +28,15 @@ struct DistinctRows {
 
 }  // namespace
 
+void Place::gather_run(int64_t row, Range lanes, float* to) const {
+  const auto* const source = reinterpret_cast<const float*>(data);
+  const int64_t first = origin + integer_in(start, row) + row * pitch, own_step = step;
+  const int64_t* const given = indices.row<int64_t>(row);
+#pragma GCC unroll 4
+  for (int64_t lane = lanes.first; lane < lanes.last; ++lane)
+    *to++ = source[first + given[lane] + lane * own_step];
+}
+
 void Place::gather(const Grid& to, Extent extent) const {
   constexpr int64_t kFloatsInALine = 16, kLookahead = 8;
   if (pitch == 1 && start.pitch == 0 && indices.pitch == 0 && !indices.by_lane)

@@ -21,6 +21,8 @@ struct Place {
 
   /// Copies a whole tile of float32 that cannot be read in place.
   void gather(const Grid& to, Extent extent) const;
+  /// The same for some lanes of one row, each of which has an index of its own.
+  void gather_run(int64_t row, Range lanes, float* to) const;
 };
 
 }  // namespace kiln::cpu

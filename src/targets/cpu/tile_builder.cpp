@@ -246,8 +246,7 @@ Register TileBuilder::load(const Access& from, std::optional<Register> guard, DT
                            } else if (!source.indices.by_lane) {
                              get(source.at(row, lanes.first), source.step, to, 1, lanes.size());
                            } else if (from.dtype == DType::F32) {
-                             for (int64_t i = lanes.first; i < lanes.last; ++i, to += size)
-                               std::memcpy(to, source.at(row, i), sizeof(float));
+                             source.gather_run(row, lanes, reinterpret_cast<float*>(to));
                            } else {
                              for (int64_t i = lanes.first; i < lanes.last; ++i, to += size)
                                get(source.at(row, i), 0, to, 1, 1);

@@ -308,3 +308,16 @@ def test_a_pointwise_convolution_goes_before_an_upsampling(engine, mode, parts, 
     pixels = sum({"up": 36, "far": 16, "x": 144}[part] for part in parts.split(", "))
     assert flops() == 2 * 48 * 40 * pixels
     assert flops("--disable-pass", "upsample_last") == 2 * 48 * 40 * 144 * len(parts.split())
+
+
+@pytest.mark.parametrize("side", [3, 14, 28])
+def test_a_softmax_of_rows_with_a_decomposed_bias_after_their_first_column(engine, side):
+    """As in MViT. Its loads are guarded and gathered, and a tile holds short rows whole."""
+    proto = model(
+        f"""(float[n, {side * side + 1}] x, float[n, {side}, 1] h, float[n, 1, {side}] w) => (y) {{
+        first, rest = Split <axis = 1> (x, sizes) grid = Add(h, w) bias = Flatten(grid)
+        biased = Add(rest, bias) all = Concat <axis = 1> (first, biased) y = Softmax(all) }}""",
+        sizes=np.int64([1, side * side]),
+    )
+    inputs = [normal(37, side * side + 1), normal(37, side, 1), normal(37, 1, side)]
+    engine.check_with_onnxruntime(proto, inputs)
