@@ -222,7 +222,7 @@ def test_float32_needs_no_cudnn_without_groups(engine, target):
     engine.check_all(cases, *flags, rtol=STEPS["float"], atol=1e-5)
     for name in ("stem", "odd_channels", "dilated"):
         sizes = ["--dim-param", "d=16", "--dim-param", "h=16"]
-        assert "conv" in engine.launches(cases[name][0], *flags, *sizes)
+        assert ("conv" in engine.launches(cases[name][0], *flags, *sizes)) == IS_HOPPER
 
 
 def test_an_infinite_pixel_reaches_only_its_own_windows_in_float32(engine):
