@@ -30,7 +30,7 @@ class FftPlan {
   bool is_inverse_;
   Extents radices_;
   std::vector<Number> roots_;           ///< Of unity, for the length that the radices make.
-  std::vector<Number> chirp_, filter_;  ///< Empty, unless that is a longer one.
+  std::vector<Number> chirp_, filter_;  ///< Only for Bluestein's algorithm.
 };
 
 }  // namespace kiln

@@ -8,7 +8,7 @@ constexpr int kMostCoveredBits = 30;
 
 /// `count` powers of two, as nearly equal as can be, whose product is the least that is at least
 /// `length`. An algorithm of log(length) steps can so be written as a fixed number of wider steps,
-/// which serve every length of up to so many bits.
+/// which serve every length. The caller must keep that within 2^kMostCoveredBits.
 inline Shape radices_covering(const Dim& length, int count) {
   Shape radices(count, 1);
   for (int bit = 0; bit < kMostCoveredBits; ++bit) {

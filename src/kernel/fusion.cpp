@@ -115,7 +115,7 @@ class Fuser {
 
   bool is_pointwise(int i) const { return !groups_[i].anchor && !groups_[i].reduces; }
 
-  /// The norms of an attention's queries and keys are two light reductions.
+  /// Both are pointwise, or both are reductions of short rows, such as the norms of Q and K.
   bool are_alike(int a, int b) const {
     const auto is_light = [&](int i) {
       return !groups_[i].anchor && groups_[i].reduces && rules_.is_light_reduction(kernels_[i]);

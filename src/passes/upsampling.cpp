@@ -55,7 +55,8 @@ Value resized_alike(Rewriter& b, Value x, Value original, Value image) {
   return remake(x);
 }
 
-/// The resizing then has the convolution's channels, which may be more.
+/// The image must at least double. The Resize will work on the result's channels, which may be
+/// more, so the part must have as many, or enough for the convolution to cost more than that.
 bool is_worth_moving(Value part, Value image, Value conv) {
   constexpr int kUsualSize = 256, kEnoughChannels = 32;
   const auto count_of = [](Value x) { return x->type.count().with_every_symbol_at(kUsualSize); };

@@ -134,11 +134,13 @@ class Batcher(Generic[Item, Result]):
     def _timed_run(self, items: list[Item], cancel: threading.Event) -> list[Result]:
         start, cost = time.monotonic(), sum(map(self._runner.cost_of, items))
         try:
-            return self._runner.run(items, cancel)
+            results = self._runner.run(items, cancel)
         finally:
-            is_quick = time.monotonic() - start < self._quick
-            known = self._quick_cost
-            self._quick_cost = max(known, cost) if is_quick else min(known, cost - 1)
+            if not (is_quick := time.monotonic() - start < self._quick):
+                self._quick_cost = min(self._quick_cost, cost - 1)
+        if is_quick:
+            self._quick_cost = max(self._quick_cost, cost)
+        return results
 
     async def _queue(self, job: _Job) -> list[Result]:
         with self._lock:

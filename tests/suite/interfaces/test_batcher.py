@@ -3,10 +3,13 @@
 import asyncio
 import threading
 import time
+from contextlib import suppress
 
 import graphkiln
 from graphkiln._serve.batcher import Batcher
 from graphkiln._serve.metrics import Metrics
+
+FAILING = 50
 
 
 class Recorder:
@@ -22,6 +25,8 @@ class Recorder:
     def run(self, items, cancel):
         is_on_the_loop = threading.current_thread() is threading.main_thread()
         self.runs.append((is_on_the_loop, items))
+        if items == [FAILING]:
+            raise graphkiln.InputError("it fails at once")
         while self.stalls and is_on_the_loop:
             if cancel.is_set():
                 raise graphkiln.Cancelled("it is overdue")
@@ -37,9 +42,9 @@ def runs_of(*rounds, stalls=False):
     async def send():
         batcher = Batcher(recorder, Metrics(), "model", budget=100, quick=1000)
         for items in rounds:
-            assert await asyncio.gather(*(batcher.submit([x]) for x in items)) == [
-                [x] for x in items
-            ]
+            with suppress(graphkiln.InputError):
+                results = await asyncio.gather(*(batcher.submit([x]) for x in items))
+                assert results == [[x] for x in items]
 
     asyncio.run(send())
     return recorder.runs
@@ -47,6 +52,10 @@ def runs_of(*rounds, stalls=False):
 
 def test_only_a_cost_that_is_known_to_be_quick_stays_on_the_loop():
     assert runs_of([5], [4], [6], [6]) == [(False, [5]), (True, [4]), (False, [6]), (True, [6])]
+
+
+def test_a_quick_failure_says_nothing_of_a_cost():
+    assert runs_of([FAILING], [5]) == [(False, [FAILING]), (False, [5])]
 
 
 def test_requests_that_arrive_together_go_to_the_thread():

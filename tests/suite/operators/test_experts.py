@@ -300,6 +300,13 @@ def test_a_cta_takes_several_tiles(engine):
         engine.check(proto, [([x, chosen], [np.float16(want)])], *flags, rtol=2e-3, atol=4e-3)
 
 
+def test_an_activation_before_rows_of_three_terms(engine):
+    weights, x, chosen = normal(3, 3, 8), normal(2, 3), np.array([[2, 0], [1, 1]])
+    text = "(float[n, 3] x, int64[n, 2] i) => (y) { a = Relu(x) y = GroupedMatMul(a, w, i) }"
+    want = np.einsum("mk,mskn->msn", np.maximum(x, 0), weights[chosen])
+    engine.check(model(text, opset=29, w=weights), [([x, chosen], [want])])
+
+
 @pytest.mark.parametrize("index", [-1, 3])
 def test_an_index_that_names_no_group_is_refused(engine, index):
     proto, *_ = grouped(np.float16, 3, 64, 8)

@@ -308,8 +308,8 @@ Call launch_side_by_side(StepBuilder& b, const std::vector<Connected>& parts,
   return b.launch_all("", parameters, {entry})[0];
 }
 
-/// Such reductions may have a schedule for many rows too. Its guard is only about speed, so that of
-/// the largest part stands for all.
+/// Reductions that share a launch may have a schedule for many rows too. Its guard is only about
+/// speed, so that of the largest part stands for all.
 Variants variants_together(StepBuilder& b, const std::vector<Connected>& parts, const Dim& time) {
   const Variant general{"together", {}, time, {launch_together(b, parts)}};
   if (!parts[0].kernel->reduces) return {general};

@@ -5,7 +5,7 @@
 /// Kernels that are generated whole from the kernel IR: pointwise work, and reductions.
 namespace kiln::cuda {
 
-/// One for each schedule. Several kernels share one launch. Each must be pointwise, or hold its
+/// One for each schedule. Several kernels share one launch. All are pointwise, or all hold their
 /// rows in warps.
 Variants generated_variants(StepBuilder& b, const std::vector<const kernel::Kernel*>& kernels);
 

@@ -5,8 +5,7 @@
 // BLOCK_N, and:
 //   V             The elements of a vector along K or, for quantised weights, along N.
 //   HAS_PROLOGUE  Whether each CTA computes its row of the input, as an activation does.
-//   PREFETCHES    Whether no kernel writes the weights, and the groups are likely to be there
-//   early.
+//   PREFETCHES    Whether no kernel writes the weights, and the groups are likely ready early.
 #pragma once
 
 #include <common/reduce.cuh>
@@ -136,7 +135,7 @@ struct Kernel {
   template <class Prologue>
   DEVICE static const Element* row_of_input(const Problem& p, u32 row, const Prologue& prologue) {
     if constexpr (C::HAS_PROLOGUE) {
-      BLOCK_SHARED Vector<Element, K> own;
+      BLOCK_SHARED Vector<Element, (K + 7) / 8 * 8> own;
       prologue(own.elements - i64(row) * K, row);
       block_barrier();
       return own.elements;
