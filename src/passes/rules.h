@@ -41,7 +41,7 @@ Graph merge_convolutions(const Graph& graph, Builder::Options options);
 Graph merge_summed_convolutions(const Graph& graph, Builder::Options options);
 
 /// Moves a 1 x 1 convolution before the upsampling that makes its image, or some of its channels.
-Graph convolve_before_upsampling(const Graph& graph, Builder::Options options);
+Graph upsample_last(const Graph& graph, Builder::Options options);
 
 /// Replaces the Concats of images' channels by Fills, so that each part is made in its place.
 Graph fill_concats(const Graph& graph, Builder::Options options);

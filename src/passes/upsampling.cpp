@@ -66,7 +66,7 @@ bool is_worth_moving(Value part, Value image, Value conv) {
 
 }  // namespace
 
-Graph convolve_before_upsampling(const Graph& graph, Builder::Options options) {
+Graph upsample_last(const Graph& graph, Builder::Options options) {
   const std::vector<bool> is_static = find_static_nodes(graph);
   const std::vector<int> uses = graph.use_counts();
   const Values images = find_resized_images(graph);

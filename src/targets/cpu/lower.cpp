@@ -222,9 +222,9 @@ Pipeline cpu_pipeline(const PassSet& passes, bool checks_overflow,
        [=](const Graph& graph) {
          return quantise_products(graph, building, has_quantised_kernel);
        }},
-      {"convolve_before_upsampling",
+      {"upsample_last",
        {UpsampleLast},
-       [=](const Graph& graph) { return convolve_before_upsampling(graph, building); }},
+       [=](const Graph& graph) { return upsample_last(graph, building); }},
       {"legalise_composites",
        {},
        [&](const Graph& graph) { return legalise_composites(graph, passes, unfused); }},
