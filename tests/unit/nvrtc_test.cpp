@@ -48,9 +48,9 @@ void expect_shared_memory_fits(const cuda::LaunchPlan& plan, int capability) {
   }
 }
 
-class OnMainArchitectures : public testing::TestWithParam<int> {};
+class OnEachArchitecture : public testing::TestWithParam<int> {};
 
-TEST_P(OnMainArchitectures, EveryModelCompiles) {
+TEST_P(OnEachArchitecture, EveryModelCompiles) {
   cuda::Modules modules;
   for (const std::string& name : joined(transformer_cases(), {"bigru_legacy", "lstm_legacy"})) {
     for (const auto narrow : {std::optional<DType>(), std::optional(DType::F16)}) {
@@ -61,7 +61,7 @@ TEST_P(OnMainArchitectures, EveryModelCompiles) {
   expect_clean(modules, GetParam());
 }
 
-TEST_P(OnMainArchitectures, ChecksForOverflowCompile) {
+TEST_P(OnEachArchitecture, ChecksForOverflowCompile) {
   cuda::Modules modules;
   for (const std::string name : {"bert_dynamo", "llama_past_dynamo", "resnet_legacy"}) {
     const cuda::Blueprint blueprint =
@@ -85,7 +85,7 @@ TEST(Nvrtc, PackedAndBatchInvariantKernelsCompile) {
   expect_clean(modules, 90);
 }
 
-TEST_P(OnMainArchitectures, AStepOfGenerationCompiles) {
+TEST_P(OnEachArchitecture, AStepOfGenerationCompiles) {
   const CompileOptions options{Target::Gpu, Precision::Fp16};
   const generate::Decoder decoder(
       onnx::read_model(CASES_FOLDER "/models/llama_past_dynamo/model.onnx"), options);
@@ -94,7 +94,28 @@ TEST_P(OnMainArchitectures, AStepOfGenerationCompiles) {
   expect_clean(lowered.modules, GetParam());
 }
 
-TEST_P(OnMainArchitectures, EveryScheduleCompiles) {
+TEST_P(OnEachArchitecture, PagedAttentionCompilesForUsualHeads) {
+  for (const auto& [kv_heads, size] : {std::pair(32, 128), {8, 128}, {4, 64}, {16, 256}}) {
+    const Graph graph = parse_graph(fmt::format(R"(
+        %q = input name="q" : float16[s0, 32, 1, {1}]
+        %k = input name="k" : float16[s1, {0}, 64, {1}]
+        %v = input name="v" : float16[s1, {0}, 64, {1}]
+        %run_of = input name="run_of" : int32[s0]
+        %zero = constant value=[0] : int32[1]
+        %first = broadcast %zero : int32[s0]
+        %end = input name="end" : int32[s0]
+        %runs = input name="runs" : int32[s2, 2]
+        %pages = input name="pages" : int32[s2, s3]
+        %y = paged_attention %q, %k, %v, %run_of, %first, %end, %runs, %pages scale=0.125 softcap=0 score_mod=[] zero_hidden_rows=false zero_nan_rows=false rounds_masks=false score_range=65000 longest_run=64 : float16[s0, 1, 32, {1}]
+        return %y)",
+                                                kv_heads, size));
+    const cuda::Blueprint blueprint = lower_graph(graph, {}, GetParam());
+    expect_shared_memory_fits(blueprint.plan, GetParam());
+    expect_clean(blueprint.modules, GetParam());
+  }
+}
+
+TEST_P(OnEachArchitecture, EveryScheduleCompiles) {
   for (const char* shape : {"s0, 1024", "s0, 8192", "s0, 8388608", "s0, s1", "s0, s1, 384"}) {
     const Graph graph = parse_graph(fmt::format(R"(
         %x = input name="x" : float16[{0}]
@@ -108,7 +129,7 @@ TEST_P(OnMainArchitectures, EveryScheduleCompiles) {
   }
 }
 
-TEST_P(OnMainArchitectures, ALongConcatCompiles) {
+TEST_P(OnEachArchitecture, ALongConcatCompiles) {
   const std::vector<std::string> parts(40, "%x");
   const Graph graph = parse_graph(fmt::format(R"(
       %x = input name="x" : float16[s0, s1]
@@ -118,7 +139,7 @@ TEST_P(OnMainArchitectures, ALongConcatCompiles) {
   expect_clean(cuda::lower(graph, {.capability = GetParam()}, {}).modules, GetParam());
 }
 
-TEST_P(OnMainArchitectures, EveryOtherHandwrittenKernelCompiles) {
+TEST_P(OnEachArchitecture, EveryOtherHandwrittenKernelCompiles) {
   for (const char* type : {"float16", "float64"}) {
     const Graph graph =
         parse_graph(fmt::format(R"(
@@ -148,7 +169,7 @@ TEST_P(OnMainArchitectures, EveryOtherHandwrittenKernelCompiles) {
   }
 }
 
-TEST_P(OnMainArchitectures, ExpertsAndLinearAttentionCompile) {
+TEST_P(OnEachArchitecture, ExpertsAndLinearAttentionCompile) {
   for (const char* type : {"float16", "float32"}) {
     const Graph graph = parse_graph(fmt::format(R"(
         %x = input name="x" : {0}[s0, 1, 2048]
@@ -287,7 +308,7 @@ TEST(Nvrtc, TheSlowPathForZeroPaddingCompilesInEveryTiling) {
   expect_clean(blueprint.modules, 90);
 }
 
-TEST_P(OnMainArchitectures, DepthwiseConvolutionsAndPoolingsCompile) {
+TEST_P(OnEachArchitecture, DepthwiseConvolutionsAndPoolingsCompile) {
   const Graph graph = parse_graph(R"(
       %x = input name="x" : float16[s0, 56, 56, 96]
       %w = constant value=... : float16[3, 3, 1, 96]
@@ -385,7 +406,7 @@ TEST(Nvrtc, APrologueCompilesInEveryTiling) {
   expect_clean(blueprint.modules, 90);
 }
 
-TEST_P(OnMainArchitectures, TheStatisticsOfAnImageCompile) {
+TEST_P(OnEachArchitecture, TheStatisticsOfAnImageCompile) {
   const Graph graph = parse_graph(R"(
       %x = input name="x" : float16[s0, s1, 32, 10]
       %y = norm %x axes=[1, 3] epsilon=1e-5 centered=true : float16[s0, s1, 32, 10]
@@ -395,7 +416,8 @@ TEST_P(OnMainArchitectures, TheStatisticsOfAnImageCompile) {
   expect_clean(blueprint.modules, GetParam());
 }
 
-INSTANTIATE_TEST_SUITE_P(Nvrtc, OnMainArchitectures, testing::Values(80, 90));
+INSTANTIATE_TEST_SUITE_P(Nvrtc, OnEachArchitecture, testing::Values(90));
+INSTANTIATE_TEST_SUITE_P(Slow, OnEachArchitecture, testing::Values(75, 80, 86, 89, 100, 120));
 
 struct AttentionForm {
   const char* type;

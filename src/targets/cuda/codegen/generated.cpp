@@ -197,12 +197,15 @@ std::string all_phases(const Kernel& kernel, const Schedule& schedule, Parameter
 }
 
 /// Unless it is told that one block will do, ptxas spills a little of a long index to fit one more.
-Entry entry_for(const Schedule& schedule, std::string name, std::string body, const Dim& blocks) {
+Entry entry_for(const Schedule& schedule, const Gpu& gpu, std::string name, std::string body,
+                const Dim& blocks) {
+  const bool is_tight = schedule.kind == Schedule::Pointwise ||
+                        (gpu.features.spills_sooner && schedule.threads > 256);
   return {.name = std::move(name),
           .body = std::move(body),
           .blocks = blocks,
           .threads = schedule.threads,
-          .blocks_per_sm = schedule.kind == Schedule::Pointwise ? 1 : 0};
+          .blocks_per_sm = is_tight ? 1 : 0};
 }
 
 /// Where only the device knows how many blocks there are, a few waves of CTAs share them in a
@@ -233,7 +236,7 @@ Entry single_entry(StepBuilder& b, const Kernel& kernel, const Schedule& schedul
   const std::string block =
       is_on_device(blocks) ? "block" : fmt::format("serpentine_block_index({})", backwards);
   const std::string place = place_in(schedule, block);
-  const Entry entry = entry_for(schedule, b.step.name + "_kernel",
+  const Entry entry = entry_for(schedule, b.gpu(), b.step.name + "_kernel",
                                 all_phases(kernel, schedule, parameters, place), blocks);
   return is_on_device(blocks) ? with_grid_stride(entry, backwards, b.gpu(), parameters) : entry;
 }
@@ -265,7 +268,7 @@ std::vector<Entry> split_entries(StepBuilder& b, const Kernel& kernel, const Sch
     const bool visits_columns =
         !is_last || !std::ranges::all_of(kernel.stores, &Store::once_per_row);
     entries.push_back(
-        entry_for(schedule, fmt::format("{}_phase{}", b.step.name, phase), body.code(),
+        entry_for(schedule, b.gpu(), fmt::format("{}_phase{}", b.step.name, phase), body.code(),
                   schedule.blocks_per_part() * (visits_columns ? schedule.parts : 1)));
   }
   return entries;
@@ -303,7 +306,8 @@ Call launch_side_by_side(StepBuilder& b, const std::vector<Connected>& parts,
     branches.push_back(
         fmt::format("if ({} < {}) {}", block, end, parameters.adopt(parts[i].parameters, code)));
   }
-  Entry entry = entry_for(schedules[0], b.step.name + "_kernel", join(branches, "else "), blocks);
+  Entry entry =
+      entry_for(schedules[0], b.gpu(), b.step.name + "_kernel", join(branches, "else "), blocks);
   if (has_loop) entry = with_grid_stride(entry, "false", b.gpu(), parameters);
   return b.launch_all("", parameters, {entry})[0];
 }

@@ -57,6 +57,7 @@ Features DeviceInfo::features() const {
   const Architecture& known = architecture_of(capability);
   Features result = known.features;
   result.wgmma &= known.capability == capability;
+  result.spills_sooner = capability >= 100;
   return result;
 }
 

@@ -19,6 +19,9 @@ struct Features {
   int shared_bytes = 0;           ///< The most that one CTA can have.
   /// Of one SM's tensor cores, in 16 bits. Zero where that varies between the architecture's cards.
   int flops_per_clock = 0;
+  /// Whether ptxas spills from kernels that just fit their share of an SM's registers on the
+  /// others.
+  bool spills_sooner = false;
 };
 
 /// What estimates of time are made from. Times are in nanoseconds, and rates are per nanosecond.

@@ -57,11 +57,13 @@ struct FlashDecoding final : AttentionFamily {
 
 }  // namespace
 
-DecodingLaunch::DecodingLaunch(const AttentionSizes& sizes, int split_count, int warp_count)
+DecodingLaunch::DecodingLaunch(const AttentionSizes& sizes, int split_count, int warp_count,
+                               bool needs_more_registers)
     : splits(split_count), warps(warp_count), value_size(static_cast<int>(sizes.value_size)) {
   const int64_t group = floor_div(sizes.heads, sizes.kv_heads).constant().value_or(1);
   while (group % heads != 0) --heads;
-  const int full_ctas = heads > 1 && sizes.largest_head() > 64 ? 2 : kFlashDecodingCtasPerSm;
+  const bool is_heavy = sizes.largest_head() > 64 && (heads > 1 || needs_more_registers);
+  const int full_ctas = is_heavy ? 2 : kFlashDecodingCtasPerSm;
   blocks_per_sm = full_ctas * kWarps / warps;
   clusters = sizes.batch * sizes.queries * floor_div(sizes.heads, heads);
 }

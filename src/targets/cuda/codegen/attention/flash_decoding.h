@@ -9,7 +9,7 @@ struct DecodingLaunch {
   static constexpr int kWarps = 4, kMostSplits = 8, kLargestHead = 128;
 
   explicit DecodingLaunch(const AttentionSizes& sizes, int split_count = kMostSplits,
-                          int warp_count = kWarps);
+                          int warp_count = kWarps, bool needs_more_registers = false);
 
   KernelConfig configured(const KernelConfig& of_attention, bool puts_heads_first) const;
   Entry entry(const std::string& name, const std::string& body) const;

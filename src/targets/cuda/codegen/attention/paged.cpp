@@ -90,13 +90,19 @@ struct PagedDecoding final : PagedFamily {
 
   Variants variants(StepBuilder& b, const FusedOp& op) const override {
     const PagedProblem problem(b, op);
-    std::vector launches = {DecodingLaunch(problem, 1)};
+    constexpr int kWarps = DecodingLaunch::kWarps;
+    const bool has_clusters = b.gpu().features.clusters;
+    // For the architectures before clusters, ptxas spills a large head if three CTAs share an SM.
+    const auto unsplit = [&](int warps) {
+      return DecodingLaunch(problem, 1, warps, !has_clusters);
+    };
     // Without clusters, only more warps can share a head's keys.
-    launches = b.gpu().features.clusters
-                   ? joined({DecodingLaunch(problem), DecodingLaunch(problem, 2)}, launches)
-                   : joined({DecodingLaunch(problem, 1, 2 * DecodingLaunch::kWarps)}, launches);
+    std::vector launches = has_clusters
+                               ? std::vector{DecodingLaunch(problem), DecodingLaunch(problem, 2)}
+                               : std::vector{unsplit(2 * kWarps)};
+    launches.push_back(unsplit(kWarps));
     // A last wave of few CTAs leaves DRAM idle. More CTAs of fewer warps may spare it.
-    const DecodingLaunch smaller(problem, 1, DecodingLaunch::kWarps - 1);
+    const DecodingLaunch smaller = unsplit(kWarps - 1);
     if (smaller.blocks_per_sm > launches.back().blocks_per_sm) launches.push_back(smaller);
     return mapped(launches, [&](const DecodingLaunch& launch) -> Variant {
       // Starting and ending a CTA take about as long as a round of keys, and so do the two barriers

@@ -95,7 +95,7 @@ struct LargeDepthwise final : DirectFamily {
                       .body = fmt::format("  Kernel::run({{{}}}, {});\n", problem, finish),
                       .blocks = ceil_div(threads, kThreads),
                       .threads = kThreads,
-                      .blocks_per_sm = is_lean ? 4 : 3};
+                      .blocks_per_sm = is_lean && !b.gpu().features.spills_sooner ? 4 : 3};
     return {{"large_depthwise",
              {{threads, INT32_MAX, "the number of threads"}},
              b.gpu().time_to_move(image->type.bytes() + node->type.bytes()),

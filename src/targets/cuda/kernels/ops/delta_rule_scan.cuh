@@ -32,6 +32,8 @@ struct Kernel {
   template <int ROWS>
   using Strip = float[ROWS / 8][4];
 
+  DEVICE static bool has_column(int column) { return WIDTH % COLUMNS == 0 || column < WIDTH; }
+
   // Calls `visit(element, row, column)` for what this thread holds of a strip.
   template <int TILES, class Visit>
   DEVICE static void for_each(float (&strip)[TILES][4], const Visit& visit) {
@@ -99,10 +101,12 @@ struct Kernel {
   DEVICE static void advance(Strip<DEPTH>& state, const Problem& p, const Stage& stage, i64 first,
                              int count, int output) {
     const ChunkMatrices& matrices = stage.matrices;
+    // Offsets from the chunk's start have 32 bits, which spares registers.
+    const auto* const first_values = p.values + p.head_of(first, output, C::HEADS) * WIDTH;
     Strip<CHUNK> values, recalled = {}, outputs = {}, added = {};
     for_each(values, [&](float& x, int token, int column) {
-      x = load(p.values, p.head_of(first + token, output, C::HEADS) * WIDTH + column,
-               token < count && column < WIDTH);
+      x = load(first_values, token * C::HEADS * WIDTH + column,
+               token < count && has_column(column));
     });
     if constexpr (C::CORRECTS) add_product<false>(recalled, stage.keys, state);
     add_product<false>(outputs, stage.queries, state);
@@ -115,7 +119,8 @@ struct Kernel {
     add_product<true>(added, matrices.solve, values);
     add_product<true>(outputs, matrices.scores, added);
     for_each(outputs, [&](float x, int token, int column) {
-      store(p.output_of(first + token, output), column, x, token < count && column < WIDTH);
+      store(p.output_of(first, output), token * C::OUTPUT_HEADS * WIDTH + column, x,
+            token < count && has_column(column));
     });
     for_each(added, [&](float& x, int token, int) { x *= matrices.to_end[token]; });
     add_along_keys(state, matrices.from_start[CHUNK - 1], stage, added);
@@ -141,7 +146,7 @@ struct Kernel {
     Strip<DEPTH> state;
     const float* const first_state = p.first_state(sequence, output);
     for_each(state, [&](float& x, int row, int column) {
-      x = load(first_state, row * WIDTH + column, column < WIDTH);
+      x = load(first_state, row * WIDTH + column, has_column(column));
     });
     for (i64 chunk = 0; count_of(chunk) > 0; ++chunk) {
       // Past this barrier, all warps are also done with the other stage.
@@ -152,7 +157,7 @@ struct Kernel {
     }
     for_each(state, [&](float x, int row, int column) {
       store(p.last_state(sequence, output), row * WIDTH + column, x,
-            p.stores_state(output) && column < WIDTH);
+            p.stores_state(output) && has_column(column));
     });
   }
 };
