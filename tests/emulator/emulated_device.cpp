@@ -185,7 +185,13 @@ class EmulatedDevice final : public FakeDevice {
     copies.write_back();
   }
 
+  void require_library_type(DType dtype) const {
+    ensure(dtype != DType::BF16 || info().capability >= 80,
+           "a library is given bfloat16 on Turing");
+  }
+
   void run_matmul(const GemmCall& call, const Frame& frame) override {
+    require_library_type(call.operand_type);
     Copies copies(frame);
     const int64_t batch = frame(call.batch), rows = frame(call.m), columns = frame(call.n),
                   depth = frame(call.k);
@@ -204,6 +210,7 @@ class EmulatedDevice final : public FakeDevice {
   }
 
   void run_convolution(const ConvolutionCall& call, const Frame& frame) override {
+    require_library_type(call.dtype);
     Copies copies(frame);
     Graph graph;
     Builder b(graph, {.fold_constants = false});

@@ -24,6 +24,7 @@ FLOATS = {"float": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloa
 # The whole suite can be run as for another GPU. Some fusions need Hopper's instructions.
 ARCHITECTURE = os.environ.get("GRAPHKILN_GPU_ARCH") or "sm_90"
 IS_HOPPER = ARCHITECTURE.startswith("sm_90")
+IS_TURING = ARCHITECTURE == "sm_75"
 # A named architecture would let a program be compiled without its card.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "GRAPHKILN_GPU_ARCH": ""}
 

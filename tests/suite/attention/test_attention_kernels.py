@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from attention_oracle import attention, join_heads, padding, split_heads
-from harness import ARCHITECTURE, FLOATS, IS_HOPPER, model, normal
+from harness import ARCHITECTURE, FLOATS, IS_HOPPER, IS_TURING, model, normal
 
 TOLERANCES = {"float": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 LENGTHS = [(1, 1), (2, 7), (1, 65), (1, 129)]
@@ -204,6 +204,8 @@ def test_float32_keeps_its_range(engine):
 @pytest.mark.targets("gpu")
 @pytest.mark.parametrize("kind", ["float16", "float"])
 def test_memory_grows_linearly_with_length(engine, kind):
+    if IS_TURING and kind == "float":
+        pytest.skip("sm_75 fuses attention in float16 alone")
     length = 32768
     path = engine.save(masked_model(kind, 64, 64, "is_causal = 1", heads=16, groups=16))
     report = engine(

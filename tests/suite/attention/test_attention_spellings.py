@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 from attention_oracle import padding
-from harness import FLOATS, model, normal, onnxruntime_outputs
+from harness import FLOATS, IS_TURING, model, normal, onnxruntime_outputs
 
 NUMBERS = {
     "four": 4,
@@ -48,9 +48,9 @@ def inputs_with_a_hidden_row():
 
 
 def unfused(engine, proto, *flags):
-    return json.loads(engine("perf", engine.save(proto), "--json", "-n", 1, *flags).stdout)[
-        "unfused"
-    ]
+    precision = ["--fp16"] * IS_TURING  # It fuses no other.
+    report = engine("perf", engine.save(proto), "--json", "-n", 1, *precision, *flags)
+    return json.loads(report.stdout)["unfused"]
 
 
 @pytest.mark.parametrize("spelling", SCORES)
@@ -183,6 +183,8 @@ def test_a_16_bit_mask_erases_the_scores_of_a_hidden_row(engine, kind, depth, ma
     "kind", [pytest.param("float", marks=pytest.mark.slow("emulated")), "float16"]
 )
 def test_a_finite_mask_hides_blocks_only_while_the_scores_are_small(engine, kind):
+    if IS_TURING and kind == "float":
+        pytest.skip("sm_75 fuses attention in float16 alone")
     dtype, length = FLOATS[kind], 1024
     q, k, v = (
         small_integers(1, 2, *shape, dtype=dtype, seed=i)

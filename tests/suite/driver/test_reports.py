@@ -77,7 +77,8 @@ def test_graphviz_draws_names_as_they_are(ref, flags):
 
 
 @pytest.mark.targets("cpu", "emulated")
-def test_the_optimised_graph_ends_with_its_cost(engine):
+def test_the_optimised_graph_ends_with_its_cost(engine, monkeypatch):
+    monkeypatch.delenv("GRAPHKILN_GPU_ARCH", raising=False)  # The estimate is for an H100.
     sizes = "--batch", 3, "--dim-param", "sequence=9"
     text = engine("read", BERT, "-O", *sizes).stdout
     assert "input_ids [3, 9]" in text.splitlines()[-2]

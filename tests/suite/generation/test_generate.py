@@ -6,7 +6,7 @@ import decoders
 import numpy as np
 import onnx
 import pytest
-from harness import ARCHITECTURE, CASES, model, normal, read_tensors, relative_error
+from harness import CASES, IS_TURING, model, normal, read_tensors, relative_error
 
 LLAMA = CASES / "models/llama_past_dynamo/model.onnx"
 GPT2 = CASES / "models/gpt2_past_legacy/model.onnx"
@@ -275,7 +275,7 @@ def test_perf_of_a_step(engine):
     words = ["perf", LLAMA, "--decode", 100, "--batch", 3, "-n", 1, "--json"]
     names = [kernel["name"] for kernel in json.loads(engine(*words).stdout)["kernels"]]
     assert "sample" in names
-    assert engine.target == "ref" or ARCHITECTURE == "sm_75" or "attention" in names
+    assert engine.target == "ref" or IS_TURING or "attention" in names
 
 
 def test_a_seed_draws_the_same_tokens_on_every_target(engine, ref):

@@ -58,6 +58,13 @@ def test_types_that_turing_has_or_lacks(engine, plan_for, element, flags):
     engine.check(*case, "--use", "matmul=ours", *flags, rtol=STEPS[element], atol=2e-5)
 
 
+def test_turing_keeps_bfloat16_from_the_libraries(engine, plan_for):
+    """They would fail on a real card. The emulator's do too."""
+    plan_for("sm_75")
+    cases = {"matmul": linear("bfloat16", 24, 16, [5]), "conv": in_form("bfloat16", FORMS["stem"])}
+    engine.check_all(cases, rtol=STEPS["bfloat16"], atol=2e-5)
+
+
 @pytest.mark.parametrize("element", ["float", "float16", "double"])
 def test_any_matmul_runs_without_a_library(engine, element):
     """The sizes are open, and rows are no multiples of 16 bytes."""

@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from harness import ARCHITECTURE, FLOATS, model, normal
+from harness import FLOATS, IS_TURING, model, normal
 
 pytestmark = pytest.mark.targets("emulated", "gpu")
 
@@ -91,7 +91,7 @@ def test_other_types(engine, target, tiling, element):
 @pytest.mark.parametrize("element", ["float16", "bfloat16"])
 def test_few_rows(engine, target, element):
     """The depths are less than a lane takes, ragged, and longer than a ring."""
-    if (ARCHITECTURE, element) == ("sm_75", "bfloat16"):
+    if IS_TURING and element == "bfloat16":
         pytest.skip("sm_75 has no kernel for few rows of bfloat16")
     sizes = [(8, 2), (264, 41), (4096, 24)] + [(11008, 4099), (40000, 40)] * (target == "gpu")
     cases = {f"{k}_{n}": linear(element, k, n, [1, 2, 0, 4, 9, 16, 17]) for k, n in sizes}
@@ -117,7 +117,7 @@ def test_few_rows_are_normalised_on_their_way(engine, norm):
         data_sets.append(([x], [y.astype(HALF)]))
     engine.check(proto, data_sets, "--use", "matmul=rows", rtol=2e-3, atol=2e-3)
     launches = engine.launches(proto, "--use", "matmul=rows")
-    assert sum(launches.values()) == (2 if ARCHITECTURE == "sm_75" else 1)
+    assert sum(launches.values()) == (2 if IS_TURING else 1)
 
 
 def batched(transposes_a, transposes_b):

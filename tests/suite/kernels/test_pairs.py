@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import IS_HOPPER
+from harness import IS_HOPPER, IS_TURING
 from test_convolution import case, exact
 from test_image_fusion import AT_A_SIZE, normalising, picking
 
@@ -83,7 +83,7 @@ def test_a_bottleneck_is_right_whichever_way_its_size_has_it_run(engine, target)
 def test_a_pair_is_one_step(engine, name):
     launches = engine.launches(named(name)[0], *PAIRED, *AT_A_SIZE)
     (sliding,) = (x for x in launches if x.startswith("conv"))
-    assert ("matmul" in sliding) == (IS_HOPPER or name.startswith("depthwise"))
+    assert ("matmul" in sliding) == (not IS_TURING if name.startswith("depthwise") else IS_HOPPER)
 
 
 @pytest.mark.slow("emulated")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import normal, onnxruntime_outputs, relative_error, single_node
+from harness import IS_TURING, normal, onnxruntime_outputs, relative_error, single_node
 from onnx.reference import ReferenceEvaluator
 
 
@@ -73,7 +73,8 @@ def test_a_prompt_goes_through_linear_attention_in_chunks(engine, heads, depth, 
         got = engine.run(proto, node_for(cast(inputs, dtype))[1])
         assert max(map(relative_error, got, want)) < (1e-5 if dtype == np.float32 else 1e-3)
     launches = engine.launches(proto, "--inputs", engine.inputs(node_for(cast(inputs, dtype))[1]))
-    assert launches["linear_attention"] == 2  # The recurrent kernel is a single launch.
+    # Without TF32 there is only the recurrent kernel, which is a single launch.
+    assert launches["linear_attention"] == (1 if IS_TURING else 2)
 
 
 def test_the_state_after_each_token(engine):

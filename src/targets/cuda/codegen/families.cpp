@@ -17,7 +17,7 @@ const Families& all_families() {
 }
 
 bool is_candidate(const KernelFamily& family, Value node, const Gpu& gpu) {
-  return family.serves(node) && !family.is_superseded(gpu);
+  return family.serves(node) && !family.is_superseded(node, gpu);
 }
 
 bool runs_at_any_size(const KernelFamily& family, Value node, const Gpu& gpu) {

@@ -32,8 +32,8 @@ class KernelFamily {
   // About a node's operator, types and sizes.
 
   virtual bool serves(Value node) const = 0;
-  /// Whether the device has a better family for all that this one serves. It is then not asked why.
-  virtual bool is_superseded(const Gpu&) const { return false; }
+  /// Whether the device has a better family for any such node. This one is then not asked why.
+  virtual bool is_superseded(Value /*node*/, const Gpu&) const { return false; }
   virtual Refusal why_not(Value /*node*/, const Gpu&) const { return std::nullopt; }
 
   // About its operands.

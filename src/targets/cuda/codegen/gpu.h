@@ -18,6 +18,8 @@ struct Gpu {
   bool uses_wgmma_gemm() const { return features.wgmma && !forces_mma_tiling_; }
   /// Whether mma.sync takes operands of this type. Float32 is taken as TF32.
   bool has_mma_for(DType dtype) const;
+  /// Before sm_80, cuBLASLt and cuDNN fail on bfloat16.
+  bool libraries_take(DType dtype) const { return dtype != DType::BF16 || features.mma_sync; }
 
   /// The nanoseconds of a launch that does no more than move so many bytes.
   Dim time_to_move(const Dim& bytes) const {

@@ -38,7 +38,8 @@ struct Cudnn final : KernelFamily {
     const DType dtype = node->inputs[0]->dtype();
     if (gpu.forces_ours()) return "our own kernels were asked for";
     if (!gpu.has_cudnn) return "cuDNN is not installed, or the pass use_cudnn is off";
-    if ((!is_narrow_float(dtype) && dtype != DType::F32) || node->dtype() != dtype)
+    if ((!is_narrow_float(dtype) && dtype != DType::F32) || node->dtype() != dtype ||
+        !gpu.libraries_take(dtype))
       return "it has no kernel for these types";
     if (node->conv()->pads_weights) return "it cannot tell padding from the weights";
     return why_no_window_kernel(node, 3);

@@ -26,7 +26,7 @@ bool DirectFamily::serves(Value node) const {
 
 Refusal DirectFamily::why_not(Value node, const Gpu& gpu) const {
   const DType dtype = node->inputs[0]->dtype();
-  if (node->conv() && gpu.forced == Forced::Library && gpu.has_cudnn)
+  if (node->conv() && gpu.forced == Forced::Library && gpu.libraries_take(dtype) && gpu.has_cudnn)
     return "the library was asked for";
   if (!is_narrow_float(dtype) && dtype != DType::F32 && !(node->is<op::Pool>() && is_byte(dtype)))
     return fmt::format("there is no kernel for {}", dtype);

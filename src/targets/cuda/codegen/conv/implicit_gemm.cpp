@@ -173,7 +173,7 @@ struct ImplicitGemm : KernelFamily {
 };
 
 struct MmaImplicitGemm final : ImplicitGemm {
-  bool is_superseded(const Gpu& gpu) const override { return gpu.uses_wgmma_gemm(); }
+  bool is_superseded(Value, const Gpu& gpu) const override { return gpu.uses_wgmma_gemm(); }
   bool can_gather(const WindowGeometry&) const override { return true; }
 
   Refusal why_no_kernel(Value node, const Gpu& gpu) const override {
@@ -186,7 +186,7 @@ struct MmaImplicitGemm final : ImplicitGemm {
 };
 
 struct WgmmaImplicitGemm final : ImplicitGemm {
-  bool is_superseded(const Gpu& gpu) const override { return !gpu.uses_wgmma_gemm(); }
+  bool is_superseded(Value, const Gpu& gpu) const override { return !gpu.uses_wgmma_gemm(); }
   bool can_gather(const WindowGeometry& windows) const override { return windows.suits_tma(); }
 
   Refusal why_no_kernel(Value node, const Gpu& gpu) const override {

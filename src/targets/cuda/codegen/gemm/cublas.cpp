@@ -17,7 +17,8 @@ struct Cublas final : KernelFamily {
     return node->is<op::MatMul>() && is_float(node->dtype());
   }
 
-  Refusal why_not(Value, const Gpu& gpu) const override {
+  Refusal why_not(Value node, const Gpu& gpu) const override {
+    if (!gpu.libraries_take(node->inputs[0]->dtype())) return "cuBLASLt lacks this type here";
     return gpu.has_cublas ? Refusal() : "cuBLASLt is not installed, or our kernels were asked for";
   }
 

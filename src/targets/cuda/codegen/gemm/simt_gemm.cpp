@@ -18,8 +18,9 @@ struct SimtGemm final : KernelFamily {
   }
 
   /// Batch invariance rules out the library, and only wgmma has another kernel for float32.
-  bool is_superseded(const Gpu& gpu) const override {
-    return (gpu.features.wgmma || !gpu.options.batch_invariant) && gpu.has_cublas;
+  bool is_superseded(Value node, const Gpu& gpu) const override {
+    return (gpu.features.wgmma || !gpu.options.batch_invariant) &&
+           gpu.libraries_take(node->inputs[0]->dtype()) && gpu.has_cublas;
   }
 
   bool can_read(Value node, int operand, const StridedView& view) const override {

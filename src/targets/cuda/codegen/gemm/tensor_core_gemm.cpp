@@ -86,7 +86,7 @@ struct TensorCoreGemm : KernelFamily {
 };
 
 struct WgmmaGemm final : TensorCoreGemm {
-  bool is_superseded(const Gpu& gpu) const override { return !gpu.uses_wgmma_gemm(); }
+  bool is_superseded(Value, const Gpu& gpu) const override { return !gpu.uses_wgmma_gemm(); }
 
   Refusal why_no_kernel(Value node, const Gpu& gpu) const override {
     return why_no_tensor_cores(node, gpu);
@@ -108,7 +108,7 @@ struct WgmmaGemm final : TensorCoreGemm {
 };
 
 struct MmaGemm final : TensorCoreGemm {
-  bool is_superseded(const Gpu& gpu) const override { return gpu.uses_wgmma_gemm(); }
+  bool is_superseded(Value, const Gpu& gpu) const override { return gpu.uses_wgmma_gemm(); }
 
   Refusal why_no_kernel(Value node, const Gpu& gpu) const override {
     return why_no_mma_kernel(node, gpu);
