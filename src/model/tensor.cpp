@@ -1,5 +1,7 @@
 #include "model/tensor.h"
 
+#include <sys/mman.h>
+
 #include <cstdlib>
 #include <cstring>
 
@@ -46,6 +48,10 @@ Tensor::Tensor(DType dtype, Extents shape)
   const int64_t size = checked_multiply(count_, size_of(dtype));
   data_.reset(static_cast<char*>(std::malloc(std::max<int64_t>(size, 1))), std::free);
   if (!data_) fail("out of memory: {} needs {} bytes", describe(), size);
+  // Fresh memory costs a fault for each page, which can take longer than computing its contents.
+  constexpr int64_t kHugePage = 1 << 21;
+  const int64_t lead = -reinterpret_cast<intptr_t>(data_.get()) & (kHugePage - 1);
+  if (size >= lead + kHugePage) madvise(writable_bytes() + lead, size - lead, MADV_HUGEPAGE);
 }
 
 Tensor::Tensor(DType dtype, Extents shape, std::string_view bytes,
