@@ -33,7 +33,8 @@ Value fold_bias(Rewriter& b, Value node) {
   return nullptr;
 }
 
-/// A scale or a shift for each channel, as a batch norm has, goes into the weights and the bias.
+/// A scale or a shift, for all channels or for each as in a batch norm, goes into the weights and
+/// the bias.
 Value fold_into_conv(Rewriter& b, Value node) {
   using enum ScalarOp;
   if ((!node->applies(Add) && !node->applies(Sub) && !node->applies(Mul)) ||
@@ -42,7 +43,9 @@ Value fold_into_conv(Rewriter& b, Value node) {
   const Value conv = node->inputs[0];
   if (!conv->is<op::Conv>() || !b.is_used_once(conv) || !is_made_of_constants(node->inputs[1]))
     return nullptr;
-  const Value row = as_row(b, node->inputs[1]);
+  const Value term = without<op::Broadcast>(node->inputs[1]);
+  const Value row = term->type.count() == 1 ? b.broadcast(b.reshape(term, {1}), {node->dim(-1)})
+                                            : as_row(b, node->inputs[1]);
   if (!row || (node->applies(Mul) && !is_moderate_scale(row))) return nullptr;
   const Values& in = conv->inputs;
   const Value bias =

@@ -104,8 +104,20 @@ def test_winograd_falls_back_to_a_direct_convolution(engine):
     engine.check_all(cases)
 
 
+def test_one_scale_and_shift_for_all_channels_go_into_the_weights(engine):
+    nodes = "c = Conv (x, k) m = Mul (scale, c) y = Add (m, shift)"
+    proto, data_sets = case(
+        "float", nodes, whole(1, 4, 6, 6), k=whole(8, 4, 2, 2, seed=1), scale=[0.5], shift=[3]
+    )
+    engine.check(proto, data_sets)
+    last = engine.command("read", engine.save(proto), "-O").stdout.split("= conv")[1]
+    assert "= mul" not in last
+    assert "= add" not in last
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
 @pytest.mark.parametrize("scale", [np.inf, -3e38, 1e-44])
-def test_an_extreme_scale_stays_out_of_the_weights(engine, scale):
+def test_an_extreme_scale_stays_out_of_the_weights(engine, scale, is_shared):
     nodes = "c = Conv (x, k, b) m = Mul (c, scales) y = Atan (m)"
     x, k = whole(1, 4, 6, 6), whole(300, 4, 2, 2, seed=1) / 64 + np.float32(2**-10)
     if abs(scale) < 1:
@@ -113,6 +125,7 @@ def test_an_extreme_scale_stays_out_of_the_weights(engine, scale):
     else:
         k *= 1024
     scales = np.where(np.arange(300) % 7 == 1, scale, 2).reshape(300, 1, 1)
+    scales = scales[1] if is_shared else scales
     engine.check(*case("float", nodes, x, k=k, b=whole(300) + 0.5, scales=scales))
 
 
