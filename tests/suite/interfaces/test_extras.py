@@ -95,6 +95,7 @@ np.testing.assert_allclose(outputs[0], want[0], atol=0.05)"""
 
 def use_text(installed):
     (installed.folder / "smollm").symlink_to(installed.folder)
+    (installed.folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     (line,) = commands("docs/generation.md", "graphkiln")
     # The model counts through its vocabulary, from a word that it does not know.
     assert installed.shell(line).endswith("a café here\n")
@@ -153,6 +154,7 @@ USES = {
     "cuda": use_cuda,
     "cudnn": use_cudnn,
     "hub": use_hub,
+    "nvrtc": use_nvrtc,
     "ort": use_ort,
     "ray": use_ray,
     "serve": use_serve,
