@@ -195,8 +195,12 @@ std::string fingerprint_of(std::string_view bytes) {
 void release_pages(std::string_view bytes) {
   const Mapping* mapping = mappings().find(bytes);
   if (!mapping) return;
-  const size_t lead = (bytes.data() - mapping->bytes.data()) % getpagesize();
-  madvise(const_cast<char*>(bytes.data() - lead), lead + bytes.size(), MADV_DONTNEED);
+  // A fault maps the neighbours of its page too, up to a huge page of the file's cache.
+  constexpr int64_t kHugePage = 1 << 21;
+  const int64_t start = bytes.data() - mapping->bytes.data(), first = start - start % kHugePage;
+  const std::string_view pages =
+      mapping->bytes.substr(first, round_up(start + std::ssize(bytes), kHugePage) - first);
+  madvise(const_cast<char*>(pages.data()), pages.size(), MADV_DONTNEED);
 }
 
 std::optional<Bytes> private_copy(std::string_view bytes, const Path& folder) {
