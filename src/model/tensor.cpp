@@ -8,6 +8,7 @@
 #include "model/elements.h"
 #include "support/arithmetic.h"
 #include "support/limits.h"
+#include "support/mapped_file.h"
 #include "support/text.h"
 
 namespace kiln {
@@ -49,7 +50,6 @@ Tensor::Tensor(DType dtype, Extents shape)
   data_.reset(static_cast<char*>(std::malloc(std::max<int64_t>(size, 1))), std::free);
   if (!data_) fail("out of memory: {} needs {} bytes", describe(), size);
   // Fresh memory costs a fault for each page, which can take longer than computing its contents.
-  constexpr int64_t kHugePage = 1 << 21;
   const int64_t lead = -reinterpret_cast<intptr_t>(data_.get()) & (kHugePage - 1);
   if (size >= lead + kHugePage) madvise(writable_bytes() + lead, size - lead, MADV_HUGEPAGE);
 }

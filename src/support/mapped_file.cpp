@@ -196,7 +196,6 @@ void release_pages(std::string_view bytes) {
   const Mapping* mapping = mappings().find(bytes);
   if (!mapping) return;
   // A fault maps the neighbours of its page too, up to a huge page of the file's cache.
-  constexpr int64_t kHugePage = 1 << 21;
   const int64_t start = bytes.data() - mapping->bytes.data(), first = start - start % kHugePage;
   const std::string_view pages =
       mapping->bytes.substr(first, round_up(start + std::ssize(bytes), kHugePage) - first);

@@ -8,6 +8,8 @@
 /// afterwards, before anything that was made of it is used.
 namespace kiln {
 
+constexpr int64_t kHugePage = 1 << 21;
+
 /// Paged in on demand. Throws InputError with the bare cause: the caller knows what the file was
 /// for. `role` is one of FileGuard's.
 Bytes map_file(const Path& path, std::string_view role = FileGuard::kInput);

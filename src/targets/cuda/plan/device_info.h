@@ -19,8 +19,8 @@ struct Features {
   int shared_bytes = 0;           ///< The most that one CTA can have.
   /// Of one SM's tensor cores, in 16 bits. Zero where that varies between the architecture's cards.
   int flops_per_clock = 0;
-  /// Whether ptxas spills from kernels that just fit their share of an SM's registers on the
-  /// others.
+  /// From sm_100, ptxas uses more registers for the same code. A kernel that only just fits its
+  /// launch bounds on older cards then spills, so it must ask for fewer blocks per SM.
   bool spills_sooner = false;
 };
 
