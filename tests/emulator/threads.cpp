@@ -24,10 +24,13 @@ using Bookmark = std::array<void*, 5>;
   __builtin_longjmp(to.data(), 1);
 }
 
-// Behind a pointer, or callers would count on what it leaves unchanged, while other fibres run.
-void (*volatile leave)(Bookmark&, Bookmark&) = [](Bookmark& from, Bookmark& to) {
+// AddressSanitizer would make several system calls before the jump, as it never returns.
+[[gnu::no_sanitize("address")]] void switch_fibres(Bookmark& from, Bookmark& to) {
   if (__builtin_setjmp(from.data()) == 0) jump(to);
-};
+}
+
+// Behind a pointer, or callers would count on what it leaves unchanged, while other fibres run.
+void (*volatile leave)(Bookmark&, Bookmark&) = switch_fibres;
 
 struct Thread {
   Bookmark bookmark;
