@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from harness import CASES, model, normal, onnxruntime_outputs, read_tensors, relative_error
+from harness import CASES, model, normal, read_tensors, relative_error
 from test_cpu import choose_isa
-from test_cpu_weights import whole
+from test_cpu_weights import convolutions, whole
 
 pytestmark = pytest.mark.targets("cpu")
 # On each side of one tile of 16 rows, and of a block of two.
@@ -68,13 +68,7 @@ def test_convolutions_in_bfloat16(engine):
         "strided": ("pads = [2, 1, 0, 1], strides = [2, 2]", (5, 66, 3, 3)),
         "dilated": ("pads = [6, 6, 6, 6], dilations = [6, 6]", (70, 66, 3, 3)),
     }
-    x, cases = whole(2, 66, 9, 14), {}
-    for name, (attributes, shape) in kinds.items():
-        body = f"c = Conv <{attributes}> (x, w, bias) y = Relu (c)"
-        weights = {"w": whole(*shape), "bias": whole(shape[0])}
-        proto = model(f"(float[n, 66, h, v] x) => (y) {{ {body} }}", **weights)
-        cases[name] = proto, [([x], onnxruntime_outputs(proto, [x]))]
-    engine.check_all(cases, "--bf16", rtol=0, atol=0)
+    engine.check_all(convolutions(kinds), "--bf16", rtol=0, atol=0)
 
 
 def causal_attention(size, value_size):

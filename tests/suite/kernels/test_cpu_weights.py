@@ -14,6 +14,17 @@ def whole(*shape, seed=0):
     return np.round(normal(*shape, seed=seed))
 
 
+def convolutions(kinds):
+    """A case for each kind, which gives the attributes and the weights' shape for 66 channels."""
+    x, cases = whole(2, 66, 9, 14), {}
+    for name, (attributes, shape) in kinds.items():
+        body = f"c = Conv <{attributes}> (x, w, bias) y = Relu (c)"
+        weights = {"w": whole(*shape), "bias": whole(shape[0])}
+        proto = model(f"(float[n, 66, h, v] x) => (y) {{ {body} }}", **weights)
+        cases[name] = proto, [([x], onnxruntime_outputs(proto, [x]))]
+    return cases
+
+
 @pytest.mark.parametrize("flag", NARROW)
 def test_products_of_any_shape_are_not_rounded_afterwards(engine, flag):
     cases = {}
@@ -55,13 +66,7 @@ def test_convolutions_of_every_kind(engine, flag):
         "pointwise": ("group = 1", (9, 66, 1, 1)),
         "depthwise": ("group = 66", (66, 1, 3, 3)),
     }
-    x, cases = whole(2, 66, 9, 14), {}
-    for name, (attributes, shape) in kinds.items():
-        body = f"c = Conv <{attributes}> (x, w, bias) y = Relu (c)"
-        weights = {"w": whole(*shape), "bias": whole(shape[0])}
-        proto = model(f"(float[n, 66, h, v] x) => (y) {{ {body} }}", **weights)
-        cases[name] = proto, [([x], onnxruntime_outputs(proto, [x]))]
-    engine.check_all(cases, flag, rtol=0, atol=0)
+    engine.check_all(convolutions(kinds), flag, rtol=0, atol=0)
 
 
 def test_winograd_in_bfloat16_keeps_an_infinity_in_its_windows(engine):
