@@ -18,12 +18,14 @@
 namespace kiln {
 namespace {
 
+/// About what it costs to put a thread to sleep and wake it again.
+constexpr double kWakingSeconds = 5e-5;
+
 /// Waking a thread takes longer than many a job, so a short wait is spent awake.
 template <class Condition>
-void spin_while(const Condition& holds) {
-  constexpr double kPatience = 1e-3, kBeforeYielding = 5e-5;
-  for (const Stopwatch waiting; holds() && waiting.seconds() < kPatience;) {
-    if (waiting.seconds() > kBeforeYielding) std::this_thread::yield();
+void spin_while(const Condition& holds, double most_seconds = 1e-3) {
+  for (const Stopwatch waiting; holds() && waiting.seconds() < most_seconds;) {
+    if (waiting.seconds() > kWakingSeconds) std::this_thread::yield();
   }
 }
 
@@ -100,6 +102,8 @@ struct alignas(64) Team::Worker {
     const Watchdog watchdog(deadline);
     for (;;) {
       spin_while([&] { return state == Idle && is_hired; });
+      // Each iteration of a Loop has a team of its own, so the next may be about to start.
+      spin_while([&] { return state == Idle; }, kWakingSeconds);
       state.wait(Idle);
       if (int offered = Offered; !state.compare_exchange_strong(offered, Working)) continue;
       job->drain(share);
