@@ -35,8 +35,6 @@ def onnxruntime_call(path: Path, inputs: dict[str, Array], threads: int, precisi
         raise ValueError(f"ONNX Runtime has no {precision}")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Its threads would spin into the next engine's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda: session.run(None, inputs)[0]
 

@@ -37,7 +37,7 @@ ERROR_LIMITS = {"fp32": 1e-4, "bf16": 1e-2}
 # A quantised model, or one that magnifies rounding, may reach this multiple of a peer's error.
 ERROR_FACTORS = {"fp32": 2, "bf16": 2, "int8": 1.25}
 SENSELESS_ERROR = 0.5  # A peer that is so far off excuses nothing.
-REST_SECONDS, LEAST_CALLS, LEAST_TURN_MS = 0.05, 3, 300
+REST_SECONDS, LEAST_CALLS, LEAST_TURN_MS = 0.15, 3, 300
 DRAWN_COUNT, MOST_EXPORT_SECONDS = 8, 600
 
 
@@ -100,7 +100,7 @@ def processor_ms(call: Call) -> float:
 
 
 def turn_ms(call: Call, by_processor: bool) -> float:
-    """It starts with a rest, as the last engine's threads may still spin."""
+    """It starts with a rest, as ONNX Runtime's threads spin for about 50 ms after a run."""
     time.sleep(REST_SECONDS)
     return median_ms(
         partial(processor_ms if by_processor else waited_ms, call), LEAST_CALLS, LEAST_TURN_MS
