@@ -3,6 +3,7 @@
 
 #include "passes/match.h"
 #include "passes/rules.h"
+#include "support/algorithm.h"
 
 namespace kiln {
 namespace {
@@ -86,11 +87,52 @@ Value outer_product(Rewriter& b, Value node) {
                  {b.cast(node->inputs[0], node->dtype()), b.cast(node->inputs[1], node->dtype())});
 }
 
+/// Whether it is a Concat whose parts each have size 1 along `axis`, as torch.stack makes.
+bool is_stack(Value x, int axis) {
+  const auto* concat = x->as<op::Concat>();
+  return concat && concat->axis == axis && !x->has_extern_kernel() &&
+         std::ranges::all_of(x->inputs, [&](Value part) { return part->dim(axis) == 1; });
+}
+
+/// What lies at `index` along `axis`, without that axis.
+Value part_at(Builder& b, Value x, int axis, int64_t index) {
+  Shape shape = x->shape();
+  shape.erase(shape.begin() + axis);
+  const Value core = without<op::Broadcast>(x);
+  const Value part = core->dim(axis) == 1 ? core : b.slice(core, axis, index, 1);
+  return b.broadcast(b.squeeze(part, {axis}), shape);
+}
+
+/// A sum over a stack, perhaps after weighting it, adds the parts. The stack is then never made,
+/// and parts that are images can keep their channels last.
+Value sum_of_stack(Rewriter& b, Value node) {
+  const auto* reduce = node->as<op::Reduce>();
+  if (!reduce || reduce->axes.size() != 1 || !is_float(node->dtype()) ||
+      (reduce->reducer != Reducer::Sum && reduce->reducer != Reducer::Mean))
+    return nullptr;
+  const int axis = reduce->axes[0];
+  const Value terms = node->inputs[0];
+  const Values factors = terms->applies(Mul) ? terms->inputs : Values{terms};
+  const auto stack = std::ranges::find_if(factors, [&](Value x) { return is_stack(x, axis); });
+  if (stack == factors.end()) return nullptr;
+  const DType wide = node->dtype() == DType::F64 ? DType::F64 : DType::F32;
+  const int64_t count = std::ssize((*stack)->inputs);
+  Value sum = nullptr;
+  for (int64_t index = 0; index < count; ++index) {
+    const Values parts = mapped(factors, [&](Value x) { return part_at(b, x, axis, index); });
+    const Value term =
+        b.cast(parts.size() == 1 ? parts[0] : b.apply(Mul, {parts[0], parts[1]}), wide);
+    sum = sum ? b.apply(Add, {sum, term}) : term;
+  }
+  if (reduce->reducer == Reducer::Mean) sum = b.apply(Div, {sum, static_cast<double>(count)});
+  return b.reshape(b.cast(sum, node->dtype()), node->shape());
+}
+
 }  // namespace
 
 Rules algebra_rules() {
-  return {divide_by_root, put_number_last, join_factors, drop_identity,
-          settle_select,  skip_exact_cast, expand_power, outer_product};
+  return {divide_by_root,  put_number_last, join_factors,  drop_identity, settle_select,
+          skip_exact_cast, expand_power,    outer_product, sum_of_stack};
 }
 
 }  // namespace kiln

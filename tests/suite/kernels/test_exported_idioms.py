@@ -1,4 +1,4 @@
-"""What PyTorch writes for slice assignments, MultiheadAttention and shared keys needs no copies."""
+"""What PyTorch writes for slice assignments, stacks, attention and shared keys needs no copies."""
 
 import numpy as np
 import pytest
@@ -43,6 +43,40 @@ def test_constant_rows_are_replaced(engine, rows):
     want[rows] = updates
     engine.check(proto, [([x, updates], [want])], rtol=0, atol=0)
     assert "ScatterND" in engine.refusal(proto, [x[:1], updates])
+
+
+def reduced_stack(operator, axis, weights="", element="float"):
+    """torch.stack([x, y, x], axis), perhaps times `w`, reduced along that axis."""
+    inputs = f"{element}[n, 5] x, {element}[n, 5] y" + (weights and f", {element}{weights} w")
+    text = f"""({inputs}) => (z) {{
+        first = Unsqueeze(x, axes) second = Unsqueeze(y, axes)
+        stack = Concat <axis = {axis}> (first, second, first)
+        terms = {"Mul(w, stack)" if weights else "Identity(stack)"}
+        z = {operator} <keepdims = 0> (terms, axes) }}"""
+    return model(text, axes=[axis])
+
+
+@pytest.mark.parametrize("operator", ["ReduceSum", "ReduceMean"])
+@pytest.mark.parametrize(
+    ("axis", "weights"),
+    [(0, ()), (0, (3, 1, 1)), (1, (5,)), (1, (4, 3, 1)), (2, (4, 5, 3))],
+    ids=str,
+)
+def test_a_sum_over_a_stack_adds_its_parts(engine, operator, axis, weights):
+    proto = reduced_stack(operator, axis, str(list(weights)) if weights else "")
+    inputs = [normal(4, 5), normal(4, 5, seed=1)] + ([normal(*weights, seed=2)] if weights else [])
+    engine.check_with_onnxruntime(proto, inputs)
+    assert "concat" not in engine("read", "-O", engine.save(proto)).stdout
+
+
+def test_weights_of_an_open_size_may_be_broadcast_over_a_stack(engine):
+    all_inputs = [[normal(4, 5), normal(4, 5, seed=1), normal(k, 1, 1, seed=2)] for k in (3, 1)]
+    engine.check_with_onnxruntime(reduced_stack("ReduceSum", 0, "[k, 1, 1]"), *all_inputs)
+
+
+def test_the_mean_of_a_float16_stack_does_not_overflow(engine):
+    x = np.full((2, 5), 60000, np.float16)
+    engine.check(reduced_stack("ReduceMean", 0, element="float16"), [([x, x], [x])], rtol=0, atol=0)
 
 
 def multihead_attention(element):
