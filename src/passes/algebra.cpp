@@ -88,6 +88,7 @@ Value outer_product(Rewriter& b, Value node) {
 }
 
 /// Whether it is a Concat whose parts each have size 1 along `axis`, as torch.stack makes.
+/// One with too many parts to fuse does not count.
 bool is_stack(Value x, int axis) {
   const auto* concat = x->as<op::Concat>();
   return concat && concat->axis == axis && !x->has_extern_kernel() &&
@@ -115,7 +116,7 @@ Value sum_of_stack(Rewriter& b, Value node) {
   const Values factors = terms->applies(Mul) ? terms->inputs : Values{terms};
   const auto stack = std::ranges::find_if(factors, [&](Value x) { return is_stack(x, axis); });
   if (stack == factors.end()) return nullptr;
-  const DType wide = node->dtype() == DType::F64 ? DType::F64 : DType::F32;
+  const DType wide = widened(node->dtype());
   const int64_t count = std::ssize((*stack)->inputs);
   Value sum = nullptr;
   for (int64_t index = 0; index < count; ++index) {

@@ -8,7 +8,7 @@
 namespace kiln {
 
 /// The caller, and as many of the process's one pool of threads as no other team has. Those stay
-/// awake between the team's jobs, and sleep within a moment of its end.
+/// awake between the team's jobs, and sleep shortly after it ends.
 class Team {
  public:
   static constexpr int kMostThreads = 1024;
