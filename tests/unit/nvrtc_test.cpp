@@ -297,6 +297,16 @@ TEST(Nvrtc, OnlyNarrowTilesOfLongLinesShareTaps) {
   EXPECT_THAT(modules_of(56, "128x256s"), Not(shares));
 }
 
+TEST(Nvrtc, ALongFilterSharesMoreThanTwoTaps) {
+  const Graph graph = parse_graph(R"(
+      %x = input name="x" : float16[s0, 500, 64]
+      %w = constant value=... : float16[32, 64, 64]
+      %y = conv %x, %w before=[16] strides=[1] dilations=[1] groups=1 pads_weights=false : float16[s0, 500, 64]
+      return %y)");
+  EXPECT_THAT(cuda::lower(graph, {}, {.matmul = "128x64"}).modules,
+              testing::Contains(HasSubstr("SHARED_TAPS = 4;")));
+}
+
 TEST(Nvrtc, TheSlowPathForZeroPaddingCompilesInEveryTiling) {
   const Graph graph = parse_graph(R"(
       %x = input name="x" : float16[s0, s1, s2, 3]

@@ -29,7 +29,7 @@ constexpr auto kTilings = std::to_array<Tiling>({
     {128,  96,  1,         1,       1,       226,    3130,   7},
     {128,  64,  1,         1,       1,       165,    2820,   7},
     {128,  32,  1,         1,       1,       140,    2750,   7},
-    {128,  128, 1,         2,       1,       300,    5500},
+    {128,  128, 1,         2,       1,       300,    7500},
     {128,  64,  1,         4,       1,       200,    5500},
     {64,   96,  1,         1,       2,       166,    2820},
     {64,   64,  1,         1,       1,       127,    2820},
@@ -115,24 +115,25 @@ Tiling with_shared_taps(const GemmProblem& problem, const Tiling& plain, const G
   constexpr double kGatheredRowTime = 1.8, kRowTime = 1.2;  // In nanoseconds, on an H200.
   constexpr double kLeastGain = 1.1;
   if (plain.block_m < 128 || plain.split_k > 1 || problem.middle > 0) return plain;
-  const auto time_of = [&](const Tiling& tiling) {
+  const auto time_of = [&](const Tiling& tiling, int multiplying) {
     const int halo = problem.halo(tiling);
     const bool loads_b = !problem.pipeline_for(tiling, gpu).b_is_resident;
     const double loading = kGatheredRowTime * (tiling.block_m + halo) / tiling.shared_taps +
                            (loads_b ? kRowTime * tiling.block_n / tiling.multicast : 0);
-    return std::max<double>(loading, k_tile_time(problem, tiling, gpu)) *
+    return std::max<double>(loading, multiplying) *
            (1 + halo / static_cast<double>(problem.line.likely_width));
   };
+  // The floor of k_tile_time() would hide how much faster it is to share four taps than two. So it
+  // only decides whether to share at all.
+  const auto without_floor = [&](const Tiling& x) { return time_of(x, x.k_tile_time); };
   Tiling best = plain;
-  double least = time_of(plain) / kLeastGain;
   for (Tiling next = plain; ++next.shared_taps <= problem.line.taps;) {
     if (problem.halo(next) > problem.line.most_halo) break;
     if (problem.line.taps % next.shared_taps != 0 || !can_use(problem, next, gpu)) continue;
-    if (time_of(next) >= least) continue;
-    best = next;
-    least = time_of(next);
+    if (without_floor(next) < without_floor(best)) best = next;
   }
-  return best;
+  const double gain = without_floor(plain) / time_of(best, k_tile_time(problem, best, gpu));
+  return gain > kLeastGain ? best : plain;
 }
 
 }  // namespace
