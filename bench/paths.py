@@ -4,7 +4,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILT_DRIVER = ROOT / "build/bin/graphkiln"
-BASELINE = ROOT / "bench/baseline.json"
 MEASURED = ROOT / "bench/measured"
+BASELINE = MEASURED / "core.json"
 SKELETONS = ROOT / "build/exports/skeletons"
 TENSORFLOW_GRAPHS = ROOT / "build/exports/tensorflow"

@@ -1,6 +1,5 @@
 """The parts of the manual that are made from result files, as Markdown."""
 
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,7 +7,6 @@ from functools import partial
 
 from bench.arguments import UsageError
 from bench.chart import bar_chart
-from bench.paths import BASELINE
 from bench.results import Row, correctness, ratio_summary
 from bench.sweep import verdicts
 from bench.workloads.groups import GROUPS
@@ -62,13 +60,6 @@ def workload_table(rows: dict[str, Row], columns: dict[str, Column]) -> str:
     return table("Workload", {f"`{name}`": row for name, row in rows.items()}, columns)
 
 
-def from_baseline(names: list[str], columns: dict[str, Column], _: list[Row]) -> list[str]:
-    rows = json.loads(BASELINE.read_text())["rows"]
-    for row in rows.values():
-        row["ratio"] = row["eager_ms"] / row["graphkiln_ms"]
-    return [workload_table({name: rows[name] for name in names}, columns)]
-
-
 def rows_named(names: list[str], results: list[Row]) -> dict[str, Row]:
     """Each with its card. A later file's row replaces an earlier one's."""
     rows = {
@@ -77,6 +68,11 @@ def rows_named(names: list[str], results: list[Row]) -> dict[str, Row]:
         for name, row in result.get("rows", {}).items()
     }
     return {name: rows[name] for name in names if name in rows}
+
+
+def listed(names: list[str], columns: dict[str, Column], results: list[Row]) -> list[str]:
+    rows = rows_named(names, results)
+    return [workload_table(rows, columns)] if rows else []
 
 
 def cards_of(rows: dict[str, Row]) -> str:
@@ -164,26 +160,12 @@ PARTS: dict[str, Callable[[list[Row]], list[str]]] = {
     "core": partial(group, GROUPS["core"] + DECODERS),
     "draws": draws,
     "sweep": sweep,
-    "convolutions": partial(
-        from_baseline,
-        [
-            "resnet50-b1",
-            "resnet50-b64",
-            "resnet50-b64-tf32",
-            "resnext101-b1",
-            "densenet121-b32",
-            "mobilenet-v2-b64",
-            "inception-v3-b32",
-            "unet-b2",
-        ],
-        {"Traffic, MB": fixed("traffic_mb", 0)},
-    ),
     "attention-kernels": partial(
-        from_baseline,
+        listed,
         ["kernel-512-masked", "kernel-512", "kernel-4096", "kernel-4096-causal"],
         times("cuDNN", "µs"),
     ),
     "recurrent": partial(
-        from_baseline, ["lstm-b1", "lstm-b20", "gru-b1", "gru-b20", "nms-25200"], times("PyTorch")
+        listed, ["lstm-b1", "lstm-b20", "gru-b1", "gru-b20", "nms-25200"], times("PyTorch")
     ),
 }

@@ -1,7 +1,7 @@
 """Rewrites the generated parts of docs/performance.md and README.md, and draws its chart.
 
-Their figures are from bench/baseline.json and the files of bench/measured. On a page, each part
-lies between a comment that names it and a comment that ends it. One with no results is left alone.
+Their figures are from the files of bench/measured. On a page, each part lies between a comment
+that names it and a comment that ends it. One with no results is left alone.
 """
 
 import json

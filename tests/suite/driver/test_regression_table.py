@@ -96,11 +96,11 @@ def test_a_file_that_holds_no_results_is_named(tmp_path, text):
 
 
 def test_the_baseline_is_the_default_and_holds_only_right_answers():
-    result = bench("compare", ROOT / "bench/baseline.json")
+    result = bench("compare", ROOT / "bench/measured/core.json")
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "**OK to merge.**")
 
 
-def test_the_manual_has_the_figures_of_the_baseline(tmp_path):
+def test_the_manual_has_the_figures_of_the_result_files(tmp_path):
     text, page = (ROOT / "docs/performance.md").read_text(), tmp_path / "page.md"
     emptied, count = re.subn(r"-->\n\n(\|.*\n)+", "-->\n\n|\n", text)
     page.write_text(emptied)
@@ -112,7 +112,7 @@ def test_the_manual_has_the_figures_of_the_baseline(tmp_path):
 def test_comparing_imports_no_heavy_package():
     script = """
 import sys, bench.__main__
-sys.argv[1:] = ["compare", "bench/baseline.json"]
+sys.argv[1:] = ["compare", "bench/measured/core.json"]
 bench.__main__.main()
 print({"numpy", "onnx", "torch", "graphkiln"} & sys.modules.keys())"""
     assert execute(sys.executable, "-c", script, cwd=ROOT).endswith("set()\n")
