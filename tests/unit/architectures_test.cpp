@@ -75,6 +75,25 @@ TEST(Architectures, TransformersAreFusedAsOnHopper) {
   }
 }
 
+TEST(Architectures, ThePrefetchOfTheNextWeightsFitsInL2) {
+  const Graph graph = optimise(parse_graph(R"(
+      %x = input name="x" : float16[1, 4096]
+      %v = constant value=... : float16[4096, 2048]
+      %w = constant value=... : float16[2048, 4096]
+      %h = matmul %x, %v : float16[1, 2048]
+      %y = matmul %h, %w : float16[1, 4096]
+      return %y)"),
+                               {});
+  for (const auto& [capacity, prefetched] : {std::pair(4 << 20, 1 << 20), {40 << 20, 8 << 20}}) {
+    const cuda::LaunchPlan plan =
+        cuda::lower(graph, {.capability = 86, .l2_capacity = capacity}, {.matmul = "rows"}).plan;
+    const cuda::Variant& gemv = plan.variants.front().front();
+    EXPECT_THAT(gemv.name, testing::StartsWith("gemv"));
+    EXPECT_THAT(std::get<cuda::KernelCall>(gemv.calls.at(0)).arguments,
+                testing::Contains(testing::VariantWith<Dim>(Dim(prefetched))));
+  }
+}
+
 class Calibrating : public testing::Test {
  protected:
   /// Whether a GEMM with an epilogue is planned with our kernel.

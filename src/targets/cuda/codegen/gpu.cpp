@@ -29,6 +29,7 @@ Gpu::Gpu(const DeviceInfo& device, LoweringOptions lowering)
       features(device.features()),
       costs(device.costs()),
       sms(device.sms),
+      l2_capacity(device.l2_capacity),
       has_cudnn(has(Pass::UseCudnn) ? device.has_cudnn : Installed(false)),
       has_cublas(device.has_cublas),
       forces_mma_tiling_(contains(mma_tiling_names(), options.matmul)) {

@@ -29,7 +29,7 @@ struct Gpu {
   LoweringOptions options;
   Features features;
   Costs costs;
-  int sms;
+  int sms, l2_capacity;
   Installed has_cudnn, has_cublas;
   Forced forced = Forced::Nothing;
 

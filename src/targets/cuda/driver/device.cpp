@@ -81,6 +81,7 @@ DeviceInfo query(int device) {
       .name = name.data(),
       .capability = 10 * attribute(driver::kCapabilityMajor) + attribute(driver::kCapabilityMinor),
       .sms = attribute(driver::kProcessorCount),
+      .l2_capacity = attribute(driver::kL2CacheSize),
       .memory_bytes = static_cast<int64_t>(memory_bytes),
       .bytes_per_second =
           2e3 * attribute(driver::kMemoryClockRate) * attribute(driver::kMemoryBusWidth) / 8,

@@ -21,7 +21,7 @@ using GraphNode = struct OpaqueGraphNode*;
 using GraphExec = struct OpaqueGraphExec*;
 
 constexpr int kClockRate = 13, kProcessorCount = 16, kMemoryClockRate = 36, kMemoryBusWidth = 37;
-constexpr int kCapabilityMajor = 75, kCapabilityMinor = 76;
+constexpr int kL2CacheSize = 38, kCapabilityMajor = 75, kCapabilityMinor = 76;
 constexpr int kMaxDynamicSharedBytes = 8, kPointerMemoryType = 2, kInvalidValue = 1;
 constexpr int kNotInitialized = 3, kStubLibrary = 34, kNoDevice = 100, kCaptureImplicit = 906;
 constexpr int kStreamNonBlocking = 1, kCaptureThreadLocal = 1, kEventRecordExternal = 1;

@@ -59,6 +59,7 @@ struct DeviceInfo {
   std::string name;
   int capability = 90;  ///< That which plans are made for: 90 for sm_90.
   int sms = 132;
+  int l2_capacity = 50 << 20;  ///< In bytes.
   int64_t memory_bytes = 0;
   double bytes_per_second = 0;  ///< The memory's ceiling.
   double clock_hertz = 0;

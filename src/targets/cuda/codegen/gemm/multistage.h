@@ -5,7 +5,7 @@
 
 namespace kiln::cuda {
 
-/// What the kernels for few rows take alike. They prefetch this much of the next GEMM's weights.
+/// What the kernels for few rows take alike. They prefetch up to this much of the next weights.
 constexpr int kMostPrefetchedBytes = 8 << 20;
 KernelConfig few_rows_config(std::string_view kernel, const Anchor& anchor,
                              const WeightColumns& weights, const Epilogue& epilogue);

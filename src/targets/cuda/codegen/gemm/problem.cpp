@@ -168,6 +168,8 @@ void set_filter(KernelConfig& config, const Shape& taps, const op::Sliding& slid
 
 std::string connect_next_weights(StepBuilder& b, const Anchor& anchor, int64_t most_bytes,
                                  Parameters& parameters) {
+  // Weights that L2 evicts before their use are read twice, and many cards have only 2 to 6 MB.
+  most_bytes = std::min<int64_t>(most_bytes, b.gpu().l2_capacity / 4);
   const Value next = b.next_weights;
   parameters.add("const char*", "next_weights",
                  b.address_of(next ? next : anchor.operands[1].base));
