@@ -162,8 +162,8 @@ Value gather_blocks(NodeContext& n) {
 const Registration kMatmulNbitsOperators([](Domains& to) {
   to.microsoft.add("MatMulNBits", 1, matmul_nbits);
   to.microsoft.limit("MatMulNBits",
-                     "The weights stay packed on the CPU, and on an H100 in float16 or bfloat16. "
-                     "Other GPUs, a `g_idx` and some block sizes have them unpacked at load");
+                     "The weights stay packed on the CPU, and on a GPU in float16 or bfloat16. "
+                     "A `g_idx`, some block sizes and sm_75's bfloat16 have them unpacked at load");
   to.microsoft.add("MatMulBnb4", 1, matmul_bnb4);
   to.microsoft.limit(
       "MatMulBnb4",
