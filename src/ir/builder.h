@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <unordered_map>
 
 #include "ir/graph.h"
@@ -114,7 +115,10 @@ class Builder {
  private:
   Graph& graph_;
   Options options_;
-  std::unordered_multimap<uint64_t, Value> by_hash_;
+  // Freed one by one, in the order of their hashes, the entries would scatter the next pass's nodes
+  // over the heap. That doubles the time to compile a graph that outgrows the processor's caches.
+  std::pmr::monotonic_buffer_resource entries_;
+  std::pmr::unordered_multimap<uint64_t, Value> by_hash_{&entries_};
 };
 
 }  // namespace kiln
